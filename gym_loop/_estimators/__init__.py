@@ -1,0 +1,1 @@
+"""Ways of cutting a trajectory into segments, behind one interface."""

@@ -1,0 +1,1 @@
+"""From segments to values and intervals. docs/method.md defines the terms."""

@@ -1,0 +1,66 @@
+"""What an estimator remembers of episodes: enough to say what its start value means."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from gym_loop._states import State
+from gym_loop._text import plural
+
+FEW_EPISODES = 30
+
+
+@dataclass(slots=True)
+class History:
+    """Counts, in constant memory.
+
+    Attributes:
+        starts: The start states of the first `FEW_EPISODES` episodes.
+        starts_vary: Whether episodes have begun in more than one state.
+        aliased: Whether a source made its states with a ``state_fn``.
+    """
+
+    first_state: "State | None" = None
+    starts: list[State] = field(default_factory=list)
+    starts_vary: bool = False
+    n_ended: int = 0
+    n_terminated: int = 0
+    n_gaps: int = 0
+    aliased: bool = False
+
+    def begin(self, states: Iterable[State]) -> None:
+        for state in states:
+            if len(self.starts) < FEW_EPISODES:
+                self.starts.append(state)
+            elif self.starts_vary:
+                return
+            self.starts_vary |= state != self.starts[0]
+
+    def merge(self, other: "History") -> None:
+        if self.first_state is None:
+            self.first_state = other.first_state
+        self.begin(other.starts)
+        self.starts_vary |= other.starts_vary
+        self.n_ended += other.n_ended
+        self.n_terminated += other.n_terminated
+        self.n_gaps += other.n_gaps
+        self.aliased |= other.aliased
+
+    def start_states(self) -> tuple[State, ...]:
+        """The states whose mean value is the start value; none if episodes must speak for it."""
+        if not self.starts:
+            return () if self.first_state is None else (self.first_state,)
+        if not self.starts_vary:
+            return (self.starts[0],)
+        few = len(self.starts) < FEW_EPISODES and not self.n_terminated
+        return tuple(self.starts) if few else ()
+
+    def notes(self) -> list[str]:
+        if self.first_state is None:
+            return ["No steps have been seen."]
+        if not self.n_gaps:
+            return []
+        return [
+            f"The data has {plural(self.n_gaps, 'gap')}, where a step did not start from the last "
+            "step's next state. Each was treated as a cut. Give interleaved trajectories a stream "
+            "each."
+        ]

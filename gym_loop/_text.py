@@ -1,0 +1,83 @@
+"""Numbers and tables for people to read, in a terminal or a notebook."""
+
+import html
+import math
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+def format_number(number: float, resolution: float) -> str:
+    """``number``, down to the second significant digit of ``resolution``.
+
+    >>> format_number(0.54203, 0.012), format_number(1.23456e12, 3e9)
+    ('0.542', '1.2346e+12')
+    """
+    if not (math.isfinite(number) and 0 < resolution < math.inf):
+        return f"{number:.6g}"
+    decimals = 1 - math.floor(math.log10(resolution))
+    number = round(number, decimals) + 0.0  # Adding zero drops the sign of -0.0.
+    if -3 <= decimals <= 8:
+        return f"{number:.{max(decimals, 0)}f}"
+    if number == 0:
+        return "0"
+    return f"{number:.{min(max(decimals + math.floor(math.log10(abs(number))), 0), 15)}e}"
+
+
+def format_state(state: object) -> str:
+    """A short name on one line, with control characters escaped."""
+    name = repr(state)
+    return name if len(name) <= 48 else f"{name[:30]}...{name[-15:]}"
+
+
+def format_label(label: object) -> str:
+    """A name as it is, unless it would break a line or drive the terminal."""
+    return text if (text := str(label)).isprintable() else repr(text)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+@dataclass(frozen=True)
+class Page:
+    """Some lines, a table whose first row is its header, more lines, and notes."""
+
+    above: Sequence[str]
+    table: Sequence[Sequence[str]]
+    below: Sequence[str]
+    notes: Sequence[str]
+
+    def text(self) -> str:
+        widths = [max(map(len, column)) for column in zip(*self.table, strict=True)]
+        table = ["  ".join(map(str.rjust, row, widths)) for row in self.table]
+        notes = [textwrap.fill(f"Note: {note}", 88, subsequent_indent="  ") for note in self.notes]
+        parts = (self.above, table if len(table) > 1 else [], self.below, notes)
+        return "\n\n".join("\n".join(lines) for lines in parts if lines)
+
+    def html(self) -> str:
+        def tags(tag: str, texts: Sequence[str]) -> str:
+            return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
+
+        header, *body = self.table
+        rows = "".join(f"<tr>{tags('td', row)}</tr>" for row in body)
+        table = f"<table><tr>{tags('th', header)}</tr>{rows}</table>" if body else ""
+        below = [*self.below, *(f"Note: {note}" for note in self.notes)]
+        # The classes keep Jupyter from typesetting a "$" in a state's name.
+        return (
+            '<div class="tex2jax_ignore mathjax_ignore">'
+            f"{tags('div', self.above)}{table}{tags('div', below)}</div>"
+        )
+
+
+class Printable:
+    """Shows its page, wherever it is displayed."""
+
+    def _page(self) -> Page:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return self._page().text()
+
+    def _repr_html_(self) -> str:
+        return self._page().html()

@@ -1,0 +1,183 @@
+"""Environments, policies and assertions that many tests share."""
+
+import functools
+import math
+
+import gymnasium as gym
+import numpy as np
+from hypothesis import strategies as st
+from scipy import stats
+
+import gym_loop
+
+RIVER = "gym_loop/RiverSwim-v0"
+RIGHT = [1] * 6
+TAXI = "Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3"
+CLIFF = "CliffWalking-v1" if "CliffWalking-v1" in gym.registry else "CliffWalking-v0"
+CHAIN_VALUES = {0: 1.75, 1: 1.5, 2: 1.0}  # At gamma 0.5.
+ESTIMATORS = {
+    "loop": gym_loop.LoopEstimator,
+    "model": gym_loop.ModelBasedEstimator,
+    "td": gym_loop.TDEstimator,
+}
+
+# A statistical test of correct code fails with at most about this chance, whatever its seed.
+RISK = 1e-4
+SURE = 1 - RISK
+Z = stats.norm.isf(RISK / 2)
+
+
+class Chain(gym.Env):
+    """0 → 1 → 2 → 3, paying 1 a step, and terminating at 3. ``show`` makes the observations."""
+
+    def __init__(self, space=None, show=int, reward=1.0):
+        self.observation_space = gym.spaces.Discrete(4) if space is None else space
+        self.action_space = gym.spaces.Discrete(2)
+        self.show, self.reward = show, reward
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.at = 0
+        return self.show(0), {}
+
+    def step(self, action):
+        self.at += 1
+        return self.show(self.at), self.reward, self.at >= 3, False, {}
+
+
+class Bandit(gym.Env):
+    """Episodes of one step, in which action a succeeds with probability ``rates[a]``."""
+
+    def __init__(self, rates):
+        self.rates = rates
+        self.observation_space = gym.spaces.Discrete(1)
+        self.action_space = gym.spaces.Discrete(len(rates))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        won = bool(self.np_random.random() < self.rates[action])
+        return 0, float(won), True, False, {"is_success": won}
+
+
+class Spy(gym.Wrapper):
+    """Keeps the transitions that pass through it."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.events = []
+
+    def reset(self, **options):
+        observation, info = self.env.reset(**options)
+        self.last = np.asarray(observation).tolist()
+        self.events.append(())
+        return observation, info
+
+    def step(self, action):
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        before, self.last = self.last, np.asarray(observation).tolist()
+        self.events.append((before, reward, self.last, terminated, truncated))
+        return observation, reward, terminated, truncated, info
+
+
+def play(estimator, events):
+    for *transition, stream in events:
+        if transition:
+            estimator.update(*transition, stream=stream)
+        else:
+            estimator.begin_episode(stream)
+    return estimator
+
+
+def replay(spied, gamma, **options):
+    """An estimator fed directly with the events of each of some `Spy` wrappers."""
+    events = [(*event, stream) for stream, events in enumerate(spied) for event in events]
+    return play(gym_loop.LoopEstimator(gamma, **options), events)
+
+
+def random_events(seed, n_steps, n_states, n_streams, rate):
+    """Steps of interleaved streams, with each kind of break at about ``rate`` a step."""
+    rng = np.random.default_rng(seed)
+    at, events, stream = [0] * n_streams, [], 0
+    for _ in range(n_steps):
+        if rng.random() < 0.1:
+            stream = int(rng.integers(n_streams))
+        terminated, truncated, gap, reset = (rng.random(4) < rate).tolist()
+        if reset:
+            events.append((stream,))
+        if gap or reset:
+            at[stream] = int(rng.integers(n_states))
+        next_state = int(rng.integers(n_states))
+        events.append((at[stream], float(rng.normal()), next_state, terminated, truncated, stream))
+        at[stream] = int(rng.integers(min(2, n_states))) if terminated or truncated else next_state
+    return events
+
+
+EVENTS = st.builds(
+    random_events,
+    seed=st.integers(0, 2**32),
+    n_steps=st.sampled_from([1, 2, 5, 30, 200]),
+    n_states=st.sampled_from([1, 3, 8, 60]),
+    n_streams=st.integers(1, 3),
+    rate=st.sampled_from([0, 0.003, 0.03, 0.3]),
+)
+GAMMAS = st.sampled_from([0, 1e-9, 0.3, 0.6, 0.9, 0.99, 1])
+
+
+def assert_same(one, other, tolerance=1e-9):
+    """Two results agree in every figure."""
+    assert list(one) == list(other)
+    assert (one.n_steps, one.n_episodes, one.notes) == (
+        other.n_steps,
+        other.n_episodes,
+        other.notes,
+    )
+    tables = [
+        [list(vars(estimate).values()) for estimate in (result.start, *result.values())]
+        for result in (one, other)
+    ]
+    np.testing.assert_allclose(*tables, rtol=tolerance, atol=tolerance)
+
+
+def assert_covers(estimate, truth):
+    assert estimate.low <= truth <= estimate.high, f"{estimate} misses {truth}"
+
+
+def assert_rate_at_most(failures, n, rate):
+    """``failures`` of ``n`` independent trials are no evidence of a rate above ``rate``."""
+    assert failures <= stats.binom.isf(RISK, n, rate), f"{failures} of {n}"
+
+
+def dense_model(env_id):
+    """P(s, a, s') without the terminations, and r(s, a), straight from the table."""
+    env = gym.make(env_id).unwrapped
+    n, m = env.observation_space.n, env.action_space.n
+    p, r = np.zeros((n, m, n)), np.zeros((n, m))
+    for s, a in np.ndindex(n, m):
+        for probability, next_state, reward, terminated in env.P[s][a]:
+            p[s, a, next_state] += probability * (not terminated)
+            r[s, a] += probability * reward
+    return p, r
+
+
+@functools.cache
+def optimal(env_id, epsilon=0.0):
+    """The ε-greedy table of the policy that value iteration finds at gamma 0.99."""
+    p, r = dense_model(env_id)
+    v, change = np.zeros(len(r)), math.inf
+    while change > 1e-12:
+        q = r + 0.99 * (p.reshape(-1, len(r)) @ v).reshape(r.shape)
+        change, v = np.abs(q.max(1) - v).max(), q.max(1)
+    return np.eye(r.shape[1])[q.round(9).argmax(1)] * (1 - epsilon) + epsilon / r.shape[1]
+
+
+def act_randomly(env, n_steps, seed=0):
+    rng = np.random.default_rng(seed + 1)
+    env.reset(seed=seed)
+    for action in rng.integers(env.action_space.n, size=n_steps).tolist():
+        *_, terminated, truncated, _ = env.step(action)
+        if terminated or truncated:
+            env.reset()
+    return env
