@@ -1,0 +1,1 @@
+"""Turn what environments return into transitions, and nothing more."""

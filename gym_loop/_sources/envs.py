@@ -1,0 +1,58 @@
+"""Making environments, and looking into them."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import gymnasium as gym
+
+
+def is_from_sb3(thing: object) -> bool:
+    """Whether this is an SB3 object, without importing SB3."""
+    return any(kind.__module__.startswith("stable_baselines3.") for kind in type(thing).__mro__)
+
+
+def is_env(thing: object) -> bool:
+    is_vec_env = is_from_sb3(thing) and hasattr(thing, "step_wait")
+    return is_vec_env or isinstance(thing, gym.Env | gym.vector.VectorEnv)
+
+
+@contextmanager
+def opened(env: Any) -> Iterator[Any]:
+    """``env`` itself; or the one that an id or a function makes, closed afterwards."""
+    if is_env(env):
+        yield env
+        return
+    if isinstance(env, str):
+        made = gym.make(env, disable_env_checker=True)
+    elif not (callable(env) and is_env(made := env())):
+        raise TypeError(
+            "env must be an id, a Gymnasium or SB3 environment, or a function that makes one, got "
+            f"{env!r}"
+        )
+    with closing(made):
+        yield made
+
+
+def layers(env: Any) -> list[Any]:
+    """``env`` and all that it wraps, from the outside in."""
+    inner = vars(env).get("env", vars(env).get("venv"))
+    wraps = isinstance(env, gym.Wrapper | gym.vector.VectorWrapper) or is_from_sb3(env)
+    return [env, *layers(inner)] if wraps and inner is not None else [env]
+
+
+def resets_itself(env: Any) -> bool:
+    """Whether the step after an episode's end is a reset."""
+    return any(isinstance(layer, gym.wrappers.Autoreset) for layer in layers(env))
+
+
+def refuse_double_feed(env: Any, estimator: object) -> None:
+    """Data counted twice would halve every variance."""
+    for layer in layers(env):
+        if vars(layer).get("estimator") is estimator:
+            raise ValueError(
+                f"{layer} already feeds estimator={estimator!r}, which would see each step twice"
+            )
+        for sub_env in vars(layer).get("envs", ()):
+            if is_env(sub_env):
+                refuse_double_feed(sub_env, estimator)

@@ -1,0 +1,78 @@
+"""Reports the resets and steps of one environment as transitions. Every source does so here."""
+
+from typing import Any, Protocol
+
+from gym_loop._estimators.base import Estimator
+from gym_loop._states import State, StateFn, to_state
+
+# Stands for a last observation that could not be recovered. It is never left, so it has no value.
+UNKNOWN = "\0unknown"
+
+
+class Sink(Protocol):
+    """An estimator's ``update``, or something that passes transitions on to it."""
+
+    def __call__(
+        self,
+        state: Any,
+        reward: Any,
+        next_state: Any,
+        terminated: bool,
+        truncated: bool,
+        *,
+        stream: Any,
+    ) -> None: ...
+
+
+class Feed:
+    """One stream of an estimator.
+
+    Attributes:
+        state: The state that the environment is in; None if that is not known.
+        over: Whether the episode has ended, with no reset since.
+        fresh: Whether the episode has begun, with no step since.
+    """
+
+    def __init__(self, estimator: Estimator[Any], state_fn: StateFn | None) -> None:
+        estimator._history.aliased |= state_fn is not None
+        self.estimator = estimator
+        self.stream = estimator.new_stream()
+        self.sink: Sink = estimator.update
+        self.state: State | None = None
+        self.over = self.fresh = False
+        self._state_fn = state_fn
+
+    def reset(self, observation: Any) -> None:
+        if not self.over:  # Otherwise the last step's flags have said so.
+            self.estimator.begin_episode(self.stream)
+        self.state, self.over, self.fresh = None, False, True
+        self.state = self._to_state(observation)
+
+    def step(self, observation: Any, reward: Any, terminated: bool, truncated: bool) -> None:
+        """Report a step. If the last state is not known, this one only tells where we are."""
+        state, self.state = self.state, None  # It stays unknown if anything below raises.
+        if terminated:
+            next_state = state
+        elif self._state_fn is None and type(observation) is int:
+            next_state = observation
+        else:
+            next_state = self._to_state(observation)
+        if state is not None:
+            self.sink(state, reward, next_state, terminated, truncated, stream=self.stream)
+        else:
+            self.estimator._lose_track(self.stream, episode_ended=terminated or truncated)
+        self.state = None if terminated else next_state
+        self.over, self.fresh = terminated or truncated, False
+
+    def look(self, observation: Any, terminated: bool) -> None:
+        """Note where the environment is, after a step that is no transition."""
+        self.state = None if terminated else self._to_state(observation)
+
+    def reading(self) -> tuple[float, int]:
+        """The running value and count of the current state; 0 once terminated."""
+        return (0.0, 0) if self.state is None else self.estimator._read(self.state)
+
+    def _to_state(self, observation: Any) -> State:
+        if self._state_fn is None or observation is UNKNOWN:
+            return to_state(observation)
+        return to_state(self._state_fn(observation))

@@ -1,0 +1,43 @@
+"""Reports a Gymnasium vector environment, in any autoreset mode, to one feed per environment."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import iterate
+
+from gym_loop._sources.feed import Feed
+
+
+class VectorFeed:
+    def __init__(self, envs: VectorEnv[Any, Any, Any], feeds: list[Feed]) -> None:
+        self.feeds = feeds
+        self._space = envs.observation_space
+        self._scalars = isinstance(envs.single_observation_space, spaces.Discrete)
+        # Older Gymnasium shares one metadata dict among all vector environments of a kind.
+        mode = getattr(envs.unwrapped, "autoreset_mode", envs.metadata.get("autoreset_mode"))
+        self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+
+    def reset(self, observations: Any, mask: Any = None) -> None:
+        for i, observation in enumerate(self._unbatch(observations)):
+            if mask is None or mask[i]:
+                self.feeds[i].reset(observation)
+
+    def step(
+        self, observations: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any
+    ) -> None:
+        columns = (np.asarray(column).tolist() for column in (rewards, terminated, truncated))
+        steps = zip(self.feeds, self._unbatch(observations), *columns, strict=True)
+        for i, (feed, observation, reward, *flags) in enumerate(steps):
+            if feed.over:  # NEXT_STEP: this call was a reset, not a transition.
+                if self.mode is AutoresetMode.NEXT_STEP:
+                    feed.reset(observation)
+            elif self.mode is AutoresetMode.SAME_STEP and any(flags):
+                feed.step(infos["final_obs"][i], reward, *flags)
+                feed.reset(observation)
+            else:
+                feed.step(observation, reward, *flags)
+
+    def _unbatch(self, observations: Any) -> list[Any]:
+        return list(observations.tolist() if self._scalars else iterate(self._space, observations))

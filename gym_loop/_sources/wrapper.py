@@ -1,0 +1,99 @@
+"""The wrapper for one environment."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+from gymnasium.core import ActType, ObsType
+
+from gym_loop._estimators.choice import EstimatorLike
+from gym_loop._sources.envs import resets_itself
+from gym_loop._sources.recording import Recording
+from gym_loop._states import StateFn
+
+
+class RecordStateValues(gym.Wrapper[ObsType, ActType, ObsType, ActType], Recording):
+    """Estimates the state values of whatever policy acts, and puts them in ``info``.
+
+    Each reset and step has ``info["state_value"] == {"value": float, "count": int}`` for the
+    observation returned with it: NaN and 0 while there is no data, 0.0 and 0 on termination.
+
+    Args:
+        env: The environment.
+        gamma: The discount factor; by default the estimator's, else 0.99.
+        estimator: ``"loop"``, ``"model"``, ``"td"``, a function from gamma to a new estimator, or
+            an estimator, which is fed as it is.
+        states: Estimate only these states.
+        state_fn: Gives the state of an observation: a feature, or the cell of a grid.
+        window: Rest on about this many of the latest steps, for a policy that is changing.
+        stats_key: The key in ``info``.
+
+    Attributes:
+        estimator: The estimator. From an outer wrapper, use ``env.get_wrapper_attr("estimator")``.
+
+    Example:
+        >>> env = RecordStateValues(gym.make("CliffWalking-v1"), gamma=0.5)
+        >>> _ = env.reset(seed=0)
+        >>> env.step(3)[-1]["state_value"]  # Walking into the wall costs 1 a step.
+        {'value': -2.0, 'count': 1}
+    """
+
+    def __init__(
+        self,
+        env: gym.Env[ObsType, ActType],
+        gamma: float | None = None,
+        *,
+        estimator: EstimatorLike = "loop",
+        states: Iterable[Any] | None = None,
+        state_fn: StateFn | None = None,
+        window: int | None = None,
+        stats_key: str = "state_value",
+    ) -> None:
+        if not isinstance(env, gym.Env):
+            raise TypeError(
+                f"env must be one Gymnasium environment, got {env!r}. For a vector environment, "
+                "use gym_loop.vector.RecordStateValues"
+            )
+        Recording.__init__(
+            self,
+            env,
+            gamma,
+            estimator=estimator,
+            states=states,
+            state_fn=state_fn,
+            window=window,
+            stats_key=stats_key,
+        )
+        gym.Wrapper.__init__(self, env)
+        self._feed = self._feeds[0]
+        self._resets_itself = resets_itself(env)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[ObsType, dict[str, Any]]:
+        """Reset the environment. What was learnt is kept."""
+        observation, info = self.env.reset(seed=seed, options=options)
+        self._feed.reset(observation)
+        self._check_key(info)
+        value, count = self._feed.reading()
+        return observation, {**info, self._stats_key: {"value": value, "count": count}}
+
+    def step(self, action: ActType) -> tuple[ObsType, SupportsFloat, bool, bool, dict[str, Any]]:
+        """Step the environment, and learn from the transition."""
+        feed = self._feed
+        try:
+            observation, reward, terminated, truncated, info = self.env.step(action)
+        except BaseException:
+            feed.state = None  # It may have moved.
+            raise
+        if not feed.over:
+            feed.step(observation, reward, terminated, truncated)
+        elif self._resets_itself:
+            feed.reset(observation)
+        else:
+            warnings.warn("Steps between an episode's end and a reset are ignored.", stacklevel=2)
+            feed.look(observation, terminated)
+        value, count = feed.reading()
+        info = {**info, self._stats_key: {"value": value, "count": count}}
+        return observation, reward, terminated, truncated, info
