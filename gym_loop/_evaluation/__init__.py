@@ -1,0 +1,1 @@
+"""Runs policies: `evaluate` and `compare`."""

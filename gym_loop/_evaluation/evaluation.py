@@ -1,0 +1,68 @@
+"""What `evaluate` returns."""
+
+from typing import Any
+
+from gym_loop._estimators.base import Estimator
+from gym_loop._evaluation.episodes import FIGURES, Moments
+from gym_loop._results import StateValues
+from gym_loop._text import plural
+
+
+class Evaluation(StateValues):
+    """`StateValues`, with the run's estimator and plain averages over its whole episodes.
+
+    The values ignore the time limit, as a critic's do. The averages stop at it.
+
+    Attributes:
+        converged: Whether ``precision`` was asked for and reached.
+        estimator: The estimator, to save, to merge or to read at another confidence.
+        episode_return: The undiscounted return, as SB3 reports it.
+        discounted_return: The discounted return, up to the episode's end.
+        episode_length: The number of steps.
+        success_rate: The share of episodes that ended with a true ``info["is_success"]``.
+    """
+
+    def __init__(
+        self,
+        values: StateValues,
+        estimator: Estimator[Any],
+        episodes: list[Moments],
+        converged: bool,
+        notes: list[str],
+    ) -> None:
+        vars(self).update(vars(values))
+        self.notes = (*notes, *values.notes)
+        self.converged = converged
+        self.estimator = estimator
+        returns, discounted, lengths, successes = episodes
+        self.episode_return = returns.mean_estimate(self.confidence)
+        self.discounted_return = discounted.mean_estimate(self.confidence)
+        self.episode_length = lengths.mean_estimate(self.confidence)
+        self.success_rate = successes.rate_estimate(self.confidence)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON data, with None for NaN and lists for tuples."""
+        averages = {name: getattr(self, name).to_dict() for name in FIGURES}
+        return {**super().to_dict(), "converged": self.converged, **averages}
+
+    def _headlines(self) -> list[str]:
+        lines = super()._headlines()
+        if count := self.episode_return.count:
+            success = f", success {self.success_rate}" if self.success_rate.count else ""
+            lines.append(
+                f"Mean of {plural(count, 'episode')}: undiscounted return {self.episode_return}, "
+                f"length {self.episode_length.value:,.1f}{success}"
+            )
+        return lines
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C stopped `evaluate` or `compare`.
+
+    Attributes:
+        result: The `Evaluation` or `Comparison` so far.
+    """
+
+    def __init__(self, result: Any) -> None:
+        super().__init__("the result so far is in this exception's .result")
+        self.result = result

@@ -1,0 +1,81 @@
+"""Gives a run random numbers of its own, and leaves everyone else's as they were."""
+
+import io
+import pickle
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from gymnasium import spaces
+from numpy.random import SeedSequence
+
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+
+
+def next_seed(seeds: SeedSequence) -> int:
+    """A seed that is independent of all others from ``seeds``, and small enough for any library."""
+    return int(seeds.spawn(1)[0].generate_state(1)[0]) >> 1
+
+
+@contextmanager
+def borrowed_generators(seeds: SeedSequence, action_spaces: list[Any]) -> Iterator[None]:
+    """Seed the shared generators that a policy may draw from, and restore them afterwards."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        random.seed(next_seed(seeds))
+        np.random.seed(next_seed(seeds))
+        torch_seed = next_seed(seeds)
+        if torch := sys.modules.get("torch"):
+            gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+            for generator in (
+                torch.default_generator,
+                *(torch.cuda.default_generators[i] for i in gpus),
+            ):
+                stack.callback(generator.set_state, generator.get_state())
+                generator.manual_seed(torch_seed)
+        for space in _parts(action_spaces):
+            bits = space.np_random.bit_generator
+            stack.callback(setattr, bits, "state", bits.state)
+            bits.state = type(bits)(next_seed(seeds)).state
+        yield
+
+
+def _parts(candidates: Any) -> Iterator[Any]:
+    for space in candidates:
+        if isinstance(space, spaces.Dict | spaces.Tuple):
+            yield from _parts(space.values() if isinstance(space, spaces.Dict) else space)
+        elif isinstance(space, spaces.Space):
+            yield space
+
+
+def pack_policy(policy: Any) -> bytes:
+    """Pickle a policy without its generators: copies of one would make all workers act alike."""
+    held: dict[int, tuple[int, Any]] = {}
+
+    class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, thing: Any) -> Any:
+            if type(thing) not in _GENERATORS:
+                return None
+            number, _ = held.setdefault(id(thing), (len(held), thing))
+            return number, _GENERATORS.index(type(thing))
+
+    Packer(file := io.BytesIO()).dump(policy)
+    return file.getvalue()
+
+
+def unpack_policy(packed: bytes, seeds: SeedSequence) -> Any:
+    """The policy that `pack_policy` packed, with new generators."""
+    makers = (np.random.default_rng, *_GENERATORS[1:])
+    made: dict[int, Any] = {}
+
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, key: Any) -> Any:
+            number, kind = key
+            return made.setdefault(number, makers[kind](next_seed(seeds)))
+
+    return Unpacker(io.BytesIO(packed)).load()

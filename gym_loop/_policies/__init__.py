@@ -1,0 +1,1 @@
+"""Every kind of policy that users have, behind one interface."""

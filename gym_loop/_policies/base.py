@@ -1,0 +1,88 @@
+"""The interface of a policy, and what it is told of its environment."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from gym_loop._checks import Array, as_number
+
+_TIMES_ASKED = 10
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where and how a policy is to act.
+
+    Attributes:
+        own_states: Whether a ``state_fn`` makes the states.
+        normalized: Whether the environment normalises its observations.
+    """
+
+    observation_space: Any
+    action_space: Any
+    deterministic: bool = True
+    cache: bool | None = None
+    own_states: bool = False
+    normalized: bool = False
+    rng: random.Random = field(default_factory=random.Random)
+
+    def clean_action(self, action: Any) -> Any:
+        """An int for a Discrete space, since the toy-text environments take no arrays."""
+        if type(action) is int or not isinstance(self.action_space, spaces.Discrete):
+            return action
+        if not (number := as_number("the policy's action", action)).is_integer():
+            raise ValueError(f"the policy's action must be in {self.action_space}, got {action!r}")
+        return int(number)
+
+
+class Batch(NamedTuple):
+    """What the sub-environments of a vector environment show, each as a sequence over them."""
+
+    stacked: Any  # The observations as the environment returned them.
+    observations: Sequence[Any]
+    states: Sequence[Any]  # None where the episode is over, and the action will be ignored.
+    masks: Any
+    fresh: Sequence[bool]
+
+
+class Policy:
+    """Chooses actions.
+
+    Attributes:
+        wants_masks: Whether it takes action masks.
+        has_memory: Whether it has been seen to carry a hidden state.
+    """
+
+    wants_masks = has_memory = False
+
+    def __init__(self, setting: Setting) -> None:
+        self.setting = setting
+
+    def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
+        """The action for one observation, which is the first of an episode if ``fresh``."""
+        raise NotImplementedError
+
+    def act_all(self, batch: Batch) -> list[Any]:
+        masks = [None] * len(batch.states) if batch.masks is None else batch.masks
+        asked = zip(batch.observations, batch.states, masks, batch.fresh, strict=True)
+        return [None if one[1] is None else self.act(*one) for one in asked]
+
+    def probabilities(self, state: int, mask: Any) -> Array:
+        """The chance of each action, where both spaces are Discrete."""
+        space = self.setting.action_space
+        actions = {self.act(state, state, mask, True) for _ in range(_TIMES_ASKED)}
+        if self.has_memory:
+            raise ValueError("a policy with memory has no exact state values")
+        if len(actions) > 1:
+            raise ValueError(
+                f"the policy gave the actions {sorted(actions)} in state {state}: for exact "
+                "values, pass a random policy as an (S, A) array of probabilities"
+            )
+        if not space.contains(action := actions.pop()):
+            raise ValueError(f"the policy's action must be in {space}, got {action!r}")
+        chances: Array = (np.arange(space.n) + space.start == action).astype(float)
+        return chances

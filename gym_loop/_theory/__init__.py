@@ -1,0 +1,1 @@
+"""Exact answers, where the dynamics are known."""

@@ -1,0 +1,58 @@
+"""Exact values, in the form that estimates have."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gym_loop._checks import as_gamma
+from gym_loop._estimators.choice import DEFAULT_GAMMA
+from gym_loop._policies.choice import model_gamma
+from gym_loop._results import Estimate, StateValues
+from gym_loop._states import to_state
+from gym_loop._text import plural
+from gym_loop._theory.process import MarkovRewardProcess
+
+
+def exact_values(
+    policy: Any, env: Any, *, gamma: float | None = None, deterministic: bool = True
+) -> StateValues:
+    """The true values of a policy, from the table ``P`` of a toy-text environment.
+
+    Args:
+        policy: Any policy that `evaluate` takes, if its action probabilities can be known.
+        env: An id, an environment, or a function that makes one. Its time limit plays no part.
+        gamma: The discount factor; by default the SB3 model's, else 0.99.
+        deterministic: Passed to a model's ``predict``.
+
+    Example:
+        >>> round(exact_values([1] * 6, "gym_loop/RiverSwim-v0").start.value, 4)
+        18.8959
+    """
+    gamma = model_gamma(policy) if gamma is None else gamma
+    gamma = as_gamma(DEFAULT_GAMMA if gamma is None else gamma)
+    process = MarkovRewardProcess.from_env(env, policy, deterministic=deterministic)
+    values = process.values(gamma)
+    starts = np.flatnonzero(process.start)
+    start = float(process.start[starts] @ values[starts])
+
+    states: list[Any] = list(range(len(values)))
+    if isinstance(policy, Mapping):
+        states = sorted(set(states) & set(map(to_state, policy)))
+        values = values[states]
+    notes = []
+    if endless := int(np.isnan(values).sum()):
+        notes.append(
+            f"No value for {plural(endless, 'state')}: gamma is 1, and from there the rewards may "
+            "never cease."
+        )
+    return StateValues(
+        states,
+        np.column_stack([values, 0 * values, values, values, np.zeros(len(values))]),
+        start=Estimate(start, 0 * abs(start), start, start, 0),
+        gamma=gamma,
+        confidence=1.0,
+        notes=tuple(notes),
+        start_states=tuple(starts.tolist()) if len(starts) == 1 else (),
+        exact=True,
+    )

@@ -1,0 +1,103 @@
+"""Reads the table ``P`` of a toy-text environment under a policy."""
+
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from gym_loop._checks import Array, as_reward, check_distributions
+from gym_loop._policies.base import Setting
+from gym_loop._policies.choice import make_policy
+from gym_loop._policies.plain import MissingAction
+from gym_loop._sources.envs import layers, opened
+
+# Wrappers that step the environment, yet leave its observations, actions and rewards alone.
+_HARMLESS = {
+    "Autoreset",
+    "HumanRendering",
+    "Monitor",
+    "OrderEnforcing",
+    "PassiveEnvChecker",
+    "RecordEpisodeStatistics",
+    "RecordStateValues",
+    "RecordVideo",
+    "RenderCollection",
+    "TimeLimit",
+}
+
+
+class Outcomes(NamedTuple):
+    """Everything that one step can bring, as columns."""
+
+    state: Array
+    probability: Array
+    next_state: Array
+    reward: Array
+    terminated: Array
+
+
+def read_table(env: Any, policy: Any, deterministic: bool) -> tuple[Outcomes, Array]:
+    """The outcomes of each state, and the start distribution."""
+    with opened(env) as env:
+        core = _tabular_core(env)
+        actor = make_policy(policy, Setting(env.observation_space, env.action_space, deterministic))
+        actions = range(start := int(env.action_space.start), start + int(env.action_space.n))
+        starts = np.asarray(core.initial_state_distrib, dtype=float)
+        rows: list[tuple[int, float, int, float, bool]] = []
+        unplayed = {}
+        for state in range(int(env.observation_space.n)):
+            try:
+                odds = actor.probabilities(state, _mask(env, state) if actor.wants_masks else None)
+            except MissingAction as error:
+                unplayed[state] = error
+                continue
+            rows += [
+                (state, weight * probability, int(next_state), as_reward(reward), bool(terminated))
+                for action, weight in zip(actions, odds, strict=True)
+                if weight > 0
+                for probability, next_state, reward, terminated in core.P[state][action]
+                if probability > 0
+            ]
+    # A dict may leave out the states that it never comes to. They end at once.
+    for state in [*np.flatnonzero(starts).tolist(), *(row[2] for row in rows if not row[4])]:
+        if state in unplayed:
+            raise unplayed[state]
+    rows += [(state, 1.0, state, 0.0, True) for state in unplayed]
+    outcomes = Outcomes(*map(np.array, zip(*rows, strict=True)))
+    check_distributions("env.P", np.bincount(outcomes.state, outcomes.probability)[:, None])
+    return outcomes, starts
+
+
+def _tabular_core(env: Any) -> Any:
+    if not isinstance(env, gym.Env):
+        raise TypeError(f"exact values need one Gymnasium environment or its id, got {env!r}")
+    *wrappers, core = layers(env)
+    if not (hasattr(core, "P") and hasattr(core, "initial_state_distrib")):
+        raise ValueError(
+            f"exact values need a transition table P and an initial_state_distrib, and {core} has "
+            "none: estimate its values instead"
+        )
+    if getattr(core, "fickle_passenger", False):
+        raise ValueError("with fickle_passenger=True, Taxi does not follow its table P")
+    for wrapper in [type(layer) for layer in wrappers]:
+        passive = wrapper.step is gym.Wrapper.step and wrapper.reset is gym.Wrapper.reset
+        if not passive and wrapper.__name__ not in _HARMLESS:
+            raise ValueError(
+                f"the table P knows nothing of the wrapper {wrapper.__name__}: if that changes no "
+                "observation, action or reward, pass env.unwrapped"
+            )
+    return core
+
+
+def _mask(env: Any, state: int) -> Any:
+    """The action mask that ``env`` would give in ``state``."""
+    core = env.unwrapped
+    if env.has_wrapper_attr("action_masks"):
+        before, core.s = getattr(core, "s", None), state
+        try:
+            return env.get_wrapper_attr("action_masks")()
+        finally:
+            core.s = before
+    if hasattr(core, "action_mask"):
+        return core.action_mask(state)
+    raise ValueError(f"the policy takes action masks, and {env} has no action_masks()")
