@@ -1,0 +1,100 @@
+"""What can be known of an SB3 model's actions, beyond calling ``predict``."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from gym_loop._checks import Array
+
+_LIBRARIES = ("stable_baselines3.", "sb3_contrib.")
+
+
+def network_of(model: Any) -> Any:
+    """An algorithm's policy network; a policy stands for itself."""
+    return model.policy if isinstance(model, BaseAlgorithm) else model
+
+
+def normalizer_of(model: Any) -> Any:
+    """The ``VecNormalize`` that a model trains in, or None."""
+    return model.get_vec_normalize_env() if isinstance(model, BaseAlgorithm) else None
+
+
+def observation_normalizer(model: Any) -> Callable[[Any], Any] | None:
+    normalizer = normalizer_of(model)
+    return normalizer.normalize_obs if normalizer is not None and normalizer.norm_obs else None
+
+
+def is_recurrent(model: Any) -> bool:
+    return hasattr(network_of(model), "lstm_actor")
+
+
+def depends_on_observation_alone(model: Any) -> bool:
+    """True for the libraries' own feed-forward code. An override might do anything."""
+    network = network_of(model)
+    methods = [model.predict, network.predict, getattr(network, "_predict", None)]
+    methods += [network.get_distribution] if hasattr(network, "get_distribution") else []
+    stock = all(getattr(method, "__module__", "").startswith(_LIBRARIES) for method in methods)
+    return stock and not is_recurrent(model)
+
+
+@contextmanager
+def inference(network: Any) -> Iterator[None]:
+    was_training = network.training
+    network.set_training_mode(False)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        network.set_training_mode(was_training)
+
+
+def action_values(network: Any, observations: Any) -> Any:
+    """Q(s, a) of a DQN or QR-DQN; None for other networks."""
+    if hasattr(network, "quantile_net"):
+        return network.quantile_net(observations).mean(dim=1)
+    return network.q_net(observations) if hasattr(network, "q_net") else None
+
+
+def action_distribution(
+    model: Any, prepare: Callable[[Any], Any] | None
+) -> Callable[[Any, Any], list[Array]] | None:
+    """What ``predict(deterministic=False)`` draws from; None where that is not a finite table."""
+    network, space = network_of(model), model.action_space
+    is_greedy = hasattr(network, "q_net") or hasattr(network, "quantile_net")
+    finite = isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
+    if not finite or np.any(getattr(space, "start", 0)):
+        return None
+    if not (is_greedy or hasattr(network, "get_distribution")):
+        return None
+
+    def distribution(observation: Any, mask: Any) -> list[Array]:
+        with inference(network):
+            tensor, _ = network.obs_to_tensor(prepare(observation) if prepare else observation)
+            if is_greedy:
+                epsilon = getattr(model, "exploration_rate", 0.0)
+                chances = np.full(space.n, epsilon / space.n)
+                chances[int(action_values(network, tensor).argmax())] += 1 - epsilon
+                return [chances]
+            outer = network.get_distribution(*(tensor,) if mask is None else (tensor, mask))
+            inner = getattr(outer, "distributions", None) or outer.distribution
+            if isinstance(inner, torch.distributions.Bernoulli):
+                return [np.array([1 - p, p]) for p in inner.probs.flatten().tolist()]
+            parts = inner if isinstance(inner, list) else [inner]
+            return [np.array(part.probs.flatten().tolist()) for part in parts]
+
+    return distribution
+
+
+def portable(model: Any) -> Any:
+    """A shallow copy that can predict in another process: no environment, buffers or logger."""
+    if not isinstance(model, BaseAlgorithm):
+        return model
+    light = copy.copy(model)
+    vars(light).update(env=None, replay_buffer=None, rollout_buffer=None, _logger=None)
+    return light

@@ -1,0 +1,194 @@
+"""The callback that measures the policy as it would be deployed."""
+
+import copy
+import importlib
+import math
+import os
+import warnings
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.callbacks import BaseCallback, EventCallback
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+
+from gym_loop._archive import write_npz
+from gym_loop._checks import as_count, as_seeds, check_choice
+from gym_loop._estimators.choice import Choice, EstimatorLike
+from gym_loop._evaluation.evaluate import evaluate
+from gym_loop._evaluation.evaluation import Evaluation
+from gym_loop._sources.envs import is_env, layers
+from gym_loop._states import StateFn
+from gym_loop.sb3 import _logging
+
+_GROUP = "eval_value"
+
+
+class StateValueEvalCallback(EventCallback):
+    """Takes the place of ``EvalCallback``: it runs `gym_loop.evaluate` now and then.
+
+    It logs what `StateValueCallback` does, under ``eval_value/``, and ``episode_return``. Its
+    budget is in steps, so it cannot hang, and it leaves training's random numbers alone.
+
+    Args:
+        eval_env: Anything that `evaluate` takes, other than the training environment itself.
+        eval_freq: Evaluate every this many calls, each of which is a step of all environments.
+        n_steps: The budget of one evaluation.
+        precision: Stop an evaluation once the start value's half-width is this small.
+        gamma: The discount factor; by default the model's.
+        deterministic: Passed to ``predict``.
+        estimator: ``"loop"``, ``"model"``, ``"td"``, or a function from gamma to a new estimator.
+        state_fn: Gives the state of a raw observation.
+        seed: Each evaluation's seed is spawned from this; by default from the model's.
+        log_path: A folder for the history, ``evaluations.npz``.
+        best_model_save_path: A folder for ``best_model.zip``.
+        best_by: What makes a model the best: its start ``"value"`` or its ``"episode_return"``.
+        callback_on_new_best: Called after each new best model.
+        callback_after_eval: Called after each evaluation.
+        verbose: From 1 on, print each result.
+        plot: Whether to send the value plot to TensorBoard too, as ``eval_value/values``.
+
+    Attributes:
+        last_result: The latest `Evaluation`, or None.
+        best_value: The highest start value so far.
+        best_mean_reward: The highest mean undiscounted episode return so far, which SB3's
+            stop-training callbacks read.
+        last_mean_reward: The latest one.
+    """
+
+    def __init__(
+        self,
+        eval_env: Any,
+        *,
+        eval_freq: int = 10_000,
+        n_steps: int = 20_000,
+        precision: float | None = None,
+        gamma: float | None = None,
+        deterministic: bool = True,
+        estimator: EstimatorLike = "loop",
+        state_fn: StateFn | None = None,
+        seed: int | None = None,
+        log_path: str | os.PathLike[str] | None = None,
+        best_model_save_path: str | os.PathLike[str] | None = None,
+        best_by: str = "value",
+        callback_on_new_best: BaseCallback | None = None,
+        callback_after_eval: BaseCallback | None = None,
+        verbose: int = 1,
+        plot: bool = False,
+    ) -> None:
+        super().__init__(callback_after_eval, verbose)
+        check_choice("best_by", best_by, ("value", "episode_return"))
+        Choice.parse(estimator, gamma).refuse_instance("StateValueEvalCallback")
+        if plot:
+            importlib.import_module("gym_loop.plotting")  # Without matplotlib, fail now.
+        self._evaluate = partial(
+            evaluate,
+            env=eval_env,
+            n_steps=as_count("n_steps", n_steps, 1),
+            precision=precision,
+            gamma=gamma,
+            deterministic=deterministic,
+            estimator=estimator,
+            state_fn=state_fn,
+        )
+        self._env, self._eval_freq = eval_env, as_count("eval_freq", eval_freq)
+        self._seeds = None if seed is None else as_seeds(seed)
+        self._deterministic, self._best_by, self._plot = deterministic, best_by, plot
+        self._log_path, self._model_path = log_path, best_model_save_path
+        self._on_new_best = callback_on_new_best
+        if callback_on_new_best is not None:
+            callback_on_new_best.parent = self
+        self._history: list[dict[str, float]] = []
+        self.last_result: Evaluation | None = None
+        self.best_value = self.best_mean_reward = self.last_mean_reward = -math.inf
+
+    def _init_callback(self) -> None:
+        self._seeds = self._seeds or as_seeds(self.model.seed)
+        if is_env(self._env) and _cores(self._env) & _cores(self.training_env):
+            warnings.warn(
+                "eval_env is the training environment, so each evaluation corrupts a training "
+                "episode. Pass a separate one.",
+                stacklevel=2,
+            )
+        self._run(n_steps=0)  # A mistake should show now, not at the first evaluation.
+        for folder in (self._log_path, self._model_path):
+            if folder is not None:
+                os.makedirs(folder, exist_ok=True)
+        if self._on_new_best is not None:
+            self._on_new_best.init_callback(self.model)
+
+    def _run(self, **options: Any) -> Evaluation:
+        trained = self.model.get_vec_normalize_env()
+        own = unwrap_vec_normalize(self._env) if isinstance(self._env, VecEnv) else None
+        if trained is not None and own is not None and own is not trained:
+            own.ret_rms = copy.deepcopy(trained.ret_rms)
+            if trained.norm_obs:
+                own.obs_rms = copy.deepcopy(trained.obs_rms)
+        if own is not None and own.norm_obs and not (trained is not None and trained.norm_obs):
+            raise ValueError("eval_env normalises observations, but the training env does not")
+        was_training = self.model.policy.training
+        result = self._evaluate(self.model, **options)
+        self.model.policy.set_training_mode(was_training)
+        return result
+
+    def _on_step(self) -> bool:
+        if not self._eval_freq or self.n_calls % self._eval_freq:
+            return True
+        assert self._seeds is not None
+        result = self.last_result = self._run(seed=self._seeds.spawn(1)[0])
+        self._log(result)
+
+        value, mean_reward = result.start.value, result.episode_return.value
+        by_value = self._best_by == "value"
+        is_best = value > self.best_value if by_value else mean_reward > self.best_mean_reward
+        # NaN is never greater, so `max` keeps the first.
+        self.best_value = max(self.best_value, value)
+        self.best_mean_reward = max(self.best_mean_reward, mean_reward)
+        self.last_mean_reward = mean_reward
+        if self.best_mean_reward == -math.inf and (self.callback or not by_value):
+            warnings.warn(
+                "No episode ended within n_steps, so there is no best_mean_reward for "
+                "best_by='episode_return' or a stop-training callback to go by.",
+                stacklevel=2,
+            )
+
+        go_on = True
+        if is_best:
+            if self.verbose >= 1:
+                print("New best model.")
+            if self._model_path is not None:
+                self.model.save(Path(self._model_path, "best_model"))
+            if self._on_new_best is not None:
+                go_on = self._on_new_best.on_step()
+        return go_on and self._on_event()
+
+    def _log(self, result: Evaluation) -> None:
+        epsilon = 0.0 if self._deterministic else getattr(self.model, "exploration_rate", 0.0)
+        figures = _logging.figures_of(self.model, result, epsilon)
+        figures["episode_return"] = result.episode_return.value
+        figures["episode_length"] = result.episode_length.value
+        figures["success_rate"] = result.success_rate.value
+        if self.verbose >= 1:
+            print(
+                f"Evaluation at timestep {self.num_timesteps:,}: start value {result.start}, "
+                f"episode return {result.episode_return}",
+                *(f"Note: {note}" for note in result.notes),
+                sep="\n",
+            )
+        _logging.record(self.logger, _GROUP, figures)
+        if self._plot:
+            _logging.record_plot(self.logger, _GROUP, result, self._env)
+        _logging.write(self.logger, _GROUP, self.num_timesteps)
+        self._history.append({"timesteps": self.num_timesteps, **figures})
+        if self._log_path is not None:
+            columns = {
+                key: np.array([row[key] for row in self._history]) for key in self._history[0]
+            }
+            write_npz(Path(self._log_path, "evaluations.npz"), columns)
+
+
+def _cores(env: Any) -> set[int]:
+    """The identities of the innermost environments in this process."""
+    core = layers(env)[-1]
+    return {id(core), *(id(sub_env.unwrapped) for sub_env in vars(core).get("envs", ()))}

@@ -1,0 +1,65 @@
+"""Writes results to SB3's logger, for both callbacks."""
+
+import math
+from typing import Any
+
+from stable_baselines3.common.logger import Figure, Logger
+
+from gym_loop._results import StateValues
+from gym_loop.sb3._critic import compare_with, obstacle
+
+_NOT_FOR_FIGURES = ("stdout", "log", "csv", "json")
+
+
+def figures_of(model: Any, result: StateValues, epsilon: float) -> dict[str, float]:
+    """What both callbacks log, with NaN for what there is not."""
+    critic = None if obstacle(model, result) else compare_with(model, result, epsilon)
+    return {
+        "start": result.start.value,
+        "start_low": result.start.low,
+        "start_high": result.start.high,
+        "n_states": int((result._table[:, -1] > 0).sum()),
+        "critic_bias": critic.bias if critic else math.nan,
+        "critic_rmse": critic.rmse if critic else math.nan,
+    }
+
+
+def record(logger: Logger, group: str, figures: dict[str, float]) -> None:
+    """Replace the group's unwritten figures. A NaN is left out: it would break the JSON log."""
+    _take(logger, _keys(logger, group))
+    for name, figure in figures.items():
+        if math.isfinite(figure):
+            logger.record(f"{group}/{name}", figure)
+
+
+def record_plot(logger: Logger, group: str, result: StateValues, env: Any) -> None:
+    from matplotlib.figure import Figure as Canvas
+
+    from gym_loop.plotting import plot_values
+
+    canvas = Canvas(layout="constrained")
+    plot_values(result, env, ax=canvas.subplots())
+    logger.record(f"{group}/values", Figure(canvas, close=True), exclude=_NOT_FOR_FIGURES)
+
+
+def write(logger: Logger, group: str, timesteps: int) -> None:
+    """Dump the group's unwritten figures alone, so that SB3's stay with their own timestep."""
+    if not (ours := _keys(logger, group)):
+        return
+    others = _take(logger, [key for key in logger.name_to_value if key not in ours])
+    logger.record("time/total_timesteps", timesteps, exclude="tensorboard")
+    logger.dump(timesteps)
+    for store, entries in zip(_stores(logger), others, strict=True):
+        store.update(entries)
+
+
+def _keys(logger: Logger, group: str) -> list[str]:
+    return [key for key in logger.name_to_value if key.startswith(f"{group}/")]
+
+
+def _stores(logger: Logger) -> list[dict[str, Any]]:
+    return [logger.name_to_value, logger.name_to_count, logger.name_to_excluded]
+
+
+def _take(logger: Logger, keys: list[str]) -> list[dict[str, Any]]:
+    return [{key: store.pop(key) for key in keys if key in store} for store in _stores(logger)]

@@ -1,0 +1,142 @@
+"""The callback that measures the policy which collects the training data."""
+
+import importlib
+from collections.abc import Iterable
+from typing import Any
+
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
+from gym_loop._checks import as_count
+from gym_loop._estimators.base import Estimator
+from gym_loop._estimators.choice import Choice, EstimatorLike
+from gym_loop._results import StateValues
+from gym_loop._sources.envs import refuse_double_feed
+from gym_loop._sources.feed import Feed
+from gym_loop._states import StateFn, check_observations
+from gym_loop.sb3 import _logging
+from gym_loop.sb3._vec_env import VecEnvFeed
+
+_GROUP = "state_value"
+_DEFAULT_WINDOW = 20_000
+
+
+class StateValueCallback(BaseCallback):
+    """Measures the policy that collects the training data, exploration included, at no extra steps.
+
+    It logs ``state_value/start``, ``start_low``, ``start_high``, ``n_states``, ``critic_bias`` and
+    ``critic_rmse``, and leaves out a figure that it does not have.
+
+    Args:
+        gamma: The discount factor; by default the estimator's, else the model's.
+        window: Rest on about this many of the latest timesteps; None for all.
+        log_freq: Record every this many timesteps.
+        estimator: ``"loop"``, ``"model"``, ``"td"``, a function from gamma to a new estimator, or
+            an estimator. The last three have their own window, or none.
+        states: Estimate only these states.
+        state_fn: Gives the state of a raw observation.
+        verbose: From 1 on, print the start value at each record.
+        plot: Whether to send the value plot to TensorBoard too, as ``state_value/values``.
+    """
+
+    def __init__(
+        self,
+        gamma: float | None = None,
+        *,
+        window: int | None = _DEFAULT_WINDOW,
+        log_freq: int = 1_000,
+        estimator: EstimatorLike = "loop",
+        states: Iterable[Any] | None = None,
+        state_fn: StateFn | None = None,
+        verbose: int = 0,
+        plot: bool = False,
+    ) -> None:
+        super().__init__(verbose)
+        self._default_window = window if window == _DEFAULT_WINDOW else None
+        self._choice = Choice.parse(
+            estimator, gamma, states, None if self._default_window else window
+        )
+        self._log_freq = as_count("log_freq", log_freq, 1)
+        self._state_fn, self._plot = state_fn, plot
+        if plot:
+            importlib.import_module("gym_loop.plotting")  # Without matplotlib, fail now.
+        self._estimator = estimator if isinstance(estimator, Estimator) else None
+        self._watched: Any = None
+        self._left_off: tuple[Any, int, Any] = (None, 0, None)
+
+    @property
+    def estimator(self) -> Estimator[Any]:
+        """The estimator. It lasts over calls of ``learn`` on one model."""
+        if self._estimator is None:
+            raise AttributeError(
+                "there is no estimator yet: pass the callback to model.learn first"
+            )
+        return self._estimator
+
+    def estimate(
+        self,
+        *,
+        confidence: float = 0.95,
+        interval: str = "normal",
+        return_range: tuple[float, float] | None = None,
+    ) -> StateValues:
+        """Every state's value with its interval: the estimator's own ``estimate``."""
+        return self.estimator.estimate(
+            confidence=confidence, interval=interval, return_range=return_range
+        )
+
+    def _init_callback(self) -> None:
+        if self.model is not self._watched:
+            gamma = getattr(self.model, "gamma", None)
+            self._estimator = self._choice.make(gamma, self._default_window)
+            self._watched, self._left_off = self.model, (None, 0, None)
+        refuse_double_feed(self.training_env, self.estimator)
+
+    def _on_training_start(self) -> None:
+        model, env = self.model, self.training_env
+        last_env, last_timestep, last_starts = self._left_off
+        unmoved = model.num_timesteps == last_timestep
+        # SB3 says nothing of a reset, but it replaces `_last_episode_starts` at each.
+        was_reset = model.num_timesteps == 0 or (
+            unmoved and model._last_episode_starts is not last_starts
+        )
+        if env is not last_env or not (was_reset or unmoved):
+            # New feeds join at the first step, since `_last_obs` is stale after an early stop.
+            self._feed = VecEnvFeed(env)
+            check_observations(self._feed.space, self._state_fn)
+            self._feed.feeds = [Feed(self.estimator, self._state_fn) for _ in range(env.num_envs)]
+        if was_reset:
+            self._feed.reset(model._last_obs)
+        self._left_off = (None, 0, None)  # So it stays if training ends in an exception.
+        self._next_log = self._first_log = self._after(model.num_timesteps)
+
+    def _on_step(self) -> bool:
+        step = self.locals
+        self._feed.step(step["new_obs"], step["rewards"], step["dones"], step["infos"])
+        if self.num_timesteps >= self._next_log:
+            self._record()
+            # These dump only when an episode ends, which may be never.
+            if isinstance(self.model, OffPolicyAlgorithm):
+                _logging.write(self.logger, _GROUP, self.num_timesteps)
+        return True
+
+    def _on_training_end(self) -> None:
+        model = self.model
+        self._left_off = (self.training_env, model.num_timesteps, model._last_episode_starts)
+        if self._next_log == self._first_log:
+            self._record()
+        _logging.write(self.logger, _GROUP, self.num_timesteps)
+
+    def _after(self, timestep: int) -> int:
+        return (timestep // self._log_freq + 1) * self._log_freq
+
+    def _record(self) -> None:
+        self._next_log = self._after(self.num_timesteps)
+        result = self.estimate()
+        warming_up = self.num_timesteps <= getattr(self.model, "learning_starts", 0)
+        epsilon = 1.0 if warming_up else getattr(self.model, "exploration_rate", 0.0)
+        _logging.record(self.logger, _GROUP, _logging.figures_of(self.model, result, epsilon))
+        if self._plot:
+            _logging.record_plot(self.logger, _GROUP, result, self.training_env)
+        if self.verbose >= 1:
+            print(f"Timestep {self.num_timesteps:,}: start value {result.start}")

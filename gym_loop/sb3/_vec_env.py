@@ -1,0 +1,163 @@
+"""Raw transitions from an SB3 ``VecEnv``, whatever normalises it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector.utils import batch_space, iterate
+from stable_baselines3.common.vec_env import (
+    StackedObservations,
+    VecEnv,
+    VecFrameStack,
+    unwrap_vec_normalize,
+)
+
+from gym_loop._evaluation.drivers import BatchDriver
+from gym_loop._sources.envs import layers
+from gym_loop._sources.feed import UNKNOWN, Feed
+
+
+class VecEnvFeed:
+    """Reports what a ``VecEnv`` returns to one feed per environment, with ``VecNormalize`` undone.
+
+    Attributes:
+        space: The space of one raw observation.
+        feeds: The feeds, which the owner sets.
+    """
+
+    def __init__(self, env: VecEnv) -> None:
+        self.feeds: list[Feed] = []
+        self.space: Any = env.observation_space
+        self.normalizer: Any = unwrap_vec_normalize(env)
+        self.normalized = self.normalizer is not None and self.normalizer.norm_obs
+        self._stack: Any = None
+        if self.normalized:
+            self._find_raw_space(env)
+        self._batch_space = batch_space(self.space, env.num_envs)
+
+    def _find_raw_space(self, env: VecEnv) -> None:
+        normalizer, outer = self.normalizer, self.space
+        inner, shown = normalizer.venv.observation_space, normalizer.observation_space
+        above = layers(env)[: layers(env).index(normalizer)]
+        stacks = [layer.stacked_obs for layer in above if isinstance(layer, VecFrameStack)]
+        if isinstance(outer, spaces.Dict) and isinstance(inner, spaces.Dict):
+            if all(outer.get(key) == shown[key] for key in normalizer.norm_obs_keys):
+                raw = {key: inner[key] for key in normalizer.norm_obs_keys}
+                self.space = spaces.Dict({**outer.spaces, **raw})
+                return
+        elif len(stacks) == 1 and outer == stacks[0].stacked_observation_space:
+            order = "first" if stacks[0].channels_first else "last"
+            self._stack = StackedObservations(env.num_envs, stacks[0].n_stack, inner, order)
+            self.space = self._stack.stacked_observation_space
+            return
+        elif outer == shown:
+            self.space = inner
+            return
+        raise ValueError(
+            f"a wrapper outside VecNormalize turns {shown} into {outer}, so the raw observations "
+            "cannot be recovered: put that wrapper inside VecNormalize"
+        )
+
+    def reset(self, observations: Any) -> None:
+        observations = self._raw(observations)
+        if self._stack:
+            observations = self._stack.reset(observations)
+        for feed, observation in zip(self.feeds, self._unbatch(observations), strict=True):
+            feed.reset(observation)
+
+    def step(self, observations: Any, rewards: Any, dones: Any, infos: Any) -> None:
+        if self.normalizer is not None:
+            rewards = self.normalizer.get_original_reward()
+        observations, dones = self._raw(observations), dones.tolist()
+        lasts = {i: self._raw_last(infos[i]) for i, done in enumerate(dones) if done}
+        if self._stack:
+            observations = self._restack(observations, dones, lasts)
+        steps = zip(self.feeds, self._unbatch(observations), rewards.tolist(), strict=True)
+        for i, (feed, observation, reward) in enumerate(steps):
+            if dones[i]:
+                truncated = bool(infos[i].get("TimeLimit.truncated"))
+                feed.step(lasts[i], reward, not truncated, truncated)
+                feed.reset(observation)
+            else:
+                feed.step(observation, reward, False, False)
+
+    def _unbatch(self, observations: Any) -> Any:
+        scalars = isinstance(self.space, spaces.Discrete)
+        return observations.tolist() if scalars else iterate(self._batch_space, observations)
+
+    def _raw(self, observations: Any) -> Any:
+        if not self.normalized:
+            return observations
+        raw = self.normalizer.get_original_obs()
+        if isinstance(raw, dict):
+            return {**observations, **{key: raw[key] for key in self.normalizer.norm_obs_keys}}
+        return raw
+
+    def _raw_last(self, info: dict[str, Any]) -> Any:
+        """The observation that an episode was cut at. SB3 keeps only its normalised form."""
+        last = info.get("terminal_observation", UNKNOWN)
+        if last is UNKNOWN or not self.normalized:
+            return last
+        space, statistics = self.normalizer.venv.observation_space, self.normalizer.obs_rms
+        if isinstance(last, dict):
+            raw = {k: self._unnormalize(last[k], rms, space[k]) for k, rms in statistics.items()}
+            return UNKNOWN if any(part is UNKNOWN for part in raw.values()) else {**last, **raw}
+        if self._stack:
+            last = np.split(last, self._stack.n_stack, axis=self._stack.repeat_axis)[-1]
+        return self._unnormalize(last, statistics, space)
+
+    def _unnormalize(self, scaled: Any, statistics: Any, space: Any) -> Any:
+        if np.abs(scaled).max() >= np.float32(self.normalizer.clip_obs):
+            return UNKNOWN
+        shift = scaled * np.sqrt(statistics.var + self.normalizer.epsilon)
+        raw = shift + statistics.mean
+        # Whole numbers must come back whole, or a cast would turn 2.9999 into 2.
+        whole = (space.dtype.kind != "f") | (np.abs(raw - raw.round()) <= 1e-6 * np.abs(shift))
+        return np.where(whole, raw.round(), raw).astype(space.dtype)
+
+    def _restack(self, observations: Any, dones: list[bool], lasts: dict[int, Any]) -> Any:
+        """Stack raw frames as the ``VecFrameStack`` outside does normalised ones; ``lasts`` too."""
+        known = {i: last for i, last in lasts.items() if last is not UNKNOWN}
+        infos = [{"terminal_observation": known.get(i, x)} for i, x in enumerate(observations)]
+        stacked, infos = self._stack.update(observations, dones, infos)
+        lasts.update({i: infos[i]["terminal_observation"] for i in known})
+        return stacked
+
+
+class VecEnvDriver(BatchDriver):
+    def __init__(self, env: VecEnv) -> None:
+        super().__init__(env, env.num_envs, env.observation_space, env.action_space)
+        self._feed = VecEnvFeed(env)
+        self.raw_space, self.normalized = self._feed.space, self._feed.normalized
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Statistics that moved would change the policy while it is measured."""
+        if (normalizer := self._feed.normalizer) is None:
+            yield
+            return
+        training, normalizer.training = normalizer.training, False
+        try:
+            yield
+        finally:
+            normalizer.training = training
+
+    def _reset(self, seed: int | None) -> Any:
+        if seed is not None:
+            self.env.seed(seed)
+        self._feed.feeds = self._feeds
+        self._feed.reset(observations := self.env.reset())
+        self.has_masks = self._policy.wants_masks and self.env.has_attr("action_masks")
+        return observations
+
+    def _step(self, actions: Any) -> Any:
+        observations, rewards, dones, infos = self.env.step(actions)
+        self._feed.step(observations, rewards, dones, infos)
+        for i in np.flatnonzero(dones).tolist():
+            self._note_success(i, infos[i].get("is_success"))
+        return observations
+
+    def _masks(self) -> Any:
+        return np.stack(self.env.env_method("action_masks"))
