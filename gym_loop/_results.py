@@ -170,7 +170,7 @@ class StateValues(Printable, Mapping[Any, Estimate]):
             facts.append("rewards seen from {:g} to {:g}".format(*self._reward_range))
         return [f"Start value{where}: {self.start}", ", ".join(facts)]
 
-    def _page(self) -> Page:
+    def _page(self, exact: "StateValues | None" = None) -> Page:
         shown = np.sort(np.argsort(-self._table[:, -1], kind="stable")[:_ROWS_SHOWN])
         rows = {self._states[position]: row_estimate(self._table[position]) for position in shown}
         widths = sorted(row.half_width for row in rows.values() if row.half_width > 0)
@@ -182,9 +182,14 @@ class StateValues(Printable, Mapping[Any, Estimate]):
             table.append([format_state(state), *figures, f"{row.count:,}"])
         if self._exact:
             table = [line[:2] for line in table]
+        headlines = self._headlines()
+        if exact is not None:
+            headlines.insert(1, f"Exact start value: {exact.start}")
+            truths = ["exact", *(format_number(exact[state].value, resolution) for state in rows)]
+            table = [[*line, truth] for line, truth in zip(table, truths, strict=True)]
         which = "first" if self._exact else "most visited"
         below = [f"The {which} {len(rows)} of {len(self):,} states."] * (len(self) > len(rows))
-        return Page(self._headlines(), table, below, self.notes)
+        return Page(headlines, table, below, self.notes)
 
 
 def _as_json(state: State) -> Any:

@@ -125,7 +125,7 @@ class Rollout:
     def notes(self) -> list[str]:
         unmasked = self._policy.wants_masks and not self._driver.has_masks
         notes = [MEMORY_NOTE] * self._policy.has_memory + [_NO_MASKS_NOTE] * unmasked
-        return notes + self.episodes.notes()
+        return [*notes, *self._policy.notes, *self.episodes.notes()]
 
     def _flush(self) -> None:
         with uninterrupted():

@@ -55,9 +55,11 @@ class Policy:
     Attributes:
         wants_masks: Whether it takes action masks.
         has_memory: Whether it has been seen to carry a hidden state.
+        notes: What a reader of its values must know.
     """
 
     wants_masks = has_memory = False
+    notes: tuple[str, ...] = ()
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting

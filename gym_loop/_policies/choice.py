@@ -11,6 +11,12 @@ from gym_loop._policies.plain import DictPolicy, FunctionPolicy, RandomPolicy, t
 from gym_loop._policies.predicting import PredictPolicy
 from gym_loop._sources.envs import is_from_sb3
 
+_UNNORMALIZED_NOTE = (
+    "The model was trained under VecNormalize, whose statistics are not in its file. If that "
+    "normalised observations, these are the values of another policy: pass the saved VecNormalize "
+    "as env."
+)
+
 
 def make_policy(policy: Any, setting: Setting) -> Policy:
     if hasattr(policy, "predict"):
@@ -38,17 +44,20 @@ def model_gamma(policy: Any) -> float | None:
 
 
 def _predicting(model: Any, setting: Setting) -> Policy:
-    prepare, distribution, stateless = None, None, False
+    prepare, distribution, stateless, unnormalized = None, None, False, False
     if is_from_sb3(model):
         from gym_loop.sb3 import _actor
 
-        prepare = None if setting.normalized else _actor.observation_normalizer(model)
+        if not setting.normalized:
+            prepare = _actor.observation_normalizer(model)
+            unnormalized = _actor.lost_normalizer(model)
         stateless = _actor.depends_on_observation_alone(model)
         distribution = _actor.action_distribution(model, prepare) if stateless else None
-    policy = PredictPolicy(model, setting, prepare)
-    if not (stateless if setting.cache is None else setting.cache):
-        return policy
-    if setting.deterministic:
-        return Cache(policy)
-    # One draw must not stand for a distribution, so without one nothing is cached.
-    return DistributionCache(policy, distribution) if distribution else policy
+    policy: Policy = PredictPolicy(model, setting, prepare)
+    if stateless if setting.cache is None else setting.cache:
+        if setting.deterministic:
+            policy = Cache(policy)
+        elif distribution:  # Without one nothing is cached: a draw must not stand for them all.
+            policy = DistributionCache(policy, distribution)
+    policy.notes = (_UNNORMALIZED_NOTE,) * unnormalized
+    return policy

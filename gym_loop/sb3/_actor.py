@@ -30,6 +30,15 @@ def observation_normalizer(model: Any) -> Callable[[Any], Any] | None:
     return normalizer.normalize_obs if normalizer is not None and normalizer.norm_obs else None
 
 
+def lost_normalizer(model: Any) -> bool:
+    """Whether a model may expect normalised observations, without having the statistics."""
+    if getattr(model, "_last_original_obs", None) is None or normalizer_of(model) is not None:
+        return False
+    last = model._last_obs
+    parts = last.values() if isinstance(last, dict) else [] if last is None else [last]
+    return any(part.dtype.kind == "f" for part in parts)
+
+
 def is_recurrent(model: Any) -> bool:
     return hasattr(network_of(model), "lstm_actor")
 

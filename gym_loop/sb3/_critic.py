@@ -83,6 +83,8 @@ def obstacle(model: Any, result: StateValues) -> str | None:
         return f"{type(model).__name__} has no value function of the state"
     if result.gamma != getattr(model, "gamma", result.gamma):
         return f"it was trained at gamma={model.gamma}, but the result has gamma={result.gamma}"
+    if normalizer is None and getattr(model, "_last_original_obs", None) is not None:
+        return "it was trained under VecNormalize: load the model with env= the saved one"
     normalized = normalizer is not None and normalizer.norm_obs
     if normalized and normalizer.observation_space != model.observation_space:
         return "a wrapper outside VecNormalize changes the observations"

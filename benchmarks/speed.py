@@ -1,0 +1,246 @@
+"""Speed and memory, as ratios within one run. `make bench` runs it; arguments pick rows by name.
+
+The two sides of a ratio are timed in alternating pairs, and the median ratio is reported.
+"""
+
+import gc
+import statistics
+import sys
+import time
+import tracemalloc
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import torch
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+
+from gym_loop import (
+    LoopEstimator,
+    MarkovRewardProcess,
+    ModelBasedEstimator,
+    RecordStateValues,
+    evaluate,
+)
+from gym_loop.sb3 import StateValueCallback
+
+LAKE, TAXI = "FrozenLake-v1", "Taxi-v4"
+
+
+def timed(work):
+    gc.collect()
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def ratio(name, top, bottom, pairs=7, unit="µs"):
+    """Each side returns its own cost in seconds."""
+    costs = [(top(), bottom()) if i % 2 else (bottom(), top())[::-1] for i in range(pairs)]
+    ratios = sorted(a / b for a, b in costs)
+    a, b = (
+        statistics.median(side) * {"µs": 1e6, "s": 1}[unit] for side in zip(*costs, strict=True)
+    )
+    spread = f"({ratios[0]:.3g} to {ratios[-1]:.3g})"
+    print(
+        f"{name:62} {statistics.median(ratios):7.3f} {spread:17} {a:.3g} / {b:.3g} {unit}",
+        flush=True,
+    )
+
+
+def peak_bytes(work):
+    gc.collect()
+    tracemalloc.start()
+    work()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def step_cost(env_id, wrap=lambda env: env, n=50_000):
+    env = wrap(gym.make(env_id))
+    actions = np.random.default_rng(0).integers(env.action_space.n, size=n).tolist()
+
+    def work():
+        env.reset(seed=1)
+        for action in actions:
+            _, _, terminated, truncated, _ = env.step(action)
+            if terminated or truncated:
+                env.reset()
+
+    return timed(work) / n
+
+
+def wrappers():
+    model_based = partial(RecordStateValues, estimator="model")
+    for env_id in (LAKE, TAXI):
+        for name, wrap in (
+            ("RecordStateValues", RecordStateValues),
+            ("RecordStateValues, model-based", model_based),
+            ("RecordEpisodeStatistics", gym.wrappers.RecordEpisodeStatistics),
+        ):
+            bare = partial(step_cost, env_id)
+            ratio(f"{env_id}: {name} / bare step", partial(bare, wrap), bare, pairs=11)
+
+
+def sb3_cost(model, env_id, deterministic=True, n_envs=1):
+    env, lengths = make_vec_env(env_id, n_envs, seed=0), []
+    episodes = {LAKE: 150, TAXI: 16}[env_id] * (4 if n_envs > 1 else 1)
+    seconds = timed(
+        lambda: evaluate_policy(
+            model, env, episodes, deterministic, callback=lambda *_: lengths.append(1)
+        )
+    )
+    return seconds / len(lengths)
+
+
+def our_cost(model, env_id, deterministic=True, n=100_000):
+    return timed(lambda: evaluate(model, env_id, n_steps=n, deterministic=deterministic)) / n
+
+
+def table_cost(model, env_id, n=100_000):
+    """The limit: the environment alone, stepped from a table of the model's actions."""
+    env = gym.make(env_id, disable_env_checker=True)
+    table = model.predict(np.arange(env.observation_space.n), deterministic=True)[0].tolist()
+
+    def work():
+        state, _ = env.reset()
+        for _ in range(n):
+            state, _, terminated, truncated, _ = env.step(table[state])
+            if terminated or truncated:
+                state, _ = env.reset()
+
+    return timed(work) / n
+
+
+def evaluation():
+    for env_id in (LAKE, TAXI):
+        model = PPO("MlpPolicy", make_vec_env(env_id, 8), n_steps=128, seed=0).learn(30_000)
+        theirs, ours = partial(sb3_cost, model, env_id), partial(our_cost, model, env_id)
+        ratio(f"{env_id}: evaluate_policy / evaluate", theirs, ours)
+        ratio(f"{env_id}: the same, stochastic", partial(theirs, False), partial(ours, False))
+        ratio(f"{env_id}: evaluate_policy on 16 envs / evaluate", partial(theirs, n_envs=16), ours)
+        ratio(
+            f"{env_id}: evaluate / the env from a table", ours, partial(table_cost, model, env_id)
+        )
+
+
+def random_walk(n_steps, n_states, cut_every=None):
+    """Every state links to every other."""
+    rng = np.random.default_rng(0)
+    path, never = rng.integers(n_states, size=n_steps + 1), np.zeros(n_steps, dtype=bool)
+    cuts = np.arange(1, n_steps + 1) % cut_every == 0 if cut_every else never
+    return path[:-1], rng.random(n_steps), path[1:], never, cuts
+
+
+def ring(n_steps, n_states, cut_every):
+    path = np.arange(n_steps + 1) % n_states
+    _, rewards, _, never, cuts = random_walk(n_steps, n_states, cut_every)
+    return path[:-1], rewards, path[1:], never, cuts
+
+
+def loop_cost(data, kind=LoopEstimator, gamma=0.99):
+    rows, update = list(zip(*(column.tolist() for column in data), strict=True)), kind(gamma).update
+
+    def work():
+        for state, reward, next_state, terminated, truncated in rows:
+            update(state, reward, next_state, terminated, truncated)
+
+    return timed(work) / len(rows)
+
+
+def batch_cost(data, kind=LoopEstimator, gamma=0.99):
+    return timed(lambda: kind(gamma).update_batch(*data)) / len(data[0])
+
+
+def batches():
+    for name, data in (
+        (LAKE, MarkovRewardProcess.from_env(LAKE, "random").sample(10**6, 0)),
+        ("6 states", random_walk(10**6, 6)),
+        ("5,000 states", random_walk(10**6, 5000)),
+    ):
+        ratio(
+            f"{name}: update / update_batch", partial(loop_cost, data), partial(batch_cost, data), 5
+        )
+    many, few = (partial(loop_cost, random_walk(300_000, n)) for n in (5000, 6))
+    ratio("update at 5,000 states / at 6", many, few)
+
+
+def training():
+    class Timed(StateValueCallback):
+        seconds = 0.0
+
+        def on_step(self):
+            start = time.perf_counter()
+            go_on = super().on_step()
+            self.seconds += time.perf_counter() - start
+            return go_on
+
+    def learn(callback=None, n=8192):
+        model = PPO("MlpPolicy", LAKE, seed=0)
+        return timed(lambda: model.learn(n, callback=callback)) / n
+
+    ratio("PPO with the callback / without", lambda: learn(StateValueCallback()), learn, pairs=11)
+    total = learn(callback := Timed(), 2**15) * 2**15
+    print(f"{'share of training spent in the callback':62} {callback.seconds / total:7.3%}")
+
+
+def scaling():
+    def whole_job(data):
+        estimator = LoopEstimator(0.99)
+        estimator.update_batch(*data)
+        estimator.estimate()
+
+    usual = random_walk(10**6, 5000, 100)
+    for name, data in (
+        ("10 times the steps", random_walk(10**7, 5000, 100)),
+        ("10 times the states", random_walk(10**6, 50_000, 100)),
+    ):
+        large, small = partial(whole_job, data), partial(whole_job, usual)
+        ratio(f"{name}: time", partial(timed, large), partial(timed, small), 3, "s")
+        print(f"{name + ': peak memory':62} {peak_bytes(large) / peak_bytes(small):7.3f}")
+
+
+def solving():
+    for name, data, kind, gamma in (
+        ("100,000 random states", random_walk(10**6, 10**5, 100), LoopEstimator, 0.99),
+        ("100,000-state chain", ring(10**6, 10**5, 97), LoopEstimator, 0.9999),
+        ("100,000-state chain, model-based", ring(10**6, 10**5, 97), ModelBasedEstimator, 0.9999),
+    ):
+        estimator = kind(gamma)
+        estimator.update_batch(*data)
+        read = partial(timed, estimator.estimate)
+        for how, cost, pairs in (("update", loop_cost, 1), ("update_batch", batch_cost, 5)):
+            feed = partial(cost, data, kind, gamma)
+            ratio(f"{name}: estimate / {how}", read, lambda f=feed: f() * 10**6, pairs, "s")
+        print(f"{name + ': peak MB of estimate':62} {peak_bytes(estimator.estimate) / 1e6:7.0f}")
+
+
+def memory():
+    def walk(n):
+        estimator = LoopEstimator(0.99, states=[0])
+        for state in range(n):
+            estimator.update(state, 1.0, state + 1)
+        estimator.estimate()
+
+    for n in (10**4, 10**6):
+        print(
+            f"{f'states=[0] among {n:,} states: peak kB':62} {peak_bytes(partial(walk, n)) / 1e3:7.1f}"
+        )
+
+
+def parallel():
+    def run(n_jobs, n_steps=2_000_000):
+        return timed(lambda: evaluate("random", LAKE, n_steps=n_steps, n_jobs=n_jobs))
+
+    print(f"{'starting two workers, once: seconds':62} {run(2, 10):7.2f}")
+    ratio("n_jobs=1 / n_jobs=2, 2,000,000 steps", partial(run, 1), partial(run, 2), 3, "s")
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)  # The fastest setting for networks this small.
+    for row in (wrappers, evaluation, batches, training, scaling, solving, memory, parallel):
+        if row.__name__ in sys.argv or len(sys.argv) == 1:
+            row()

@@ -1,0 +1,33 @@
+"""The ``gym-loop`` command."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+
+import gymnasium as gym
+
+from gym_loop._cli import commands
+from gym_loop._cli.arguments import make_parser
+
+_MISTAKES = (ValueError, TypeError, OSError, ImportError, gym.error.Error)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. The exit status is 0, 2 after a user's mistake, or 130 after Ctrl-C."""
+    # Warnings wait, so that a mistake gets one line and no more.
+    with warnings.catch_warnings(record=True) as caught:
+        try:
+            arguments = make_parser().parse_args(argv)
+            getattr(commands, f"run_{arguments.command}")(arguments)
+        except KeyboardInterrupt:
+            return 130
+        except _MISTAKES as error:
+            _say("error", error)
+            return 2
+    for warning in caught:
+        _say("warning", warning.message)
+    return 0
+
+
+def _say(kind: str, message: object) -> None:
+    print(f"gym-loop: {kind}:", *str(message).split(), file=sys.stderr)

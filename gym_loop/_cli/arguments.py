@@ -1,0 +1,112 @@
+"""The command line's grammar."""
+
+import argparse
+import ast
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+from gym_loop._estimators.choice import KINDS
+from gym_loop._version import __version__
+
+_POLICY = (
+    "'random', an .npy array of actions (S,) or probabilities (S, A), or an SB3 model's .zip. "
+    "Loading an SB3 model runs its pickled code: load only files that you trust"
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="gym-loop",
+        description="What a policy is worth: discounted state values with error bars.",
+        epilog="Loading an SB3 model runs its pickled code: load only files that you trust.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"gym-loop {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, purpose: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+
+    evaluate = command("evaluate", "estimate one policy's values")
+    evaluate.add_argument("--policy", action="append", help=f"{_POLICY} (default: random)")
+    _add_run_options(evaluate)
+    evaluate.add_argument("--exact", action="store_true", help="show the exact values too")
+
+    compare = command("compare", "rank policies by their start values")
+    compare.add_argument("--policy", action="append", required=True, help=f"for each: {_POLICY}")
+    _add_run_options(compare)
+
+    add = command("reproduce", "redo the figures of Dai and Walter's paper").add_argument
+    add("--runs", type=count, default=200, help="(default: 200)")
+    add("--n-steps", type=count, default=100_000, help="of each run (default: 100000)")
+    add("--out", type=Path, default="reproduction", metavar="DIR", help="(default: reproduction)")
+    add("--seed", type=int, default=0, help="(default: 0)")
+    add("--n-jobs", type=int, default=-1, help="worker processes (default: -1, one per core)")
+    return parser
+
+
+def _add_run_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "env_id",
+        metavar="ENV_ID",
+        help="such as FrozenLake-v1, or module:Env-v0 to import a module",
+    )
+    add(
+        "--algo",
+        action="append",
+        default=[],
+        help="such as ppo or dqn; once, or once for each .zip",
+    )
+    add("--stochastic", action="store_true", help="sample a model's actions")
+    add(
+        "--env-kwargs",
+        type=keywords,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="KEY=VALUE",
+        help="arguments of the environment, such as is_slippery=False; or one JSON object",
+    )
+    add("--max-episode-steps", type=count, metavar="N", help="the time limit")
+    add("--gamma", type=float, help="the discount factor (default: the model's, else 0.99)")
+    add("--n-steps", type=count, default=100_000, help="the budget of a policy (default: 100000)")
+    add("--precision", type=float, help="stop once the start value's half-width is this small")
+    add("--confidence", type=float, default=0.95, help="of the intervals (default: 0.95)")
+    add("--estimator", choices=list(KINDS), default="loop", help="(default: loop)")
+    add("--seed", type=int, help="makes the run repeatable")
+    add("--n-jobs", type=int, default=1, help="worker processes; -1 for one per core (default: 1)")
+    add("--plot", type=Path, metavar="FILE", help="save a picture, such as values.png")
+    add("--json", action="store_true", help="print JSON, with null for NaN")
+
+
+def count(text: str) -> int:
+    """A whole number, which may be written 1e6."""
+    if not (number := float(text)).is_integer():
+        raise ValueError(text)
+    return int(number)
+
+
+def keywords(text: str) -> dict[str, Any]:
+    key, equals, value = text.partition("=")
+    if equals and key.strip().isidentifier():
+        return {key.strip(): _literal(value.strip())}
+    if isinstance(parsed := _literal(text.strip()), dict):
+        return parsed
+    raise argparse.ArgumentTypeError(f"expected KEY=VALUE or a JSON object, got {text!r}")
+
+
+def _literal(text: str) -> Any:
+    """JSON or Python data, else the text itself. FALSE must not pass as text, which is true."""
+    with suppress(ValueError):
+        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    with suppress(ValueError, SyntaxError):
+        return ast.literal_eval(text)
+    return text

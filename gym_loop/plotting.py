@@ -1,0 +1,12 @@
+"""Pictures of results. Each function takes an ``ax``, or makes one, and returns it."""
+
+from gym_loop import _checks
+
+try:
+    import matplotlib as _  # noqa: F401
+except ImportError as error:
+    raise _checks.missing_extra("Plotting", "matplotlib", "plot") from error
+
+from gym_loop._plots.charts import plot_comparison, plot_history, plot_values
+
+__all__ = ["plot_comparison", "plot_history", "plot_values"]
