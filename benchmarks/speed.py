@@ -39,6 +39,10 @@ def timed(work):
 def ratio(name, top, bottom, pairs=7, unit="µs"):
     """Each side returns its own cost in seconds."""
     costs = [(top(), bottom()) if i % 2 else (bottom(), top())[::-1] for i in range(pairs)]
+    report(name, costs, unit)
+
+
+def report(name, costs, unit="µs"):
     ratios = sorted(a / b for a, b in costs)
     a, b = (
         statistics.median(side) * {"µs": 1e6, "s": 1}[unit] for side in zip(*costs, strict=True)
@@ -59,30 +63,60 @@ def peak_bytes(work):
     return peak
 
 
-def step_cost(env_id, wrap=lambda env: env, n=50_000):
-    env = wrap(gym.make(env_id))
-    actions = np.random.default_rng(0).integers(env.action_space.n, size=n).tolist()
-
-    def work():
+def step_costs(envs, rounds=50, steps=2000):
+    """Seconds per random step of each environment. They take turns, so noise hits all alike."""
+    seconds = dict.fromkeys(envs, 0.0)
+    for env in envs.values():
         env.reset(seed=1)
-        for action in actions:
-            _, _, terminated, truncated, _ = env.step(action)
-            if terminated or truncated:
-                env.reset()
+    for seed in range(rounds):
+        for name, env in envs.items():
+            actions = np.random.default_rng(seed).integers(env.action_space.n, size=steps).tolist()
+            start = time.perf_counter()
+            for action in actions:
+                _, _, terminated, truncated, _ = env.step(action)
+                if terminated or truncated:
+                    env.reset()
+            seconds[name] += (time.perf_counter() - start) / (rounds * steps)
+    return seconds
 
-    return timed(work) / n
+
+def against_bare(env_id, wraps, repeats=3):
+    wraps = {"bare": lambda env: env, **wraps}
+    runs = [
+        step_costs({name: wrap(gym.make(env_id)) for name, wrap in wraps.items()})
+        for _ in range(repeats)
+    ]
+    for name in list(wraps)[1:]:
+        report(f"{env_id}: {name} / bare step", [(run[name], run["bare"]) for run in runs])
 
 
 def wrappers():
-    model_based = partial(RecordStateValues, estimator="model")
+    wraps = {
+        "RecordStateValues": RecordStateValues,
+        "RecordStateValues, model-based": partial(RecordStateValues, estimator="model"),
+        "RecordEpisodeStatistics": gym.wrappers.RecordEpisodeStatistics,
+    }
     for env_id in (LAKE, TAXI):
-        for name, wrap in (
-            ("RecordStateValues", RecordStateValues),
-            ("RecordStateValues, model-based", model_based),
-            ("RecordEpisodeStatistics", gym.wrappers.RecordEpisodeStatistics),
-        ):
-            bare = partial(step_cost, env_id)
-            ratio(f"{env_id}: {name} / bare step", partial(bare, wrap), bare, pairs=11)
+        against_bare(env_id, wraps)
+
+
+def profile():
+    """Where a wrapped step's time goes: its layers are switched off, one more in each row."""
+
+    def without(n_layers, env):
+        env = RecordStateValues(env)
+        layers = [
+            (env._feed, "reading", lambda: (0.0, 0)),
+            (env.estimator, "_file", lambda row, end, reward, decay, step: None),
+            (env.estimator, "_advance", lambda track, reward, state, terminated: None),
+            (env._feed, "sink", lambda track, state, reward, onto, terminated, truncated: None),
+        ]
+        for layer in layers[:n_layers]:
+            setattr(*layer)
+        return env
+
+    names = ("whole", "less reading", "less filing", "less segmenting", "less episodes")
+    against_bare(LAKE, {name: partial(without, i) for i, name in enumerate(names)})
 
 
 def sb3_cost(model, env_id, deterministic=True, n_envs=1):
@@ -226,9 +260,8 @@ def memory():
         estimator.estimate()
 
     for n in (10**4, 10**6):
-        print(
-            f"{f'states=[0] among {n:,} states: peak kB':62} {peak_bytes(partial(walk, n)) / 1e3:7.1f}"
-        )
+        name = f"states=[0] among {n:,} states: peak kB"
+        print(f"{name:62} {peak_bytes(partial(walk, n)) / 1e3:7.1f}")
 
 
 def parallel():
@@ -241,6 +274,7 @@ def parallel():
 
 if __name__ == "__main__":
     torch.set_num_threads(1)  # The fastest setting for networks this small.
-    for row in (wrappers, evaluation, batches, training, scaling, solving, memory, parallel):
+    rows = (wrappers, profile, evaluation, batches, training, scaling, solving, memory, parallel)
+    for row in rows:
         if row.__name__ in sys.argv or len(sys.argv) == 1:
             row()

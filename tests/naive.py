@@ -10,7 +10,7 @@ import numpy as np
 
 
 def algorithm_1(states, rewards, gamma, state):
-    """The paper's estimate of one state after each of its finished loops, by the loop's last step."""
+    """The paper's estimate of one state after each finished loop, by the loop's last step."""
     visits = [t for t, s in enumerate(states) if s == state]
     total_reward, total_discount = 0.0, Decimal(0)  # In floats, n − ΣΓ would cancel.
     estimates = {}

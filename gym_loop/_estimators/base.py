@@ -97,12 +97,7 @@ class Estimator(abc.ABC, Generic[S]):
             terminated = as_flag("terminated", terminated)
             truncated = as_flag("truncated", truncated)
         track = self._streams.get(stream) or self._stream(stream)
-        if state != track.state:
-            self._join(track, state)
-        self._advance(track, reward, next_state, terminated)
-        track.state = next_state
-        if terminated or truncated:
-            self._end_episode(track, terminated)
+        self._take(track, state, reward, next_state, terminated, truncated)
 
     def update_batch(
         self,
@@ -186,6 +181,17 @@ class Estimator(abc.ABC, Generic[S]):
             self._streams[name] = self._new_track()
         return self._streams[name]
 
+    def _take(
+        self, track: S, state: State, reward: float, onto: State, terminated: bool, truncated: bool
+    ) -> None:
+        """`update` with clean arguments."""
+        if state != track.state:
+            self._join(track, state)
+        self._advance(track, reward, onto, terminated)
+        track.state = onto
+        if terminated or truncated:
+            self._end_episode(track, terminated)
+
     def _join(self, track: S, state: State) -> None:
         """Start a run of steps at ``state``. If one is under way elsewhere, the data has a gap."""
         if track.state is not None:
@@ -233,8 +239,9 @@ class Estimator(abc.ABC, Generic[S]):
         return self._history.notes() + [self._overflow_note()] * self._overflowed
 
     def _update_chunk(self, stream: Any, steps: Steps) -> None:
-        for transition in steps.transitions():
-            self.update(*transition, stream=stream)
+        track, take = self._stream(stream), self._take
+        for state, reward, onto, terminated, truncated in steps.transitions():
+            take(track, state, reward, onto, terminated, truncated)
 
     def _backlog(self, stream: Any) -> int:
         """How much work it takes to start on a chunk; chunks are made no smaller than that."""

@@ -15,7 +15,7 @@ _EXTREMES = ("least_reward", "greatest_reward", "least_return", "greatest_return
 
 
 def pack(ledger: Ledger, tracks: list[Track], running: RunningValues | None) -> Snapshot:
-    blocks = ledger.blocks.values()
+    blocks, entries = ledger.blocks.values(), running.rows.items() if running else ()
     marks = [(i, row, *mark) for i, track in enumerate(tracks) for row, mark in track.open.items()]
     return {
         "blocks": [
@@ -27,7 +27,7 @@ def pack(ledger: Ledger, tracks: list[Track], running: RunningValues | None) -> 
         "pending": np.column_stack(unpack_segments(ledger.pending)),
         "tracks": np.reshape([(t.total, t.discount, t.clock) for t in tracks], (-1, 3)),
         "marks": np.reshape(marks, (-1, 6)),
-        "running": np.reshape([(row, *entry) for row, entry in (running or {}).items()], (-1, 5)),
+        "running": np.reshape([(row, *entry) for row, entry in entries], (-1, 5)),
     }
 
 
@@ -59,4 +59,4 @@ def unpack(saved: Mapping[str, Any], ledger: Ledger, tracks: list[Track]) -> Run
         track.total, track.discount, track.clock = total, discount, int(clock)
     for position, row, total, discount, clock, step in saved["marks"].tolist():
         tracks[int(position)].open[int(row)] = (total, discount, int(clock), int(step))
-    return RunningValues((int(row), entry) for row, *entry in saved["running"].tolist())
+    return RunningValues({int(row): entry for row, *entry in saved["running"].tolist()})

@@ -21,7 +21,8 @@ from gym_loop._interrupts import uninterrupted
 from gym_loop._results import StateValues
 from gym_loop._states import State, to_states
 
-_FLUSH_EVERY = 1024
+# Steps between sums. Longer is faster, and takes memory that a user of `states` wants to save.
+_FLUSH_EVERY, _FLUSH_CHOSEN_EVERY = 4096, 512
 
 
 class SegmentEstimator(Estimator[Track]):
@@ -116,7 +117,7 @@ class SegmentEstimator(Estimator[Track]):
                     self._finish_all(track, row)
             elif row in marks:
                 total, discount, _, step = marks.pop(row)
-                decay = 1 - track.discount / discount
+                decay = 1.0 - track.discount / discount
                 self._file(row, row, (track.total - total) / discount, decay, step)
             if not track.clock % self._period:
                 for row, total, step in track.rebase(self._fading.faded_up_to(track.clock)):
@@ -137,20 +138,20 @@ class SegmentEstimator(Estimator[Track]):
     def _finish_all(self, track: Track, end: int) -> None:
         while track.open:
             row, (total, discount, _, step) = track.open.popitem()
-            decay = 1 - track.discount / discount
-            if decay < 1 and end != row:
+            reward, decay = (track.total - total) / discount, 1.0 - track.discount / discount
+            if decay < 1.0 and end != row:
                 self._has_cuts = True
-            self._file(
-                row, end if decay < 1 else row, (track.total - total) / discount, decay, step
-            )
+                self._file(row, end, reward, decay, step)
+            else:
+                self._file(row, row, reward, decay, step)
         track.total, track.discount = 0.0, 1.0
 
     def _file(self, row: int, end: int, reward: float, decay: float, step: int) -> None:
         ledger = self._ledger
         if step >= ledger.horizon:
             ledger.pending += pack_segment(row, end, reward, decay, step)
-            if self._running is not None:
-                self._running.add(row, end, reward, decay)
+            if (running := self._running) is not None:
+                running.add(row, end, reward, decay)
 
     def _upkeep(self) -> None:
         """The work that is spread over many steps: summing, moving the window, and solving."""
@@ -167,7 +168,8 @@ class SegmentEstimator(Estimator[Track]):
                 # Waiting for a share of the cells keeps the solves at O(1) a step.
                 growth = self._SOLVE_GROWTH * min(now, self._window or now)
                 self._solve_at = now + max(int(growth), cells // 4, 1)
-            self._upkeep_at = min(now + _FLUSH_EVERY, self._solve_at, ledger.next_block)
+            wait = _FLUSH_CHOSEN_EVERY if self._chosen else _FLUSH_EVERY
+            self._upkeep_at = min(now + wait, self._solve_at, ledger.next_block)
 
     def _backlog(self, stream: Any) -> int:
         return len(track.open) if (track := self._streams.get(stream)) else 0

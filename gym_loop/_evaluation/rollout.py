@@ -11,7 +11,6 @@ import gymnasium as gym
 import numpy as np
 from numpy.random import SeedSequence
 
-from gym_loop._checks import MAX_REWARD, as_reward
 from gym_loop._estimators.base import Estimator
 from gym_loop._estimators.choice import Choice
 from gym_loop._evaluation.drivers import Driver, EnvDriver, VectorEnvDriver
@@ -52,19 +51,8 @@ class Job:
 class Tape(list[tuple[Any, ...]]):
     """Holds one feed's transitions, so that the estimator gets them in batches."""
 
-    def record(
-        self,
-        state: Any,
-        reward: Any,
-        next_state: Any,
-        terminated: Any,
-        truncated: Any,
-        *,
-        stream: Any,
-    ) -> None:
-        if type(reward) not in (float, int) or not -MAX_REWARD <= reward <= MAX_REWARD:
-            reward = as_reward(reward)
-        self.append((state, reward, next_state, terminated, truncated))
+    def record(self, *stream_and_transition: Any) -> None:
+        self.append(stream_and_transition)
 
 
 class Rollout:
@@ -132,7 +120,7 @@ class Rollout:
             for i, (feed, tape) in enumerate(zip(self._feeds, self._tapes, strict=True)):
                 if not tape:
                     continue
-                here, rewards, there, *flags = zip(*tape, strict=True)
+                _, here, rewards, there, *flags = zip(*tape, strict=True)
                 tape.clear()
                 paid, terminated, truncated = np.array(rewards, dtype=float), *map(np.array, flags)
                 self.estimator.update_batch(

@@ -40,6 +40,8 @@ class Equations:
         self.cut = end != self.source
         self.linked = self.cut & (end >= 0)
         self.valued = self.total(sums.decay) > 0
+        # One step back usually settles it, and saves the search.
+        self.valued[self.source[self.linked & self.valued[end]]] = True
         if not self.valued.all():
             self.valued = can_reach(self.valued, self.source[self.linked], end[self.linked])
             self.linked &= self.valued[end]

@@ -111,7 +111,7 @@ def _draw_bars(ax: Axes, result: StateValues, others: Mapping[str, Mapping[Any, 
         ax.set_xlabel(f"{len(shown):,} of {len(result):,} states, in order of estimated value")
     states, x = [columns["state"][position] for position in shown], np.arange(len(shown))
     low, high = columns["low"][shown], columns["high"][shown]
-    label = None if result._exact else f"{result.confidence * 100:g}% interval"
+    label = "" if result._exact else f"{result.confidence * 100:g}% interval"
     ax.vlines(
         x, low, high, BLUE, alpha=0.6 if few else 0.25, linewidth=2 if few else 1, label=label
     )

@@ -58,9 +58,9 @@ def draw_grid(
     height, width = letters.shape
     ax.figure.colorbar(image, ax=ax, label="value", shrink=min(1, 1.3 * height / width))
     resolution = np.abs(np.nan_to_num(values)).max() / 10
-    kinds = set()
+    kinds, brightness = set(), np.asarray(image.norm(values))
     for state, (row, column) in enumerate(np.ndindex(height, width)):
-        letter, value = letters[row, column], values[row, column]
+        letter, value = str(letters[row, column]), float(values[row, column])
         if letter == "S":
             ax.add_patch(_cell(row, column, fill=False, edgecolor=RED, linewidth=2.5, zorder=3))
         if math.isnan(value):
@@ -74,7 +74,7 @@ def draw_grid(
                 if state in other:
                     figure = format_number(float(other[state]), resolution)
                     lines.append(f"{name} {figure}" if width <= 5 else f"{name[0]} {figure}")
-            colour = "black" if image.norm(value) > 0.55 else "white"
+            colour = "black" if brightness[row, column] > 0.55 else "white"
             size = min(10, (62 if others else 70) / width)
             ax.text(
                 column, row, "\n".join(lines), ha="center", va="center", color=colour, size=size

@@ -1,27 +1,16 @@
 """Reports the resets and steps of one environment as transitions. Every source does so here."""
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
+from gym_loop._checks import MAX_REWARD, as_flag, as_reward
 from gym_loop._estimators.base import Estimator
 from gym_loop._states import State, StateFn, to_state
 
 # Stands for a last observation that could not be recovered. It is never left, so it has no value.
 UNKNOWN = "\0unknown"
-
-
-class Sink(Protocol):
-    """An estimator's ``update``, or something that passes transitions on to it."""
-
-    def __call__(
-        self,
-        state: Any,
-        reward: Any,
-        next_state: Any,
-        terminated: bool,
-        truncated: bool,
-        *,
-        stream: Any,
-    ) -> None: ...
+# Takes a stream and one clean transition.
+Sink: TypeAlias = Callable[[Any, State, float, State, bool, bool], None]
 
 
 class Feed:
@@ -37,9 +26,10 @@ class Feed:
         estimator._history.aliased |= state_fn is not None
         self.estimator = estimator
         self.stream = estimator.new_stream()
-        self.sink: Sink = estimator.update
+        self.sink: Sink = estimator._take
         self.state: State | None = None
         self.over = self.fresh = False
+        self._track = estimator._stream(self.stream)
         self._state_fn = state_fn
 
     def reset(self, observation: Any) -> None:
@@ -51,14 +41,21 @@ class Feed:
     def step(self, observation: Any, reward: Any, terminated: bool, truncated: bool) -> None:
         """Report a step. If the last state is not known, this one only tells where we are."""
         state, self.state = self.state, None  # It stays unknown if anything below raises.
+        if type(reward) is int:
+            reward += 0.0
+        if type(reward) is not float or not -MAX_REWARD <= reward <= MAX_REWARD:
+            reward = as_reward(reward)
+        if terminated is not False or truncated is not False:
+            terminated = as_flag("terminated", terminated)
+            truncated = as_flag("truncated", truncated)
         if terminated:
-            next_state = state
-        elif self._state_fn is None and type(observation) is int:
+            next_state: Any = state
+        elif type(observation) is int and self._state_fn is None:
             next_state = observation
         else:
             next_state = self._to_state(observation)
         if state is not None:
-            self.sink(state, reward, next_state, terminated, truncated, stream=self.stream)
+            self.sink(self._track, state, reward, next_state, terminated, truncated)
         else:
             self.estimator._lose_track(self.stream, episode_ended=terminated or truncated)
         self.state = None if terminated else next_state
@@ -74,5 +71,5 @@ class Feed:
 
     def _to_state(self, observation: Any) -> State:
         if self._state_fn is None or observation is UNKNOWN:
-            return to_state(observation)
+            return observation if type(observation) is int else to_state(observation)
         return to_state(self._state_fn(observation))
