@@ -17,6 +17,8 @@ MAX_REWARD = 1e100
 
 def as_number(name: str, value: object) -> float:
     """One real number, in any of the types that Python, NumPy or torch hold it in."""
+    if isinstance(value, float):
+        return float(value)
     plain = value.tolist() if hasattr(value, "tolist") else value
     while isinstance(plain, list | tuple) and len(plain) == 1:
         plain = plain[0]
@@ -26,10 +28,10 @@ def as_number(name: str, value: object) -> float:
 
 
 def as_reward(value: object) -> float:
-    reward = float(value) if isinstance(value, int | float) else as_number("reward", value)
+    reward = value if isinstance(value, int) else as_number("reward", value)
     if not -MAX_REWARD <= reward <= MAX_REWARD:
         raise ValueError(f"reward must be finite and within ±{MAX_REWARD:g}, got {reward}")
-    return reward
+    return float(reward)
 
 
 def as_flag(name: str, value: object) -> bool:

@@ -45,6 +45,22 @@ class Chain(gym.Env):
         return self.show(self.at), self.reward, self.at >= 3, False, {}
 
 
+class Frugal(Chain):
+    """The chain, from an environment that reuses its observation and its info."""
+
+    def __init__(self):
+        super().__init__(gym.spaces.MultiDiscrete([4]))
+        self.buffer, self.info = np.zeros(1, int), {}
+
+    def reset(self, **options):
+        self.buffer[:] = super().reset(**options)[0]
+        return self.buffer, self.info
+
+    def step(self, action):
+        self.buffer[:], *rest, _ = super().step(action)
+        return self.buffer, *rest, self.info
+
+
 class Bandit(gym.Env):
     """Episodes of one step, in which action a succeeds with probability ``rates[a]``."""
 
@@ -91,10 +107,10 @@ def play(estimator, events):
     return estimator
 
 
-def replay(spied, gamma, **options):
+def replay(spied, gamma, kind=gym_loop.LoopEstimator, **options):
     """An estimator fed directly with the events of each of some `Spy` wrappers."""
     events = [(*event, stream) for stream, events in enumerate(spied) for event in events]
-    return play(gym_loop.LoopEstimator(gamma, **options), events)
+    return play(kind(gamma, **options), events)
 
 
 def random_events(seed, n_steps, n_states, n_streams, rate):

@@ -165,9 +165,10 @@ class SegmentEstimator(Estimator[Track]):
                 if self._has_cuts or self._window or not self._solve_at:
                     equations = self._equations(ledger.read().sums())
                     self._running, cells = RunningValues.solved(equations), len(equations.sums.row)
-                # Waiting for a share of the cells keeps the solves at O(1) a step.
+                # Waiting for a share of the cells keeps the solves at O(1) a step, and even the
+                # smallest solve costs as much as a hundred steps.
                 growth = self._SOLVE_GROWTH * min(now, self._window or now)
-                self._solve_at = now + max(int(growth), cells // 4, 1)
+                self._solve_at = now + max(int(growth), cells // 4, min(now // 2, 500), 1)
             wait = _FLUSH_CHOSEN_EVERY if self._chosen else _FLUSH_EVERY
             self._upkeep_at = min(now + wait, self._solve_at, ledger.next_block)
 

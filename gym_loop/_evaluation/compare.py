@@ -48,8 +48,13 @@ def compare(policies: Mapping[str, Any], env: Any, **options: Any) -> "Compariso
     )
     seeds = as_seeds(options.pop("seed", None)).spawn(len(policies))
     dry_run: dict[str, Any] = {**options, "n_steps": 0, "n_jobs": 1, "progress_bar": False}
-    for policy in policies.values():  # A bad policy should not cost the runs before it.
-        evaluate(policy, env, **dry_run)
+    evaluate("random", env, **dry_run)
+    for name, policy in policies.items():  # A bad policy should not cost the runs before it.
+        try:
+            evaluate(policy, env, **dry_run)
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"{name!r}: {error}") from error
 
     results: dict[str, Evaluation] = {}
     for (name, policy), seed in zip(policies.items(), seeds, strict=True):

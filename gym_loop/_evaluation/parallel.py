@@ -1,9 +1,11 @@
 """Runs of a policy in joblib's workers, merged into one."""
 
 import pickle
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -23,6 +25,8 @@ from gym_loop._sources.envs import is_env, is_from_sb3
 _LEAST_TRAJECTORY = 100_000
 _MOST_ROUNDS = 8
 _IN_PROCESS = ("SyncVectorEnv", "DummyVecEnv")
+# Threads of one process share the global random generators, so their runs take turns.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 class ParallelRollout:
@@ -41,6 +45,8 @@ class ParallelRollout:
                 f"n_jobs={n_jobs} cannot copy env={job.env!r} to its workers: pass a function "
                 "that makes it"
             )
+        if isinstance(job.env, str) and job.env in gym.registry:  # Workers have their own registry.
+            job = replace(job, env=partial(gym.make, gym.spec(job.env), disable_env_checker=True))
         policy = job.policy
         if is_from_sb3(policy):
             from gym_loop.sb3._actor import portable
@@ -83,6 +89,6 @@ def _work(
     policy: bytes, job: bytes, seeds: SeedSequence, n_steps: int
 ) -> tuple[Estimator[Any], list[Moments], list[str]]:
     own_job = replace(pickle.loads(job), policy=unpack_policy(policy, seeds))
-    with Rollout.open(own_job, seeds, seed_env=True) as rollout:
+    with _ONE_AT_A_TIME, Rollout.open(own_job, seeds, seed_env=True) as rollout:
         rollout.run_to(n_steps, progress=lambda _: None)
     return rollout.estimator, rollout.episodes.totals, rollout.notes()

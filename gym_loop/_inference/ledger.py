@@ -17,7 +17,7 @@ pack_segment = struct.Struct("=qqddq").pack
 
 def unpack_segments(records: bytes | bytearray) -> Segments:
     array = np.frombuffer(bytes(records), dtype=_RECORD)
-    return Segments(*(array[name] for name in Segments._fields))
+    return Segments(*[array[name] for name in Segments._fields])
 
 
 @dataclass(slots=True)

@@ -27,7 +27,7 @@ class Segments(NamedTuple):
     step: Array  # When it began, counted over all streams.
 
     def select(self, which: Array) -> "Segments":
-        return Segments(*(column[which] for column in self))
+        return Segments(*[column[which] for column in self])
 
 
 class Sums(NamedTuple):
@@ -43,7 +43,7 @@ class Sums(NamedTuple):
     residual: Array  # The sum of squares about the line.
 
     def select(self, which: Array) -> "Sums":
-        return Sums(*(column[which] for column in self))
+        return Sums(*[column[which] for column in self])
 
     def squares(self, per_decay: Array, constant: Array) -> Array:
         """Σ(G − U·per_decay + constant)² in each cell."""
@@ -57,7 +57,7 @@ NO_SUMS = Sums(*np.empty((2, 0), dtype=np.int64), *np.empty((6, 0)))
 
 
 def concatenate(parts: Sequence[Sums]) -> Sums:
-    return Sums(*map(np.concatenate, zip(NO_SUMS, *parts, strict=True)))
+    return Sums(*[np.concatenate(column) for column in zip(NO_SUMS, *parts, strict=True)])
 
 
 def summarise(segments: Segments) -> Sums:

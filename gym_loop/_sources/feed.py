@@ -1,5 +1,7 @@
 """Reports the resets and steps of one environment as transitions. Every source does so here."""
 
+import math
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -11,6 +13,7 @@ from gym_loop._states import State, StateFn, to_state
 UNKNOWN = "\0unknown"
 # Takes a stream and one clean transition.
 Sink: TypeAlias = Callable[[Any, State, float, State, bool, bool], None]
+_TOO_MANY_COINCIDENCES = 8
 
 
 class Feed:
@@ -31,6 +34,7 @@ class Feed:
         self.over = self.fresh = False
         self._track = estimator._stream(self.stream)
         self._state_fn = state_fn
+        self._coincidences = 0.0
 
     def reset(self, observation: Any) -> None:
         if not self.over:  # Otherwise the last step's flags have said so.
@@ -60,6 +64,27 @@ class Feed:
             self.estimator._lose_track(self.stream, episode_ended=terminated or truncated)
         self.state = None if terminated else next_state
         self.over, self.fresh = terminated or truncated, False
+
+    def roll_over(
+        self, last: Any, reward: Any, terminated: bool, truncated: bool, first: Any
+    ) -> None:
+        """Report an episode's last step, which came together with the next one's reset."""
+        before = self.state
+        self.step(last, reward, terminated, truncated)
+        cut_at = self.state
+        self.reset(first)
+        if not isinstance(cut_at, tuple) and self._state_fn is None:
+            return  # Numbers and strings cannot be overwritten.
+        if not terminated:
+            self._coincidences += -math.inf if cut_at != self.state else cut_at != before
+        if self._coincidences == _TOO_MANY_COINCIDENCES:
+            self._coincidences = -math.inf
+            warnings.warn(
+                "Every episode seems to be cut exactly where the next begins. If the environment "
+                "reuses its observation's buffer, its reset overwrites the last observation and "
+                "the values are wrong: make it return a copy.",
+                stacklevel=2,
+            )
 
     def look(self, observation: Any, terminated: bool) -> None:
         """Note where the environment is, after a step that is no transition."""

@@ -34,8 +34,7 @@ class VectorFeed:
                 if self.mode is AutoresetMode.NEXT_STEP:
                     feed.reset(observation)
             elif self.mode is AutoresetMode.SAME_STEP and any(flags):
-                feed.step(infos["final_obs"][i], reward, *flags)
-                feed.reset(observation)
+                feed.roll_over(infos["final_obs"][i], reward, flags[0], flags[1], observation)
             else:
                 feed.step(observation, reward, *flags)
 

@@ -78,8 +78,7 @@ class VecEnvFeed:
         for i, (feed, observation, reward) in enumerate(steps):
             if dones[i]:
                 truncated = bool(infos[i].get("TimeLimit.truncated"))
-                feed.step(lasts[i], reward, not truncated, truncated)
-                feed.reset(observation)
+                feed.roll_over(lasts[i], reward, not truncated, truncated, observation)
             else:
                 feed.step(observation, reward, False, False)
 

@@ -1,0 +1,31 @@
+"""Train PPO on FrozenLake with the callback, then value the policy from one trajectory."""
+
+import torch
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+
+import gym_loop
+from gym_loop.sb3 import StateValueCallback
+
+ENV = "FrozenLake-v1"
+TIMESTEPS = 200_000
+
+torch.set_num_threads(1)  # The fastest setting for a network this small.
+
+print("Training. The callback values the exploring policy from the training data:")
+envs = make_vec_env(ENV, n_envs=16, seed=0)
+model = PPO("MlpPolicy", envs, n_steps=128, batch_size=256, learning_rate=1e-3, seed=0)
+model.learn(TIMESTEPS, callback=StateValueCallback(log_freq=20_000, verbose=1))
+
+print("\nThe trained policy, from one trajectory, beside the exact values:")
+result = gym_loop.evaluate(model, ENV, n_steps=200_000, seed=0)
+exact = gym_loop.exact_values(model, ENV)
+
+print(f"{'state':>5} {'estimate':>9} {'95% interval':>17} {'exact':>7} {'visits':>8}")
+for state, estimate in result.items():
+    interval = f"[{estimate.low:.3f}, {estimate.high:.3f}]"
+    print(f"{state:5} {estimate:9.3f} {interval:>17} {exact[state]:7.3f} {estimate.count:8,}")
+print(f"\nStart value: {result.start}, exactly {exact.start:.3f}")
+print(f"Share of episodes won within the time limit: {result.episode_return}")
+for note in result.notes:
+    print("Note:", note)

@@ -1,0 +1,91 @@
+import json
+import math
+import signal
+
+import pytest
+
+from gym_loop import Interrupted, LoopEstimator, compare, exact_values
+from tests.support import RIGHT, RIVER, SURE, Bandit, Spy, assert_covers, assert_rate_at_most
+
+
+def arms(rates, **options):
+    return compare({f"arm {a}": [a] for a in range(len(rates))}, Bandit(rates), **options)
+
+
+def test_a_clear_winner_with_its_differences():
+    policies = {"random": "random", "right": RIGHT, "mostly": [[0.2, 0.8]] * 6}
+    comparison = compare(policies, RIVER, n_steps=20_000, confidence=SURE, seed=0)
+    assert comparison.best == "right"
+    truth = [exact_values(policies[name], RIVER).start.value for name in ("mostly", "right")]
+    difference = comparison.difference("mostly", "right")
+    assert_covers(difference, truth[0] - truth[1])
+    assert comparison.difference("right", "mostly").high == -difference.low
+    text = str(comparison)
+    assert text.startswith("Best: right") and "right minus mostly" in text
+    assert str(comparison.results["random"].start) in text
+    assert json.loads(json.dumps(comparison.to_dict(), allow_nan=False))["best"] == "right"
+
+
+def test_a_close_race_is_undecided():
+    comparison = arms([0.73, 0.74], n_steps=100, confidence=SURE, seed=0)
+    assert comparison.best is None and "undecided" in str(comparison)
+
+
+@pytest.mark.parametrize("n", [2, 5])
+def test_equal_policies_seldom_get_a_winner(n):
+    winners = sum(arms([0.5] * n, n_steps=300, seed=seed).best is not None for seed in range(200))
+    assert_rate_at_most(winners, 200, 0.05)
+
+
+def test_runs_are_independent_and_repeatable():
+    first, again = (arms([0.5, 0.5], n_steps=5000, seed=0) for _ in range(2))
+    assert first.to_dict() == again.to_dict()
+    assert first.difference("arm 0", "arm 1").value != 0
+
+
+def test_a_policy_that_earns_nothing_can_still_lose():
+    assert arms([0, 0.5], n_steps=500, seed=0).best == "arm 1"
+    assert arms([0, 0], n_steps=500, seed=0).best is None
+
+
+def test_guaranteed_intervals():
+    options = {"interval": "guaranteed", "return_range": (0, 1), "seed": 0}
+    comparison = arms([0.2, 0.8], n_steps=2000, **options)
+    assert comparison.best == "arm 1"
+    assert_covers(comparison.difference("arm 1", "arm 0"), 0.6)
+
+
+def test_without_values_or_intervals_it_is_undecided():
+    assert arms([0, 1], n_steps=0).best is None
+    assert arms([0, 1], n_steps=100, estimator="td").best is None
+
+
+def test_names_stay_text():
+    comparison = compare({"<i>": [0], "a\nb": [0]}, Bandit([0.5]), n_steps=10)
+    assert "<i>" not in comparison._repr_html_() and r"'a\nb'" in str(comparison)
+
+
+def test_ctrl_c_keeps_the_runs_so_far():
+    policies = {"a": RIGHT, "b": lambda _: signal.raise_signal(signal.SIGINT), "c": RIGHT}
+    with pytest.raises(Interrupted) as stop:
+        compare(policies, RIVER, n_steps=1000)
+    partial = stop.value.result
+    assert partial.best is None and partial.results["a"].n_steps == 1000
+    assert math.isnan(partial.difference("a", "b").value) and "interrupted" in str(partial)
+
+
+@pytest.mark.parametrize(
+    ("policies", "options", "message"),
+    [
+        ([[0], [0]], {}, "dict from name to policy"),
+        ({"a": [0]}, {}, r"two or more.*\['a'\]"),
+        ({"a": [0], "b": [0, 0]}, {}, r"'b'.*shape \(2,\)"),
+        ({"a": [0], "b": [0]}, {"estimator": LoopEstimator(0.9)}, "not an instance"),
+        ({"a": [0], "b": [0]}, {"steps": 5}, "steps"),
+    ],
+)
+def test_bad_input_is_named_before_any_step(policies, options, message):
+    spy = Spy(Bandit([0.5]))
+    with pytest.raises((ValueError, TypeError), match=message):
+        compare(policies, spy, **options)
+    assert not any(spy.events)

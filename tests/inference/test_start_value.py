@@ -1,0 +1,80 @@
+"""What the start value is the value of, and the notes about it."""
+
+import math
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from gym_loop import LoopEstimator, evaluate, exact_values
+from tests.support import RIGHT, RIVER, SURE, TAXI, assert_covers, optimal
+
+
+def test_without_a_known_beginning_it_is_the_first_states():
+    estimator = LoopEstimator(0.5)
+    estimator.update_batch([4, 5, 4], [1, 0, 1], [5, 4, 5])
+    result = estimator.estimate()
+    assert result.start == result[4] and "(state 4)" in str(result)
+
+
+def test_joining_in_mid_episode_and_gaps_begin_no_episode():
+    estimator = LoopEstimator(0.5)
+    estimator.update_batch([2, 0, 1, 2], [1] * 4, [3, 1, 5, 3], [1, 0, 0, 1])
+    assert "(state 0)" in str(estimator.estimate())
+
+
+def test_a_few_endless_episodes_give_the_mean_of_their_start_states():
+    estimator = LoopEstimator(0.5)
+    for state in (0, 1, 1):
+        estimator.begin_episode()
+        estimator.update_batch([state] * 4, [state, 3] * 2, [state] * 4)
+    result = estimator.estimate()
+    assert result.start.value == pytest.approx((3 + 4 + 4) / 3)
+    widths = [result[state].half_width for state in (0, 1, 1)]
+    assert result.start.half_width == pytest.approx(np.mean(widths))
+    assert "mean value of the 3 start states" in str(result)
+
+
+@pytest.mark.parametrize("estimator", ["loop", "model"])
+@pytest.mark.parametrize("states", [None, [328]])
+def test_many_start_states_give_the_value_of_their_distribution(estimator, states):
+    options = {"estimator": estimator, "states": states, "confidence": SURE}
+    result = evaluate(optimal(TAXI), TAXI, n_steps=20_000, seed=0, **options)
+    assert_covers(result.start, 6.32746)
+    assert result.start.half_width < 0.5
+    assert list(result) == states if states else len(result) > 300
+
+
+def test_a_start_state_that_was_not_asked_for_is_still_valued_through_cuts():
+    env = gym.make(RIVER, max_episode_steps=20)
+    result = evaluate(RIGHT, env, states=[4], seed=0, confidence=SURE)
+    truth = exact_values(RIGHT, RIVER)
+    assert list(result) == [4]
+    assert_covers(result.start, truth.start.value)
+    assert_covers(result[4], truth[4].value)
+
+
+def test_chosen_states_with_little_or_no_data_earn_notes():
+    result = evaluate(RIGHT, RIVER, states=[0, 9], n_steps=500, seed=0)
+    assert math.isnan(result[9].value) and result[9].count == 0
+    assert "No visit" in str(result) and "under 50" in " ".join(result.notes)
+
+
+@pytest.mark.parametrize("limit", [None, 20])
+def test_aliased_states_are_harmless_until_there_are_cuts(limit):
+    def middle_as_one(state):
+        return state if state in (0, 5) else 1
+
+    env = gym.make(RIVER, max_episode_steps=limit)
+    options = {"gamma": 0.9, "state_fn": middle_as_one, "confidence": SURE, "seed": 0}
+    result = evaluate(lambda _: 1, env, **options)
+    assert any("rests on cuts" in note for note in result.notes) == bool(limit)
+    if not limit:
+        assert_covers(result.start, 0.51032133)
+
+
+def test_a_start_state_that_is_not_markov_earns_a_note():
+    estimator = LoopEstimator(0.5)
+    estimator.begin_episode()
+    estimator.update_batch([0] * 1000, [0, 1] * 500, [0] * 1000, [0, 1] * 500)
+    assert "Whole episodes give a start value of 0.5," in estimator.estimate().notes[0]

@@ -1,0 +1,87 @@
+import io
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from gym_loop import LoopEstimator, compare, evaluate, exact_values
+from tests.support import CLIFF, RIGHT, RIVER, TAXI, Bandit, optimal
+
+plotting = pytest.importorskip("gym_loop.plotting", exc_type=ImportError)
+LAKE = "FrozenLake-v1"
+
+
+@pytest.fixture
+def ax():
+    from matplotlib.figure import Figure
+
+    axes = Figure().subplots()
+    yield axes
+    axes.figure.savefig(io.BytesIO())  # Bad text fails only when it is drawn.
+
+
+def legend(ax):
+    return {text.get_text() for text in ax.get_legend().get_texts()}
+
+
+@pytest.mark.parametrize("make", [lambda: LAKE, lambda: gym.make(LAKE), lambda: gym.make_vec(LAKE)])
+def test_frozenlake_is_drawn_on_its_map(ax, make):
+    result = evaluate(optimal(LAKE), LAKE, n_steps=5000, seed=0)
+    assert (
+        plotting.plot_values(result, make(), exact=exact_values(optimal(LAKE), LAKE), ax=ax) is ax
+    )
+    np.testing.assert_array_equal(
+        ax.images[0].get_array().filled(np.nan).ravel(), result.to_array(16)
+    )
+    assert legend(ax) == {"start", "hole", "goal", "no estimate"}
+    assert "exact 0.54" in ax.texts[0].get_text()
+
+
+def test_cliffwalking_is_drawn_on_its_map(ax):
+    plotting.plot_values(evaluate(optimal(CLIFF), CLIFF, n_steps=99), CLIFF, ax=ax)
+    assert ax.images[0].get_array().shape == (4, 12) and "cliff" in legend(ax)
+
+
+def test_other_results_get_error_bars(ax):
+    result, truth = evaluate(RIGHT, RIVER, n_steps=999, seed=0), exact_values(RIGHT, RIVER)
+    plotting.plot_values(result, RIVER, exact=truth, critic=np.arange(6), ax=ax)
+    assert {line.get_label(): list(line.get_ydata()) for line in ax.lines} == {
+        "estimate": list(result.to_array(6)),
+        "exact": list(truth.to_array(6)),
+        "critic": list(range(6)),
+    }
+    assert ax.collections[0].get_segments()[2][:, 1].tolist() == [result[2].low, result[2].high]
+
+
+def test_many_states_are_sorted_by_value(ax):
+    plotting.plot_values(evaluate(optimal(TAXI), TAXI, n_steps=9000, seed=0), TAXI, ax=ax)
+    values = ax.lines[0].get_ydata()
+    assert len(values) > 300 and (np.diff(values) >= 0).all()
+
+
+@pytest.mark.parametrize("env", [None, LAKE])
+def test_an_empty_result(ax, env):
+    plotting.plot_values(LoopEstimator(0.9).estimate(), env, ax=ax)
+    assert "nan" in ax.get_title()
+
+
+def test_state_names_stay_text(ax):
+    estimator = LoopEstimator(0.9)
+    estimator.update(r"$\nosuch$", 1, "_b", terminated=True)
+    plotting.plot_values(estimator.estimate(), ax=ax)
+    assert [label.get_text() for label in ax.get_xticklabels()] == [r"$\nosuch$"]
+
+
+def test_a_comparison(ax):
+    comparison = compare({"a": [0], r"$\b$": [1]}, Bandit([0.1, 0.9]), n_steps=200, seed=0)
+    plotting.plot_comparison(comparison, ax=ax)
+    assert ax.get_title() == r"Best: $\b$"
+    assert ax.lines[0].get_xdata() == [comparison.results["a"].start.value]
+
+
+def test_mismatched_input_is_refused(ax, tmp_path):
+    with pytest.raises(ValueError, match="not on env's map"):
+        plotting.plot_values(evaluate("random", TAXI, n_steps=9, seed=0), LAKE, ax=ax)
+    np.savez(tmp_path / "evaluations.npz", timesteps=[1], results=[[1]])
+    with pytest.raises(ValueError, match="not from StateValueEvalCallback"):
+        plotting.plot_history(tmp_path, ax=ax)

@@ -1,0 +1,91 @@
+import dataclasses
+import json
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from gym_loop import Estimate, LoopEstimator, evaluate
+from tests.support import RIGHT, RIVER
+
+
+@pytest.fixture(scope="module")
+def result():
+    return evaluate(RIGHT, RIVER, n_steps=5000, seed=0)
+
+
+def one_step_episodes(states):
+    estimator = LoopEstimator(0.9)
+    estimator.update_batch(states, np.arange(len(states)), states, [True] * len(states))
+    return estimator.estimate()
+
+
+def test_an_estimate_is_a_frozen_number():
+    estimate = Estimate(1.5, 0.1, 1.3, 1.7, 10)
+    assert (float(estimate), f"{estimate:.2f}", f"{estimate}") == (1.5, "1.50", "1.50 [1.30, 1.70]")
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        estimate.value = 2
+
+
+def test_it_is_a_read_only_mapping_that_takes_observations(result):
+    assert list(result) == list(range(6))
+    assert result[np.array(2)] == result[2]
+    assert [key in result for key in (6, None, object(), math.nan)] == [False] * 4
+    with pytest.raises(TypeError):
+        result[0] = result[1]
+    result.columns()["value"][:] = 0
+    assert result[0].value > 0
+
+
+def test_arrays_have_nan_for_no_data(result):
+    assert result.to_array(8)[:6].tolist() == [e.value for e in result.values()]
+    assert np.isnan(result.to_array(8, "low")[6:]).all()
+    assert len(result.to_array(2)) == 2
+    with pytest.raises(ValueError, match=r"field.*'mean'"):
+        result.to_array(6, "mean")
+    with pytest.raises(TypeError, match=r"integer states.*'a'"):
+        one_step_episodes(["a"]).to_array(1)
+
+
+def test_a_negative_state_does_not_wrap_round():
+    np.testing.assert_array_equal(one_step_episodes([0, -1]).to_array(2), [0, np.nan])
+
+
+def test_it_converts_to_pandas_and_strict_json():
+    result = one_step_episodes([(1, "a"), (2, "b")])
+    frame = pd.DataFrame(result.columns())
+    assert frame[["state", "value", "count"]].values.tolist() == [
+        [(1, "a"), 0, 1],
+        [(2, "b"), 1, 1],
+    ]
+    assert json.loads(json.dumps(result.to_dict(), allow_nan=False)) == result.to_dict()
+    assert LoopEstimator(0.9).estimate().to_dict()["start"]["value"] is None
+
+
+def test_the_text_has_the_start_a_table_and_the_rewards_seen(result):
+    lines = str(result).splitlines()
+    assert lines[0] == f"Start value (state 0): {result.start}"
+    assert "rewards seen from 0 to 1" in lines[1]
+    assert [line.split()[0] for line in lines[-6:]] == list("012345")
+
+
+def test_a_large_result_stays_short():
+    result = one_step_episodes(np.arange(100_000))
+    assert len(str(result).splitlines()) < 30
+    assert "20 of 100,000 states" in str(result)
+    assert result._repr_html_().count("<tr>") == 21
+
+
+def test_names_stay_text():
+    result = one_step_episodes(["<b>x</b>", "two\nlines\x1b[2J"])
+    assert "<b>" not in result._repr_html_()
+    assert r"'two\nlines\x1b[2J'" in str(result)
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1, 1e12])
+def test_printed_bounds_are_told_apart_at_any_scale(scale):
+    value = 1000.1234 * scale
+    text = str(Estimate(value, 0, value - 0.02 * scale, value + 0.02 * scale, 1))
+    printed = [float(x) / scale for x in text.replace("[", "").strip("]").replace(",", "").split()]
+    assert printed == pytest.approx([1000.1234, 1000.1034, 1000.1434], abs=0.0005)

@@ -1,0 +1,158 @@
+import errno
+import io
+import json
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gym_loop import LoopEstimator, ModelBasedEstimator, TDEstimator, load
+from tests.support import EVENTS, GAMMAS, assert_same, play, random_events
+
+FIXTURES = Path(__file__).parent / "fixtures"
+MAKERS = {
+    "loop": lambda gamma, name: LoopEstimator(gamma, window=50),
+    "loop, chosen": lambda gamma, name: LoopEstimator(gamma, states=[name(0), name(2)]),
+    "model": lambda gamma, name: ModelBasedEstimator(gamma, smoothing=0.5),
+    "td": lambda gamma, name: TDEstimator(gamma, k=3, step_exponent=0.7),
+}
+NAMES = [int, str, lambda s: 2**70 + s, lambda s: s + 0.5, lambda s: {"é\0\ud800": [s, ()]}]
+
+
+def renamed(events, name):
+    return [(name(e[0]), e[1], name(e[2]), *e[3:]) if len(e) > 1 else e for e in events]
+
+
+@pytest.fixture(scope="module")
+def scratch(tmp_path_factory):
+    return tmp_path_factory.mktemp("storage") / "estimator.npz"
+
+
+@pytest.fixture
+def saved(tmp_path):
+    play(LoopEstimator(0.9), random_events(0, 100, 5, 2, 0.05)).save(path := tmp_path / "a.npz")
+    return path
+
+
+def rewrite(path, **changes):
+    arrays = dict(np.load(path))
+    header = json.loads(arrays["header"].tobytes()) | changes
+    np.savez(path, **arrays | {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)})
+
+
+@settings(max_examples=150)
+@given(
+    EVENTS,
+    GAMMAS,
+    st.sampled_from(list(MAKERS)),
+    st.sampled_from(NAMES),
+    st.floats(0, 1),
+    st.booleans(),
+)
+def test_a_resumed_run_equals_an_uninterrupted_one(scratch, events, gamma, kind, name, at, bulk):
+    events, stop = renamed(events, name), int(at * len(events))
+    original = play(MAKERS[kind](gamma, name), events[:stop])
+    if bulk:
+        original.update_batch([name(0)] * 3, [1, 2, 3], [name(0)] * 3, stream="bulk")
+    original.save(scratch)
+    resumed = load(scratch)
+    assert repr(resumed) == repr(original)
+    for estimator in (original, resumed):
+        play(estimator, events[stop:])
+    assert resumed.estimate().to_dict() == original.estimate().to_dict()
+    running = [[estimator.value(name(s)) for s in range(8)] for estimator in (original, resumed)]
+    np.testing.assert_array_equal(*running)
+    assert resumed.new_stream() == original.new_stream()
+
+
+@pytest.mark.parametrize("kind", ["loop", "model", "td"])
+def test_version_1_files_open_and_go_on(kind):
+    """Each file had the first 150 of these events. Never write them again."""
+    events = renamed(json.loads((FIXTURES / "events.json").read_text()), lambda s: (s, "x"))
+    resumed = play(load(FIXTURES / f"{kind}-v1.npz"), events[150:])
+    assert_same(resumed.estimate(), play(MAKERS[kind](0.9, None), events).estimate())
+
+
+def test_the_file_is_where_it_was_asked_for_and_has_no_pickle(tmp_path):
+    LoopEstimator(0.9).save(path := tmp_path / "run 1.state")
+    assert list(tmp_path.iterdir()) == [path]
+    with np.load(path, allow_pickle=False) as archive:
+        assert {archive[name].dtype.name for name in archive} == {"uint8", "float64"}
+
+
+def test_a_newer_file_is_told_from_a_damaged_one(saved):
+    rewrite(saved, version=2)
+    with pytest.raises(ValueError, match=r"version 2.*upgrade"):
+        load(saved)
+
+
+def test_foreign_files_are_refused(tmp_path):
+    np.savez(tmp_path / "other.npz", results=np.array([{}]))
+    (tmp_path / "text.npz").write_text("hello")
+    for name in ("other.npz", "text.npz"):
+        with pytest.raises(ValueError, match=f"{name}.*not a saved estimator"):
+            load(tmp_path / name)
+    with pytest.raises(FileNotFoundError, match="none"):
+        load(tmp_path / "none.npz")
+
+
+def test_a_file_that_declares_too_much_is_refused(saved):
+    np.savez_compressed(saved, **np.load(saved), padding=np.zeros(10**6))
+    assert saved.stat().st_size < 10**5
+    with pytest.raises(ValueError, match=r"declares 8,0.*max_bytes=1,000,000"):
+        load(saved, max_bytes=10**6)
+
+
+def test_an_array_that_claims_a_huge_shape_is_refused(saved):
+    claim = {"descr": "<f8", "fortran_order": False, "shape": (10**13,)}
+    np.lib.format.write_array_header_1_0(member := io.BytesIO(), claim)
+    with zipfile.ZipFile(saved, "a") as archive:
+        archive.writestr("extra.npy", member.getvalue())
+    with pytest.raises(ValueError, match="declares the shape"):
+        load(saved)
+
+
+@settings(max_examples=400)
+@given(st.sampled_from(["loop", "model", "td"]), st.randoms(use_true_random=True))
+def test_a_damaged_file_is_refused_or_unharmed(scratch, kind, random):
+    whole = FIXTURES / f"{kind}-v1.npz"
+    data = bytearray(whole.read_bytes())
+    at, length = random.randrange(len(data)), random.choice([1, 1, 8, 500, len(data)])
+    data[at : at + length] = random.choice([b"", bytes(length), random.randbytes(length)])
+    scratch.write_bytes(data)
+    try:
+        estimator = load(scratch)
+    except ValueError as error:
+        assert str(error).startswith(f"cannot load {scratch}")
+    else:
+        assert estimator.estimate().to_dict() == load(whole).estimate().to_dict()
+
+
+def test_a_full_disk_leaves_the_old_file_whole(saved):
+    before = saved.read_bytes()
+    script = f"""
+import resource, gym_loop
+estimator = gym_loop.load({str(saved)!r})
+estimator.update_batch(range(1000), range(1000), range(1, 1001))
+resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+estimator.save({str(saved)!r})
+"""
+    errors = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert f"[Errno {errno.EFBIG}]" in (last := errors.splitlines()[-1]) and str(saved) in last
+    assert saved.read_bytes() == before and list(saved.parent.iterdir()) == [saved]
+
+
+def test_ctrl_c_leaves_the_old_file_whole(saved, monkeypatch):
+    def interrupt(descriptor):
+        raise KeyboardInterrupt
+
+    before = saved.read_bytes()
+    monkeypatch.setattr("os.fsync", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        LoopEstimator(0.5).save(saved)
+    assert saved.read_bytes() == before and list(saved.parent.iterdir()) == [saved]
