@@ -34,7 +34,9 @@ def monte_carlo(gamma, columns):
     """The mean return from each episode's first state, up to its end. An endless one counts too."""
     _, rewards, _, terminated, truncated = columns
     episodes = np.split(rewards, np.flatnonzero(terminated | truncated) + 1)
-    returns = [lfilter([1], [1, -gamma], episode[::-1])[-1] for episode in episodes[:-1] or episodes]
+    returns = [
+        lfilter([1], [1, -gamma], episode[::-1])[-1] for episode in episodes[:-1] or episodes
+    ]
     half = 1.96 * np.std(returns, ddof=1) / np.sqrt(len(returns)) if returns[1:] else np.nan
     return np.mean(returns), half, np.nan
 
@@ -68,7 +70,12 @@ def guarantee():
 
 
 if __name__ == "__main__":
-    print("| problem (true value) | estimator | bias | RMSE | coverage | kB |" + "\n" + "|---" * 6 + "|")
+    print(
+        "| problem (true value) | estimator | bias | RMSE | coverage | kB |"
+        + "\n"
+        + "|---" * 6
+        + "|"
+    )
     for name, problem in PROBLEMS.items():
         title = f"{name} ({problem.start_value:.4g})"
         runs = joblib.Parallel(-1)(joblib.delayed(one_run)(problem, seed) for seed in range(RUNS))
@@ -77,6 +84,8 @@ if __name__ == "__main__":
             coverage = "" if np.isnan(half).all() else f"{np.mean(np.abs(error) <= half):.0%}"
             memory = "" if np.isnan(size).all() else f"{size.mean() / 1000:.0f}"
             rmse = np.sqrt(np.mean(error**2))
-            print(f"| {title} | {method} | {error.mean():+.2g} | {rmse:.3g} | {coverage} | {memory} |")
+            print(
+                f"| {title} | {method} | {error.mean():+.2g} | {rmse:.3g} | {coverage} | {memory} |"
+            )
             title = ""
     guarantee()

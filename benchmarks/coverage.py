@@ -1,4 +1,4 @@
-"""How often the 95% interval holds the truth: at a fixed length, and when stopped at a precision."""
+"""How often the 95% interval holds the truth: at a fixed length, or stopped at a precision."""
 
 import joblib
 import numpy as np
@@ -57,7 +57,9 @@ if __name__ == "__main__":
     heads = [f"{kind}, {length:,} steps" for kind in ("loop", "model") for length in LENGTHS]
     print(f"| states / start | {' | '.join(heads)} |\n{'|---' * 5}|")
     for name, problem in PROBLEMS.items():
-        totals = np.sum(parallel(joblib.delayed(fixed_run)(problem, s) for s in range(RUNS)), axis=0)
+        totals = np.sum(
+            parallel(joblib.delayed(fixed_run)(problem, s) for s in range(RUNS)), axis=0
+        )
         cells = [f"{1 - a / b:.1%} / {1 - c / d:.1%}" for a, b, c, d in totals]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 

@@ -11,6 +11,7 @@ import tracemalloc
 from functools import partial
 
 import gymnasium as gym
+import joblib
 import numpy as np
 import torch
 from stable_baselines3 import PPO
@@ -206,19 +207,29 @@ def training():
     class Timed(StateValueCallback):
         seconds = 0.0
 
-        def on_step(self):
+        def clocked(self, method):
             start = time.perf_counter()
-            go_on = super().on_step()
+            answer = method()
             self.seconds += time.perf_counter() - start
-            return go_on
+            return answer
 
-    def learn(callback=None, n=8192):
-        model = PPO("MlpPolicy", LAKE, seed=0)
-        return timed(lambda: model.learn(n, callback=callback)) / n
+        def on_step(self):
+            return self.clocked(super().on_step)
 
-    ratio("PPO with the callback / without", lambda: learn(StateValueCallback()), learn, pairs=11)
-    total = learn(callback := Timed(), 2**15) * 2**15
-    print(f"{'share of training spent in the callback':62} {callback.seconds / total:7.3%}")
+        def on_rollout_end(self):
+            self.clocked(super().on_rollout_end)
+
+    def learn(n_envs, callback):
+        model, n = PPO("MlpPolicy", make_vec_env(LAKE, n_envs), seed=0), 8192 * min(n_envs, 4)
+        return timed(lambda: model.learn(n, callback=callback)), n
+
+    # Whole runs differ by more than the callback costs, so it is timed from the inside.
+    for n_envs in (1, 16):
+        costs = []
+        for _ in range(3):
+            seconds, n = learn(n_envs, callback := Timed())
+            costs.append((seconds / n, (seconds - callback.seconds) / n))
+        report(f"PPO on {n_envs} envs: with the callback / less its time", costs)
 
 
 def scaling():
@@ -265,11 +276,19 @@ def memory():
 
 
 def parallel():
-    def run(n_jobs, n_steps=2_000_000):
+    def run(n_jobs, n_steps=1_000_000):
         return timed(lambda: evaluate("random", LAKE, n_steps=n_steps, n_jobs=n_jobs))
 
     print(f"{'starting two workers, once: seconds':62} {run(2, 10):7.2f}")
-    ratio("n_jobs=1 / n_jobs=2, 2,000,000 steps", partial(run, 1), partial(run, 2), 3, "s")
+    ratio("n_jobs=1 / n_jobs=2, 1,000,000 steps", partial(run, 1), partial(run, 2), 5, "s")
+
+    def bare(n_jobs):
+        task = joblib.delayed(lambda: step_costs({"bare": gym.make(LAKE)}, rounds=200))
+        return timed(lambda: joblib.Parallel(n_jobs)([task(), task()]))
+
+    ratio(
+        "the machine's limit: the same for bare steps", partial(bare, 1), partial(bare, 2), 5, "s"
+    )
 
 
 if __name__ == "__main__":

@@ -19,6 +19,8 @@ def push_under_the_pole(observation):
     return int(observation[2] > 0)
 
 
-result = gym_loop.evaluate(push_under_the_pole, "CartPole-v1", state_fn=cell, n_steps=30_000, seed=0)
+result = gym_loop.evaluate(
+    push_under_the_pole, "CartPole-v1", state_fn=cell, n_steps=30_000, seed=0
+)
 print(result)
 print("\nThe mean discounted return, which needs no states:", result.discounted_return)

@@ -1,8 +1,11 @@
 import contextlib
+import fcntl
 import json
 import os
 import pty
+import re
 import signal
+import struct
 import subprocess
 import sys
 import termios
@@ -123,8 +126,8 @@ def test_version_and_help(run, capsys, line, text):
 @pytest.mark.parametrize("n_jobs", ["1", "2"])
 def test_a_terminal_gets_a_progress_bar_and_ctrl_c_the_estimate_so_far(n_jobs):
     screen, terminal = pty.openpty()
-    termios.tcsetwinsize(terminal, (24, 80)) if hasattr(termios, "tcsetwinsize") else None
-    line = f"evaluate {RIVER} --n-steps 1e9 --precision 1e-9 --json --n-jobs {n_jobs}"
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    line = f"evaluate {RIVER} --n-steps 1e7 --precision 1e-9 --json --n-jobs {n_jobs}"
     with subprocess.Popen(
         [sys.executable, "-m", "gym_loop", *line.split()],
         stdout=subprocess.PIPE,
@@ -134,7 +137,7 @@ def test_a_terminal_gets_a_progress_bar_and_ctrl_c_the_estimate_so_far(n_jobs):
     ) as process:
         os.close(terminal)
         shown = b""
-        while b"000/1000000000" not in shown:
+        while not re.search(rb"\d\d/10000000", shown):
             shown += os.read(screen, 999)
         os.killpg(process.pid, signal.SIGINT)
         with contextlib.suppress(OSError):

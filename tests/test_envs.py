@@ -5,7 +5,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 from gym_loop import evaluate, exact_values
-from tests.support import RIVER, SURE, assert_covers
+from tests.support import RIVER, SURE, Z, assert_covers
 
 QUEUE = "gym_loop/Queue-v0"
 
@@ -37,4 +37,4 @@ def test_the_empty_queue_has_its_closed_form_value(arrival):
     env = gym.make(QUEUE, arrival=arrival, max_episode_steps=None if p < q else 200)
     result = evaluate(lambda _: 1, env, gamma=gamma, states=[0], confidence=SURE, seed=0)
     assert_covers(result.start, a + c)
-    assert result.start.half_width < 0.5
+    assert abs(result.start.value - (a + c)) <= Z * result.start.stderr

@@ -26,7 +26,7 @@ def legend(ax):
 
 @pytest.mark.parametrize("make", [lambda: LAKE, lambda: gym.make(LAKE), lambda: gym.make_vec(LAKE)])
 def test_frozenlake_is_drawn_on_its_map(ax, make):
-    result = evaluate(optimal(LAKE), LAKE, n_steps=5000, seed=0)
+    result = evaluate(optimal(LAKE), LAKE, n_steps=5000, states=[0, 4, 8, 14], seed=0)
     assert (
         plotting.plot_values(result, make(), exact=exact_values(optimal(LAKE), LAKE), ax=ax) is ax
     )

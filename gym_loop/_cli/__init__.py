@@ -1,10 +1,13 @@
 """The ``gym-loop`` command."""
 
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import gymnasium as gym
+import joblib
 
 from gym_loop._cli import commands
 from gym_loop._cli.arguments import make_parser
@@ -15,7 +18,7 @@ _MISTAKES = (ValueError, TypeError, OSError, ImportError, gym.error.Error)
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. The exit status is 0, 2 after a user's mistake, or 130 after Ctrl-C."""
     # Warnings wait, so that a mistake gets one line and no more.
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, _deaf_workers():
         try:
             arguments = make_parser().parse_args(argv)
             getattr(commands, f"run_{arguments.command}")(arguments)
@@ -27,6 +30,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     for warning in caught:
         _say("warning", warning.message)
     return 0
+
+
+def _deaf_workers() -> Any:
+    """A terminal sends Ctrl-C to the workers too, and each would print a traceback."""
+    ignore = (signal.SIGINT, signal.SIG_IGN)
+    return joblib.parallel_config("loky", initializer=signal.signal, initargs=ignore)
 
 
 def _say(kind: str, message: object) -> None:

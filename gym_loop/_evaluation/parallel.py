@@ -22,8 +22,8 @@ from gym_loop._sources.envs import is_env, is_from_sb3
 
 # A worker keeps nothing between tasks, so each round starts new trajectories. Rounds must be long
 # for the sake of long episodes, and several for the sake of the progress bar and of Ctrl-C.
-_LEAST_TRAJECTORY = 100_000
-_MOST_ROUNDS = 8
+_SHORTEST_ROUND, _LONGEST_ROUND = 100_000, 1_000_000
+_USUAL_ROUNDS = 8
 _IN_PROCESS = ("SyncVectorEnv", "DummyVecEnv")
 # Threads of one process share the global random generators, so their runs take turns.
 _ONE_AT_A_TIME = threading.Lock()
@@ -66,7 +66,8 @@ class ParallelRollout:
 
     def run_to(self, n_steps: int, progress: Callable[[int], object]) -> None:
         total, self._budget_spent = n_steps - self._budget_spent, n_steps
-        n_rounds = min(max(total // (self._n_jobs * _LEAST_TRAJECTORY), 1), _MOST_ROUNDS)
+        each = total // self._n_jobs
+        n_rounds = max(min(each // _SHORTEST_ROUND, _USUAL_ROUNDS), each // _LONGEST_ROUND, 1)
         n_tasks = n_rounds * self._n_jobs
         for first in range(0, n_tasks, self._n_jobs):
             harvest = self._parallel(

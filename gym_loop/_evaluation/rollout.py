@@ -20,7 +20,7 @@ from gym_loop._interrupts import uninterrupted
 from gym_loop._policies.base import Setting
 from gym_loop._policies.choice import make_policy
 from gym_loop._sources.envs import opened, refuse_double_feed
-from gym_loop._sources.feed import Feed
+from gym_loop._sources.feed import Feed, Tape
 from gym_loop._states import StateFn, check_observations
 
 MEMORY_NOTE = (
@@ -46,13 +46,6 @@ class Job:
 
     def new_estimator(self) -> Estimator[Any]:
         return self.choice.make(self.model_gamma)
-
-
-class Tape(list[tuple[Any, ...]]):
-    """Holds one feed's transitions, so that the estimator gets them in batches."""
-
-    def record(self, *stream_and_transition: Any) -> None:
-        self.append(stream_and_transition)
 
 
 class Rollout:
@@ -120,8 +113,7 @@ class Rollout:
             for i, (feed, tape) in enumerate(zip(self._feeds, self._tapes, strict=True)):
                 if not tape:
                     continue
-                _, here, rewards, there, *flags = zip(*tape, strict=True)
-                tape.clear()
+                _, here, rewards, there, *flags = zip(*tape.take(), strict=True)
                 paid, terminated, truncated = np.array(rewards, dtype=float), *map(np.array, flags)
                 self.estimator.update_batch(
                     here, paid, there, terminated, truncated, stream=feed.stream

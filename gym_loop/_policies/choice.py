@@ -50,7 +50,7 @@ def _predicting(model: Any, setting: Setting) -> Policy:
 
         if not setting.normalized:
             prepare = _actor.observation_normalizer(model)
-            unnormalized = _actor.lost_normalizer(model)
+            unnormalized = _actor.lost_observation_normalizer(model)
         stateless = _actor.depends_on_observation_alone(model)
         distribution = _actor.action_distribution(model, prepare) if stateless else None
     policy: Policy = PredictPolicy(model, setting, prepare)

@@ -16,6 +16,17 @@ Sink: TypeAlias = Callable[[Any, State, float, State, bool, bool], None]
 _TOO_MANY_COINCIDENCES = 8
 
 
+class Tape(list[tuple[Any, ...]]):
+    """A sink that holds transitions, for an owner who passes them on in bunches."""
+
+    def record(self, *stream_and_transition: Any) -> None:
+        self.append(stream_and_transition)
+
+    def take(self) -> list[tuple[Any, ...]]:
+        taken, self[:] = self[:], []
+        return taken
+
+
 class Feed:
     """One stream of an estimator.
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from gym_loop._checks import Array
 
@@ -31,12 +32,24 @@ def observation_normalizer(model: Any) -> Callable[[Any], Any] | None:
 
 
 def lost_normalizer(model: Any) -> bool:
-    """Whether a model may expect normalised observations, without having the statistics."""
-    if getattr(model, "_last_original_obs", None) is None or normalizer_of(model) is not None:
+    """Whether a model shows signs of a ``VecNormalize`` whose statistics it does not have."""
+    original = getattr(model, "_last_original_obs", None)
+    if original is None or normalizer_of(model) is not None:
         return False
-    last = model._last_obs
-    parts = last.values() if isinstance(last, dict) else [] if last is None else [last]
-    return any(part.dtype.kind == "f" for part in parts)
+    # Off-policy models keep an original observation in any case.
+    return not isinstance(model, OffPolicyAlgorithm) or (
+        _has_floats(model._last_obs) and not _has_floats(original)
+    )
+
+
+def lost_observation_normalizer(model: Any) -> bool:
+    return lost_normalizer(model) and _has_floats(model._last_obs)
+
+
+def _has_floats(observations: Any) -> bool:
+    if isinstance(observations, dict):
+        return any(map(_has_floats, observations.values()))
+    return observations is not None and observations.dtype.kind == "f"
 
 
 def is_recurrent(model: Any) -> bool:

@@ -10,7 +10,14 @@ from gymnasium import spaces
 from gym_loop._checks import Array
 from gym_loop._results import StateValues
 from gym_loop._text import Page, Printable, format_number, format_state
-from gym_loop.sb3._actor import action_values, inference, is_recurrent, network_of, normalizer_of
+from gym_loop.sb3._actor import (
+    action_values,
+    inference,
+    is_recurrent,
+    lost_normalizer,
+    network_of,
+    normalizer_of,
+)
 
 _STATES_PER_PASS = 4096
 _ROWS_SHOWN = 10
@@ -83,7 +90,7 @@ def obstacle(model: Any, result: StateValues) -> str | None:
         return f"{type(model).__name__} has no value function of the state"
     if result.gamma != getattr(model, "gamma", result.gamma):
         return f"it was trained at gamma={model.gamma}, but the result has gamma={result.gamma}"
-    if normalizer is None and getattr(model, "_last_original_obs", None) is not None:
+    if lost_normalizer(model):
         return "it was trained under VecNormalize: load the model with env= the saved one"
     normalized = normalizer is not None and normalizer.norm_obs
     if normalized and normalizer.observation_space != model.observation_space:

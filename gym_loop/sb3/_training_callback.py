@@ -12,7 +12,7 @@ from gym_loop._estimators.base import Estimator
 from gym_loop._estimators.choice import Choice, EstimatorLike
 from gym_loop._results import StateValues
 from gym_loop._sources.envs import refuse_double_feed
-from gym_loop._sources.feed import Feed
+from gym_loop._sources.feed import Feed, Tape
 from gym_loop._states import StateFn, check_observations
 from gym_loop.sb3 import _logging
 from gym_loop.sb3._vec_env import VecEnvFeed
@@ -61,6 +61,8 @@ class StateValueCallback(BaseCallback):
         if plot:
             importlib.import_module("gym_loop.plotting")  # Without matplotlib, fail now.
         self._estimator = estimator if isinstance(estimator, Estimator) else None
+        # After a network's forward pass the CPU's caches are cold, so steps are cheaper in bunches.
+        self._tape = Tape()
         self._watched: Any = None
         self._left_off: tuple[Any, int, Any] = (None, 0, None)
 
@@ -71,6 +73,7 @@ class StateValueCallback(BaseCallback):
             raise AttributeError(
                 "there is no estimator yet: pass the callback to model.learn first"
             )
+        self._catch_up()
         return self._estimator
 
     def estimate(
@@ -89,6 +92,7 @@ class StateValueCallback(BaseCallback):
         if self.model is not self._watched:
             gamma = getattr(self.model, "gamma", None)
             self._estimator = self._choice.make(gamma, self._default_window)
+            self._tape.clear()
             self._watched, self._left_off = self.model, (None, 0, None)
         refuse_double_feed(self.training_env, self.estimator)
 
@@ -105,6 +109,9 @@ class StateValueCallback(BaseCallback):
             self._feed = VecEnvFeed(env)
             check_observations(self._feed.space, self._state_fn)
             self._feed.feeds = [Feed(self.estimator, self._state_fn) for _ in range(env.num_envs)]
+            if self.estimator is not self._choice.estimator:  # Its owner may read it at any time.
+                for feed in self._feed.feeds:
+                    feed.sink = self._tape.record
         if was_reset:
             self._feed.reset(model._last_obs)
         self._left_off = (None, 0, None)  # So it stays if training ends in an exception.
@@ -120,12 +127,21 @@ class StateValueCallback(BaseCallback):
                 _logging.write(self.logger, _GROUP, self.num_timesteps)
         return True
 
+    def _on_rollout_end(self) -> None:
+        self._catch_up()
+
     def _on_training_end(self) -> None:
         model = self.model
+        self._catch_up()
         self._left_off = (self.training_env, model.num_timesteps, model._last_episode_starts)
         if self._next_log == self._first_log:
             self._record()
         _logging.write(self.logger, _GROUP, self.num_timesteps)
+
+    def _catch_up(self) -> None:
+        if self._estimator is not None:
+            for transition in self._tape.take():
+                self._estimator._take(*transition)
 
     def _after(self, timestep: int) -> int:
         return (timestep // self._log_freq + 1) * self._log_freq

@@ -148,15 +148,21 @@ class VecEnvDriver(BatchDriver):
             self.env.seed(seed)
         self._feed.feeds = self._feeds
         self._feed.reset(observations := self.env.reset())
-        self.has_masks = self._policy.wants_masks and self.env.has_attr("action_masks")
+        self._infos = self.env.unwrapped.reset_infos
+        self._by_method = self._policy.wants_masks and self.env.has_attr("action_masks")
+        self.has_masks = self._by_method or "action_mask" in self._infos[0]
         return observations
 
     def _step(self, actions: Any) -> Any:
         observations, rewards, dones, infos = self.env.step(actions)
         self._feed.step(observations, rewards, dones, infos)
+        self._infos = list(infos)
         for i in np.flatnonzero(dones).tolist():
             self._note_success(i, infos[i].get("is_success"))
+            self._infos[i] = self.env.unwrapped.reset_infos[i]
         return observations
 
     def _masks(self) -> Any:
-        return np.stack(self.env.env_method("action_masks"))
+        if self._by_method:
+            return np.stack(self.env.env_method("action_masks"))
+        return np.stack([info["action_mask"] for info in self._infos])

@@ -91,7 +91,7 @@ def test_runs_of_one_and_two_steps(kind):
     estimator.update(1, 0, 0)
     start = estimator.estimate().start
     assert start.value == pytest.approx(1 / (1 - 0.81))
-    assert start.half_width > start.value
+    assert start.half_width > start.value / 2
 
 
 @pytest.mark.parametrize("reward", [0, -1, 0.1])

@@ -15,7 +15,7 @@ ALGORITHMS = {
     PPO: {**_ROLLOUTS, "n_epochs": 1},
     A2C: {},
     DQN: {"learning_starts": 20, "buffer_size": 1000},
-    QRDQN: {"learning_starts": 20, "buffer_size": 1000, "batch_size": 4},
+    QRDQN: {"learning_starts": 20, "buffer_size": 1000, "batch_size": 4, "exploration_fraction": 1},
     TRPO: {**_ROLLOUTS, "n_critic_updates": 1, "cg_max_steps": 2},
     MaskablePPO: {**_ROLLOUTS, "n_epochs": 1},
     RecurrentPPO: {**_ROLLOUTS, "n_epochs": 1},
@@ -47,7 +47,14 @@ def watch_logs(model):
 
 def pond():
     """A small FrozenLake, whose episodes end in every way, with a mask that forbids going up."""
-    env = Spy(gym.make("FrozenLake-v1", desc=["SFH", "FFG"], max_episode_steps=6))
+    return _masked(Spy(_lake()))
+
+
+def _lake():
+    return gym.make("FrozenLake-v1", desc=["SFH", "FFG"], max_episode_steps=6)
+
+
+def _masked(env):
     return ActionMasker(env, lambda _: np.array([True, True, True, False]))
 
 
@@ -57,9 +64,9 @@ def ponds(n=2):
 
 def boxed_pond():
     """The pond with its states as vectors, which VecNormalize can normalise."""
-    env = gym.make("FrozenLake-v1", desc=["SFH", "FFG"], max_episode_steps=6)
     space = gym.spaces.Box(0, 30, (2,), np.int64)
-    return Spy(gym.wrappers.TransformObservation(env, lambda s: np.array(divmod(s, 3)) * 7, space))
+    env = gym.wrappers.TransformObservation(_lake(), lambda s: np.array(divmod(s, 3)) * 7, space)
+    return _masked(Spy(env))
 
 
 def events_of(env):

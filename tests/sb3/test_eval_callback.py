@@ -14,7 +14,7 @@ from gym_loop import LoopEstimator
 from gym_loop.plotting import plot_history
 from gym_loop.sb3 import StateValueEvalCallback
 from tests.sb3.support import boxed_pond, make_model, watch_logs
-from tests.support import ESTIMATORS, RIVER, Chain
+from tests.support import ESTIMATORS, RIVER, Chain, assert_same
 
 
 class Scripted(Chain):
@@ -94,7 +94,7 @@ def test_vec_normalize_is_kept_in_step_and_not_updated():
     make_model(PPO, training).learn(32, callbacks)
     assert own.obs_rms.count == training.obs_rms.count and own.training
     np.testing.assert_array_equal(own.obs_rms.mean, training.obs_rms.mean)
-    assert callbacks[0].last_result == callbacks[1].last_result
+    assert_same(*(callback.last_result for callback in callbacks))
 
 
 def test_mistakes_show_before_training():

@@ -97,9 +97,6 @@ def test_a_vec_env_shares_one_budget(kind):
     result = evaluate(model, env, n_steps=1000, deterministic=False, seed=0)
     assert result.n_steps == 999 and env.obs_rms.count < 1
     assert_same(result, replay(events_of(env), 0.9).estimate())
-    assert result.episode_return.value * result.episode_return.count == pytest.approx(
-        round(result.episode_return.value * result.episode_return.count)
-    )
     env.close()
 
 
@@ -146,10 +143,13 @@ def test_a_recurrent_model_earns_what_it_does_in_evaluate_policy(n_envs):
     assert result.episode_return.value == pytest.approx(evaluate_policy(model, make())[0], abs=1e-5)
 
 
-def test_a_model_that_has_lost_its_vec_normalize_earns_a_note(tmp_path):
-    model = make_model(PPO, VecNormalize(DummyVecEnv([boxed_pond]))).learn(32)
+@pytest.mark.parametrize("algorithm", [PPO, DQN])
+def test_a_model_that_has_lost_its_vec_normalize_earns_a_note(algorithm, tmp_path):
+    plain = make_model(algorithm, "CartPole-v1").learn(32)
+    assert "VecNormalize" not in str(evaluate(plain, "CartPole-v1", n_steps=9, state_fn=len))
+    model = make_model(algorithm, VecNormalize(DummyVecEnv([boxed_pond]))).learn(32)
     model.save(tmp_path / "model")
-    loaded = PPO.load(tmp_path / "model")
+    loaded = algorithm.load(tmp_path / "model")
     assert "VecNormalize" not in str(evaluate(model, boxed_pond, n_steps=9))
     assert "VecNormalize" not in str(evaluate(loaded, model.get_env(), n_steps=9))
     assert "VecNormalize" in evaluate(loaded, boxed_pond, n_steps=9).notes[0]

@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import (
     DummyVecEnv,
     SubprocVecEnv,
     VecFrameStack,
+    VecMonitor,
     VecNormalize,
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -47,9 +48,9 @@ def assert_saw_the_raw_transitions(callback, env):
 
 @each_algorithm
 def test_it_sees_exactly_what_the_environments_do(algorithm):
-    model = make_model(algorithm, env := ponds())
+    model = make_model(algorithm, env := VecMonitor(ponds()))
     rows = watch_logs(model)
-    model.learn(256, callback := StateValueCallback(log_freq=64))
+    model.learn(320, callback := StateValueCallback(log_freq=64))
     assert_saw_the_raw_transitions(callback, env)
     last = rows.having("state_value/start")[-1]
     assert last["state_value/start"] == callback.estimate().start.value
@@ -73,15 +74,10 @@ def test_subprocesses():
 
 
 @pytest.mark.parametrize("algorithm", [PPO, DQN])
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: VecNormalize(ponds(), norm_obs=False),
-        lambda: VecNormalize(DummyVecEnv([boxed_pond] * 2)),
-    ],
-)
-def test_vec_normalize_is_undone(algorithm, make):
-    make_model(algorithm, env := make()).learn(400, callback := StateValueCallback())
+@pytest.mark.parametrize("norm_obs", [False, True])
+def test_vec_normalize_is_undone(algorithm, norm_obs):
+    env = VecNormalize(DummyVecEnv([boxed_pond] * 2), norm_obs=norm_obs)
+    make_model(algorithm, env).learn(400, callback := StateValueCallback())
     assert_saw_the_raw_transitions(callback, env)
 
 
@@ -117,7 +113,8 @@ def test_frames_may_be_stacked_inside_or_outside_vec_normalize():
         lambda env: VecNormalize(VecFrameStack(env, 2)),
         lambda env: VecFrameStack(VecNormalize(env), 2),
     ):
-        model = make_model(DQN, wrap(DummyVecEnv([boxed_pond] * 2)), learning_starts=999)
+        model = make_model(A2C, wrap(DummyVecEnv([boxed_pond] * 2)), learning_rate=0)
+        model.policy.action_net.weight.data[:] = 0  # It acts alike, whatever it is shown.
         model.learn(300, callback := StateValueCallback())
         results.append(callback.estimate())
         assert_same(results[-1], results[0])
@@ -171,12 +168,12 @@ def test_sac_through_state_fn():
 @each_algorithm
 def test_both_callbacks_leave_the_weights_bit_identical(algorithm):
     def train(*callbacks):
-        model = make_model(algorithm, VecNormalize(ponds(), norm_obs=False))
+        model = make_model(algorithm, VecNormalize(DummyVecEnv([boxed_pond] * 2)))
         return model.learn(192, list(callbacks)).policy.state_dict()
 
     options = {"eval_freq": 25, "n_steps": 30, "deterministic": False, "verbose": 0}
     plain = train()
-    watched = train(StateValueCallback(log_freq=20), StateValueEvalCallback(pond(), **options))
+    watched = train(StateValueCallback(log_freq=20), StateValueEvalCallback(boxed_pond, **options))
     assert all(torch.equal(plain[name], watched[name]) for name in plain)
 
 
@@ -233,7 +230,7 @@ def test_the_logged_value_tracks_the_exact_one_as_ppo_learns():
     for row, (truth, seen) in zip(rows.having("state_value/start"), looks, strict=True):
         assert row["state_value/start"] == seen.start.value
         assert not abs(seen.start.value - truth.start.value) > seen.start.half_width
-    assert looks[-1][1].start.low > looks[0][0].start.value
+    assert looks[-1][0].start.value > 3 * looks[0][0].start.value  # It did learn.
 
 
 def test_options():

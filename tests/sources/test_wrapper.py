@@ -176,7 +176,8 @@ def test_a_step_that_fails_is_left_out(fault, reset):
                 raise RuntimeError
             return state, math.nan if action else reward, *rest
 
-    env = act_randomly(RecordStateValues(Faulty(), 0.5), 3)
+    env = RecordStateValues(Faulty(), 0.5)
+    env.reset(), env.step(0), env.step(0), env.step(0), env.reset()
     with pytest.raises(fault):
         env.step(1)
     if reset:
