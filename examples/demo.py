@@ -8,14 +8,14 @@ import gym_loop
 from gym_loop.sb3 import StateValueCallback
 
 ENV = "FrozenLake-v1"
-TIMESTEPS = 200_000
+TIMESTEPS = 160_000
 
 torch.set_num_threads(1)  # The fastest setting for a network this small.
 
 print("Training. The callback values the exploring policy from the training data:")
 envs = make_vec_env(ENV, n_envs=16, seed=0)
 model = PPO("MlpPolicy", envs, n_steps=128, batch_size=256, learning_rate=1e-3, seed=0)
-model.learn(TIMESTEPS, callback=StateValueCallback(log_freq=20_000, verbose=1))
+model.learn(TIMESTEPS, callback=StateValueCallback(log_freq=TIMESTEPS // 8, verbose=1))
 
 print("\nThe trained policy, from one trajectory, beside the exact values:")
 result = gym_loop.evaluate(model, ENV, n_steps=200_000, seed=0)

@@ -46,7 +46,8 @@ def plot_values(
         if values is not None
     }
     letters = None if env is None or result._aliased else map_of(env)
-    ax = _axes(ax)
+    is_wide = letters is not None and letters.shape[1] > 2 * letters.shape[0]
+    ax = _axes(ax, (11, 4) if is_wide else None)
     if letters is None:
         _draw_bars(ax, result, others)
     else:
@@ -93,12 +94,12 @@ def plot_history(path: str | os.PathLike[str], *, ax: Axes | None = None) -> Axe
     return ax
 
 
-def _axes(ax: Axes | None) -> Axes:
+def _axes(ax: Axes | None, size: tuple[float, float] | None = None) -> Axes:
     if ax is not None:
         return ax
     from matplotlib import pyplot  # It picks a backend, which a caller with an `ax` may not want.
 
-    return pyplot.subplots(layout="constrained")[1]
+    return pyplot.subplots(figsize=size, layout="constrained")[1]
 
 
 def _draw_bars(ax: Axes, result: StateValues, others: Mapping[str, Mapping[Any, Any]]) -> None:
@@ -108,7 +109,8 @@ def _draw_bars(ax: Axes, result: StateValues, others: Mapping[str, Mapping[Any, 
         known = np.flatnonzero(~np.isnan(columns["value"]))
         shown = known[np.argsort(-columns["count"][known], kind="stable")[:_MOST_DRAWN]]
         shown = shown[np.argsort(columns["value"][shown])]
-        ax.set_xlabel(f"{len(shown):,} of {len(result):,} states, in order of estimated value")
+        share = "" if len(shown) == len(result) else f"{len(shown):,} of "
+        ax.set_xlabel(f"{share}{len(result):,} states, in order of estimated value")
     states, x = [columns["state"][position] for position in shown], np.arange(len(shown))
     low, high = columns["low"][shown], columns["high"][shown]
     label = "" if result._exact else f"{result.confidence * 100:g}% interval"

@@ -58,6 +58,8 @@ def draw_grid(
     height, width = letters.shape
     ax.figure.colorbar(image, ax=ax, label="value", shrink=min(1, 1.3 * height / width))
     resolution = np.abs(np.nan_to_num(values)).max() / 10
+    points = ax.get_position().size * ax.figure.bbox.size / ax.figure.dpi * 72
+    size = min(10, 0.22 * (points / (width, height)).min())
     kinds, brightness = set(), np.asarray(image.norm(values))
     for state, (row, column) in enumerate(np.ndindex(height, width)):
         letter, value = str(letters[row, column]), float(values[row, column])
@@ -75,7 +77,6 @@ def draw_grid(
                     figure = format_number(float(other[state]), resolution)
                     lines.append(f"{name} {figure}" if width <= 5 else f"{name[0]} {figure}")
             colour = "black" if brightness[row, column] > 0.55 else "white"
-            size = min(10, (62 if others else 70) / width)
             ax.text(
                 column, row, "\n".join(lines), ha="center", va="center", color=colour, size=size
             )

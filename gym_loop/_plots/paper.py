@@ -19,7 +19,8 @@ def figure_1(outcome: Reproduction) -> Figure:
         spread = errors.std(axis=0)
         ax.errorbar(roots, mean, spread, fmt="o", color=BLUE, capsize=3, label="mean ± deviation")
         for state, (root, top) in enumerate(zip(roots, mean + spread, strict=True)):
-            ax.annotate(str(state), (root, top), (0, 3), textcoords="offset points", ha="center")
+            shift = {3: -5, 5: 3}.get(state, 0)  # These two stand close to state 4.
+            ax.annotate(str(state), (root, top), (shift - 3, 3), textcoords="offset points")
         ax.set_xlabel("√τ of the state")
         ax.margins(y=0.1)
     panels[0].set_ylabel(f"|v̂ − v| / max v after {outcome.steps[-1]:,} steps")

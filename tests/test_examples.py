@@ -1,0 +1,31 @@
+"""Every example runs, with its training cut short."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+EXPECTED = {
+    "blackjack": r"20 against a 10: 0\.4",
+    "cartpole": r"Start value: 3\d\.",
+    "check_the_critic": r"Critic bias -?\d",
+    "demo": r"Timestep [\d,]+: start value[\s\S]*exactly \d",
+    "empty_queue": r"exactly: 22\.44",
+    "icu_sepsis_policies": "Best: optimal",
+    "keep_the_best": r"best start value was \d",
+    "vector": r"Start value \(state 0\): 0\.0",
+    "wrap": r"Start value \(state 0\): 0\.",
+}
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
+def test_example(name, tmp_path, monkeypatch, capsys):
+    source = (EXAMPLES / f"{name}.py").read_text(encoding="utf-8")
+    for package in ("stable_baselines3", "icu_sepsis"):
+        if package in source:
+            pytest.importorskip(package)
+    monkeypatch.chdir(tmp_path)
+    timesteps = 1000 if "DQN" in source else 8192
+    exec(re.sub(r"TIMESTEPS = \w+", f"TIMESTEPS = {timesteps}", source), {"__name__": "__main__"})
+    assert re.search(EXPECTED[name], capsys.readouterr().out)
