@@ -238,12 +238,12 @@ def scaling():
         estimator.update_batch(*data)
         estimator.estimate()
 
-    usual = random_walk(10**6, 5000, 100)
-    for name, data in (
-        ("10 times the steps", random_walk(10**7, 5000, 100)),
-        ("10 times the states", random_walk(10**6, 50_000, 100)),
+    for name, more, usual in (
+        ("100 states, 10 times the steps", (10**7, 100), (10**6, 100)),
+        ("5,000 states, 10 times the steps", (10**7, 5000), (10**6, 5000)),
+        ("5,000 states, 10 times the states", (10**6, 50_000), (10**6, 5000)),
     ):
-        large, small = partial(whole_job, data), partial(whole_job, usual)
+        large, small = (partial(whole_job, random_walk(*size, 100)) for size in (more, usual))
         ratio(f"{name}: time", partial(timed, large), partial(timed, small), 3, "s")
         print(f"{name + ': peak memory':62} {peak_bytes(large) / peak_bytes(small):7.3f}")
 

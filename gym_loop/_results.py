@@ -45,7 +45,8 @@ class Estimate:
         return self.value
 
     def __format__(self, spec: str) -> str:
-        return format(self.value, spec) if spec else str(self)
+        """The value alone under a number's format, such as ``.3f``; else the whole text."""
+        return format(self.value if set(spec) & set(".,eEfFgG%") else str(self), spec)
 
     def __str__(self) -> str:
         value, low, high = (

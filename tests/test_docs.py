@@ -29,7 +29,9 @@ def test_snippets_run_from_top_to_bottom(page, tmp_path, monkeypatch):
                 small = ["--runs=2", "--n-steps=200"] * (arguments[0] == "reproduce")
                 assert main(arguments + small) == 0
             elif program == "make":
-                assert re.search(rf"^\.PHONY:.* {arguments[0]}\b", (ROOT / "Makefile").read_text(), re.M)
+                assert re.search(
+                    rf"^\.PHONY:.* {arguments[0]}\b", (ROOT / "Makefile").read_text(), re.M
+                )
 
 
 @pytest.mark.parametrize("page", PAGES)

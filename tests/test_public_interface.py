@@ -40,7 +40,8 @@ def interface():
                 yield from members(path, thing)
     for command, parser in make_parser()._subparsers._group_actions[0].choices.items():
         for action in parser._actions[1:]:
-            yield f"gym-loop {command} {(action.option_strings or [action.dest])[0]}={action.default}"
+            for name in action.option_strings or [action.dest]:
+                yield f"gym-loop {command} {name}={action.default}"
 
 
 def test_the_public_interface_is_as_released():

@@ -24,6 +24,7 @@ def one_step_episodes(states):
 def test_an_estimate_is_a_frozen_number():
     estimate = Estimate(1.5, 0.1, 1.3, 1.7, 10)
     assert (float(estimate), f"{estimate:.2f}", f"{estimate}") == (1.5, "1.50", "1.50 [1.30, 1.70]")
+    assert f"{estimate:>18}" == " 1.50 [1.30, 1.70]"
     with pytest.raises(dataclasses.FrozenInstanceError):
         estimate.value = 2
 

@@ -1,6 +1,7 @@
 import errno
 import io
 import json
+import os
 import subprocess
 import sys
 import zipfile
@@ -143,7 +144,7 @@ resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
 estimator.save({str(saved)!r})
 """
     errors = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
-    assert f"[Errno {errno.EFBIG}]" in (last := errors.splitlines()[-1]) and str(saved) in last
+    assert f"[Errno {errno.EFBIG}] {os.strerror(errno.EFBIG)}: '{saved}'" in errors
     assert saved.read_bytes() == before and list(saved.parent.iterdir()) == [saved]
 
 

@@ -96,7 +96,7 @@ class Estimator(abc.ABC, Generic[S]):
         if terminated is not False or truncated is not False:
             terminated = as_flag("terminated", terminated)
             truncated = as_flag("truncated", truncated)
-        track = self._streams.get(stream) or self._stream(stream)
+        track = (type(stream) is int and self._streams.get(stream)) or self._stream(stream)
         self._take(track, state, reward, next_state, terminated, truncated)
 
     def update_batch(
@@ -113,6 +113,7 @@ class Estimator(abc.ABC, Generic[S]):
 
         A bad row raises an error that names it, and then nothing has changed.
         """
+        stream = to_state(stream)
         columns = Columns(states, rewards, next_states, terminated, truncated)
         for first in range(_CHUNK, len(columns), _CHUNK):
             columns.check(first, first + _CHUNK)

@@ -30,7 +30,8 @@ class RunningValues:
             )
         )
         table = np.column_stack([equations.count, numerator, diagonal, guessed])
-        return cls(dict(zip(equations.rows.tolist(), table.tolist(), strict=True)))
+        real = equations.count > 0  # A made-up row's number goes to the next new state.
+        return cls(dict(zip(equations.rows[real].tolist(), table[real].tolist(), strict=True)))
 
     def add(self, row: int, end: int, reward: float, decay: float) -> None:
         entry = self.rows.get(row) or self.rows.setdefault(row, [0.0, 0.0, 0.0, 0.0])

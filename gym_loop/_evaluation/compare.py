@@ -16,7 +16,7 @@ from gym_loop._evaluation.rollout import MEMORY_NOTE
 from gym_loop._inference.intervals import Request
 from gym_loop._policies.choice import model_gamma
 from gym_loop._results import Estimate
-from gym_loop._text import Page, Printable, format_label
+from gym_loop._text import Page, Printable, format_label, format_state
 
 
 def compare(policies: Mapping[str, Any], env: Any, **options: Any) -> "Comparison":
@@ -91,7 +91,8 @@ class Comparison(Printable):
         notes = [] if finished else ["The comparison was interrupted."]
         if any(MEMORY_NOTE in result.notes for result in results.values()):
             notes.append("A policy has memory, so compare the episode averages instead.")
-        if len({tuple(sorted(map(repr, r._start_states))) for r in results.values()} - {()}) > 1:
+        starts = [r.estimator._history.start_states() for r in results.values() if r.n_steps]
+        if len({tuple(sorted(map(repr, states))) for states in starts}) > 1:
             notes.append(
                 "The runs began in different states, and had too few episodes to average that out. "
                 "Fix the start state, or add a time limit."
@@ -153,6 +154,8 @@ class Comparison(Printable):
         above = [f"Best: {'undecided' if self.best is None else format_label(self.best)}"]
         for result in list(results.values())[:1]:
             above.append(f"gamma {result.gamma}, {result.confidence * 100:g}% intervals")
+            if len(result._start_states) == 1 and not self.notes:
+                above[-1] += f", from state {format_state(result._start_states[0])}"
         table = [["policy", "start value", "episode return", "steps"]]
         for name, r in results.items():
             table.append([name, str(r.start), str(r.episode_return), f"{r.n_steps:,}"])

@@ -38,6 +38,8 @@ class Evaluation(StateValues):
         self.episode_return = returns.mean_estimate(self.confidence)
         self.discounted_return = discounted.mean_estimate(self.confidence)
         self.episode_length = lengths.mean_estimate(self.confidence)
+        if successes.count:  # Many environments say nothing of success when time runs out.
+            successes += Moments(count=returns.count - successes.count)
         self.success_rate = successes.rate_estimate(self.confidence)
 
     def to_dict(self) -> dict[str, Any]:

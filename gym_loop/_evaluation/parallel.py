@@ -1,6 +1,5 @@
 """Runs of a policy in joblib's workers, merged into one."""
 
-import pickle
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,15 +7,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import cloudpickle
 import gymnasium as gym
 import joblib
 from numpy.random import SeedSequence
 
 from gym_loop._estimators.base import Estimator
 from gym_loop._evaluation.episodes import EpisodeLog, Moments
-from gym_loop._evaluation.rollout import Job, Rollout
-from gym_loop._evaluation.seeding import pack_policy, unpack_policy
+from gym_loop._evaluation.rollout import OPENING, Job, Rollout
+from gym_loop._evaluation.seeding import pack, unpack
 from gym_loop._interrupts import uninterrupted
 from gym_loop._sources.envs import is_env, is_from_sb3
 
@@ -27,6 +25,10 @@ _USUAL_ROUNDS = 8
 _IN_PROCESS = ("SyncVectorEnv", "DummyVecEnv")
 # Threads of one process share the global random generators, so their runs take turns.
 _ONE_AT_A_TIME = threading.Lock()
+_REPEATED_NOTE = (
+    f"Two workers took the same first {OPENING:,} steps. If the policy or the environment seeds a "
+    "generator of its own, they repeat each other and the intervals are too narrow."
+)
 
 
 class ParallelRollout:
@@ -47,14 +49,14 @@ class ParallelRollout:
             )
         if isinstance(job.env, str) and job.env in gym.registry:  # Workers have their own registry.
             job = replace(job, env=partial(gym.make, gym.spec(job.env), disable_env_checker=True))
-        policy = job.policy
-        if is_from_sb3(policy):
+        if is_from_sb3(job.policy):
             from gym_loop.sb3._actor import portable
 
-            policy = portable(policy)
-        self._packed = pack_policy(policy), cloudpickle.dumps(replace(job, policy=None))
+            job = replace(job, policy=portable(job.policy))
+        self._packed = pack(job)  # In one piece, since the policy may refer to the environment.
         self._seeds, self._parallel, self._n_jobs = seeds, parallel, n_jobs
         self._notes: dict[str, None] = {}
+        self._openings: list[int] = []
         self._budget_spent = self.n_steps = 0
         self.episodes = EpisodeLog(1, self.estimator.gamma)
 
@@ -71,11 +73,12 @@ class ParallelRollout:
         n_tasks = n_rounds * self._n_jobs
         for first in range(0, n_tasks, self._n_jobs):
             harvest = self._parallel(
-                joblib.delayed(_work)(*self._packed, seeds, (total + task) // n_tasks)
+                joblib.delayed(_work)(self._packed, seeds, (total + task) // n_tasks)
                 for task, seeds in enumerate(self._seeds.spawn(self._n_jobs), first)
             )
             with uninterrupted():
-                for estimator, totals, notes in harvest:
+                for estimator, totals, notes, opening in harvest:
+                    self._openings += [hash(opening)] * (len(opening) == OPENING)
                     self.estimator.merge(estimator)
                     self.episodes.merge(totals)
                     self._notes |= dict.fromkeys(notes)
@@ -83,13 +86,13 @@ class ParallelRollout:
                     progress(estimator.n_steps)
 
     def notes(self) -> list[str]:
-        return list(self._notes)
+        repeated = len(set(self._openings)) < len(self._openings)
+        return [*[_REPEATED_NOTE] * repeated, *self._notes]
 
 
 def _work(
-    policy: bytes, job: bytes, seeds: SeedSequence, n_steps: int
-) -> tuple[Estimator[Any], list[Moments], list[str]]:
-    own_job = replace(pickle.loads(job), policy=unpack_policy(policy, seeds))
-    with _ONE_AT_A_TIME, Rollout.open(own_job, seeds, seed_env=True) as rollout:
+    job: bytes, seeds: SeedSequence, n_steps: int
+) -> tuple[Estimator[Any], list[Moments], list[str], tuple[Any, ...]]:
+    with _ONE_AT_A_TIME, Rollout.open(unpack(job, seeds), seeds, seed_env=True) as rollout:
         rollout.run_to(n_steps, progress=lambda _: None)
-    return rollout.estimator, rollout.episodes.totals, rollout.notes()
+    return rollout.estimator, rollout.episodes.totals, rollout.notes(), rollout.opening

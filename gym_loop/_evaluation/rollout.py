@@ -28,6 +28,7 @@ MEMORY_NOTE = (
     "averages hold."
 )
 _NO_MASKS_NOTE = "The policy takes action masks, but the environment gives none."
+OPENING = 1000
 _STEPS_PER_TICK = 1000
 _STEPS_PER_BATCH = 16_000
 
@@ -53,6 +54,7 @@ class Rollout:
 
     Attributes:
         n_steps: The steps that the estimator has had from this run.
+        opening: The first `OPENING` of them, by which to tell runs apart.
     """
 
     def __init__(self, job: Job, driver: Driver, seeds: SeedSequence, seed_env: bool) -> None:
@@ -71,6 +73,7 @@ class Rollout:
         refuse_double_feed(driver.env, self.estimator)
         self.episodes = EpisodeLog(driver.n_envs, self.estimator.gamma)
         self.n_steps = 0
+        self.opening: tuple[Any, ...] = ()
         self._feeds = [Feed(self.estimator, job.state_fn) for _ in range(driver.n_envs)]
         self._tapes = [Tape() for _ in self._feeds]
         for feed, tape in zip(self._feeds, self._tapes, strict=True):
@@ -113,6 +116,7 @@ class Rollout:
             for i, (feed, tape) in enumerate(zip(self._feeds, self._tapes, strict=True)):
                 if not tape:
                     continue
+                self.opening += tuple(step[1:] for step in tape[: OPENING - len(self.opening)])
                 _, here, rewards, there, *flags = zip(*tape.take(), strict=True)
                 paid, terminated, truncated = np.array(rewards, dtype=float), *map(np.array, flags)
                 self.estimator.update_batch(

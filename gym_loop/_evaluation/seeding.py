@@ -53,8 +53,8 @@ def _parts(candidates: Any) -> Iterator[Any]:
             yield space
 
 
-def pack_policy(policy: Any) -> bytes:
-    """Pickle a policy without its generators: copies of one would make all workers act alike."""
+def pack(job: Any) -> bytes:
+    """Pickle without random generators: copies of one would make all workers run alike."""
     held: dict[int, tuple[int, Any]] = {}
 
     class Packer(cloudpickle.Pickler):  # type: ignore[misc]
@@ -64,12 +64,12 @@ def pack_policy(policy: Any) -> bytes:
             number, _ = held.setdefault(id(thing), (len(held), thing))
             return number, _GENERATORS.index(type(thing))
 
-    Packer(file := io.BytesIO()).dump(policy)
+    Packer(file := io.BytesIO()).dump(job)
     return file.getvalue()
 
 
-def unpack_policy(packed: bytes, seeds: SeedSequence) -> Any:
-    """The policy that `pack_policy` packed, with new generators."""
+def unpack(packed: bytes, seeds: SeedSequence) -> Any:
+    """What `pack` packed, with new generators."""
     makers = (np.random.default_rng, *_GENERATORS[1:])
     made: dict[int, Any] = {}
 

@@ -57,10 +57,16 @@ class History:
     def notes(self) -> list[str]:
         if self.first_state is None:
             return ["No steps have been seen."]
-        if not self.n_gaps:
-            return []
-        return [
-            f"The data has {plural(self.n_gaps, 'gap')}, where a step did not start from the last "
-            "step's next state. Each was treated as a cut. Give interleaved trajectories a stream "
-            "each."
-        ]
+        notes = []
+        if self.n_gaps:
+            notes.append(
+                f"The data has {plural(self.n_gaps, 'gap')}, where a step did not start from the "
+                "last step's next state. Each was treated as a cut. Give interleaved trajectories "
+                "a stream each."
+            )
+        if self.n_ended > 1 and not self.starts:
+            notes.append(
+                "Episodes have ended, but none is known to have begun, so the start value is just "
+                "the first state's. Call begin_episode for a stream that starts at a reset."
+            )
+        return notes

@@ -82,7 +82,7 @@ def _iterate(matrix: Any, rhs: Array, iterations: int, preconditioner: Any = Non
     guess = np.linspace(0, _TOLERANCE**0.25, len(rhs))
     with np.errstate(all="ignore"):
         return bicgstab(
-            matrix, rhs, guess, rtol=0, atol=_TOLERANCE / 2, maxiter=iterations, M=preconditioner
+            matrix, rhs, x0=guess, rtol=0, atol=_TOLERANCE / 2, maxiter=iterations, M=preconditioner
         )[0]
 
 

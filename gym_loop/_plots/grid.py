@@ -58,8 +58,8 @@ def draw_grid(
     height, width = letters.shape
     ax.figure.colorbar(image, ax=ax, label="value", shrink=min(1, 1.3 * height / width))
     resolution = np.abs(np.nan_to_num(values)).max() / 10
-    points = ax.get_position().size * ax.figure.bbox.size / ax.figure.dpi * 72
-    size = min(10, 0.22 * (points / (width, height)).min())
+    cell_points = ax.get_window_extent().width / ax.figure.dpi * 72 / width
+    size = min(10, 0.22 * cell_points)
     kinds, brightness = set(), np.asarray(image.norm(values))
     for state, (row, column) in enumerate(np.ndindex(height, width)):
         letter, value = str(letters[row, column]), float(values[row, column])

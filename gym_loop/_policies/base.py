@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from gym_loop._checks import Array, as_number
 
-_TIMES_ASKED = 10
+_QUESTIONS = 5000  # Over all states, to find out whether a policy is random.
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,8 @@ class Policy:
     def probabilities(self, state: int, mask: Any) -> Array:
         """The chance of each action, where both spaces are Discrete."""
         space = self.setting.action_space
-        actions = {self.act(state, state, mask, True) for _ in range(_TIMES_ASKED)}
+        times = max(_QUESTIONS // int(self.setting.observation_space.n), 2)
+        actions = {self.act(state, state, mask, True) for _ in range(times)}
         if self.has_memory:
             raise ValueError("a policy with memory has no exact state values")
         if len(actions) > 1:

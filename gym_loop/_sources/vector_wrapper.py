@@ -22,10 +22,10 @@ class RecordStateValues(VectorWrapper, Recording):
 
     Example:
         >>> import gymnasium as gym
-        >>> envs = RecordStateValues(gym.make_vec("CliffWalking-v1", 2), gamma=0.5)
+        >>> envs = RecordStateValues(gym.make_vec("gym_loop/RiverSwim-v0", 2), gamma=0.9)
         >>> _ = envs.reset(seed=0)
-        >>> envs.step(np.array([3, 3]))[-1]["state_value"]["value"]
-        array([-2., -2.])
+        >>> envs.step(np.array([0, 0]))[-1]["state_value"]["value"]
+        array([0.01666667, 0.01666667])
     """
 
     def __init__(

@@ -33,10 +33,10 @@ class RecordStateValues(gym.Wrapper[ObsType, ActType, ObsType, ActType], Recordi
         estimator: The estimator. From an outer wrapper, use ``env.get_wrapper_attr("estimator")``.
 
     Example:
-        >>> env = RecordStateValues(gym.make("CliffWalking-v1"), gamma=0.5)
+        >>> env = RecordStateValues(gym.make("gym_loop/RiverSwim-v0"), gamma=0.9)
         >>> _ = env.reset(seed=0)
-        >>> env.step(3)[-1]["state_value"]  # Walking into the wall costs 1 a step.
-        {'value': -2.0, 'count': 1}
+        >>> env.step(0)[-1]["state_value"]  # Staying at the river's mouth pays 1/600 a step.
+        {'value': 0.0166..., 'count': 1}
     """
 
     def __init__(

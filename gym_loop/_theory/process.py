@@ -12,7 +12,8 @@ from gym_loop._checks import Array, as_count, as_gamma, as_numbers, check_distri
 from gym_loop._inference.solver import Solver
 from gym_loop._theory.tables import Outcomes, read_table
 
-_ROUNDING = 1e-9  # A row this close to summing to 1 never terminates.
+# A row this close to summing to 1 never terminates.
+_ROUNDING, _FLOAT32_ROUNDING = 1e-9, 1e-6
 
 
 class MarkovRewardProcess:
@@ -36,6 +37,8 @@ class MarkovRewardProcess:
     """
 
     def __init__(self, transitions: Any, rewards: Any, start: Any = None) -> None:
+        coarse = getattr(transitions, "dtype", None) == np.float32
+        rounding = _FLOAT32_ROUNDING if coarse else _ROUNDING
         if not sparse.issparse(transitions):
             transitions = as_numbers("transitions", transitions)
         shape = transitions.shape
@@ -47,10 +50,10 @@ class MarkovRewardProcess:
         if len(bad := self.transitions.data[~(self.transitions.data >= 0)]):
             raise ValueError(f"transitions must be probabilities, got {bad[0]}")
         totals = np.asarray(self.transitions.sum(axis=1)).ravel()
-        if totals.max() > 1 + 1e-6:
+        if totals.max() > 1 + _FLOAT32_ROUNDING:
             row = totals.argmax()
             raise ValueError(f"transitions: row {row} sums to {totals[row]}, which is over 1")
-        self._leak = np.where(totals < 1 - _ROUNDING, 1 - totals, 0)
+        self._leak = np.where(totals < 1 - rounding, 1 - totals, 0)
         self.transitions.data /= np.repeat(totals + self._leak, np.diff(self.transitions.indptr))
 
         self.rewards = as_numbers("rewards", rewards)

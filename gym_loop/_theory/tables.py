@@ -64,8 +64,10 @@ def read_table(env: Any, policy: Any, deterministic: bool) -> tuple[Outcomes, Ar
             raise unplayed[state]
     rows += [(state, 1.0, state, 0.0, True) for state in unplayed]
     outcomes = Outcomes(*map(np.array, zip(*rows, strict=True)))
-    check_distributions("env.P", np.bincount(outcomes.state, outcomes.probability)[:, None])
-    return outcomes, starts
+    totals = np.bincount(outcomes.state, outcomes.probability)
+    check_distributions("env.P", totals[:, None])
+    # What rounding has taken must not pass for a chance of termination.
+    return outcomes._replace(probability=outcomes.probability / totals[outcomes.state]), starts
 
 
 def _tabular_core(env: Any) -> Any:

@@ -43,7 +43,10 @@ def lost_normalizer(model: Any) -> bool:
 
 
 def lost_observation_normalizer(model: Any) -> bool:
-    return lost_normalizer(model) and _has_floats(model._last_obs)
+    """Whether the lost statistics may have been those of observations."""
+    space = model.observation_space
+    parts = space.values() if isinstance(space, spaces.Dict) else [space]
+    return lost_normalizer(model) and any(isinstance(part, spaces.Box) for part in parts)
 
 
 def _has_floats(observations: Any) -> bool:

@@ -18,7 +18,7 @@ from gym_loop._checks import as_count, as_seeds, check_choice
 from gym_loop._estimators.choice import Choice, EstimatorLike
 from gym_loop._evaluation.evaluate import evaluate
 from gym_loop._evaluation.evaluation import Evaluation
-from gym_loop._sources.envs import is_env, layers
+from gym_loop._sources.envs import is_env, layers, opened
 from gym_loop._states import StateFn
 from gym_loop.sb3 import _logging
 
@@ -84,7 +84,6 @@ class StateValueEvalCallback(EventCallback):
             importlib.import_module("gym_loop.plotting")  # Without matplotlib, fail now.
         self._evaluate = partial(
             evaluate,
-            env=eval_env,
             n_steps=as_count("n_steps", n_steps, 1),
             precision=precision,
             gamma=gamma,
@@ -119,16 +118,11 @@ class StateValueEvalCallback(EventCallback):
             self._on_new_best.init_callback(self.model)
 
     def _run(self, **options: Any) -> Evaluation:
-        trained = self.model.get_vec_normalize_env()
-        own = unwrap_vec_normalize(self._env) if isinstance(self._env, VecEnv) else None
-        if trained is not None and own is not None and own is not trained:
-            own.ret_rms = copy.deepcopy(trained.ret_rms)
-            if trained.norm_obs:
-                own.obs_rms = copy.deepcopy(trained.obs_rms)
-        if own is not None and own.norm_obs and not (trained is not None and trained.norm_obs):
-            raise ValueError("eval_env normalises observations, but the training env does not")
         was_training = self.model.policy.training
-        result = self._evaluate(self.model, **options)
+        with opened(self._env) as env:
+            if isinstance(env, VecEnv):
+                _copy_statistics(self.model.get_vec_normalize_env(), unwrap_vec_normalize(env))
+            result = self._evaluate(self.model, env, **options)
         self.model.policy.set_training_mode(was_training)
         return result
 
@@ -186,6 +180,18 @@ class StateValueEvalCallback(EventCallback):
                 key: np.array([row[key] for row in self._history]) for key in self._history[0]
             }
             write_npz(Path(self._log_path, "evaluations.npz"), columns)
+
+
+def _copy_statistics(trained: Any, own: Any) -> None:
+    """From the training env's ``VecNormalize`` to the evaluation env's. Either may be None."""
+    if own is None or own is trained:
+        return
+    if trained is not None and trained.norm_obs:
+        own.obs_rms = copy.deepcopy(trained.obs_rms)
+    elif own.norm_obs:
+        raise ValueError("eval_env normalises observations, but the training env does not")
+    if trained is not None:
+        own.ret_rms = copy.deepcopy(trained.ret_rms)
 
 
 def _cores(env: Any) -> set[int]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from gym_loop._checks import as_count
 from gym_loop._estimators.base import Estimator
@@ -89,6 +90,11 @@ class StateValueCallback(BaseCallback):
         )
 
     def _init_callback(self) -> None:
+        if not isinstance(self.model, OnPolicyAlgorithm | OffPolicyAlgorithm):
+            raise TypeError(
+                f"{type(self.model).__name__} does not show its steps to callbacks: use "
+                "StateValueEvalCallback"
+            )
         if self.model is not self._watched:
             gamma = getattr(self.model, "gamma", None)
             self._estimator = self._choice.make(gamma, self._default_window)
@@ -97,6 +103,11 @@ class StateValueCallback(BaseCallback):
         refuse_double_feed(self.training_env, self.estimator)
 
     def _on_training_start(self) -> None:
+        if self.parent is not None:
+            raise ValueError(
+                "StateValueCallback must see every step, so it cannot go inside "
+                f"{type(self.parent).__name__}: set log_freq instead"
+            )
         model, env = self.model, self.training_env
         last_env, last_timestep, last_starts = self._left_off
         unmoved = model.num_timesteps == last_timestep

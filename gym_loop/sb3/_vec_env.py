@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -108,13 +109,17 @@ class VecEnvFeed:
         return self._unnormalize(last, statistics, space)
 
     def _unnormalize(self, scaled: Any, statistics: Any, space: Any) -> Any:
-        if np.abs(scaled).max() >= np.float32(self.normalizer.clip_obs):
+        if not np.abs(scaled).max() < np.float32(self.normalizer.clip_obs):
             return UNKNOWN
         shift = scaled * np.sqrt(statistics.var + self.normalizer.epsilon)
         raw = shift + statistics.mean
-        # Whole numbers must come back whole, or a cast would turn 2.9999 into 2.
-        whole = (space.dtype.kind != "f") | (np.abs(raw - raw.round()) <= 1e-6 * np.abs(shift))
-        return np.where(whole, raw.round(), raw).astype(space.dtype)
+        if space.dtype.kind != "f":
+            return raw.round().astype(space.dtype)
+        # Floats that stand for discrete states, such as 3 or 2/5, must come back exactly too.
+        fractions = [float(Fraction(float(x)).limit_denominator(1000)) for x in raw.flat]
+        simple = np.reshape(fractions, raw.shape)
+        close = np.abs(raw - simple) <= 2e-7 * (np.abs(shift) + np.abs(raw))
+        return np.where(close, simple, raw).astype(space.dtype)
 
     def _restack(self, observations: Any, dones: list[bool], lasts: dict[int, Any]) -> Any:
         """Stack raw frames as the ``VecFrameStack`` outside does normalised ones; ``lasts`` too."""

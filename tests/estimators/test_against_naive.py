@@ -165,3 +165,11 @@ def test_merging_equals_feeding_other_streams(ours, theirs, gamma, kind):
     together = play(kind(gamma), ours + [(*event[:-1], event[-1] + 10) for event in theirs])
     assert_same(merged.estimate(), together.estimate())
     assert other.estimate().to_dict() == before
+
+
+def test_smoothing_leaves_no_trace_in_a_new_states_running_value():
+    estimator = ModelBasedEstimator(0.9, smoothing=1)
+    for _ in range(1000):
+        estimator.update(0, 1, 0)
+    estimator.update("new", -5, "end", terminated=True)
+    assert estimator.value("new") == -5

@@ -89,3 +89,20 @@ def test_bad_input_is_named_before_any_step(policies, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         compare(policies, spy, **options)
     assert not any(spy.events)
+
+
+def test_one_random_start_is_not_ranked_against_many():
+    class Fork(Bandit):
+        """Action 0 stays for ever where it began, at +1 or −1 a step. Action 1 ends with 1."""
+
+        def reset(self, **options):
+            super().reset(**options)
+            self.at = int(self.np_random.integers(2))
+            return self.at, {}
+
+        def step(self, action):
+            reward = (1 if action or self.at else -1) + self.np_random.normal(0, 0.1)
+            return self.at, reward, action == 1, False, {}
+
+    comparison = compare({"stay": lambda _: 0, "quit": lambda _: 1}, Fork([0, 0]), n_steps=999)
+    assert comparison.best is None and "different states" in comparison.notes[0]

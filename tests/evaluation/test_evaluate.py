@@ -289,3 +289,13 @@ def test_faults_in_mid_run_are_named():
         evaluate({0: 1}, RIVER)
     with pytest.raises(ValueError, match=r"reward.*nan"):
         evaluate("random", Chain(reward=math.nan))
+
+
+def test_an_episode_that_says_nothing_of_success_is_no_success():
+    class Boastful(Bandit):
+        def step(self, action):
+            *step, info = super().step(action)
+            return *step, info if info["is_success"] else {}
+
+    result = evaluate([0], Boastful([0.3]), n_steps=500, seed=0)
+    assert result.success_rate.value == pytest.approx(result.episode_return.value)

@@ -21,19 +21,36 @@ def test_workers_are_merged_and_repeatable(estimator):
     assert result.start != run(env=env, estimator=estimator, confidence=SURE, seed=1).start
 
 
+class Dice(Bandit):
+    """Shows the action, a draw from Gymnasium's generator, and one from its own."""
+
+    def __init__(self):
+        super().__init__([0])
+        self.own, self.secret = np.random.default_rng(0), 0
+
+    def step(self, action):
+        reward, self.secret = action == self.secret, int(self.own.integers(10**9))
+        return (action, int(self.np_random.integers(10**9)), self.secret), reward, False, False, {}
+
+
 def test_workers_do_not_repeat_each_other():
-    rng, env = np.random.default_rng(0), Bandit([1] * 1000)
-    env.reset(seed=0)
+    rng = np.random.default_rng(0)
+    result = run(lambda _: rng.integers(10**9), Dice(), n_steps=40)
+    assert [len({state[part] for state in result if state != 0}) for part in range(3)] == [38] * 3
 
-    class Echo(gym.Wrapper):
-        def step(self, action):
-            self.shown = (action, int(self.np_random.integers(1000)))
-            return self.shown, 0.0, False, False, {}
 
-    # Copies of either generator would make each of its numbers come an even number of times.
-    result = run(lambda _: rng.integers(1000), Echo(env), n_steps=40)
-    for part in (0, 1):
-        assert len({state[part] for state in result if state != 0}) > 19
+def test_workers_that_repeat_each_other_anyway_earn_a_note():
+    class Stubborn(gym.Wrapper):
+        def reset(self, **options):
+            return self.env.reset(seed=0)
+
+    assert "same first" in run(env=Stubborn(gym.make(RIVER))).notes[0]
+    assert run().notes == ()
+
+
+def test_a_policy_may_look_into_its_env():
+    env = Dice()
+    assert run(lambda _: env.secret, env, n_steps=40, gamma=0)._reward_range == (1, 1)
 
 
 def test_precision_and_the_progress_bar(capsys):

@@ -78,3 +78,10 @@ def test_a_start_state_that_is_not_markov_earns_a_note():
     estimator.begin_episode()
     estimator.update_batch([0] * 1000, [0, 1] * 500, [0] * 1000, [0, 1] * 500)
     assert "Whole episodes give a start value of 0.5," in estimator.estimate().notes[0]
+
+
+def test_episodes_that_never_began_earn_a_note():
+    estimator = LoopEstimator(0.5)
+    for episode in range(3):
+        estimator.update(episode, episode, 9, terminated=True, stream=np.array(episode))
+    assert "begin_episode" in estimator.estimate().notes[0]

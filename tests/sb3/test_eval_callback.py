@@ -90,11 +90,13 @@ def test_evaluations_are_fresh_independent_and_repeatable(estimator):
 
 def test_vec_normalize_is_kept_in_step_and_not_updated():
     training, own = (VecNormalize(DummyVecEnv([boxed_pond])) for _ in range(2))
-    callbacks = [judge(env, eval_freq=32, n_steps=300) for env in (own, boxed_pond())]
+    envs = (own, boxed_pond(), lambda: VecNormalize(DummyVecEnv([boxed_pond])))
+    callbacks = [judge(env, eval_freq=32, n_steps=300) for env in envs]
     make_model(PPO, training).learn(32, callbacks)
     assert own.obs_rms.count == training.obs_rms.count and own.training
     np.testing.assert_array_equal(own.obs_rms.mean, training.obs_rms.mean)
-    assert_same(*(callback.last_result for callback in callbacks))
+    for callback in callbacks[1:]:
+        assert_same(callback.last_result, callbacks[0].last_result)
 
 
 def test_mistakes_show_before_training():

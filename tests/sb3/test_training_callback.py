@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sb3_contrib import ARS
 from stable_baselines3 import A2C, DQN, PPO, SAC
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, EveryNTimesteps
 from stable_baselines3.common.env_checker import check_env
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import configure
@@ -248,3 +249,22 @@ def test_options():
     with pytest.raises(ValueError, match="each step twice"):
         env = RecordStateValues(Chain(), estimator=shared)
         make_model(A2C, env).learn(1, StateValueCallback(estimator=shared))
+
+
+def test_it_is_refused_where_it_would_miss_steps():
+    with pytest.raises(ValueError, match="inside EveryNTimesteps"):
+        make_model(A2C, Chain()).learn(9, EveryNTimesteps(3, CallbackList([StateValueCallback()])))
+    with pytest.raises(TypeError, match="ARS"):
+        ARS("LinearPolicy", "CartPole-v1").learn(9, StateValueCallback(state_fn=len))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_fractions_come_back_exactly_from_vec_normalize(dtype):
+    def make(limit):
+        env = Chain(gym.spaces.Box(0, 1, (1,), dtype), lambda s: np.array([s / 3], dtype))
+        return gym.wrappers.TimeLimit(env, limit)
+
+    env = VecNormalize(DummyVecEnv([lambda: make(1), lambda: make(2), lambda: make(9)]))
+    make_model(A2C, env, gamma=0.5).learn(300, callback := StateValueCallback(state_fn=tuple))
+    result = callback.estimate()
+    assert [e.value for e in result.values()] == pytest.approx(list(CHAIN_VALUES.values()))

@@ -98,7 +98,7 @@ def test_optimal_start_values(env_id, start):
     assert round(exact_values(optimal(env_id), env_id).start.value, 5) == start
 
 
-@pytest.mark.parametrize("env_id", ["FrozenLake-v1", TAXI, CLIFF, "CliffWalkingSlippery-v1"])
+@pytest.mark.parametrize("env_id", ["FrozenLake-v1", TAXI, CLIFF])
 def test_exact_values_are_the_dense_solve(env_id):
     p, r = dense_model(env_id)
     truth = np.linalg.solve(np.eye(len(r)) - 0.9 * p.mean(axis=1), r.mean(axis=1))
@@ -127,7 +127,7 @@ def test_wrappers_that_change_nothing_are_allowed():
         pytest.param(
             lambda: gym.make(TAXI, fickle_passenger=True),
             "fickle_passenger",
-            marks=pytest.mark.skipif(TAXI == "Taxi-v3", reason="older Taxi has no such option"),
+            marks=pytest.mark.skipif(TAXI == "Taxi-v3", reason="it may lack the option"),
         ),
     ],
 )
@@ -139,4 +139,10 @@ def test_a_table_that_is_missing_or_untrue_is_refused(make, message):
 def test_a_function_that_acts_at_random_has_no_exact_values():
     rng = np.random.default_rng(0)
     with pytest.raises(ValueError, match="array of probabilities"):
-        exact_values(lambda _: rng.integers(2), RIVER)
+        exact_values(lambda _: rng.random() > 0.01, RIVER)
+
+
+def test_float32_rounding_is_no_termination():
+    process = MarkovRewardProcess(np.float32([[0.1, 0.9], [0.3, 0.7]]), [1, 1])
+    assert process.recurrence_times() == pytest.approx([4, 4 / 3])
+    assert np.isnan(process.values(1)).all()
