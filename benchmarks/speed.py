@@ -15,6 +15,7 @@ import joblib
 import numpy as np
 import torch
 from stable_baselines3 import PPO
+from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
@@ -204,32 +205,33 @@ def batches():
 
 
 def training():
-    class Timed(StateValueCallback):
-        seconds = 0.0
+    """Whole runs differ by more than the callback costs, so it is timed from the inside."""
 
-        def clocked(self, method):
-            start = time.perf_counter()
-            answer = method()
-            self.seconds += time.perf_counter() - start
-            return answer
+    def cost(kind, n_envs, **options):
+        class Timed(kind):
+            seconds = 0.0
 
-        def on_step(self):
-            return self.clocked(super().on_step)
+            def clocked(self, method):
+                start = time.perf_counter()
+                answer = method()
+                self.seconds += time.perf_counter() - start
+                return answer
 
-        def on_rollout_end(self):
-            self.clocked(super().on_rollout_end)
+            def on_step(self):
+                return self.clocked(super().on_step)
 
-    def learn(n_envs, callback):
-        model, n = PPO("MlpPolicy", make_vec_env(LAKE, n_envs), seed=0), 8192 * min(n_envs, 4)
-        return timed(lambda: model.learn(n, callback=callback)), n
+            def on_rollout_end(self):
+                self.clocked(super().on_rollout_end)
 
-    # Whole runs differ by more than the callback costs, so it is timed from the inside.
+        model, callback = PPO("MlpPolicy", make_vec_env(LAKE, n_envs), seed=0), Timed(**options)
+        seconds = timed(lambda: model.learn(8192, callback=callback))
+        return np.array([seconds - callback.seconds, callback.seconds]) / model.num_timesteps
+
     for n_envs in (1, 16):
-        costs = []
-        for _ in range(3):
-            seconds, n = learn(n_envs, callback := Timed())
-            costs.append((seconds / n, (seconds - callback.seconds) / n))
-        report(f"PPO on {n_envs} envs: with the callback / less its time", costs)
+        _, idle = cost(ConvertCallback, n_envs, callback=None)  # What SB3 calls if given none.
+        runs = [cost(StateValueCallback, n_envs) for _ in range(3)]
+        costs = [(rest + ours, rest + idle) for rest, ours in runs]
+        report(f"PPO, n_envs={n_envs}: with the callback / without", costs)
 
 
 def scaling():

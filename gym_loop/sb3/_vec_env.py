@@ -37,6 +37,7 @@ class VecEnvFeed:
         if self.normalized:
             self._find_raw_space(env)
         self._batch_space = batch_space(self.space, env.num_envs)
+        self._scalars = isinstance(self.space, spaces.Discrete)
 
     def _find_raw_space(self, env: VecEnv) -> None:
         normalizer, outer = self.normalizer, self.space
@@ -70,22 +71,21 @@ class VecEnvFeed:
 
     def step(self, observations: Any, rewards: Any, dones: Any, infos: Any) -> None:
         if self.normalizer is not None:
-            rewards = self.normalizer.get_original_reward()
-        observations, dones = self._raw(observations), dones.tolist()
-        lasts = {i: self._raw_last(infos[i]) for i, done in enumerate(dones) if done}
+            observations, rewards = self._raw(observations), self.normalizer.get_original_reward()
+        dones, rewards, lasts = dones.tolist(), rewards.tolist(), {}
+        if True in dones:
+            lasts = {i: self._raw_last(infos[i]) for i, done in enumerate(dones) if done}
         if self._stack:
             observations = self._restack(observations, dones, lasts)
-        steps = zip(self.feeds, self._unbatch(observations), rewards.tolist(), strict=True)
-        for i, (feed, observation, reward) in enumerate(steps):
+        for i, observation in enumerate(self._unbatch(observations)):
             if dones[i]:
-                truncated = bool(infos[i].get("TimeLimit.truncated"))
-                feed.roll_over(lasts[i], reward, not truncated, truncated, observation)
+                cut = bool(infos[i].get("TimeLimit.truncated"))
+                self.feeds[i].roll_over(lasts[i], rewards[i], not cut, cut, observation)
             else:
-                feed.step(observation, reward, False, False)
+                self.feeds[i].step(observation, rewards[i], False, False)
 
     def _unbatch(self, observations: Any) -> Any:
-        scalars = isinstance(self.space, spaces.Discrete)
-        return observations.tolist() if scalars else iterate(self._batch_space, observations)
+        return observations.tolist() if self._scalars else iterate(self._batch_space, observations)
 
     def _raw(self, observations: Any) -> Any:
         if not self.normalized:
