@@ -31,7 +31,7 @@ def from_minari(
         try:
             import minari
         except ImportError as error:
-            raise missing_extra("from_minari", "minari[hdf5] pillow", "minari") from error
+            raise missing_extra("from_minari", '"minari[hdf5]" pillow', "minari") from error
         dataset = minari.load_dataset(dataset)
     if not hasattr(dataset, "iterate_episodes"):
         raise TypeError(f"dataset_or_id must be a Minari dataset or its id, got {dataset!r}")

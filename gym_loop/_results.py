@@ -119,7 +119,10 @@ class StateValues(Printable, Mapping[Any, Estimate]):
         try:
             return row_estimate(self._table[self._positions[to_state(observation)]])
         except (KeyError, TypeError, ValueError):
-            raise KeyError(observation) from None
+            raise KeyError(
+                f"no value for {format_state(observation)}: it was never visited, is terminal, or "
+                "is not tracked"
+            ) from None
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._states)

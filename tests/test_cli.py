@@ -44,9 +44,11 @@ def test_it_prints_what_evaluate_returns(run):
 
 def test_options_reach_the_run(run):
     line = f"evaluate gym_loop:{RIVER} --env-kwargs n_states=2 --max-episode-steps 10 --n-jobs 2"
-    data = strict_json(run(line, "--estimator=model", "--precision=99", "--exact", "--json")[1])
+    data = strict_json(
+        run(line, "--estimator=model", "--precision=99", "--min-steps=500", "--exact", "--json")[1]
+    )
     assert (len(data["states"]), data["episode_length"]["value"]) == (2, 10)
-    assert data["converged"] and len(data["exact"]["states"]) == 2
+    assert data["n_steps"] == 500 and data["converged"] and len(data["exact"]["states"]) == 2
 
 
 @pytest.mark.parametrize(

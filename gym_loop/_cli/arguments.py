@@ -79,6 +79,7 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--gamma", type=float, help="the discount factor (default: the model's, else 0.99)")
     add("--n-steps", type=count, default=100_000, help="the budget of a policy (default: 100000)")
     add("--precision", type=float, help="stop once the start value's half-width is this small")
+    add("--min-steps", type=count, default=10_000, help="before --precision stops (default: 10000)")
     add("--confidence", type=float, default=0.95, help="of the intervals (default: 0.95)")
     add("--estimator", choices=list(KINDS), default="loop", help="(default: loop)")
     add("--seed", type=int, help="makes the run repeatable")

@@ -94,8 +94,8 @@ def _print_json(data: dict[str, Any]) -> None:
 
 
 def _options(arguments: Namespace) -> dict[str, Any]:
-    names = ("gamma", "n_steps", "precision", "confidence", "estimator", "seed", "n_jobs")
-    options = {name: getattr(arguments, name) for name in names}
+    names = "gamma n_steps precision min_steps confidence estimator seed n_jobs"
+    options = {name: getattr(arguments, name) for name in names.split()}
     return {
         **options,
         "deterministic": not arguments.stochastic,

@@ -2,10 +2,13 @@
 
 import abc
 import os
+import reprlib
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
 
 from gym_loop._archive import Snapshot, write_archive
 from gym_loop._checks import MAX_REWARD, as_count, as_flag, as_gamma, as_reward
@@ -113,6 +116,11 @@ class Estimator(abc.ABC, Generic[S]):
 
         A bad row raises an error that names it, and then nothing has changed.
         """
+        if not isinstance(stream, tuple) and np.ndim(stream):
+            raise TypeError(
+                f"stream must be one id, got {reprlib.repr(stream)}: call update_batch once for "
+                "each stream, with its own rows"
+            )
         stream = to_state(stream)
         columns = Columns(states, rewards, next_states, terminated, truncated)
         for first in range(_CHUNK, len(columns), _CHUNK):

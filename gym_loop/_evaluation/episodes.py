@@ -68,7 +68,8 @@ class EpisodeLog:
 
     When the budget runs out, the episodes still under way are the long ones, so an average of all
     the finished ones would favour the short. This one takes episodes in the order in which they
-    began, up to the first that is unfinished.
+    began, up to the first that is unfinished. It takes none until every environment has finished
+    one, as the few that it could take by then are sure to be short.
 
     Attributes:
         totals: The `FIGURES` of the episodes taken.
@@ -99,6 +100,7 @@ class EpisodeLog:
         """Take the episodes that began before every open one."""
         n_envs, waiting = len(self._open), np.concatenate(self._waiting)
         ready = waiting[:, 0] < (self._open[:, 0] * n_envs + np.arange(n_envs)).min()
+        ready &= self._open[:, 0].all()
         self._waiting = [waiting[~ready]]
         self.merge([Moments.of(column) for column in waiting[ready, 1:].T])
 
@@ -111,7 +113,7 @@ class EpisodeLog:
         any_ended = longest > 0 or len(self._waiting[0])
         if any_ended and (length > np.maximum(longest, (began + length) / 10)).any():
             return [
-                "An episode that outlasted all those counted was still running at the end. The "
-                "episode averages leave it out, with all that began after it."
+                "A long episode was still running at the end, so the episode averages are missing "
+                "or favour short episodes. Raise n_steps, or use fewer environments."
             ]
         return []

@@ -38,7 +38,7 @@ class Report:
         start_rows: list[int],
         independent: bool,
     ) -> None:
-        self._equations = equations
+        self._equations, self._independent = equations, independent
         self._start_rows = np.array(start_rows)
         self._starts = self._positions(self._start_rows)
         self._starts = self._starts[np.append(equations.known, False)[self._starts]]
@@ -134,6 +134,8 @@ class Report:
                     f"{min(share, 1):.0%} of the start value rests on cuts, at states made by "
                     "state_fn. Unless those are true Markov states, it is biased, and its interval "
                     "does not show that."
+                    + " The model cuts at every step: try estimator='loop'."
+                    * self._independent
                 )
         if self._episodes_disagree():
             notes.append(

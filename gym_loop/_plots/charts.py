@@ -35,11 +35,12 @@ def plot_values(
         result: The estimates.
         env: The environment or its id, for its map.
         exact: True values to show beside them: from `exact_values`, a dict, or an array.
-        critic: A critic's values, likewise, such as ``check_critic(model, result).values``.
+        critic: A critic's values, likewise, or what ``check_critic`` returns.
         ax: Where to draw.
     """
     if not isinstance(result, StateValues):
         raise TypeError(f"result must be a StateValues, such as evaluate returns, got {result!r}")
+    critic = critic.values if hasattr(critic, "worst") else critic
     others = {
         name: values if isinstance(values, Mapping) else dict(enumerate(values))
         for name, values in (("exact", exact), ("critic", critic))

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,11 +31,19 @@ class Setting:
     normalized: bool = False
     rng: random.Random = field(default_factory=random.Random)
 
+    @cached_property
+    def actions(self) -> range | None:
+        """The actions of a Discrete space."""
+        space = self.action_space
+        is_discrete = isinstance(space, spaces.Discrete)
+        return range(space.start, space.start + space.n) if is_discrete else None
+
     def clean_action(self, action: Any) -> Any:
         """An int for a Discrete space, since the toy-text environments take no arrays."""
-        if type(action) is int or not isinstance(self.action_space, spaces.Discrete):
+        if self.actions is None or (type(action) is int and action in self.actions):
             return action
-        if not (number := as_number("the policy's action", action)).is_integer():
+        number = as_number("the policy's action", action)
+        if not (number.is_integer() and int(number) in self.actions):
             raise ValueError(f"the policy's action must be in {self.action_space}, got {action!r}")
         return int(number)
 
@@ -85,7 +94,5 @@ class Policy:
                 f"the policy gave the actions {sorted(actions)} in state {state}: for exact "
                 "values, pass a random policy as an (S, A) array of probabilities"
             )
-        if not space.contains(action := actions.pop()):
-            raise ValueError(f"the policy's action must be in {space}, got {action!r}")
-        chances: Array = (np.arange(space.n) + space.start == action).astype(float)
+        chances: Array = (np.arange(space.n) + space.start == actions.pop()).astype(float)
         return chances

@@ -23,10 +23,14 @@ def make_policy(policy: Any, setting: Setting) -> Policy:
         return _predicting(policy, setting)
     if isinstance(policy, str):
         if policy != "random":
-            raise ValueError(f"the only policy with a name is 'random', got policy={policy!r}")
+            raise ValueError(
+                f"the only policy with a name is 'random', got policy={policy!r}: load a file first"
+            )
         return RandomPolicy(setting)
     if isinstance(policy, Mapping):
         return DictPolicy(policy, setting)
+    if is_from_sb3(getattr(policy, "__self__", None)) and policy.__name__ == "predict":
+        raise TypeError(f"policy must be the model itself, not its predict, got {policy!r}")
     if callable(policy):
         function = FunctionPolicy(policy, setting)
         return Cache(function) if setting.cache else function

@@ -40,10 +40,9 @@ class FunctionPolicy(Policy):
 class RandomPolicy(Policy):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
-        self._space = space = copy.deepcopy(setting.action_space)
-        space.seed(setting.rng.getrandbits(31))
-        discrete = isinstance(space, spaces.Discrete)
-        self._actions = range(space.start, space.start + space.n) if discrete else None
+        self._space = copy.deepcopy(setting.action_space)
+        self._space.seed(setting.rng.getrandbits(31))
+        self._actions = setting.actions
 
     def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
         return self.setting.rng.choice(self._actions) if self._actions else self._space.sample()
@@ -56,12 +55,6 @@ class DictPolicy(Policy):
     def __init__(self, actions: Mapping[Any, Any], setting: Setting) -> None:
         super().__init__(setting)
         self._actions = {to_state(key): setting.clean_action(a) for key, a in actions.items()}
-        if isinstance(space := setting.action_space, spaces.Discrete):
-            for state, action in self._actions.items():
-                if not space.start <= action < space.start + space.n:
-                    raise ValueError(
-                        f"policy: the action {action} of state {state!r} is not in {space}"
-                    )
 
     def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
         try:
@@ -73,7 +66,7 @@ class DictPolicy(Policy):
 class ProbabilityTable(Policy):
     def __init__(self, table: Array, first_state: int, setting: Setting) -> None:
         super().__init__(setting)
-        check_distributions("policy", table)
+        check_distributions("policy (for a Q-table, pass its argmax(1))", table)
         self._rows: dict[State, list[float]] = dict(enumerate(thresholds(table), first_state))
         self._first_action = int(setting.action_space.start)
 

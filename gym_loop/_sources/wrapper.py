@@ -52,8 +52,8 @@ class RecordStateValues(gym.Wrapper[ObsType, ActType, ObsType, ActType], Recordi
     ) -> None:
         if not isinstance(env, gym.Env):
             raise TypeError(
-                f"env must be one Gymnasium environment, got {env!r}. For a vector environment, "
-                "use gym_loop.vector.RecordStateValues"
+                f"env must be one environment, as gym.make returns, got {env!r}. For a vector "
+                "environment, use gym_loop.vector.RecordStateValues, or gym_loop.sb3 for SB3's"
             )
         Recording.__init__(
             self,

@@ -164,6 +164,7 @@ def test_a_bad_step_is_named_and_changes_nothing(make, change, message):
         (lambda make: make(0.9).estimate(interval="guaranteed"), "return_range=None"),
         (lambda make: make(0.9).estimate(return_range=(1, 0)), r"return_range.*\(1, 0\)"),
         (lambda make: make(0.9).update_batch([0, 1], [1], [1, 2]), "'states': 2, 'rewards': 1"),
+        (lambda make: make(0.9).update_batch(*STEPS, stream=[0, 1, 0]), r"one id.*\[0, 1, 0\]"),
         (lambda make: make(0.9).update_batch(0, 1, 2), "states.*got 0"),
     ],
 )

@@ -268,7 +268,7 @@ def test_ctrl_c_keeps_the_result_so_far():
         ({"policy": np.ones((6, 3)) / 3}, r"policy.*\(6, 3\)"),
         ({"policy": np.full((6, 2), 0.4)}, "policy.*sums to 0.8"),
         ({"policy": [[1.5, -0.5]] * 6}, "policy.*-0.5"),
-        ({"policy": [2] * 6}, "policy.*action 2"),
+        ({"policy": [2] * 6}, "policy.*action.*got 2"),
         ({"policy": [0.5] * 6}, "policy.*0.5"),
         ({"policy": [math.nan] * 6}, "policy.*nan"),
         ({"policy": "greedy"}, "policy='greedy'"),
@@ -299,3 +299,18 @@ def test_an_episode_that_says_nothing_of_success_is_no_success():
 
     result = evaluate([0], Boastful([0.3]), n_steps=500, seed=0)
     assert result.success_rate.value == pytest.approx(result.episode_return.value)
+
+
+def test_too_few_steps_for_each_env_give_no_episode_averages():
+    limits = iter([1, 1, 50])
+    envs = SyncVectorEnv([lambda: gym.make(RIVER, max_episode_steps=next(limits))] * 3)
+    result = evaluate(RIGHT, envs, n_steps=30)
+    assert math.isnan(result.episode_length.value) and "Raise n_steps" in result.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("policy", "message"), [(lambda _: 7, r"Discrete\(2\), got 7"), (lambda _: -1, "got -1")]
+)
+def test_a_functions_bad_action_is_named(policy, message):
+    with pytest.raises(ValueError, match=message):
+        evaluate(policy, Chain())

@@ -26,6 +26,7 @@ class Dice(Bandit):
 
     def __init__(self):
         super().__init__([0])
+        self.action_space = gym.spaces.Discrete(10**9)
         self.own, self.secret = np.random.default_rng(0), 0
 
     def step(self, action):

@@ -6,6 +6,7 @@ from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from gym_loop import evaluate, exact_values
+from gym_loop.plotting import plot_values
 from gym_loop.sb3 import StateValueCallback, check_critic
 from tests.sb3.support import boxed_pond, make_model, watch_logs
 from tests.support import CHAIN_VALUES, SURE, Chain
@@ -31,6 +32,8 @@ def test_it_finds_the_state_where_the_critic_is_wrong():
         check.bias,
         check.rmse,
     ]
+    drawn = plot_values(callback.estimate(), critic=check).lines[-1]
+    assert drawn.get_ydata() == pytest.approx([1.75, 0.9, 1])
     assert str(check).splitlines()[3].split()[0] == "1"
 
 

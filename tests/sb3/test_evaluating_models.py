@@ -162,6 +162,11 @@ def test_a_model_goes_to_workers():
     assert model.get_env() is not None
 
 
+def test_predict_alone_is_refused():
+    with pytest.raises(TypeError, match="the model itself"):
+        evaluate(make_model(PPO, RIVER).predict, RIVER)
+
+
 def test_models_are_compared_at_one_gamma():
     models = {"a": make_model(PPO, RIVER), "b": make_model(PPO, RIVER, gamma=0.5)}
     with pytest.raises(ValueError, match="different gammas"):
