@@ -85,7 +85,7 @@ class Policy:
     def probabilities(self, state: int, mask: Any) -> Array:
         """The chance of each action, where both spaces are Discrete."""
         space = self.setting.action_space
-        times = max(_QUESTIONS // int(self.setting.observation_space.n), 2)
+        times = max(_QUESTIONS // int(self.setting.observation_space.n), 10)
         actions = {self.act(state, state, mask, True) for _ in range(times)}
         if self.has_memory:
             raise ValueError("a policy with memory has no exact state values")

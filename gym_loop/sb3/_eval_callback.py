@@ -18,7 +18,8 @@ from gym_loop._checks import as_count, as_seeds, check_choice
 from gym_loop._estimators.choice import Choice, EstimatorLike
 from gym_loop._evaluation.evaluate import evaluate
 from gym_loop._evaluation.evaluation import Evaluation
-from gym_loop._sources.envs import is_env, layers, opened
+from gym_loop._evaluation.seeding import borrowed_generators
+from gym_loop._sources.envs import is_env, layers
 from gym_loop._states import StateFn
 from gym_loop.sb3 import _logging
 
@@ -118,11 +119,15 @@ class StateValueEvalCallback(EventCallback):
             self._on_new_best.init_callback(self.model)
 
     def _run(self, **options: Any) -> Evaluation:
-        was_training = self.model.policy.training
-        with opened(self._env) as env:
+        def in_step(env: Any) -> Any:
             if isinstance(env, VecEnv):
                 _copy_statistics(self.model.get_vec_normalize_env(), unwrap_vec_normalize(env))
-            result = self._evaluate(self.model, env, **options)
+            return env
+
+        # Making an environment may draw random numbers, so that is left to `evaluate`.
+        env = (lambda: in_step(self._env())) if callable(self._env) else in_step(self._env)
+        was_training = self.model.policy.training
+        result = self._evaluate(self.model, env, **options)
         self.model.policy.set_training_mode(was_training)
         return result
 
@@ -172,7 +177,8 @@ class StateValueEvalCallback(EventCallback):
             )
         _logging.record(self.logger, _GROUP, figures)
         if self._plot:
-            _logging.record_plot(self.logger, _GROUP, result, self._env)
+            with borrowed_generators(as_seeds(0), []):  # It may make the environment, for its map.
+                _logging.record_plot(self.logger, _GROUP, result, self._env)
         _logging.write(self.logger, _GROUP, self.num_timesteps)
         self._history.append({"timesteps": self.num_timesteps, **figures})
         if self._log_path is not None:

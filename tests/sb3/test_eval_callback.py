@@ -8,6 +8,7 @@ from stable_baselines3.common.callbacks import (
     StopTrainingOnNoModelImprovement,
     StopTrainingOnRewardThreshold,
 )
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from gym_loop import LoopEstimator
@@ -110,3 +111,13 @@ def test_mistakes_show_before_training():
         judge(RIVER, estimator=LoopEstimator(0.9))
     with pytest.raises(ValueError, match=r"best_by.*'reward'"):
         judge(RIVER, best_by="reward")
+
+
+@pytest.mark.parametrize("plot", [False, True])
+def test_making_the_env_leaves_trainings_random_numbers_alone(plot):
+    def next_draw(*callbacks):
+        make_model(A2C, "FrozenLake-v1").learn(10, list(callbacks))
+        return np.random.random()
+
+    # Without a seed, make_vec_env draws one from NumPy's global generator.
+    assert next_draw(judge(lambda: make_vec_env("FrozenLake-v1"), plot=plot)) == next_draw()
