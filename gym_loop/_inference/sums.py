@@ -27,6 +27,7 @@ class Segments(NamedTuple):
     step: Array  # When it began, counted over all streams.
 
     def select(self, which: Array) -> "Segments":
+        # Lists here and below: tuples unpacked from generators pile up in CPython's free list.
         return Segments(*[column[which] for column in self])
 
 

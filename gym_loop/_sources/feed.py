@@ -1,6 +1,5 @@
 """Reports the resets and steps of one environment as transitions. Every source does so here."""
 
-import math
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -45,7 +44,7 @@ class Feed:
         self.over = self.fresh = False
         self._track = estimator._stream(self.stream)
         self._state_fn = state_fn
-        self._coincidences = 0.0
+        self._coincidences: int | None = 0  # None once `roll_over` has its answer.
 
     def reset(self, observation: Any) -> None:
         if not self.over:  # Otherwise the last step's flags have said so.
@@ -84,12 +83,15 @@ class Feed:
         self.step(last, reward, terminated, truncated)
         cut_at = self.state
         self.reset(first)
-        if not isinstance(cut_at, tuple) and self._state_fn is None:
-            return  # Numbers and strings cannot be overwritten.
-        if not terminated:
-            self._coincidences += -math.inf if cut_at != self.state else cut_at != before
+        may_be_overwritten = isinstance(cut_at, tuple) or self._state_fn is not None
+        if terminated or not may_be_overwritten or self._coincidences is None:
+            return
+        if cut_at != self.state:
+            self._coincidences = None
+        elif cut_at != before:
+            self._coincidences += 1
         if self._coincidences == _TOO_MANY_COINCIDENCES:
-            self._coincidences = -math.inf
+            self._coincidences = None
             warnings.warn(
                 "Every episode seems to be cut exactly where the next begins. If the environment "
                 "reuses its observation's buffer, its reset overwrites the last observation and "

@@ -3,24 +3,29 @@
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import iterate
 
 from gym_loop._sources.feed import Feed
 
 
+def unbatch(batch_space: Any, observations: Any) -> Any:
+    """Each sub-environment's observation. Plain ints take the feeds' fast path."""
+    if type(observations) is np.ndarray and observations.ndim == 1:
+        return observations.tolist()
+    return iterate(batch_space, observations)
+
+
 class VectorFeed:
     def __init__(self, envs: VectorEnv[Any, Any, Any], feeds: list[Feed]) -> None:
         self.feeds = feeds
         self._space = envs.observation_space
-        self._scalars = isinstance(envs.single_observation_space, spaces.Discrete)
         # Older Gymnasium shares one metadata dict among all vector environments of a kind.
         mode = getattr(envs.unwrapped, "autoreset_mode", envs.metadata.get("autoreset_mode"))
         self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
 
     def reset(self, observations: Any, mask: Any = None) -> None:
-        for i, observation in enumerate(self._unbatch(observations)):
+        for i, observation in enumerate(unbatch(self._space, observations)):
             if mask is None or mask[i]:
                 self.feeds[i].reset(observation)
 
@@ -28,7 +33,7 @@ class VectorFeed:
         self, observations: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any
     ) -> None:
         columns = (np.asarray(column).tolist() for column in (rewards, terminated, truncated))
-        steps = zip(self.feeds, self._unbatch(observations), *columns, strict=True)
+        steps = zip(self.feeds, unbatch(self._space, observations), *columns, strict=True)
         for i, (feed, observation, reward, *flags) in enumerate(steps):
             if feed.over:  # NEXT_STEP: this call was a reset, not a transition.
                 if self.mode is AutoresetMode.NEXT_STEP:
@@ -37,6 +42,3 @@ class VectorFeed:
                 feed.roll_over(infos["final_obs"][i], reward, flags[0], flags[1], observation)
             else:
                 feed.step(observation, reward, *flags)
-
-    def _unbatch(self, observations: Any) -> list[Any]:
-        return list(observations.tolist() if self._scalars else iterate(self._space, observations))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector.utils import batch_space, iterate
+from gymnasium.vector.utils import batch_space
 from stable_baselines3.common.vec_env import (
     StackedObservations,
     VecEnv,
@@ -18,6 +18,7 @@ from stable_baselines3.common.vec_env import (
 from gym_loop._evaluation.drivers import BatchDriver
 from gym_loop._sources.envs import layers
 from gym_loop._sources.feed import UNKNOWN, Feed
+from gym_loop._sources.vector_feed import unbatch
 
 
 class VecEnvFeed:
@@ -37,7 +38,6 @@ class VecEnvFeed:
         if self.normalized:
             self._find_raw_space(env)
         self._batch_space = batch_space(self.space, env.num_envs)
-        self._scalars = isinstance(self.space, spaces.Discrete)
 
     def _find_raw_space(self, env: VecEnv) -> None:
         normalizer, outer = self.normalizer, self.space
@@ -66,26 +66,29 @@ class VecEnvFeed:
         observations = self._raw(observations)
         if self._stack:
             observations = self._stack.reset(observations)
-        for feed, observation in zip(self.feeds, self._unbatch(observations), strict=True):
+        for feed, observation in zip(
+            self.feeds, unbatch(self._batch_space, observations), strict=True
+        ):
             feed.reset(observation)
 
     def step(self, observations: Any, rewards: Any, dones: Any, infos: Any) -> None:
         if self.normalizer is not None:
             observations, rewards = self._raw(observations), self.normalizer.get_original_reward()
-        dones, rewards, lasts = dones.tolist(), rewards.tolist(), {}
-        if True in dones:
-            lasts = {i: self._raw_last(infos[i]) for i, done in enumerate(dones) if done}
+        dones, rewards, cuts = dones.tolist(), rewards.tolist(), {}
+        if True in dones:  # Only a cut needs the last observation.
+            cuts = {
+                i: self._raw_last(info)
+                for i, info in enumerate(infos)
+                if dones[i] and info.get("TimeLimit.truncated")
+            }
         if self._stack:
-            observations = self._restack(observations, dones, lasts)
-        for i, observation in enumerate(self._unbatch(observations)):
+            observations = self._restack(observations, dones, cuts)
+        for i, observation in enumerate(unbatch(self._batch_space, observations)):
+            feed, cut = self.feeds[i], i in cuts
             if dones[i]:
-                cut = bool(infos[i].get("TimeLimit.truncated"))
-                self.feeds[i].roll_over(lasts[i], rewards[i], not cut, cut, observation)
+                feed.roll_over(cuts.get(i), rewards[i], not cut, cut, observation)
             else:
-                self.feeds[i].step(observation, rewards[i], False, False)
-
-    def _unbatch(self, observations: Any) -> Any:
-        return observations.tolist() if self._scalars else iterate(self._batch_space, observations)
+                feed.step(observation, rewards[i], False, False)
 
     def _raw(self, observations: Any) -> Any:
         if not self.normalized:
