@@ -1,7 +1,9 @@
 """Environments, policies and assertions that many tests share."""
 
+import copy
 import functools
 import math
+import pickle
 
 import gymnasium as gym
 import numpy as np
@@ -12,6 +14,7 @@ import gym_loop
 
 RIVER = "gym_loop/RiverSwim-v0"
 RIGHT = [1] * 6
+LAKE = "FrozenLake-v1"
 TAXI = "Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3"
 CLIFF = "CliffWalking-v1" if "CliffWalking-v1" in gym.registry else "CliffWalking-v0"
 CHAIN_VALUES = {0: 1.75, 1: 1.5, 2: 1.0}  # At gamma 0.5.
@@ -20,6 +23,7 @@ ESTIMATORS = {
     "model": gym_loop.ModelBasedEstimator,
     "td": gym_loop.TDEstimator,
 }
+CLONES = [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
 
 # A statistical test of correct code fails with at most about this chance, whatever its seed.
 RISK = 1e-4
@@ -105,6 +109,11 @@ def play(estimator, events):
         else:
             estimator.begin_episode(stream)
     return estimator
+
+
+def values_of(source):
+    """The estimated value of each state, from anything with an ``estimate``."""
+    return {state: estimate.value for state, estimate in source.estimate().items()}
 
 
 def replay(spied, gamma, kind=gym_loop.LoopEstimator, **options):

@@ -55,9 +55,9 @@ class Feed:
     def step(self, observation: Any, reward: Any, terminated: bool, truncated: bool) -> None:
         """Report a step. If the last state is not known, this one only tells where we are."""
         state, self.state = self.state, None  # It stays unknown if anything below raises.
-        if type(reward) is int:
+        if type(reward) is int and -MAX_REWARD <= reward <= MAX_REWARD:
             reward += 0.0
-        if type(reward) is not float or not -MAX_REWARD <= reward <= MAX_REWARD:
+        elif type(reward) is not float or not -MAX_REWARD <= reward <= MAX_REWARD:
             reward = as_reward(reward)
         if terminated is not False or truncated is not False:
             terminated = as_flag("terminated", terminated)
@@ -109,5 +109,5 @@ class Feed:
 
     def _to_state(self, observation: Any) -> State:
         if self._state_fn is None or observation is UNKNOWN:
-            return observation if type(observation) is int else to_state(observation)
+            return to_state(observation)
         return to_state(self._state_fn(observation))

@@ -41,7 +41,8 @@ def read_table(env: Any, policy: Any, deterministic: bool) -> tuple[Outcomes, Ar
     with opened(env) as env:
         core = _tabular_core(env)
         actor = make_policy(policy, Setting(env.observation_space, env.action_space, deterministic))
-        actions = range(start := int(env.action_space.start), start + int(env.action_space.n))
+        if (actions := actor.setting.actions) is None:
+            raise ValueError(f"exact values need Discrete actions, got {env.action_space}")
         starts = np.asarray(core.initial_state_distrib, dtype=float)
         rows: list[tuple[int, float, int, float, bool]] = []
         unplayed = {}

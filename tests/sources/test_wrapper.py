@@ -1,6 +1,4 @@
-import copy
 import math
-import pickle
 
 import gymnasium as gym
 import numpy as np
@@ -10,6 +8,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from gym_loop import LoopEstimator, ModelBasedEstimator, RecordStateValues, TDEstimator, vector
 from tests.support import (
     CHAIN_VALUES,
+    CLONES,
     ESTIMATORS,
     RIVER,
     TAXI,
@@ -19,11 +18,8 @@ from tests.support import (
     act_randomly,
     assert_same,
     replay,
+    values_of,
 )
-
-
-def values(env):
-    return {state: estimate.value for state, estimate in env.estimate().items()}
 
 
 @pytest.mark.parametrize("env_id", ["FrozenLake-v1", TAXI, "Blackjack-v1"])
@@ -83,7 +79,7 @@ def test_autoreset_may_be_inside_or_outside():
         for _ in range(12):
             env.step(0)
         estimator = env.get_wrapper_attr("estimator")
-        assert values(estimator) == CHAIN_VALUES and estimator.n_steps == 9
+        assert values_of(estimator) == CHAIN_VALUES and estimator.n_steps == 9
 
 
 def test_ours_twice_sees_what_is_inside_each():
@@ -108,7 +104,7 @@ def test_an_instance_is_shared_and_each_source_has_its_stream():
     for env in envs * 3:
         env.step(0)
     assert envs[0].estimator is shared and shared.count(0) == 2
-    assert values(shared) == CHAIN_VALUES
+    assert values_of(shared) == CHAIN_VALUES
 
 
 def test_gamma_comes_from_the_argument_or_the_instance_or_is_099():
@@ -143,7 +139,7 @@ def test_each_twin_points_to_the_other():
         vector.RecordStateValues(Chain())
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize("clone", CLONES)
 def test_a_copy_goes_on_by_itself(clone):
     env = act_randomly(RecordStateValues(gym.make(RIVER)), 100)
     twin = clone(env)
@@ -162,7 +158,7 @@ def test_it_can_be_made_again_from_its_spec():
 
 def test_buffers_that_change_in_place():
     env = act_randomly(RecordStateValues(Frugal(), 0.5), 9)
-    assert values(env) == {(state,): value for state, value in CHAIN_VALUES.items()}
+    assert values_of(env) == {(state,): value for state, value in CHAIN_VALUES.items()}
     assert env.unwrapped.info == {}
 
 
@@ -184,7 +180,15 @@ def test_a_step_that_fails_is_left_out(fault, reset):
         env.reset()
     while not env.step(0)[2]:
         pass
-    assert values(env) == CHAIN_VALUES and env.estimate().start.value == 1.75
+    assert values_of(env) == CHAIN_VALUES and env.estimate().start.value == 1.75
+
+
+@pytest.mark.parametrize("reward", [10**400, -(10**400)], ids=["gain", "loss"])
+def test_a_whole_reward_too_large_for_a_float_is_named(reward):
+    env = RecordStateValues(gym.wrappers.TransformReward(Chain(), lambda _: reward))
+    env.reset()
+    with pytest.raises(ValueError, match=r"reward.*1000"):
+        env.step(0)
 
 
 def test_steps_after_the_end_are_ignored_with_a_warning():
@@ -192,7 +196,7 @@ def test_steps_after_the_end_are_ignored_with_a_warning():
     env.reset()
     with pytest.warns(UserWarning, match="ignored"):
         infos = [env.step(0)[-1] for _ in range(6)]
-    assert values(env) == CHAIN_VALUES and env.estimator.n_steps == 3
+    assert values_of(env) == CHAIN_VALUES and env.estimator.n_steps == 3
     assert infos[-1]["state_value"] == {"value": 0.0, "count": 0}
 
 
@@ -202,4 +206,4 @@ def test_wrapping_in_mid_episode():
     env = RecordStateValues(inner, 0.5)
     for _ in range(3):
         env.step(0)
-    assert values(env) == {1: 1.5, 2: 1}
+    assert values_of(env) == {1: 1.5, 2: 1}

@@ -136,6 +136,13 @@ def test_a_table_that_is_missing_or_untrue_is_refused(make, message):
         exact_values("random", make)
 
 
+def test_a_table_needs_discrete_actions():
+    env = gym.make(RIVER).unwrapped
+    env.action_space = gym.spaces.MultiBinary(1)
+    with pytest.raises(ValueError, match="Discrete actions, got MultiBinary"):
+        exact_values("random", env)
+
+
 def test_a_function_that_acts_at_random_has_no_exact_values():
     rng = np.random.default_rng(0)
     with pytest.raises(ValueError, match="array of probabilities"):
