@@ -10,9 +10,10 @@ from typing import Any, NoReturn
 from gym_loop._estimators.choice import KINDS
 from gym_loop._version import __version__
 
+_PICKLE_WARNING = "Loading an SB3 model runs its pickled code: load only files that you trust"
 _POLICY = (
     "'random', an .npy array of actions (S,) or probabilities (S, A), or an SB3 model's .zip. "
-    "Loading an SB3 model runs its pickled code: load only files that you trust"
+    + _PICKLE_WARNING
 )
 
 
@@ -25,7 +26,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="gym-loop",
         description="What a policy is worth: discounted state values with error bars.",
-        epilog="Loading an SB3 model runs its pickled code: load only files that you trust.",
+        epilog=f"{_PICKLE_WARNING}.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"gym-loop {__version__}")

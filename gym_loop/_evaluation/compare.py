@@ -149,9 +149,12 @@ class Comparison(Printable):
         low, high = (x.low - y.high, x.high - y.low) if guaranteed else (value - half, value + half)
         return Estimate(value, math.hypot(x.stderr, y.stderr), low, high, min(x.count, y.count))
 
+    def _verdict(self) -> str:
+        return f"Best: {'undecided' if self.best is None else format_label(self.best)}"
+
     def _page(self) -> Page:
         results = {format_label(name): result for name, result in self._results.items()}
-        above = [f"Best: {'undecided' if self.best is None else format_label(self.best)}"]
+        above = [self._verdict()]
         for result in list(results.values())[:1]:
             above.append(f"gamma {result.gamma}, {result.confidence * 100:g}% intervals")
             if len(result._start_states) == 1 and not self.notes:

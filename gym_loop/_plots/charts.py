@@ -68,8 +68,7 @@ def plot_comparison(comparison: Comparison, *, ax: Axes | None = None) -> Axes:
     ax.set_yticks(range(len(results)), names, **_PLAIN)
     ax.set(ylim=(len(results) - 0.5, -0.5), xlabel="start value")
     ax.grid(axis="x", alpha=0.3)
-    best = "undecided" if comparison.best is None else format_label(comparison.best)
-    ax.set_title(f"Best: {best}", **_PLAIN)
+    ax.set_title(comparison._verdict(), **_PLAIN)
     return ax
 
 
@@ -128,11 +127,9 @@ def _draw_bars(ax: Axes, result: StateValues, others: Mapping[str, Mapping[Any, 
         crowded = max(map(len, names), default=0) * len(names) > 60
         ax.set_xticks(x, names, rotation=90 * crowded, **_PLAIN)
         ax.set_xlabel("state")
-    elif len(shown) and np.ptp(values := columns["value"][shown]):
+    elif len(shown) and np.ptp(columns["value"][shown]):
         # The wide intervals of rare states must not flatten the rest.
-        figures = np.concatenate(
-            [values, *(line.get_ydata() for line in ax.lines[-len(others) - 1 :])]
-        )
+        figures = np.concatenate([line.get_ydata() for line in ax.lines[-len(others) - 1 :]])
         least, greatest = np.nanmin(figures), np.nanmax(figures)
         margin, (bottom, top) = (greatest - least) / 2, ax.get_ylim()
         ax.set_ylim(max(bottom, least - margin), min(top, greatest + margin))

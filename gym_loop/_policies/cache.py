@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from gym_loop._checks import Array
 from gym_loop._policies.base import Batch, Policy
@@ -69,7 +68,7 @@ class DistributionCache(Cache):
         super().__init__(policy)
         self._distribution = distribution
         self._draw = self.setting.rng.random
-        self._one_number = isinstance(self.setting.action_space, spaces.Discrete)
+        self._one_number = self.setting.actions is not None
 
     def probabilities(self, state: int, mask: Any) -> Array:
         (chances,) = self._distribution(state, mask)
