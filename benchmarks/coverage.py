@@ -5,9 +5,8 @@ import numpy as np
 
 from benchmarks.problems import Problem
 from gym_loop import LoopEstimator, ModelBasedEstimator, evaluate
-from tests.support import CLIFF, RIVER, TAXI, optimal
+from tests.support import CLIFF, LAKE, RIVER, TAXI, optimal
 
-LAKE = "FrozenLake-v1"
 RUNS, LENGTHS = 1000, (2_000, 20_000)
 PROBLEMS = {
     "RiverSwim": Problem(RIVER),

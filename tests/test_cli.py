@@ -135,7 +135,6 @@ def test_a_terminal_gets_a_progress_bar_and_ctrl_c_the_estimate_so_far(n_jobs):
         stdout=subprocess.PIPE,
         stderr=terminal,
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         os.close(terminal)
         shown = b""

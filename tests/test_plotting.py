@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 
 from gym_loop import LoopEstimator, compare, evaluate, exact_values
-from tests.support import CLIFF, RIGHT, RIVER, TAXI, Bandit, optimal
+from tests.support import CLIFF, LAKE, RIGHT, RIVER, TAXI, Bandit, optimal
 
 plotting = pytest.importorskip("gym_loop.plotting", exc_type=ImportError)
-LAKE = "FrozenLake-v1"
 
 
 @pytest.fixture

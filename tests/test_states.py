@@ -5,7 +5,7 @@ import pytest
 from gymnasium import spaces
 
 from gym_loop import LoopEstimator, RecordStateValues
-from tests.support import CHAIN_VALUES, Chain, act_randomly
+from tests.support import CHAIN_VALUES, Chain, act_randomly, values_of
 
 Colour = enum.IntEnum("Colour", ["RED", "GREEN", "BLUE"])
 
@@ -77,4 +77,4 @@ def test_a_continuous_space_needs_state_fn(space):
 def test_state_fn_makes_a_continuous_space_discrete():
     env = Chain(spaces.Box(0, 1), lambda s: np.float32([s / 4 + 0.01]))
     env = RecordStateValues(env, 0.5, state_fn=lambda x: int(x[0] * 4))
-    assert {s: e.value for s, e in act_randomly(env, 3).estimate().items()} == CHAIN_VALUES
+    assert values_of(act_randomly(env, 3)) == CHAIN_VALUES

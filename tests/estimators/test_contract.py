@@ -1,6 +1,5 @@
 """What every estimator promises."""
 
-import copy
 import math
 import pickle
 
@@ -9,7 +8,15 @@ import pandas as pd
 import pytest
 
 from gym_loop import LoopEstimator, ModelBasedEstimator, TDEstimator
-from tests.support import CHAIN_VALUES, ESTIMATORS, assert_same, play, random_events
+from tests.support import (
+    CHAIN_VALUES,
+    CLONES,
+    ESTIMATORS,
+    assert_same,
+    play,
+    random_events,
+    values_of,
+)
 
 STEPS = ([0, 1, 2], [1, 1, 1], [1, 2, 3], [False, False, True])
 
@@ -21,15 +28,11 @@ def make(request):
     return ESTIMATORS[request.param]
 
 
-def values(estimator):
-    return {state: estimate.value for state, estimate in estimator.estimate().items()}
-
-
 def test_the_chain(make):
     estimator = make(0.5)
     for step in zip(*STEPS, strict=True):
         estimator.update(*step)
-    assert values(estimator) == CHAIN_VALUES
+    assert values_of(estimator) == CHAIN_VALUES
     result = estimator.estimate()
     assert (result.start.value, result.n_steps, result.n_episodes) == (1.75, 3, 1)
     assert (estimator.value(2), estimator.count(2), estimator.gamma) == (1, 1, 0.5)
@@ -49,7 +52,7 @@ def test_no_data_is_nan(make):
 def test_termination_wins_over_truncation_and_over_an_equal_observation(make, truncated):
     estimator = make(0.5)
     estimator.update(0, 1, 0, True, truncated)
-    assert values(estimator) == {0: 1}
+    assert values_of(estimator) == {0: 1}
 
 
 def test_a_cut_bootstraps_however_it_comes(make):
@@ -73,7 +76,7 @@ def test_streams_interleave(make):
     for step in zip(*STEPS, strict=True):
         for stream in streams:
             estimator.update(*step, stream=stream)
-    assert values(estimator) == CHAIN_VALUES
+    assert values_of(estimator) == CHAIN_VALUES
     assert estimator.count(0) == 4 and "gap" not in str(estimator.estimate())
 
 
@@ -90,7 +93,7 @@ def test_reading_changes_nothing(make):
     assert [read.value(s) for s in range(8)] == [unread.value(s) for s in range(8)]
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize("clone", CLONES)
 def test_a_copy_goes_on_by_itself(make, clone):
     events = random_events(1, 300, 8, 2, 0.03)
     original = play(make(0.9), events[:150])
@@ -105,7 +108,7 @@ def test_past_max_states_there_is_one_warning_and_a_note(make):
         for state in range(10):
             estimator.update(state, state, 0, terminated=True)
     assert len(caught) == 1
-    assert values(estimator) == {0: 0, 1: 1}
+    assert values_of(estimator) == {0: 0, 1: 1}
     assert "max_states=2" in str(estimator.estimate())
 
 
@@ -118,7 +121,7 @@ def test_a_reward_of_any_type_is_used_in_full_precision(make, reward):
         stepped.update(state, reward, state + 1, np.bool_(state == 2))
     batched.update_batch(STEPS[0], [reward] * 3, *STEPS[2:])
     for estimator in (stepped, batched):
-        assert values(estimator)[0] == pytest.approx(1 + 0.99 + 0.99**2, abs=1e-14)
+        assert values_of(estimator)[0] == pytest.approx(1 + 0.99 + 0.99**2, abs=1e-14)
 
 
 @pytest.mark.parametrize(
@@ -199,7 +202,7 @@ def test_pandas_columns_of_any_type_and_index(make, dtype):
     frame = pd.DataFrame(dict(enumerate(STEPS)), index=[7, 5, 3]).astype(int).astype(dtype)
     estimator = make(0.5)
     estimator.update_batch(*(frame[name] for name in frame))
-    assert repr(values(estimator)) == repr(CHAIN_VALUES)
+    assert repr(values_of(estimator)) == repr(CHAIN_VALUES)
 
 
 @pytest.mark.parametrize("dtype", [float, "Int64", object])

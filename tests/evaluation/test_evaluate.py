@@ -12,6 +12,7 @@ from tests.support import (
     CHAIN_VALUES,
     CLIFF,
     ESTIMATORS,
+    LAKE,
     RIGHT,
     RIVER,
     SURE,
@@ -25,8 +26,6 @@ from tests.support import (
     optimal,
     replay,
 )
-
-LAKE = "FrozenLake-v1"
 
 
 class Predicting:

@@ -9,9 +9,7 @@ from gym_loop import evaluate, exact_values
 from gym_loop.plotting import plot_values
 from gym_loop.sb3 import StateValueCallback, check_critic
 from tests.sb3.support import boxed_pond, make_model, watch_logs
-from tests.support import CHAIN_VALUES, SURE, Chain
-
-LAKE = "FrozenLake-v1"
+from tests.support import CHAIN_VALUES, LAKE, SURE, Chain
 
 
 def with_critic(values, env):

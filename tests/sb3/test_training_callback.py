@@ -24,7 +24,17 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from gym_loop import LoopEstimator, RecordStateValues, exact_values
 from gym_loop.sb3 import StateValueCallback, StateValueEvalCallback, check_critic
 from tests.sb3.support import ALGORITHMS, boxed_pond, events_of, make_model, pond, ponds, watch_logs
-from tests.support import CHAIN_VALUES, ESTIMATORS, RIVER, SURE, Chain, Frugal, assert_same, replay
+from tests.support import (
+    CHAIN_VALUES,
+    ESTIMATORS,
+    RIVER,
+    SURE,
+    Chain,
+    Frugal,
+    assert_same,
+    replay,
+    values_of,
+)
 
 KEYS = {"start", "start_low", "start_high", "n_states", "critic_bias", "critic_rmse"}
 each_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -239,7 +249,7 @@ def test_options():
     make_model(A2C, Chain()).learn(10, callback := StateValueCallback(estimator=shared))
     assert callback.estimator is shared and shared.value(0) == 1.75
     make_model(A2C, Chain()).learn(10, callback := StateValueCallback(1, states=[1]))
-    assert {s: e.value for s, e in callback.estimate().items()} == {1: 2}
+    assert values_of(callback) == {1: 2}
     with pytest.raises(AttributeError, match=r"model\.learn"):
         StateValueCallback().estimate()
     with pytest.raises(ValueError, match="window=5"):

@@ -1,6 +1,3 @@
-import copy
-import pickle
-
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -10,7 +7,17 @@ from gymnasium.wrappers.vector import DictInfoToList
 
 import gym_loop
 from gym_loop.vector import RecordStateValues
-from tests.support import CHAIN_VALUES, ESTIMATORS, Chain, Frugal, Spy, assert_same, replay
+from tests.support import (
+    CHAIN_VALUES,
+    CLONES,
+    ESTIMATORS,
+    Chain,
+    Frugal,
+    Spy,
+    assert_same,
+    replay,
+    values_of,
+)
 
 each_mode = pytest.mark.parametrize("mode", AutoresetMode)
 
@@ -116,7 +123,7 @@ def test_vector_environments_in_different_modes_live_side_by_side():
     both = {mode: SyncVectorEnv([Chain], autoreset_mode=mode) for mode in AutoresetMode}
     for mode, inner in both.items():
         run(envs := RecordStateValues(inner, 0.5), 12, mode)
-        assert {s: e.value for s, e in envs.estimate().items()} == CHAIN_VALUES
+        assert values_of(envs) == CHAIN_VALUES
 
 
 def test_a_natively_vectorised_environment_with_state_fn():
@@ -128,7 +135,7 @@ def test_a_natively_vectorised_environment_with_state_fn():
     assert result[0].value == pytest.approx(result.n_steps / ended)
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize("clone", CLONES)
 def test_a_copy_goes_on_by_itself(clone):
     envs = RecordStateValues(SyncVectorEnv([Chain]))
     run(envs, 50, AutoresetMode.NEXT_STEP)
