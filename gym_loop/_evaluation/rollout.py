@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import gymnasium as gym
@@ -116,8 +117,9 @@ class Rollout:
             for i, (feed, tape) in enumerate(zip(self._feeds, self._tapes, strict=True)):
                 if not tape:
                     continue
-                self.opening += tuple(step[1:] for step in tape[: OPENING - len(self.opening)])
-                _, here, rewards, there, *flags = zip(*tape.take(), strict=True)
+                _, here, rewards, there, *flags = tape.take()
+                steps = zip(here, rewards, there, *flags, strict=True)
+                self.opening += tuple(islice(steps, OPENING - len(self.opening)))
                 paid, terminated, truncated = np.array(rewards, dtype=float), *map(np.array, flags)
                 self.estimator.update_batch(
                     here, paid, there, terminated, truncated, stream=feed.stream

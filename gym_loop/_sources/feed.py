@@ -15,15 +15,25 @@ Sink: TypeAlias = Callable[[Any, State, float, State, bool, bool], None]
 _TOO_MANY_COINCIDENCES = 8
 
 
-class Tape(list[tuple[Any, ...]]):
+class Tape:
     """A sink that holds transitions, for an owner who passes them on in bunches."""
 
-    def record(self, *stream_and_transition: Any) -> None:
-        self.append(stream_and_transition)
+    _WIDTH = 6  # The arguments of a `Sink`.
 
-    def take(self) -> list[tuple[Any, ...]]:
-        taken, self[:] = self[:], []
-        return taken
+    def __init__(self) -> None:
+        # A tuple per step would set off full garbage collections, which are slow beside torch.
+        self._flat: list[Any] = []
+
+    def __len__(self) -> int:
+        return len(self._flat) // self._WIDTH
+
+    def record(self, *stream_and_transition: Any) -> None:
+        self._flat += stream_and_transition
+
+    def take(self) -> list[list[Any]]:
+        """Empty the tape, and return a column for each argument."""
+        taken, self._flat = self._flat, []
+        return [taken[i :: self._WIDTH] for i in range(self._WIDTH)]
 
 
 class Feed:

@@ -98,7 +98,7 @@ class StateValueCallback(BaseCallback):
         if self.model is not self._watched:
             gamma = getattr(self.model, "gamma", None)
             self._estimator = self._choice.make(gamma, self._default_window)
-            self._tape.clear()
+            self._tape.take()  # These steps were another model's.
             self._watched, self._left_off = self.model, (None, 0, None)
         refuse_double_feed(self.training_env, self.estimator)
 
@@ -151,7 +151,7 @@ class StateValueCallback(BaseCallback):
 
     def _catch_up(self) -> None:
         if self._estimator is not None:
-            for transition in self._tape.take():
+            for transition in zip(*self._tape.take(), strict=True):
                 self._estimator._take(*transition)
 
     def _after(self, timestep: int) -> int:
