@@ -2,30 +2,41 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Pinned, because an open range can pull several GB of CUDA that nothing here needs.
 TORCH := torch==2.13.0
+PXD := $(wildcard gym_loop/*/*.pxd)
 
-.PHONY: demo test lint bench accuracy coverage wheel-check
+.PHONY: demo test test-uncompiled lint bench accuracy coverage wheel-check
 
-demo: .venv/installed
+demo: .venv/built
 	$(BIN)/python examples/demo.py
 
-test: .venv/installed
+test: .venv/built
 	$(BIN)/pytest -q -n auto --dist worksteal
+
+test-uncompiled: .venv/built
+	$(BIN)/pytest -q -n auto --dist worksteal --uncompiled tests/core tests/sources tests/test_storage.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/installed
+bench: .venv/built
 	$(BIN)/python -m benchmarks.speed $(ROWS)
 
-accuracy coverage: .venv/installed
-	$(BIN)/python -m benchmarks.$@
+accuracy coverage: .venv/built
+	$(BIN)/python -m benchmarks.$@ $(ROWS)
 
 wheel-check: .venv/installed
 	bash .ci/wheel-check
 
 .venv/installed: pyproject.toml
+	rm -f gym_loop/*/*.so
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(TORCH) --editable ".[dev]"
+	touch $@ .venv/built
+
+# The old extensions go first: if the compiler fails, they must not run in place of the new source.
+.venv/built: setup.py $(PXD) $(PXD:.pxd=.py) | .venv/installed
+	rm -rf gym_loop/*/*.so build/lib.*
+	$(BIN)/python setup.py --quiet build_ext --inplace --parallel 2
 	touch $@

@@ -3,137 +3,87 @@
 The two sides of a ratio are timed in alternating pairs, and the median ratio is reported.
 """
 
-import gc
 import statistics
+import subprocess
 import sys
 import time
-import tracemalloc
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 
 import gymnasium as gym
 import joblib
 import numpy as np
 import torch
+from joblib.externals.loky import ProcessPoolExecutor
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from gym_loop import (
-    LoopEstimator,
-    MarkovRewardProcess,
-    ModelBasedEstimator,
-    RecordStateValues,
-    evaluate,
-)
+from benchmarks import costs
+from benchmarks.costs import peak_bytes, random_walk, ring, river, timed
+from gym_loop import LoopEstimator, ModelBasedEstimator, evaluate
 from gym_loop.sb3 import StateValueCallback
+from tests import uncompiled
 
-LAKE, TAXI = "FrozenLake-v1", "Taxi-v4"
+LAKE, TAXI, RELEASE = "FrozenLake-v1", "Taxi-v4", "a46e3b8"
 
 
-def timed(work):
-    gc.collect()
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+def process(form):
+    """A process whose gym_loop is ours, "compiled" or "uncompiled", or the first release."""
+    if form != RELEASE:
+        return ProcessPoolExecutor(1, initializer=uncompiled.use if form == "uncompiled" else None)
+    folder = Path("build", RELEASE).resolve()
+    if not folder.exists():
+        archive = subprocess.check_output(["git", "archive", RELEASE, "gym_loop"])
+        folder.mkdir(parents=True)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return ProcessPoolExecutor(1, initializer=lambda: sys.path.insert(0, str(folder)))
+
+
+standing_process = cache(process)
+
+
+def run_in(form, function, *arguments):
+    return standing_process(form).submit(function, *arguments).result()
 
 
 def ratio(name, top, bottom, pairs=7, unit="µs"):
     """Each side returns its own cost in seconds."""
-    costs = [(top(), bottom()) if i % 2 else (bottom(), top())[::-1] for i in range(pairs)]
-    report(name, costs, unit)
+    report(
+        name, [(top(), bottom()) if i % 2 else (bottom(), top())[::-1] for i in range(pairs)], unit
+    )
 
 
-def report(name, costs, unit="µs"):
-    ratios = sorted(a / b for a, b in costs)
+def report(name, pairs, unit="µs"):
+    ratios = sorted(a / b for a, b in pairs)
     a, b = (
-        statistics.median(side) * {"µs": 1e6, "s": 1}[unit] for side in zip(*costs, strict=True)
+        statistics.median(side) * {"µs": 1e6, "s": 1}[unit] for side in zip(*pairs, strict=True)
     )
     spread = f"({ratios[0]:.3g} to {ratios[-1]:.3g})"
-    print(
-        f"{name:62} {statistics.median(ratios):7.3f} {spread:17} {a:.3g} / {b:.3g} {unit}",
-        flush=True,
-    )
+    print(f"{name:66} {statistics.median(ratios):7.3f} {spread:17} {a:.3g} / {b:.3g} {unit}")
 
 
-def peak_bytes(work):
-    gc.collect()
-    tracemalloc.start()
-    work()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak
-
-
-def step_costs(envs, rounds=50, steps=2000):
-    """Seconds per random step of each environment. They take turns, so noise hits all alike."""
-    seconds = dict.fromkeys(envs, 0.0)
-    for env in envs.values():
-        env.reset(seed=1)
-    for seed in range(rounds):
-        for name, env in envs.items():
-            actions = np.random.default_rng(seed).integers(env.action_space.n, size=steps).tolist()
-            start = time.perf_counter()
-            for action in actions:
-                _, _, terminated, truncated, _ = env.step(action)
-                if terminated or truncated:
-                    env.reset()
-            seconds[name] += (time.perf_counter() - start) / (rounds * steps)
-    return seconds
-
-
-def against_bare(env_id, wraps, repeats=3):
-    wraps = {"bare": lambda env: env, **wraps}
-    runs = [
-        step_costs({name: wrap(gym.make(env_id)) for name, wrap in wraps.items()})
-        for _ in range(repeats)
-    ]
-    for name in list(wraps)[1:]:
-        report(f"{env_id}: {name} / bare step", [(run[name], run["bare"]) for run in runs])
+def figure(name, number):
+    print(f"{name:66} {number:7.1f}")
 
 
 def wrappers():
-    wraps = {
-        "RecordStateValues": RecordStateValues,
-        "RecordStateValues, model-based": partial(RecordStateValues, estimator="model"),
-        "RecordEpisodeStatistics": gym.wrappers.RecordEpisodeStatistics,
-    }
-    for env_id in (LAKE, TAXI):
-        against_bare(env_id, wraps)
-
-
-def profile():
-    """Where a wrapped step's time goes: its layers are switched off, one more in each row."""
-
-    def without(n_layers, env):
-        env = RecordStateValues(env)
-        layers = [
-            (env._feed, "reading", lambda: (0.0, 0)),
-            (env.estimator, "_file", lambda row, end, reward, decay, step: None),
-            (env.estimator, "_advance", lambda track, reward, state, terminated: None),
-            (env._feed, "sink", lambda track, state, reward, onto, terminated, truncated: None),
-        ]
-        for layer in layers[:n_layers]:
-            setattr(*layer)
-        return env
-
-    names = ("whole", "less reading", "less filing", "less segmenting", "less episodes")
-    against_bare(LAKE, {name: partial(without, i) for i, name in enumerate(names)})
+    for env_id, form in ((LAKE, "compiled"), (LAKE, "uncompiled"), (TAXI, "compiled")):
+        runs = [run_in(form, costs.step_costs, env_id) for _ in range(3)]
+        for name in list(runs[0])[1:]:
+            report(f"{env_id}, {form}: {name} / bare step", [(x[name], x["bare"]) for x in runs])
 
 
 def sb3_cost(model, env_id, deterministic=True, n_envs=1):
-    env, lengths = make_vec_env(env_id, n_envs, seed=0), []
-    episodes = {LAKE: 150, TAXI: 16}[env_id] * (4 if n_envs > 1 else 1)
-    seconds = timed(
-        lambda: evaluate_policy(
-            model, env, episodes, deterministic, callback=lambda *_: lengths.append(1)
-        )
-    )
-    return seconds / len(lengths)
+    env, steps = make_vec_env(env_id, n_envs, seed=0), []
+    episodes = {LAKE: 60, TAXI: 8}[env_id] * (4 if n_envs > 1 else 1)
+    run = partial(evaluate_policy, model, env, episodes, deterministic)
+    return timed(lambda: run(callback=lambda *_: steps.append(1))) / len(steps)
 
 
-def our_cost(model, env_id, deterministic=True, n=100_000):
-    return timed(lambda: evaluate(model, env_id, n_steps=n, deterministic=deterministic)) / n
+def our_cost(model, env_id, n=100_000, run=evaluate, **options):
+    return timed(lambda: run(model, env_id, n_steps=n, **options)) / n
 
 
 def table_cost(model, env_id, n=100_000):
@@ -151,57 +101,28 @@ def table_cost(model, env_id, n=100_000):
     return timed(work) / n
 
 
+@cache
+def trained(env_id):
+    return PPO("MlpPolicy", make_vec_env(env_id, 8), n_steps=128, batch_size=256, seed=0).learn(
+        30_000
+    )
+
+
 def evaluation():
     for env_id in (LAKE, TAXI):
-        model = PPO("MlpPolicy", make_vec_env(env_id, 8), n_steps=128, seed=0).learn(30_000)
-        theirs, ours = partial(sb3_cost, model, env_id), partial(our_cost, model, env_id)
-        ratio(f"{env_id}: evaluate_policy / evaluate", theirs, ours)
-        ratio(f"{env_id}: the same, stochastic", partial(theirs, False), partial(ours, False))
-        ratio(f"{env_id}: evaluate_policy on 16 envs / evaluate", partial(theirs, n_envs=16), ours)
+        ours, bare = (partial(cost, trained(env_id), env_id) for cost in (our_cost, table_cost))
+        ratio(f"{env_id}: evaluate / the env from a table", ours, bare, 11)
+
+
+def against_sb3():
+    for env_id in (LAKE, TAXI):
+        theirs, ours = (partial(cost, trained(env_id), env_id) for cost in (sb3_cost, our_cost))
+        ratio(f"{env_id}: evaluate_policy / evaluate", theirs, ours, 3)
+        stochastic = (partial(cost, deterministic=False) for cost in (theirs, ours))
+        ratio(f"{env_id}: the same, stochastic", *stochastic, 3)
         ratio(
-            f"{env_id}: evaluate / the env from a table", ours, partial(table_cost, model, env_id)
+            f"{env_id}: evaluate_policy on 16 envs / evaluate", partial(theirs, n_envs=16), ours, 3
         )
-
-
-def random_walk(n_steps, n_states, cut_every=None):
-    """Every state links to every other."""
-    rng = np.random.default_rng(0)
-    path, never = rng.integers(n_states, size=n_steps + 1), np.zeros(n_steps, dtype=bool)
-    cuts = np.arange(1, n_steps + 1) % cut_every == 0 if cut_every else never
-    return path[:-1], rng.random(n_steps), path[1:], never, cuts
-
-
-def ring(n_steps, n_states, cut_every):
-    path = np.arange(n_steps + 1) % n_states
-    _, rewards, _, never, cuts = random_walk(n_steps, n_states, cut_every)
-    return path[:-1], rewards, path[1:], never, cuts
-
-
-def loop_cost(data, kind=LoopEstimator, gamma=0.99):
-    rows, update = list(zip(*(column.tolist() for column in data), strict=True)), kind(gamma).update
-
-    def work():
-        for state, reward, next_state, terminated, truncated in rows:
-            update(state, reward, next_state, terminated, truncated)
-
-    return timed(work) / len(rows)
-
-
-def batch_cost(data, kind=LoopEstimator, gamma=0.99):
-    return timed(lambda: kind(gamma).update_batch(*data)) / len(data[0])
-
-
-def batches():
-    for name, data in (
-        (LAKE, MarkovRewardProcess.from_env(LAKE, "random").sample(10**6, 0)),
-        ("6 states", random_walk(10**6, 6)),
-        ("5,000 states", random_walk(10**6, 5000)),
-    ):
-        ratio(
-            f"{name}: update / update_batch", partial(loop_cost, data), partial(batch_cost, data), 5
-        )
-    many, few = (partial(loop_cost, random_walk(300_000, n)) for n in (5000, 6))
-    ratio("update at 5,000 states / at 6", many, few)
 
 
 def training():
@@ -227,27 +148,36 @@ def training():
         seconds = timed(lambda: model.learn(8192, callback=callback))
         return np.array([seconds - callback.seconds, callback.seconds]) / model.num_timesteps
 
-    for n_envs in (1, 16):
+    for n_envs, repeats in ((1, 3), (16, 1)):
         _, idle = cost(ConvertCallback, n_envs, callback=None)  # What SB3 calls if given none.
-        runs = [cost(StateValueCallback, n_envs) for _ in range(3)]
-        costs = [(rest + ours, rest + idle) for rest, ours in runs]
-        report(f"PPO, n_envs={n_envs}: with the callback / without", costs)
+        runs = [cost(StateValueCallback, n_envs) for _ in range(repeats)]
+        pairs = [(rest + ours, rest + idle) for rest, ours in runs]
+        report(f"PPO, n_envs={n_envs}: with the callback / without", pairs)
+
+
+def estimator():
+    for name, *job in (
+        ("update, RiverSwim", costs.update, river(300_000)),
+        ("update_batch, RiverSwim", costs.update_batch, river(10**6)),
+        ("update_batch, 5,000 states, cuts", costs.update_batch, random_walk(10**6, 5000, 100)),
+        ("batches of ten steps", costs.update_batch, river(10_000), 10),
+        ("the paper's experiment, a run", costs.paper, 2),
+    ):
+        then = partial(run_in, RELEASE, *job)
+        for form, pairs in (("compiled", 7), ("uncompiled", 1)):
+            ratio(f"{name}: {RELEASE} / {form}", then, partial(run_in, form, *job), pairs)
 
 
 def scaling():
-    def whole_job(data):
-        estimator = LoopEstimator(0.99)
-        estimator.update_batch(*data)
-        estimator.estimate()
-
     for name, more, usual in (
         ("100 states, 10 times the steps", (10**7, 100), (10**6, 100)),
         ("5,000 states, 10 times the steps", (10**7, 5000), (10**6, 5000)),
         ("5,000 states, 10 times the states", (10**6, 50_000), (10**6, 5000)),
     ):
-        large, small = (partial(whole_job, random_walk(*size, 100)) for size in (more, usual))
-        ratio(f"{name}: time", partial(timed, large), partial(timed, small), 3, "s")
-        print(f"{name + ': peak memory':62} {peak_bytes(large) / peak_bytes(small):7.3f}")
+        jobs = (
+            partial(timed, partial(costs.whole_job, random_walk(*x, 100))) for x in (more, usual)
+        )
+        ratio(name, *jobs, 3, "s")
 
 
 def solving():
@@ -256,46 +186,50 @@ def solving():
         ("100,000-state chain", ring(10**6, 10**5, 97), LoopEstimator, 0.9999),
         ("100,000-state chain, model-based", ring(10**6, 10**5, 97), ModelBasedEstimator, 0.9999),
     ):
-        estimator = kind(gamma)
-        estimator.update_batch(*data)
-        read = partial(timed, estimator.estimate)
-        for how, cost, pairs in (("update", loop_cost, 1), ("update_batch", batch_cost, 5)):
-            feed = partial(cost, data, kind, gamma)
-            ratio(f"{name}: estimate / {how}", read, lambda f=feed: f() * 10**6, pairs, "s")
-        print(f"{name + ': peak MB of estimate':62} {peak_bytes(estimator.estimate) / 1e6:7.0f}")
+        fed = kind(gamma)
+        feeding = timed(partial(fed.update_batch, *data))
+        report(f"{name}: estimate / update_batch", [(timed(fed.estimate), feeding)], "s")
+        figure(f"{name}: peak MB of estimate", peak_bytes(fed.estimate) / 1e6)
 
 
 def memory():
     def walk(n):
-        estimator = LoopEstimator(0.99, states=[0])
+        chosen = LoopEstimator(0.99, states=[0])
         for state in range(n):
-            estimator.update(state, 1.0, state + 1)
-        estimator.estimate()
+            chosen.update(state, 1.0, state + 1)
+        chosen.estimate()
 
     for n in (10**4, 10**6):
-        name = f"states=[0] among {n:,} states: peak kB"
-        print(f"{name:62} {peak_bytes(partial(walk, n)) / 1e3:7.1f}")
+        figure(f"states=[0] among {n:,} states: peak kB", peak_bytes(partial(walk, n)) / 1e3)
+    for name, *job in (
+        ("10⁷ steps of 100 states, with cuts", random_walk, 10, 10**6, 100, 100),
+        ("10⁶ states, with cuts", ring, 2, 10**6, 10**6, 97),
+    ):
+        with process("compiled") as fresh:
+            figure(f"{name}: MB of the process", fresh.submit(costs.job_megabytes, *job).result())
 
 
 def parallel():
-    def run(n_jobs, n_steps=1_000_000):
+    def run(n_jobs, n_steps=600_000):
         return timed(lambda: evaluate("random", LAKE, n_steps=n_steps, n_jobs=n_jobs))
 
-    print(f"{'starting two workers, once: seconds':62} {run(2, 10):7.2f}")
-    ratio("n_jobs=1 / n_jobs=2, 1,000,000 steps", partial(run, 1), partial(run, 2), 5, "s")
+    figure("starting two workers, once: seconds", run(2, 10))
+    ratio("n_jobs=1 / n_jobs=2", partial(run, 1), partial(run, 2), 3, "s")
 
     def bare(n_jobs):
-        task = joblib.delayed(lambda: step_costs({"bare": gym.make(LAKE)}, rounds=200))
-        return timed(lambda: joblib.Parallel(n_jobs)([task(), task()]))
+        task = joblib.delayed(costs.step_costs)
+        return timed(lambda: joblib.Parallel(n_jobs)([task(LAKE, 20), task(LAKE, 20)]))
 
     ratio(
-        "the machine's limit: the same for bare steps", partial(bare, 1), partial(bare, 2), 5, "s"
+        "the machine's limit: the same for bare steps", partial(bare, 1), partial(bare, 2), 3, "s"
     )
 
 
+ROWS = [wrappers, evaluation, against_sb3, training, estimator, scaling, solving, memory, parallel]
+
 if __name__ == "__main__":
+    sys.stdout.reconfigure(line_buffering=True)
     torch.set_num_threads(1)  # The fastest setting for networks this small.
-    rows = (wrappers, profile, evaluation, batches, training, scaling, solving, memory, parallel)
-    for row in rows:
+    for row in ROWS:
         if row.__name__ in sys.argv or len(sys.argv) == 1:
             row()

@@ -1,5 +1,6 @@
-"""Train PPO on FrozenLake with the callback, then value the policy from one trajectory."""
+"""The three uses on FrozenLake: wrap an environment, watch training, and evaluate a policy."""
 
+import gymnasium as gym
 import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
@@ -12,7 +13,19 @@ TIMESTEPS = 160_000
 
 torch.set_num_threads(1)  # The fastest setting for a network this small.
 
-print("Training. The callback values the exploring policy from the training data:")
+print("Wrapped. The value of random play, from `info`:")
+env = gym_loop.RecordStateValues(gym.make(ENV))
+env.action_space.seed(1)
+env.reset(seed=0)
+for _ in range(50_000):
+    _, _, terminated, truncated, _ = env.step(env.action_space.sample())
+    if terminated or truncated:
+        _, info = env.reset()
+print(
+    f"{info['state_value']['value']:.4f}, exactly {gym_loop.exact_values('random', ENV).start:.4f}"
+)
+
+print("\nTraining. The callback values the exploring policy from the training data:")
 envs = make_vec_env(ENV, n_envs=16, seed=0)
 model = PPO("MlpPolicy", envs, n_steps=128, batch_size=256, learning_rate=1e-3, seed=0)
 model.learn(TIMESTEPS, callback=StateValueCallback(log_freq=TIMESTEPS // 8, verbose=1))

@@ -1,17 +1,16 @@
 """What a policy is worth: discounted state values with error bars, from one trajectory."""
 
 from gym_loop import _envs, bounds, vector  # noqa: F401 (_envs registers the environments)
-from gym_loop._datasets import from_minari
+from gym_loop._core.results import Estimate, StateValues
 from gym_loop._estimators.base import Estimator
-from gym_loop._estimators.loop import LoopEstimator
-from gym_loop._estimators.model import ModelBasedEstimator
+from gym_loop._estimators.segment import LoopEstimator, ModelBasedEstimator
 from gym_loop._estimators.td import TDEstimator
 from gym_loop._evaluation.compare import Comparison, compare
 from gym_loop._evaluation.evaluate import evaluate
 from gym_loop._evaluation.evaluation import Evaluation, Interrupted
-from gym_loop._results import Estimate, StateValues
+from gym_loop._io.minari import from_minari
+from gym_loop._io.saved import load
 from gym_loop._sources.wrapper import RecordStateValues
-from gym_loop._storage import load
 from gym_loop._theory.exact import exact_values
 from gym_loop._theory.process import MarkovRewardProcess
 from gym_loop._version import __version__

@@ -11,9 +11,6 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 
-# Squares of returns must stay finite.
-MAX_REWARD = 1e100
-
 
 def as_number(name: str, value: object) -> float:
     """One real number, in any of the types that Python, NumPy or torch hold it in."""
@@ -25,22 +22,6 @@ def as_number(name: str, value: object) -> float:
     if not isinstance(plain, numbers.Real):
         raise TypeError(f"{name} must be one number, got {reprlib.repr(value)}")
     return float(plain)
-
-
-def as_reward(value: object) -> float:
-    reward = value if isinstance(value, int) else as_number("reward", value)
-    if not -MAX_REWARD <= reward <= MAX_REWARD:
-        raise ValueError(f"reward must be finite and within ±{MAX_REWARD:g}, got {reward}")
-    return float(reward)
-
-
-def as_flag(name: str, value: object) -> bool:
-    if value is True or value is False:
-        return value
-    flag = as_number(name, value)
-    if flag not in (0, 1):
-        raise ValueError(f"{name} must be True, False, 1 or 0, got {value!r}")
-    return bool(flag)
 
 
 def as_count(name: str, value: object, minimum: int = 0) -> int:

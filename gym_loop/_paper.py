@@ -13,14 +13,13 @@ from tqdm import tqdm
 from gym_loop._checks import Array, as_count, as_seeds
 from gym_loop._envs.river_swim import RIGHT, RiverSwim
 from gym_loop._estimators.base import Estimator
-from gym_loop._estimators.loop import LoopEstimator
-from gym_loop._estimators.model import ModelBasedEstimator
+from gym_loop._estimators.segment import LoopEstimator, ModelBasedEstimator
 from gym_loop._estimators.td import TDEstimator
 from gym_loop._theory.process import MarkovRewardProcess
 
 GAMMAS = (0.9, 0.99)
 _STATES = range(6)
-ESTIMATORS: dict[str, Callable[[float], Estimator[Any]]] = {
+ESTIMATORS: dict[str, Callable[[float], Estimator]] = {
     "loop": LoopEstimator,
     "model": partial(ModelBasedEstimator, states=_STATES, smoothing=1.0),
     "TD(0)": TDEstimator,

@@ -3,6 +3,8 @@ import signal
 
 from hypothesis import HealthCheck, settings
 
+from tests import uncompiled
+
 # The tests run in parallel, and tiny networks gain nothing from threads.
 for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
     os.environ.setdefault(name, "1")
@@ -18,3 +20,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--uncompiled", action="store_true", help="run the kernel as Python")
+
+
+def pytest_configure(config):
+    if config.getoption("--uncompiled"):
+        uncompiled.use()

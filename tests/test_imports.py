@@ -9,11 +9,12 @@ import gym_loop
 
 # A module may import from its own layer and from those above it in this list.
 LAYERS = [
-    "_version _checks _text _interrupts _states _arrays _archive _results",
-    "_inference bounds _envs",
+    "_version _checks _text _interrupts",
+    "_core bounds _envs",
     "_estimators",
-    "_sources _storage",
-    "_policies _datasets vector",
+    "_analysis",
+    "_sources",
+    "_io _policies vector",
     "_evaluation _theory",
     "_paper",
     "_plots plotting",

@@ -5,7 +5,10 @@ import os
 import subprocess
 import sys
 import zipfile
+from functools import reduce
+from operator import getitem
 from pathlib import Path
+from random import Random
 
 import numpy as np
 import pytest
@@ -40,12 +43,6 @@ def saved(tmp_path):
     return path
 
 
-def rewrite(path, **changes):
-    arrays = dict(np.load(path))
-    header = json.loads(arrays["header"].tobytes()) | changes
-    np.savez(path, **arrays | {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)})
-
-
 @settings(max_examples=150)
 @given(
     EVENTS,
@@ -66,17 +63,106 @@ def test_a_resumed_run_equals_an_uninterrupted_one(scratch, events, gamma, kind,
     for estimator in (original, resumed):
         play(estimator, events[stop:])
     assert resumed.estimate().to_dict() == original.estimate().to_dict()
-    running = [[estimator.value(name(s)) for s in range(8)] for estimator in (original, resumed)]
-    np.testing.assert_array_equal(*running)
+    np.testing.assert_array_equal(running(original, name), running(resumed, name))
     assert resumed.new_stream() == original.new_stream()
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("kind", ["loop", "model", "td"])
-def test_version_1_files_open_and_go_on(kind):
+def test_released_files_open_and_go_on(kind, version):
     """Each file had the first 150 of these events. Never write them again."""
     events = renamed(json.loads((FIXTURES / "events.json").read_text()), lambda s: (s, "x"))
-    resumed = play(load(FIXTURES / f"{kind}-v1.npz"), events[150:])
-    assert_same(resumed.estimate(), play(MAKERS[kind](0.9, None), events).estimate())
+    resumed, whole = load(FIXTURES / f"{kind}-v{version}.npz"), MAKERS[kind](0.9, None)
+    play(whole, events[:150])
+    if version == 1:  # What the release itself read from its file.
+        expected = json.loads((FIXTURES / "values-v1.json").read_text())[kind]
+        np.testing.assert_array_equal(running(resumed, lambda s: (s, "x")), expected)
+    for estimator in (resumed, whole):
+        play(estimator, events[150:])
+    assert_same(resumed.estimate(), whole.estimate())
+    for estimator in (resumed, whole):  # Running values are alike from their next solve on.
+        play(estimator, events)
+    np.testing.assert_allclose(*(running(x, lambda s: (s, "x")) for x in (resumed, whole)), 1e-9)
+
+
+def running(estimator, name):
+    return [[estimator.value(name(s)), estimator.count(name(s))] for s in range(8)]
+
+
+def test_a_file_holds_no_schedule(saved):
+    assert not {"solve_at", "upkeep_at", "has_cuts"} & set(unpacked(saved))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("row", [99, -7, 0.5])
+@pytest.mark.parametrize(
+    ("kind", "part", "place"),
+    [
+        ("loop", "streams", (0, "row")),
+        ("loop", "sums", (0, 0)),
+        ("model", "sums", (0, 1)),
+        ("loop", "marks", (0, 1)),
+        ("model", "running", (0, 0)),
+        ("td", "streams", (0, "row")),
+        ("td", "values", (0, 0)),
+        ("td", "start_counts", (0, 0)),
+        ("td", "waiting", (0, 0, 0)),
+    ],
+)
+def test_a_row_that_the_file_does_not_have_is_named(scratch, kind, part, place, row, version):
+    parts = unpacked(FIXTURES / f"{kind}-v{version}.npz")
+    reduce(getitem, place[:-1], parts[part])[place[-1]] = row
+    repack(scratch, parts)
+    with pytest.raises(ValueError, match=f"{part} has the (row|end) {row}, a state that"):
+        load(scratch)
+
+
+def unpacked(path):
+    with np.load(path) as archive:
+        arrays = dict(archive)
+    return json.loads(arrays.pop("header").tobytes()) | arrays
+
+
+def repack(path, parts):
+    arrays = {name: x for name, x in parts.items() if isinstance(x, np.ndarray)}
+    header = json.dumps({name: x for name, x in parts.items() if name not in arrays})
+    np.savez(path, **arrays | {"header": np.frombuffer(header.encode(), np.uint8)})
+
+
+NUMBERS = [-3, -1, 0, 1e-320, 1e-9, 0.5, 1, 2, 9, 151, 2**31, 2**63, 1e130, 1e308, np.inf, np.nan]
+
+
+def spoil(part, random):
+    """``part``, with one thing changed somewhere inside it."""
+    if isinstance(part, np.ndarray) and part.size and random.random() < 0.9:
+        part.flat[random.randrange(part.size)] = random.choice(NUMBERS)
+        return part
+    if isinstance(part, np.ndarray):
+        return random.choice([part[1:], part.T, part.ravel(), np.concatenate([part, part])])
+    if isinstance(part, dict | list) and part and random.random() < 0.9:
+        key = random.choice(list(part) if isinstance(part, dict) else range(len(part)))
+        part[key] = spoil(part[key], random)
+        return part
+    return random.choice([*NUMBERS, None, True, "x", [], {}, [0, "x"], [[1, 2]]])
+
+
+@pytest.mark.filterwarnings("ignore:More than max_states")
+def test_a_file_with_any_content_works_or_is_refused(scratch):
+    files, opened = sorted(FIXTURES.glob("*.npz")), 0
+    events = renamed(random_events(0, 30, 9, 2, 0.1), lambda s: (s, "x"))
+    for seed in range(900):
+        parts, random = unpacked(files[seed % len(files)]), Random(seed)
+        name = random.choice(list(parts))
+        repack(scratch, parts | {name: spoil(parts[name], random)})
+        try:
+            estimator = load(scratch)
+        except ValueError as error:
+            assert str(error).startswith(f"cannot load {scratch}")
+            continue
+        before = estimator.estimate().n_steps
+        assert str(play(estimator, events).estimate()) and estimator.n_steps == before + 30
+        opened += 1
+    assert 50 < opened < 800
 
 
 def test_the_file_is_where_it_was_asked_for_and_has_no_pickle(tmp_path):
@@ -87,8 +173,8 @@ def test_the_file_is_where_it_was_asked_for_and_has_no_pickle(tmp_path):
 
 
 def test_a_newer_file_is_told_from_a_damaged_one(saved):
-    rewrite(saved, version=2)
-    with pytest.raises(ValueError, match=r"version 2.*upgrade"):
+    repack(saved, unpacked(saved) | {"version": 3})
+    with pytest.raises(ValueError, match=r"version 3.*upgrade"):
         load(saved)
 
 

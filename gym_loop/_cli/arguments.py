@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+from gym_loop._core import segments
 from gym_loop._estimators.choice import KINDS
 from gym_loop._version import __version__
 
@@ -29,7 +30,9 @@ def make_parser() -> argparse.ArgumentParser:
         epilog=f"{_PICKLE_WARNING}.",
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=f"gym-loop {__version__}")
+    form = "pure Python" if segments.__file__.endswith(".py") else "compiled"
+    version = f"gym-loop {__version__} ({form} kernel)"
+    parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, purpose: str) -> argparse.ArgumentParser:

@@ -13,11 +13,12 @@ import gymnasium as gym
 import numpy as np
 
 from gym_loop._checks import as_count, check_choice
+from gym_loop._core.results import text_beside
+from gym_loop._core.states import is_discrete
 from gym_loop._evaluation.compare import compare
 from gym_loop._evaluation.evaluate import evaluate
 from gym_loop._evaluation.evaluation import Interrupted
 from gym_loop._paper import reproduce
-from gym_loop._states import is_discrete
 from gym_loop._theory.exact import exact_values
 
 
@@ -37,7 +38,7 @@ def run_evaluate(arguments: Namespace) -> None:
         if arguments.json:
             _print_json(result.to_dict() | ({} if exact is None else {"exact": exact.to_dict()}))
         else:
-            print(result._page(exact).text())
+            print(text_beside(result, exact))
 
     result = _run(partial(evaluate, policy, env, **options), show)
     if canvas:

@@ -1,1 +1,1 @@
-"""Ways of cutting a trajectory into segments, behind one interface."""
+"""The three public estimators, each a thin shell over a kernel, and what they save."""

@@ -1,32 +1,19 @@
 """Temporal-difference learning, the paper's other baseline."""
 
-import math
-from collections import Counter, deque
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from operator import mul
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
-from gym_loop._archive import Snapshot
-from gym_loop._checks import as_count, as_positive
-from gym_loop._estimators.base import Estimator, Stream
-from gym_loop._inference.intervals import Request
-from gym_loop._inference.sums import UNTRACKED
-from gym_loop._results import NO_ESTIMATE, StateValues
-from gym_loop._states import State
+from gym_loop._checks import as_count, as_gamma, as_positive
+from gym_loop._core.intervals import Interval
+from gym_loop._core.kernel import NEVER
+from gym_loop._core.results import NO_ESTIMATE, StateValues
+from gym_loop._core.td import TDKernel
+from gym_loop._core.values import result_of
+from gym_loop._estimators.base import Estimator
 
 
-@dataclass(slots=True)
-class _Recent(Stream):
-    """The steps whose update waits for more rewards."""
-
-    rows: deque[int] = field(default_factory=deque)
-    rewards: deque[float] = field(default_factory=deque)
-
-
-class TDEstimator(Estimator[_Recent]):
+class TDEstimator(Estimator):
     """TD(k), from v = 0. It has no intervals, and its values are biased towards 0.
 
     v(Xₜ) += η·(Σᵤ γᵘ·Rₜ₊ᵤ + γᵏ⁺¹·v(Xₜ₊ₖ₊₁) − v(Xₜ)) for u from 0 to k, with η = 1/nᵈ at the
@@ -40,118 +27,43 @@ class TDEstimator(Estimator[_Recent]):
     """
 
     _KIND = "td"
+    _kernel: TDKernel
 
     def __init__(
         self, gamma: float, *, k: int = 0, step_exponent: float = 1.0, max_states: int = 1_000_000
     ) -> None:
-        super().__init__(gamma, max_states)
-        self._k = as_count("k", k)
-        self._step_exponent = as_positive("step_exponent", step_exponent, or_zero=True)
-        self._discounts = [1.0]
-        self._values: dict[int, float] = {}
-        self._counts: dict[int, int] = {}
-        self._start_counts: Counter[int] = Counter()
+        super().__init__(
+            gamma=as_gamma(gamma),
+            k=as_count("k", k),
+            step_exponent=as_positive("step_exponent", step_exponent, or_zero=True),
+            max_states=as_count("max_states", max_states, 1),
+        )
 
-    def merge(self, other: Estimator[Any]) -> None:
+    def merge(self, other: Estimator) -> None:
         """Raises TypeError: TD's values depend on the order of its updates."""
         raise TypeError("a TDEstimator cannot merge: its values depend on the order of its updates")
 
-    def _settings(self) -> dict[str, Any]:
-        return {
-            "gamma": self._gamma,
-            "k": self._k,
-            "step_exponent": self._step_exponent,
-            "max_states": self._max_states,
-        }
+    @classmethod
+    def _new_kernel(cls, gamma: float, k: int, step_exponent: float, max_states: int) -> TDKernel:
+        return TDKernel(gamma, max_states, min(k, NEVER), step_exponent)
 
-    def _new_track(self) -> _Recent:
-        return _Recent()
-
-    def _open(self, track: _Recent, state: State) -> None:
-        track.row = self._admit(state)
-        if track.at_reset:
-            self._start_counts[track.row] += 1
-
-    def _advance(self, track: _Recent, reward: float, next_state: State, terminated: bool) -> None:
-        track.rows.append(track.row)
-        track.rewards.append(reward)
-        track.row = (
-            UNTRACKED if terminated else self._rows.get(next_state) or self._admit(next_state)
-        )
-        self._n_steps += 1
-        if len(track.rows) > self._k:
-            self._learn(track)
-
-    def _close(self, track: _Recent, terminated: bool) -> None:
-        while track.rows:
-            self._learn(track)
-
-    def _learn(self, track: _Recent) -> None:
-        """Update the oldest waiting step. After a termination ``track.row`` has no value."""
-        values, discounts, length = self._values, self._discounts, len(track.rows)
-        while len(discounts) <= length:
-            discounts.append(self._gamma ** len(discounts))
-        target = sum(map(mul, discounts, track.rewards))
-        target += discounts[length] * values.get(track.row, 0.0)
-        track.rewards.popleft()
-        if (row := track.rows.popleft()) > 0:
-            count = self._counts[row] = self._counts.get(row, 0) + 1
-            value = values.get(row, 0.0)
-            values[row] = value + (target - value) * count**-self._step_exponent
-
-    def _read(self, state: State) -> tuple[float, int]:
-        row = self._rows.get(state, UNTRACKED)
-        return self._values.get(row, math.nan), self._counts.get(row, 0)
-
-    def _check_request(self, request: Request) -> None:
-        if request.return_range:
+    def _estimate(self, interval: Interval) -> StateValues:
+        if interval.return_range:
             raise ValueError(
                 "TD has no intervals, so it takes neither interval='guaranteed' nor a range, got "
-                f"return_range={request.return_range}"
+                f"return_range={interval.return_range}"
             )
-
-    def _estimate(self, request: Request) -> StateValues:
-        self._check_request(request)
-        states = [state for state, row in self._rows.items() if row in self._values]
-        table = np.full((len(states), 5), np.nan)
-        table[:, [0, 4]] = np.reshape([self._read(state) for state in states], (-1, 2))
+        kernel = self._kernel
+        known = {tally.row: tally for tally in kernel.tallies if tally.count}
+        table = np.full((len(known), 5), np.nan)
+        table[:, [0, 4]] = np.reshape([(t.numerator, t.count) for t in known.values()], (-1, 2))
 
         # Without episodes, the first state stands in, and it has row 1.
-        starts = {
-            row: n for row, n in (self._start_counts or {1: 1}).items() if row in self._values
-        }
-        start = NO_ESTIMATE
+        counts = kernel.start_counts or {1: 1}
+        starts, start = {known[row]: n for row, n in counts.items() if row in known}, NO_ESTIMATE
         if starts:
-            value = sum(n * self._values[row] for row, n in starts.items()) / sum(starts.values())
-            start = replace(start, value=value, count=sum(self._counts[row] for row in starts))
-        return StateValues(
-            states,
-            table,
-            start=start,
-            gamma=self._gamma,
-            confidence=request.confidence,
-            n_steps=self._n_steps,
-            n_episodes=self._history.n_ended,
-            notes=(*self._notes(), "TD has no intervals, and its values can be far too near 0."),
-            start_states=self._history.start_states(),
-            aliased=self._history.aliased,
-        )
-
-    def _snapshot(self) -> Snapshot:
-        return {
-            **super()._snapshot(),
-            "values": np.array([(r, v, self._counts[r]) for r, v in self._values.items()]),
-            "start_counts": list(self._start_counts.items()),
-            "waiting": [
-                [list(track.rows), list(track.rewards)] for track in self._streams.values()
-            ],
-        }
-
-    def _restore(self, saved: Mapping[str, Any]) -> None:
-        super()._restore(saved)
-        for row, value, count in saved["values"].tolist():
-            self._values[int(row)], self._counts[int(row)] = value, int(count)
-        self._start_counts.update(dict(saved["start_counts"]))
-        for track, (rows, rewards) in zip(self._streams.values(), saved["waiting"], strict=True):
-            track.rows.extend(rows)
-            track.rewards.extend(rewards)
+            value = sum(n * tally.numerator for tally, n in starts.items()) / sum(starts.values())
+            start = replace(start, value=value, count=sum(tally.count for tally in starts))
+        note = "TD has no intervals, and its values can be far too near 0."
+        start_states = kernel.history.start_states()
+        return result_of(kernel, interval, list(known), table, start, start_states, [note])

@@ -1,4 +1,4 @@
-"""Steps each kind of environment under a policy, and reports to feeds."""
+"""Steps each kind of environment under a policy, and reports to recorders."""
 
 import math
 from collections.abc import Iterator
@@ -13,8 +13,8 @@ from gymnasium.wrappers.vector import DictInfoToList
 
 from gym_loop._policies.base import Batch, Policy
 from gym_loop._sources.envs import layers
-from gym_loop._sources.feed import Feed
-from gym_loop._sources.vector_feed import VectorFeed
+from gym_loop._sources.recorder import Recorder
+from gym_loop._sources.vector_recorder import VectorRecorder
 
 
 class Driver:
@@ -39,7 +39,7 @@ class Driver:
     def in_use(self) -> Iterator[None]:
         yield
 
-    def start(self, feeds: list[Feed], policy: Policy, seed: int | None) -> None:
+    def start(self, recorders: list[Recorder], policy: Policy, seed: int | None) -> None:
         raise NotImplementedError
 
     def run(self, n_calls: int) -> None:
@@ -54,36 +54,38 @@ class EnvDriver(Driver):
     def __init__(self, env: gym.Env[Any, Any]) -> None:
         super().__init__(env, 1, env.observation_space, env.action_space)
 
-    def start(self, feeds: list[Feed], policy: Policy, seed: int | None) -> None:
-        (self._feed,), self._policy = feeds, policy
+    def start(self, recorders: list[Recorder], policy: Policy, seed: int | None) -> None:
+        (self._recorder,), self._policy = recorders, policy
         self._observation, self._info = self.env.reset(seed=seed)
-        self._feed.reset(self._observation)
+        self._recorder.reset(self._observation)
         by_method = self.env.has_wrapper_attr("action_masks")
         self._masks = self.env.get_wrapper_attr("action_masks") if by_method else None
         self.has_masks = by_method or "action_mask" in self._info
 
     def run(self, n_calls: int) -> None:
-        feed, act, step = self._feed, self._policy.act, self.env.step
+        recorder, act, step = self._recorder, self._policy.act, self.env.step
         observation, info = self._observation, self._info
         mask, masked = None, self._policy.wants_masks and self.has_masks
+        known = ({} if masked else self._policy.known).get
         for _ in range(n_calls):
-            if masked:
-                mask = self._masks() if self._masks else info["action_mask"]
-            action = act(observation, feed.state, mask, feed.fresh)
+            if type(observation) is not int or (action := known(observation)) is None:
+                if masked:
+                    mask = self._masks() if self._masks else info["action_mask"]
+                action = act(observation, recorder.state, mask, recorder.fresh)
             observation, reward, terminated, truncated, info = step(action)
-            feed.step(observation, reward, terminated, truncated)
+            recorder.step(observation, reward, terminated, truncated)
             if terminated or truncated:
                 self._note_success(0, info.get("is_success"))
                 observation, info = self.env.reset()
-                feed.reset(observation)
+                recorder.reset(observation)
         self._observation, self._info = observation, info
 
 
 class BatchDriver(Driver):
     """What Gymnasium's and SB3's vector environments have in common."""
 
-    def start(self, feeds: list[Feed], policy: Policy, seed: int | None) -> None:
-        self._feeds, self._policy = feeds, policy
+    def start(self, recorders: list[Recorder], policy: Policy, seed: int | None) -> None:
+        self._recorders, self._policy = recorders, policy
         self._batch_space = gym.vector.utils.batch_space(self.observation_space, self.n_envs)
         self._idle = self.action_space.sample()
         self._observations = self._reset(seed)
@@ -93,9 +95,9 @@ class BatchDriver(Driver):
             batch = Batch(
                 self._observations,
                 list(iterate(self._batch_space, self._observations)),
-                [None if feed.over else feed.state for feed in self._feeds],
+                [None if recorder.over else recorder.state for recorder in self._recorders],
                 self._masks() if self._policy.wants_masks and self.has_masks else None,
-                [feed.fresh for feed in self._feeds],
+                [recorder.fresh for recorder in self._recorders],
             )
             actions = [self._idle if a is None else a for a in self._policy.act_all(batch)]
             out: Any = create_empty_array(self.action_space, self.n_envs)
@@ -122,9 +124,9 @@ class VectorEnvDriver(BatchDriver):
         )
 
     def _reset(self, seed: int | None) -> Any:
-        self._feed = VectorFeed(self.env, self._feeds)
+        self._recorder = VectorRecorder(self.env, self._recorders)
         observations, infos = self.env.reset(seed=seed)
-        self._feed.reset(observations)
+        self._recorder.reset(observations)
         self._info_masks = infos.get("action_mask")
         call = getattr(self.env.unwrapped, "call", None)
         asked = self._policy.wants_masks and call
@@ -134,16 +136,18 @@ class VectorEnvDriver(BatchDriver):
 
     def _step(self, actions: Any) -> Any:
         observations, rewards, terminated, truncated, infos = self.env.step(actions)
-        self._feed.step(observations, rewards, terminated, truncated, infos)
+        self._recorder.step(observations, rewards, terminated, truncated, infos)
         self._info_masks = infos.get("action_mask")
         ended = np.logical_or(terminated, truncated)
-        last = infos.get("final_info", {}) if self._feed.mode is AutoresetMode.SAME_STEP else infos
+        last = (
+            infos.get("final_info", {}) if self._recorder.mode is AutoresetMode.SAME_STEP else infos
+        )
         for i in np.flatnonzero(ended).tolist():
             told = "is_success" in last and last["_is_success"][i]
             self._note_success(i, last["is_success"][i] if told else None)
-        if self._feed.mode is AutoresetMode.DISABLED and ended.any():
+        if self._recorder.mode is AutoresetMode.DISABLED and ended.any():
             observations, infos = self.env.reset(options={"reset_mask": ended})
-            self._feed.reset(observations, ended)
+            self._recorder.reset(observations, ended)
             if self._info_masks is not None:
                 self._info_masks[ended] = infos["action_mask"][ended]
         return observations

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.special import stdtrit
 
 from gym_loop._checks import Array
-from gym_loop._inference.intervals import normal_half_width, z_score
-from gym_loop._results import NO_ESTIMATE, Estimate
+from gym_loop._core.intervals import normal_half_width, z_score
+from gym_loop._core.results import NO_ESTIMATE, Estimate
 
 FIGURES = ("episode_return", "discounted_return", "episode_length", "success_rate")
 
@@ -83,7 +84,7 @@ class EpisodeLog:
         # Finished episodes that wait for an earlier one: their place in the order, and `FIGURES`.
         self._waiting = [np.empty((0, 5))]
 
-    def add(self, env: int, rewards: Array, ended: Array, successes: list[float]) -> None:
+    def add(self, env: int, rewards: Array, ended: Array, successes: Array) -> None:
         """The next steps of one environment, and the success of each episode that they end."""
         began, *so_far = self._open[env]
         firsts = np.append(-int(so_far[-1]), np.flatnonzero(ended) + 1)
@@ -102,10 +103,9 @@ class EpisodeLog:
         ready = waiting[:, 0] < (self._open[:, 0] * n_envs + np.arange(n_envs)).min()
         ready &= self._open[:, 0].all()
         self._waiting = [waiting[~ready]]
-        self.merge([Moments.of(column) for column in waiting[ready, 1:].T])
-
-    def merge(self, totals: list[Moments]) -> None:
-        self.totals = [ours + theirs for ours, theirs in zip(self.totals, totals, strict=True)]
+        self.totals = [
+            a + Moments.of(b) for a, b in zip(self.totals, waiting[ready, 1:].T, strict=True)
+        ]
 
     def notes(self) -> list[str]:
         began, length = self._open[:, 0], self._open[:, -1]
@@ -117,3 +117,11 @@ class EpisodeLog:
                 "or favour short episodes. Raise n_steps, or use fewer environments."
             ]
         return []
+
+
+def averages(logs: list[EpisodeLog], confidence: float) -> dict[str, Any]:
+    *means, successes = (sum((log.totals[i] for log in logs), Moments()) for i in range(4))
+    if successes.count:  # Many environments say nothing of success when time runs out.
+        successes += Moments(count=means[0].count - successes.count)
+    estimates = [*(x.mean_estimate(confidence) for x in means), successes.rate_estimate(confidence)]
+    return dict(zip(FIGURES, estimates, strict=True))

@@ -7,15 +7,21 @@ import joblib
 from numpy.random import SeedSequence
 from tqdm import tqdm
 
-from gym_loop._checks import as_count, as_flag, as_number, as_positive, as_seeds
-from gym_loop._estimators.choice import Choice, EstimatorLike
+from gym_loop._checks import Array, as_count, as_number, as_positive, as_seeds
+from gym_loop._core.intervals import Interval
+from gym_loop._core.kernel import as_flag
+from gym_loop._core.results import StateValues, fields_of
+from gym_loop._core.states import StateFn, to_states
+from gym_loop._core.steps import Steps
+from gym_loop._estimators.base import Estimator, estimate_with, feed, kernel_of
+from gym_loop._estimators.choice import EstimatorLike, make_estimator, refuse_instance
 from gym_loop._estimators.td import TDEstimator
+from gym_loop._evaluation.episodes import EpisodeLog, averages
 from gym_loop._evaluation.evaluation import Evaluation, Interrupted
 from gym_loop._evaluation.parallel import ParallelRollout
-from gym_loop._evaluation.rollout import Job, Rollout
-from gym_loop._inference.intervals import Request
+from gym_loop._evaluation.rollout import Plan, Rollout
 from gym_loop._policies.choice import model_gamma
-from gym_loop._states import StateFn
+from gym_loop._sources.envs import refuse_double_feed
 
 
 def evaluate(
@@ -70,45 +76,72 @@ def evaluate(
         >>> round(result[5].value)
         3
     """
-    request = Request.parse(confidence, interval, return_range)
+    wanted = Interval.parse(confidence, interval, return_range)
     n_steps, min_steps = as_count("n_steps", n_steps), as_count("min_steps", min_steps)
     seeds, n_jobs = as_seeds(seed), _as_workers(n_jobs)
-    job = Job(
-        policy,
-        env,
-        Choice.parse(estimator, gamma, states),
-        model_gamma(policy),
-        state_fn,
-        as_flag("deterministic", deterministic),
-        None if cache_policy is None else as_flag("cache_policy", cache_policy),
-    )
-    (sample := job.new_estimator())._check_request(request)
+    cache_policy = None if cache_policy is None else as_flag("cache_policy", cache_policy)
+    plan = Plan(policy, env, state_fn, as_flag("deterministic", deterministic), cache_policy)
+    states = None if states is None else to_states(states)
+    made = make_estimator(estimator, gamma, states, model_gamma=model_gamma(policy))
+    estimate_with(made, wanted)  # What it cannot give shows now, not after the run.
     if precision is not None:
         precision = as_positive("precision", precision)
-        if isinstance(sample, TDEstimator):
+        if isinstance(made, TDEstimator):
             raise ValueError(f"TD has no intervals, so it cannot reach precision={precision}")
+    if n_jobs > 1:
+        refuse_instance(estimator, f"n_jobs={n_jobs}")
+        try:  # The order in which the workers' steps come must not matter.
+            made.merge(make_estimator(estimator, made.gamma, states))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"n_jobs={n_jobs} must merge the workers' data, but {error}") from None
 
+    seen = _Consumer(made)
     opening: Any = (
-        Rollout.open(job, seeds, seed_env=seed is not None)
+        Rollout.open(plan, seeds, seed_env=seed is not None)
         if n_jobs == 1
-        else ParallelRollout.open(job, seeds, n_jobs)
+        else ParallelRollout.open(plan, seeds, n_jobs)
     )
     with opening as run, tqdm(total=n_steps, unit="step", disable=not progress_bar) as bar:
+        refuse_double_feed(run.env, made)
+        kernel_of(made).history.aliased |= state_fn is not None
         try:
             for goal in _looks(n_steps, min_steps if precision else n_steps, n_jobs):
-                run.run_to(goal, bar.update)
-                values = run.estimator._estimate(request)
+                run.run_to(goal, seen.consume, bar.update)
+                values = estimate_with(made, wanted)
                 if converged := precision is not None and values.start.half_width <= precision:
                     break
         except KeyboardInterrupt:
             notes = [f"Interrupted after {run.n_steps:,} of {n_steps:,} steps.", *run.notes()]
-            values = run.estimator._estimate(request)
-            partial = Evaluation(values, run.estimator, run.episodes.totals, False, notes)
-            raise Interrupted(partial) from None
+            raise Interrupted(seen.result(estimate_with(made, wanted), False, notes)) from None
     notes = run.notes()
     if precision and not converged:
         notes.append(f"The budget ran out before the precision {precision:g} was reached.")
-    return Evaluation(values, run.estimator, run.episodes.totals, converged, notes)
+    return seen.result(values, converged, notes)
+
+
+class _Consumer:
+    """Shows the steps to the estimator, and measures their episodes."""
+
+    def __init__(self, estimator: Estimator) -> None:
+        self._estimator = estimator
+        self._streams: dict[int, list[int]] = {}
+        self._logs: dict[int, EpisodeLog] = {}
+
+    def consume(self, run: int, bunch: list[tuple[Steps, Array]]) -> None:
+        if run not in self._logs:
+            self._streams[run] = [self._estimator.new_stream() for _ in bunch]
+            self._logs[run] = EpisodeLog(len(bunch), self._estimator.gamma)
+        for env, (steps, successes) in enumerate(bunch):
+            feed(self._estimator, self._streams[run][env], steps)
+            self._logs[run].add(env, steps.rewards, steps.terminated | steps.truncated, successes)
+        self._logs[run].settle()
+
+    def result(self, values: StateValues, converged: bool, notes: list[str]) -> Evaluation:
+        logs = list(self._logs.values())
+        notes = [*notes, *dict.fromkeys(note for log in logs for note in log.notes())]
+        fields = fields_of(values) | averages(logs, values.confidence)
+        fields["notes"] = (*notes, *values.notes)
+        return Evaluation(**fields, converged=converged, estimator=self._estimator)
 
 
 def _looks(n_steps: int, first: int, n_jobs: int) -> Iterator[int]:

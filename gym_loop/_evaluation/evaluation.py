@@ -1,13 +1,15 @@
 """What `evaluate` returns."""
 
+from dataclasses import dataclass
 from typing import Any
 
+from gym_loop._core.results import Estimate, StateValues
 from gym_loop._estimators.base import Estimator
-from gym_loop._evaluation.episodes import FIGURES, Moments
-from gym_loop._results import StateValues
+from gym_loop._evaluation.episodes import FIGURES
 from gym_loop._text import plural
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Evaluation(StateValues):
     """`StateValues`, with the run's estimator and plain averages over its whole episodes.
 
@@ -22,25 +24,12 @@ class Evaluation(StateValues):
         success_rate: The share of episodes that ended with a true ``info["is_success"]``.
     """
 
-    def __init__(
-        self,
-        values: StateValues,
-        estimator: Estimator[Any],
-        episodes: list[Moments],
-        converged: bool,
-        notes: list[str],
-    ) -> None:
-        vars(self).update(vars(values))
-        self.notes = (*notes, *values.notes)
-        self.converged = converged
-        self.estimator = estimator
-        returns, discounted, lengths, successes = episodes
-        self.episode_return = returns.mean_estimate(self.confidence)
-        self.discounted_return = discounted.mean_estimate(self.confidence)
-        self.episode_length = lengths.mean_estimate(self.confidence)
-        if successes.count:  # Many environments say nothing of success when time runs out.
-            successes += Moments(count=returns.count - successes.count)
-        self.success_rate = successes.rate_estimate(self.confidence)
+    converged: bool
+    estimator: Estimator
+    episode_return: Estimate
+    discounted_return: Estimate
+    episode_length: Estimate
+    success_rate: Estimate
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data, with None for NaN and lists for tuples."""

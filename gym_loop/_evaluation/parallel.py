@@ -1,4 +1,4 @@
-"""Runs of a policy in joblib's workers, merged into one."""
+"""Runs of a policy in joblib's workers."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -11,9 +11,8 @@ import gymnasium as gym
 import joblib
 from numpy.random import SeedSequence
 
-from gym_loop._estimators.base import Estimator
-from gym_loop._evaluation.episodes import EpisodeLog, Moments
-from gym_loop._evaluation.rollout import OPENING, Job, Rollout
+from gym_loop._core.steps import Steps
+from gym_loop._evaluation.rollout import Consumer, Plan, Rollout
 from gym_loop._evaluation.seeding import pack, unpack
 from gym_loop._interrupts import uninterrupted
 from gym_loop._sources.envs import is_env, is_from_sb3
@@ -25,8 +24,9 @@ _USUAL_ROUNDS = 8
 _IN_PROCESS = ("SyncVectorEnv", "DummyVecEnv")
 # Threads of one process share the global random generators, so their runs take turns.
 _ONE_AT_A_TIME = threading.Lock()
+_OPENING = 1000
 _REPEATED_NOTE = (
-    f"Two workers took the same first {OPENING:,} steps. If the policy or the environment seeds a "
+    f"Two workers took the same first {_OPENING:,} steps. If the policy or the environment seeds a "
     "generator of its own, they repeat each other and the intervals are too narrow."
 )
 
@@ -34,39 +34,37 @@ _REPEATED_NOTE = (
 class ParallelRollout:
     """The counterpart of `Rollout`."""
 
-    def __init__(self, job: Job, seeds: SeedSequence, parallel: Any, n_jobs: int) -> None:
-        job.choice.refuse_instance(f"n_jobs={n_jobs}")
-        self.estimator = job.new_estimator()
-        try:
-            self.estimator.merge(job.new_estimator())
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"n_jobs={n_jobs} must merge the workers' data, but {error}") from None
-        copyable = isinstance(job.env, gym.Env) or type(job.env).__name__ in _IN_PROCESS
-        if is_env(job.env) and not copyable:
+    def __init__(self, plan: Plan, seeds: SeedSequence, parallel: Any, n_jobs: int) -> None:
+        copyable = isinstance(plan.env, gym.Env) or type(plan.env).__name__ in _IN_PROCESS
+        if is_env(plan.env) and not copyable:
             raise ValueError(
-                f"n_jobs={n_jobs} cannot copy env={job.env!r} to its workers: pass a function "
+                f"n_jobs={n_jobs} cannot copy env={plan.env!r} to its workers: pass a function "
                 "that makes it"
             )
-        if isinstance(job.env, str) and job.env in gym.registry:  # Workers have their own registry.
-            job = replace(job, env=partial(gym.make, gym.spec(job.env), disable_env_checker=True))
-        if is_from_sb3(job.policy):
+        if (
+            isinstance(plan.env, str) and plan.env in gym.registry
+        ):  # Workers have their own registry.
+            plan = replace(
+                plan, env=partial(gym.make, gym.spec(plan.env), disable_env_checker=True)
+            )
+        if is_from_sb3(plan.policy):
             from gym_loop.sb3._actor import portable
 
-            job = replace(job, policy=portable(job.policy))
-        self._packed = pack(job)  # In one piece, since the policy may refer to the environment.
+            plan = replace(plan, policy=portable(plan.policy))
+        self._packed = pack(plan)  # In one piece, since the policy may refer to the environment.
         self._seeds, self._parallel, self._n_jobs = seeds, parallel, n_jobs
         self._notes: dict[str, None] = {}
         self._openings: list[int] = []
-        self._budget_spent = self.n_steps = 0
-        self.episodes = EpisodeLog(1, self.estimator.gamma)
+        self._budget_spent = self._n_runs = self.n_steps = 0
+        self.env = plan.env
 
     @classmethod
     @contextmanager
-    def open(cls, job: Job, seeds: SeedSequence, n_jobs: int) -> Iterator["ParallelRollout"]:
+    def open(cls, plan: Plan, seeds: SeedSequence, n_jobs: int) -> Iterator["ParallelRollout"]:
         with joblib.Parallel(n_jobs) as parallel:
-            yield cls(job, seeds, parallel, n_jobs)
+            yield cls(plan, seeds, parallel, n_jobs)
 
-    def run_to(self, n_steps: int, progress: Callable[[int], object]) -> None:
+    def run_to(self, n_steps: int, consume: Consumer, progress: Callable[[int], object]) -> None:
         total, self._budget_spent = n_steps - self._budget_spent, n_steps
         each = total // self._n_jobs
         n_rounds = max(min(each // _SHORTEST_ROUND, _USUAL_ROUNDS), each // _LONGEST_ROUND, 1)
@@ -77,22 +75,29 @@ class ParallelRollout:
                 for task, seeds in enumerate(self._seeds.spawn(self._n_jobs), first)
             )
             with uninterrupted():
-                for estimator, totals, notes, opening in harvest:
-                    self._openings += [hash(opening)] * (len(opening) == OPENING)
-                    self.estimator.merge(estimator)
-                    self.episodes.merge(totals)
+                for bunches, notes, n_taken in harvest:
+                    self._openings += _opening(bunches[0][0][0])
+                    self._n_runs += 1
+                    for bunch in bunches:
+                        consume(self._n_runs, bunch)
                     self._notes |= dict.fromkeys(notes)
-                    self.n_steps += estimator.n_steps
-                    progress(estimator.n_steps)
+                    self.n_steps += n_taken
+                    progress(n_taken)
 
     def notes(self) -> list[str]:
         repeated = len(set(self._openings)) < len(self._openings)
         return [*[_REPEATED_NOTE] * repeated, *self._notes]
 
 
-def _work(
-    job: bytes, seeds: SeedSequence, n_steps: int
-) -> tuple[Estimator[Any], list[Moments], list[str], tuple[Any, ...]]:
-    with _ONE_AT_A_TIME, Rollout.open(unpack(job, seeds), seeds, seed_env=True) as rollout:
-        rollout.run_to(n_steps, progress=lambda _: None)
-    return rollout.estimator, rollout.episodes.totals, rollout.notes(), rollout.opening
+def _opening(steps: Steps) -> list[int]:
+    """A fingerprint of a run's first steps, if it has enough."""
+    first = steps[:_OPENING]
+    states = tuple(first.states[row] for row in first.there.tolist())
+    return [hash((states, first.rewards.tobytes()))] * (len(first) == _OPENING)
+
+
+def _work(plan: bytes, seeds: SeedSequence, n_steps: int) -> tuple[list[Any], list[str], int]:
+    bunches: list[Any] = []
+    with _ONE_AT_A_TIME, Rollout.open(unpack(plan, seeds), seeds, seed_env=True) as rollout:
+        rollout.run_to(n_steps, lambda _, bunch: bunches.append(bunch), lambda _: None)
+    return bunches, rollout.notes(), rollout.n_steps

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from gym_loop._evaluation.compare import Comparison
+from gym_loop._core.results import StateValues, details
+from gym_loop._evaluation.compare import Comparison, verdict
 from gym_loop._plots import BLUE, GREEN, ORANGE
 from gym_loop._plots.grid import draw_grid, map_of
-from gym_loop._results import StateValues
 from gym_loop._text import format_label, format_state
 
 # A "$" in a name that the user chose must not start a formula.
@@ -46,7 +46,7 @@ def plot_values(
         for name, values in (("exact", exact), ("critic", critic))
         if values is not None
     }
-    letters = None if env is None or result._aliased else map_of(env)
+    letters = None if env is None or details(result).aliased else map_of(env)
     is_wide = letters is not None and letters.shape[1] > 2 * letters.shape[0]
     ax = _axes(ax, (11, 4) if is_wide else None)
     if letters is None:
@@ -68,7 +68,7 @@ def plot_comparison(comparison: Comparison, *, ax: Axes | None = None) -> Axes:
     ax.set_yticks(range(len(results)), names, **_PLAIN)
     ax.set(ylim=(len(results) - 0.5, -0.5), xlabel="start value")
     ax.grid(axis="x", alpha=0.3)
-    ax.set_title(comparison._verdict(), **_PLAIN)
+    ax.set_title(verdict(comparison), **_PLAIN)
     return ax
 
 
@@ -113,7 +113,7 @@ def _draw_bars(ax: Axes, result: StateValues, others: Mapping[str, Mapping[Any, 
         ax.set_xlabel(f"{share}{len(result):,} states, in order of estimated value")
     states, x = [columns["state"][position] for position in shown], np.arange(len(shown))
     low, high = columns["low"][shown], columns["high"][shown]
-    label = "" if result._exact else f"{result.confidence * 100:g}% interval"
+    label = "" if details(result).exact else f"{result.confidence * 100:g}% interval"
     ax.vlines(
         x, low, high, BLUE, alpha=0.6 if few else 0.25, linewidth=2 if few else 1, label=label
     )

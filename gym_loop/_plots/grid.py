@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch, Rectangle
 
 from gym_loop._checks import Array
+from gym_loop._core.results import StateValues
 from gym_loop._plots import RED
-from gym_loop._results import StateValues
 from gym_loop._sources.envs import opened
 from gym_loop._text import format_number
 

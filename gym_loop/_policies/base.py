@@ -64,6 +64,7 @@ class Policy:
     Attributes:
         wants_masks: Whether it takes action masks.
         has_memory: Whether it has been seen to carry a hidden state.
+        known: For some int observations, the one action that `act` would give without a mask.
         notes: What a reader of its values must know.
     """
 
@@ -72,6 +73,7 @@ class Policy:
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
+        self.known: dict[int, int] = {}
 
     def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
         """The action for one observation, which is the first of an episode if ``fresh``."""

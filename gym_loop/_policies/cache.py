@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from gym_loop._checks import Array
+from gym_loop._core.states import to_state
 from gym_loop._policies.base import Batch, Policy
 from gym_loop._policies.plain import thresholds
-from gym_loop._states import to_state
 
 _BUDGET = 2**24  # In bytes of pickled entries; they take a few times that in memory.
 _OVERHEAD = 100
@@ -41,6 +41,8 @@ class Cache(Policy):
             if self._room > 0 and not self.has_memory:
                 self._answers[key] = answer = copy.deepcopy(answer)
                 self._room -= len(pickle.dumps((key, answer))) + _OVERHEAD
+                if type(key) is int and type(answer) is int:
+                    self.known[key] = answer
         return answer if type(answer) is int else self._action(answer)
 
     def act_all(self, batch: Batch) -> list[Any]:

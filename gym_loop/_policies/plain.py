@@ -10,8 +10,8 @@ import numpy as np
 from gymnasium import spaces
 
 from gym_loop._checks import Array, as_numbers, check_distributions
+from gym_loop._core.states import State, to_state
 from gym_loop._policies.base import Policy, Setting
-from gym_loop._states import State, to_state
 
 
 class MissingAction(ValueError):

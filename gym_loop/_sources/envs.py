@@ -36,9 +36,16 @@ def opened(env: Any) -> Iterator[Any]:
 
 def layers(env: Any) -> list[Any]:
     """``env`` and all that it wraps, from the outside in."""
-    inner = vars(env).get("env", vars(env).get("venv"))
-    wraps = isinstance(env, gym.Wrapper | gym.vector.VectorWrapper) or is_from_sb3(env)
-    return [env, *layers(inner)] if wraps and inner is not None else [env]
+    # Never vars(env): asking for an object's dict slows every later use of its attributes.
+    if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+        return [env, *layers(env.env)]
+    return [env, *layers(env.venv)] if is_from_sb3(env) and hasattr(env, "venv") else [env]
+
+
+def sub_envs(env: Any) -> list[Any]:
+    """Those of a vector environment that are in this process."""
+    found = getattr(layers(env)[-1], "envs", ())
+    return list(filter(is_env, found)) if isinstance(found, list | tuple) else []
 
 
 def resets_itself(env: Any) -> bool:
@@ -49,10 +56,9 @@ def resets_itself(env: Any) -> bool:
 def refuse_double_feed(env: Any, estimator: object) -> None:
     """Data counted twice would halve every variance."""
     for layer in layers(env):
-        if vars(layer).get("estimator") is estimator:
+        if getattr(layer, "estimator", None) is estimator:
             raise ValueError(
                 f"{layer} already feeds estimator={estimator!r}, which would see each step twice"
             )
-        for sub_env in vars(layer).get("envs", ()):
-            if is_env(sub_env):
-                refuse_double_feed(sub_env, estimator)
+    for sub_env in sub_envs(env):
+        refuse_double_feed(sub_env, estimator)

@@ -5,30 +5,23 @@ from typing import Any
 
 import gymnasium as gym
 
+from gym_loop._core.results import StateValues
+from gym_loop._core.states import check_observations, to_states
 from gym_loop._estimators.base import Estimator
-from gym_loop._estimators.choice import Choice, EstimatorLike
-from gym_loop._results import StateValues
+from gym_loop._estimators.choice import make_estimator
 from gym_loop._sources.envs import layers, refuse_double_feed
-from gym_loop._sources.feed import Feed
-from gym_loop._states import StateFn, check_observations
+from gym_loop._sources.recorder import Recorder
 
 
 class Recording(gym.utils.RecordConstructorArgs):
-    """Checks the options, and holds the estimator and a feed for each environment."""
+    """Checks the options, and holds the estimator and a recorder for each environment."""
 
-    estimator: Estimator[Any]
+    estimator: Estimator
 
-    def __init__(
-        self,
-        env: Any,
-        gamma: float | None = None,
-        *,
-        estimator: EstimatorLike = "loop",
-        states: Iterable[Any] | None = None,
-        state_fn: StateFn | None = None,
-        window: int | None = None,
-        stats_key: str = "state_value",
-    ) -> None:
+    def __init__(self, env: Any, **options: Any) -> None:
+        if options["states"] is not None:
+            options["states"] = list(to_states(options["states"]))
+        state_fn, stats_key = options["state_fn"], options["stats_key"]
         is_vector = isinstance(env, gym.vector.VectorEnv)
         space = env.single_observation_space if is_vector else env.observation_space
         check_observations(space, state_fn)
@@ -36,22 +29,13 @@ class Recording(gym.utils.RecordConstructorArgs):
             raise TypeError(f"stats_key must be a string, got {stats_key!r}")
         self._stats_key = stats_key
         self._check_key([inner._stats_key for inner in layers(env) if isinstance(inner, Recording)])
-        choice = Choice.parse(estimator, gamma, states, window)
-        self.estimator = choice.make()
+        names = ("estimator", "gamma", "states", "window")
+        self.estimator = make_estimator(*(options[name] for name in names))
         refuse_double_feed(env, self.estimator)
-        self._feeds = [
-            Feed(self.estimator, state_fn) for _ in range(env.num_envs if is_vector else 1)
-        ]
-        gym.utils.RecordConstructorArgs.__init__(
-            self,
-            _disable_deepcopy=True,  # An estimator that is given must be the one that is fed.
-            gamma=gamma,
-            estimator=estimator,
-            states=None if choice.states is None else list(choice.states),
-            state_fn=state_fn,
-            window=window,
-            stats_key=stats_key,
-        )
+        n_envs = env.num_envs if is_vector else 1
+        self._recorders = [Recorder(state_fn, self.estimator, False) for _ in range(n_envs)]
+        # An estimator that is given must be the one that is fed, not a copy.
+        gym.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **options)
 
     def estimate(
         self,

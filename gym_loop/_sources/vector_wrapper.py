@@ -7,11 +7,11 @@ import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.wrappers.vector import DictInfoToList
 
+from gym_loop._core.states import StateFn
 from gym_loop._estimators.choice import EstimatorLike
 from gym_loop._sources.envs import layers
 from gym_loop._sources.recording import Recording
-from gym_loop._sources.vector_feed import VectorFeed
-from gym_loop._states import StateFn
+from gym_loop._sources.vector_recorder import VectorRecorder
 
 
 class RecordStateValues(VectorWrapper, Recording):
@@ -49,7 +49,7 @@ class RecordStateValues(VectorWrapper, Recording):
         Recording.__init__(
             self,
             envs,
-            gamma,
+            gamma=gamma,
             estimator=estimator,
             states=states,
             state_fn=state_fn,
@@ -57,7 +57,7 @@ class RecordStateValues(VectorWrapper, Recording):
             stats_key=stats_key,
         )
         VectorWrapper.__init__(self, envs)
-        self._feed = VectorFeed(envs, self._feeds)
+        self._recorder = VectorRecorder(envs, self._recorders)
 
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
@@ -65,7 +65,7 @@ class RecordStateValues(VectorWrapper, Recording):
         """Reset all sub-environments, or those in ``options["reset_mask"]``."""
         mask = (options or {}).get("reset_mask")  # The environment removes it.
         observations, infos = self.env.reset(seed=seed, options=options)
-        self._feed.reset(observations, mask)
+        self._recorder.reset(observations, mask)
         self._check_key(infos)
         return observations, self._with_values(infos, mask)
 
@@ -73,15 +73,18 @@ class RecordStateValues(VectorWrapper, Recording):
         """Step all sub-environments, and learn from their transitions."""
         try:
             observations, rewards, terminated, truncated, infos = self.env.step(actions)
-            self._feed.step(observations, rewards, terminated, truncated, infos)
+            self._recorder.step(observations, rewards, terminated, truncated, infos)
         except BaseException:
-            for feed in self._feeds:
-                feed.state, feed.over = None, False  # Some have moved, and we cannot tell which.
+            for recorder in self._recorders:
+                recorder.state, recorder.over = (
+                    None,
+                    False,
+                )  # Some have moved, and we cannot tell which.
             raise
         return observations, rewards, terminated, truncated, self._with_values(infos, None)
 
     def _with_values(self, infos: dict[str, Any], mask: Any) -> dict[str, Any]:
-        values, counts = zip(*(feed.reading() for feed in self._feeds), strict=True)
+        values, counts = zip(*(each.reading().values() for each in self._recorders), strict=True)
         mask = np.ones(self.num_envs, dtype=bool) if mask is None else mask
         stats = {
             "value": np.array(values),

@@ -1,16 +1,15 @@
 """The wrapper for one environment."""
 
-import warnings
 from collections.abc import Iterable
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
 from gymnasium.core import ActType, ObsType
 
+from gym_loop._core.states import StateFn
 from gym_loop._estimators.choice import EstimatorLike
 from gym_loop._sources.envs import resets_itself
 from gym_loop._sources.recording import Recording
-from gym_loop._states import StateFn
 
 
 class RecordStateValues(gym.Wrapper[ObsType, ActType, ObsType, ActType], Recording):
@@ -58,7 +57,7 @@ class RecordStateValues(gym.Wrapper[ObsType, ActType, ObsType, ActType], Recordi
         Recording.__init__(
             self,
             env,
-            gamma,
+            gamma=gamma,
             estimator=estimator,
             states=states,
             state_fn=state_fn,
@@ -66,7 +65,7 @@ class RecordStateValues(gym.Wrapper[ObsType, ActType, ObsType, ActType], Recordi
             stats_key=stats_key,
         )
         gym.Wrapper.__init__(self, env)
-        self._feed = self._feeds[0]
+        (self._recorder,) = self._recorders
         self._resets_itself = resets_itself(env)
 
     def reset(
@@ -74,26 +73,16 @@ class RecordStateValues(gym.Wrapper[ObsType, ActType, ObsType, ActType], Recordi
     ) -> tuple[ObsType, dict[str, Any]]:
         """Reset the environment. What was learnt is kept."""
         observation, info = self.env.reset(seed=seed, options=options)
-        self._feed.reset(observation)
-        self._check_key(info)
-        value, count = self._feed.reading()
-        return observation, {**info, self._stats_key: {"value": value, "count": count}}
+        self._recorder.reset(observation)
+        if self._stats_key in info:
+            self._check_key(info)
+        return observation, {**info, self._stats_key: self._recorder.reading()}
 
     def step(self, action: ActType) -> tuple[ObsType, SupportsFloat, bool, bool, dict[str, Any]]:
         """Step the environment, and learn from the transition."""
-        feed = self._feed
         try:
-            observation, reward, terminated, truncated, info = self.env.step(action)
+            outcome = self.env.step(action)
         except BaseException:
-            feed.state = None  # It may have moved.
+            self._recorder.state = None  # It may have moved.
             raise
-        if not feed.over:
-            feed.step(observation, reward, terminated, truncated)
-        elif self._resets_itself:
-            feed.reset(observation)
-        else:
-            warnings.warn("Steps between an episode's end and a reset are ignored.", stacklevel=2)
-            feed.look(observation, terminated)
-        value, count = feed.reading()
-        info = {**info, self._stats_key: {"value": value, "count": count}}
-        return observation, reward, terminated, truncated, info
+        return self._recorder.watch(outcome, self._stats_key, self._resets_itself)

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from gym_loop._checks import as_gamma
-from gym_loop._estimators.choice import DEFAULT_GAMMA
+from gym_loop._core.results import Details, Estimate, StateValues
+from gym_loop._core.states import to_state
+from gym_loop._estimators.choice import first_gamma
 from gym_loop._policies.choice import model_gamma
-from gym_loop._results import Estimate, StateValues
-from gym_loop._states import to_state
 from gym_loop._text import plural
 from gym_loop._theory.process import MarkovRewardProcess
 
@@ -29,8 +28,7 @@ def exact_values(
         >>> round(exact_values([1] * 6, "gym_loop/RiverSwim-v0").start.value, 4)
         18.8959
     """
-    gamma = model_gamma(policy) if gamma is None else gamma
-    gamma = as_gamma(DEFAULT_GAMMA if gamma is None else gamma)
+    gamma = first_gamma(gamma, model_gamma(policy))
     process = MarkovRewardProcess.from_env(env, policy, deterministic=deterministic)
     values = process.values(gamma)
     starts = np.flatnonzero(process.start)
@@ -46,13 +44,14 @@ def exact_values(
             f"No value for {plural(endless, 'state')}: gamma is 1, and from there the rewards may "
             "never cease."
         )
+    table = np.column_stack([values, 0 * values, values, values, np.zeros(len(values))])
+    start_states = tuple(starts.tolist()) if len(starts) == 1 else ()
     return StateValues(
-        states,
-        np.column_stack([values, 0 * values, values, values, np.zeros(len(values))]),
-        start=Estimate(start, 0 * abs(start), start, start, 0),
-        gamma=gamma,
+        Details.of(states, table, start_states=start_states, exact=True),
+        Estimate(start, 0 * abs(start), start, start, 0),
+        gamma,
         confidence=1.0,
+        n_steps=0,
+        n_episodes=0,
         notes=tuple(notes),
-        start_states=tuple(starts.tolist()) if len(starts) == 1 else (),
-        exact=True,
     )

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from gym_loop._checks import Array, as_reward, check_distributions
+from gym_loop._checks import Array, check_distributions
+from gym_loop._core.kernel import as_reward
 from gym_loop._policies.base import Setting
 from gym_loop._policies.choice import make_policy
 from gym_loop._policies.plain import MissingAction

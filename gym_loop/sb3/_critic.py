@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from gym_loop._checks import Array
-from gym_loop._results import StateValues
+from gym_loop._core.results import StateValues, details
 from gym_loop._text import Page, Printable, format_number, format_state
 from gym_loop.sb3._actor import (
     action_values,
@@ -82,7 +82,7 @@ def check_critic(model: Any, result: StateValues, *, deterministic: bool = True)
 def obstacle(model: Any, result: StateValues) -> str | None:
     """Why the critic and ``result`` do not speak of the same thing, if they do not."""
     network, normalizer = network_of(model), normalizer_of(model)
-    if result._aliased:
+    if details(result).aliased:
         return "the states come from a state_fn, and the critic takes observations"
     if is_recurrent(model):
         return f"that of {type(model).__name__} is recurrent"
@@ -100,11 +100,11 @@ def obstacle(model: Any, result: StateValues) -> str | None:
 
 def compare_with(model: Any, result: StateValues, epsilon: float) -> CriticCheck:
     """`check_critic` where nothing is in its way; a Q-network explores with chance ``epsilon``."""
-    known = np.flatnonzero(~np.isnan(result._table[:, 0]))
-    states = [result._states[position] for position in known]
+    known = np.flatnonzero(~np.isnan(details(result).table[:, 0]))
+    states = [details(result).states[position] for position in known]
     passes = range(0, len(states), _STATES_PER_PASS)
     critic = [_critic(model, states[first : first + _STATES_PER_PASS], epsilon) for first in passes]
-    return CriticCheck(result, states, np.concatenate([[], *critic]), result._table[known])
+    return CriticCheck(result, states, np.concatenate([[], *critic]), details(result).table[known])
 
 
 def _critic(model: Any, states: list[Any], epsilon: float) -> Array:

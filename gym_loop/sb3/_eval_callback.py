@@ -13,14 +13,14 @@ import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback, EventCallback
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from gym_loop._archive import write_npz
 from gym_loop._checks import as_count, as_seeds, check_choice
-from gym_loop._estimators.choice import Choice, EstimatorLike
+from gym_loop._core.states import StateFn
+from gym_loop._estimators.archive import write_npz
+from gym_loop._estimators.choice import EstimatorLike, make_estimator, refuse_instance
 from gym_loop._evaluation.evaluate import evaluate
 from gym_loop._evaluation.evaluation import Evaluation
 from gym_loop._evaluation.seeding import borrowed_generators
-from gym_loop._sources.envs import is_env, layers
-from gym_loop._states import StateFn
+from gym_loop._sources.envs import is_env, layers, sub_envs
 from gym_loop.sb3 import _logging
 
 _GROUP = "eval_value"
@@ -80,7 +80,8 @@ class StateValueEvalCallback(EventCallback):
     ) -> None:
         super().__init__(callback_after_eval, verbose)
         check_choice("best_by", best_by, ("value", "episode_return"))
-        Choice.parse(estimator, gamma).refuse_instance("StateValueEvalCallback")
+        make_estimator(estimator, gamma)
+        refuse_instance(estimator, "StateValueEvalCallback")
         if plot:
             importlib.import_module("gym_loop.plotting")  # Without matplotlib, fail now.
         self._evaluate = partial(
@@ -202,5 +203,4 @@ def _copy_statistics(trained: Any, own: Any) -> None:
 
 def _cores(env: Any) -> set[int]:
     """The identities of the innermost environments in this process."""
-    core = layers(env)[-1]
-    return {id(core), *(id(sub_env.unwrapped) for sub_env in vars(core).get("envs", ()))}
+    return {id(layers(each)[-1]) for each in (env, *sub_envs(env))}

@@ -5,7 +5,7 @@ from typing import Any
 
 from stable_baselines3.common.logger import Figure, Logger
 
-from gym_loop._results import StateValues
+from gym_loop._core.results import StateValues, details
 from gym_loop.sb3._critic import compare_with, obstacle
 
 _NOT_FOR_FIGURES = ("stdout", "log", "csv", "json")
@@ -18,7 +18,7 @@ def figures_of(model: Any, result: StateValues, epsilon: float) -> dict[str, flo
         "start": result.start.value,
         "start_low": result.start.low,
         "start_high": result.start.high,
-        "n_states": int((result._table[:, -1] > 0).sum()),
+        "n_states": int((details(result).table[:, -1] > 0).sum()),
         "critic_bias": critic.bias if critic else math.nan,
         "critic_rmse": critic.rmse if critic else math.nan,
     }

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
@@ -9,14 +10,14 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from gym_loop._checks import as_count
+from gym_loop._core.results import StateValues
+from gym_loop._core.states import StateFn, check_observations, to_states
 from gym_loop._estimators.base import Estimator
-from gym_loop._estimators.choice import Choice, EstimatorLike
-from gym_loop._results import StateValues
+from gym_loop._estimators.choice import EstimatorLike, make_estimator
 from gym_loop._sources.envs import refuse_double_feed
-from gym_loop._sources.feed import Feed, Tape
-from gym_loop._states import StateFn, check_observations
+from gym_loop._sources.recorder import Recorder
 from gym_loop.sb3 import _logging
-from gym_loop.sb3._vec_env import VecEnvFeed
+from gym_loop.sb3._vec_env import VecEnvRecorder
 
 _GROUP = "state_value"
 _DEFAULT_WINDOW = 20_000
@@ -53,28 +54,30 @@ class StateValueCallback(BaseCallback):
         plot: bool = False,
     ) -> None:
         super().__init__(verbose)
-        self._default_window = window if window == _DEFAULT_WINDOW else None
-        self._choice = Choice.parse(
-            estimator, gamma, states, None if self._default_window else window
+        self._new_estimator = partial(
+            make_estimator,
+            estimator,
+            gamma,
+            None if states is None else to_states(states),
+            None if window == _DEFAULT_WINDOW else window,
+            default_window=window,
         )
+        self._new_estimator()  # Contradictions show now, not in the middle of a run.
         self._log_freq = as_count("log_freq", log_freq, 1)
         self._state_fn, self._plot = state_fn, plot
         if plot:
             importlib.import_module("gym_loop.plotting")  # Without matplotlib, fail now.
         self._estimator = estimator if isinstance(estimator, Estimator) else None
-        # After a network's forward pass the CPU's caches are cold, so steps are cheaper in bunches.
-        self._tape = Tape()
         self._watched: Any = None
         self._left_off: tuple[Any, int, Any] = (None, 0, None)
 
     @property
-    def estimator(self) -> Estimator[Any]:
+    def estimator(self) -> Estimator:
         """The estimator. It lasts over calls of ``learn`` on one model."""
         if self._estimator is None:
             raise AttributeError(
                 "there is no estimator yet: pass the callback to model.learn first"
             )
-        self._catch_up()
         return self._estimator
 
     def estimate(
@@ -97,8 +100,7 @@ class StateValueCallback(BaseCallback):
             )
         if self.model is not self._watched:
             gamma = getattr(self.model, "gamma", None)
-            self._estimator = self._choice.make(gamma, self._default_window)
-            self._tape.take()  # These steps were another model's.
+            self._estimator = self._new_estimator(model_gamma=gamma)
             self._watched, self._left_off = self.model, (None, 0, None)
         refuse_double_feed(self.training_env, self.estimator)
 
@@ -116,21 +118,20 @@ class StateValueCallback(BaseCallback):
             unmoved and model._last_episode_starts is not last_starts
         )
         if env is not last_env or not (was_reset or unmoved):
-            # New feeds join at the first step, since `_last_obs` is stale after an early stop.
-            self._feed = VecEnvFeed(env)
-            check_observations(self._feed.space, self._state_fn)
-            self._feed.feeds = [Feed(self.estimator, self._state_fn) for _ in range(env.num_envs)]
-            if self.estimator is not self._choice.estimator:  # Its owner may read it at any time.
-                for feed in self._feed.feeds:
-                    feed.sink = self._tape.record
+            # New recorders join at the first step, since `_last_obs` is stale after an early stop.
+            self._recorder = VecEnvRecorder(env)
+            check_observations(self._recorder.space, self._state_fn)
+            self._recorder.recorders = [
+                Recorder(self._state_fn, self.estimator, False) for _ in range(env.num_envs)
+            ]
         if was_reset:
-            self._feed.reset(model._last_obs)
+            self._recorder.reset(model._last_obs)
         self._left_off = (None, 0, None)  # So it stays if training ends in an exception.
         self._next_log = self._first_log = self._after(model.num_timesteps)
 
     def _on_step(self) -> bool:
         step = self.locals
-        self._feed.step(step["new_obs"], step["rewards"], step["dones"], step["infos"])
+        self._recorder.step(step["new_obs"], step["rewards"], step["dones"], step["infos"])
         if self.num_timesteps >= self._next_log:
             self._record()
             # These dump only when an episode ends, which may be never.
@@ -138,21 +139,12 @@ class StateValueCallback(BaseCallback):
                 _logging.write(self.logger, _GROUP, self.num_timesteps)
         return True
 
-    def _on_rollout_end(self) -> None:
-        self._catch_up()
-
     def _on_training_end(self) -> None:
         model = self.model
-        self._catch_up()
         self._left_off = (self.training_env, model.num_timesteps, model._last_episode_starts)
         if self._next_log == self._first_log:
             self._record()
         _logging.write(self.logger, _GROUP, self.num_timesteps)
-
-    def _catch_up(self) -> None:
-        if self._estimator is not None:
-            for transition in zip(*self._tape.take(), strict=True):
-                self._estimator._take(*transition)
 
     def _after(self, timestep: int) -> int:
         return (timestep // self._log_freq + 1) * self._log_freq

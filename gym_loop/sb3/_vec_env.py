@@ -17,20 +17,20 @@ from stable_baselines3.common.vec_env import (
 
 from gym_loop._evaluation.drivers import BatchDriver
 from gym_loop._sources.envs import layers
-from gym_loop._sources.feed import UNKNOWN, Feed
-from gym_loop._sources.vector_feed import unbatch
+from gym_loop._sources.recorder import UNKNOWN, Recorder
+from gym_loop._sources.vector_recorder import unbatch
 
 
-class VecEnvFeed:
-    """Reports what a ``VecEnv`` returns to one feed per environment, with ``VecNormalize`` undone.
+class VecEnvRecorder:
+    """Reports a ``VecEnv`` to one recorder per environment, with ``VecNormalize`` undone.
 
     Attributes:
         space: The space of one raw observation.
-        feeds: The feeds, which the owner sets.
+        recorders: The recorders, which the owner sets.
     """
 
     def __init__(self, env: VecEnv) -> None:
-        self.feeds: list[Feed] = []
+        self.recorders: list[Recorder] = []
         self.space: Any = env.observation_space
         self.normalizer: Any = unwrap_vec_normalize(env)
         self.normalized = self.normalizer is not None and self.normalizer.norm_obs
@@ -66,10 +66,10 @@ class VecEnvFeed:
         observations = self._raw(observations)
         if self._stack:
             observations = self._stack.reset(observations)
-        for feed, observation in zip(
-            self.feeds, unbatch(self._batch_space, observations), strict=True
+        for recorder, observation in zip(
+            self.recorders, unbatch(self._batch_space, observations), strict=True
         ):
-            feed.reset(observation)
+            recorder.reset(observation)
 
     def step(self, observations: Any, rewards: Any, dones: Any, infos: Any) -> None:
         if self.normalizer is not None:
@@ -84,11 +84,11 @@ class VecEnvFeed:
         if self._stack:
             observations = self._restack(observations, dones, cuts)
         for i, observation in enumerate(unbatch(self._batch_space, observations)):
-            feed, cut = self.feeds[i], i in cuts
+            recorder, cut = self.recorders[i], i in cuts
             if dones[i]:
-                feed.roll_over(cuts.get(i), rewards[i], not cut, cut, observation)
+                recorder.roll_over(cuts.get(i), rewards[i], not cut, cut, observation)
             else:
-                feed.step(observation, rewards[i], False, False)
+                recorder.step(observation, rewards[i], False, False)
 
     def _raw(self, observations: Any) -> Any:
         if not self.normalized:
@@ -136,13 +136,13 @@ class VecEnvFeed:
 class VecEnvDriver(BatchDriver):
     def __init__(self, env: VecEnv) -> None:
         super().__init__(env, env.num_envs, env.observation_space, env.action_space)
-        self._feed = VecEnvFeed(env)
-        self.raw_space, self.normalized = self._feed.space, self._feed.normalized
+        self._recorder = VecEnvRecorder(env)
+        self.raw_space, self.normalized = self._recorder.space, self._recorder.normalized
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Statistics that moved would change the policy while it is measured."""
-        if (normalizer := self._feed.normalizer) is None:
+        if (normalizer := self._recorder.normalizer) is None:
             yield
             return
         training, normalizer.training = normalizer.training, False
@@ -154,8 +154,8 @@ class VecEnvDriver(BatchDriver):
     def _reset(self, seed: int | None) -> Any:
         if seed is not None:
             self.env.seed(seed)
-        self._feed.feeds = self._feeds
-        self._feed.reset(observations := self.env.reset())
+        self._recorder.recorders = self._recorders
+        self._recorder.reset(observations := self.env.reset())
         self._infos = self.env.unwrapped.reset_infos
         self._by_method = self._policy.wants_masks and self.env.has_attr("action_masks")
         self.has_masks = self._by_method or "action_mask" in self._infos[0]
@@ -163,7 +163,7 @@ class VecEnvDriver(BatchDriver):
 
     def _step(self, actions: Any) -> Any:
         observations, rewards, dones, infos = self.env.step(actions)
-        self._feed.step(observations, rewards, dones, infos)
+        self._recorder.step(observations, rewards, dones, infos)
         self._infos = list(infos)
         for i in np.flatnonzero(dones).tolist():
             self._note_success(i, infos[i].get("is_success"))

@@ -1,5 +1,6 @@
 import json
 import math
+import pickle
 import signal
 
 import pytest
@@ -106,3 +107,13 @@ def test_one_random_start_is_not_ranked_against_many():
 
     comparison = compare({"stay": lambda _: 0, "quit": lambda _: 1}, Fork([0, 0]), n_steps=999)
     assert comparison.best is None and "different states" in comparison.notes[0]
+
+
+def test_results_do_not_change_later():
+    comparison = arms([0.2, 0.8], n_steps=500, seed=0)
+    copied, result = pickle.loads(pickle.dumps(comparison)), comparison.results["arm 0"]
+    result.estimator.update_batch([0] * 999, [9] * 999, [0] * 999, [True] * 999)
+    assert (comparison.to_dict(), str(comparison)) == (copied.to_dict(), str(copied))
+    for frozen, name in ((comparison, "best"), (result, "start"), (result, "converged")):
+        with pytest.raises(AttributeError):
+            setattr(frozen, name, None)

@@ -51,7 +51,7 @@ def test_workers_that_repeat_each_other_anyway_earn_a_note():
 
 def test_a_policy_may_look_into_its_env():
     env = Dice()
-    assert run(lambda _: env.secret, env, n_steps=40, gamma=0)._reward_range == (1, 1)
+    assert "rewards seen from 1 to 1" in str(run(lambda _: env.secret, env, n_steps=40, gamma=0))
 
 
 def test_precision_and_the_progress_bar(capsys):

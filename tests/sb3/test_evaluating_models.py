@@ -113,7 +113,7 @@ def test_a_vec_env_shares_one_budget(kind):
 def test_taxis_masks_are_obeyed(make, cache_policy):
     model = make_model(MaskablePPO, TAXI)
     result = evaluate(model, make, n_steps=500, deterministic=False, cache_policy=cache_policy)
-    assert result._reward_range[0] == -1  # An illegal action costs 10.
+    assert "rewards seen from -1 to" in str(result)  # An illegal action costs 10.
 
 
 @pytest.mark.parametrize("make", [pond, ponds, lambda: gym.vector.SyncVectorEnv([pond] * 2)])

@@ -207,3 +207,10 @@ def test_wrapping_in_mid_episode():
     for _ in range(3):
         env.step(0)
     assert values_of(env) == {1: 1.5, 2: 1}
+
+
+def test_specs_that_users_have_saved_still_lead_here():
+    """Minari datasets hold them, with the paths of our modules."""
+    spec = RecordStateValues(gym.make(RIVER)).spec
+    assert spec.entry_point == "gym_loop._envs.river_swim:RiverSwim"
+    assert spec.additional_wrappers[0].entry_point == "gym_loop._sources.wrapper:RecordStateValues"

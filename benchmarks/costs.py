@@ -1,0 +1,113 @@
+"""What single jobs cost, in seconds. They use the first release's interface, so it can run them."""
+
+import gc
+import time
+import tracemalloc
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+
+import gym_loop
+
+RIVER = "gym_loop/RiverSwim-v0"
+
+
+def timed(work):
+    gc.collect()
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def peak_bytes(work):
+    gc.collect()
+    tracemalloc.start()
+    work()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def process_megabytes():
+    """The peak of this process. Unlike getrusage, it leaves out what the parent had."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1000
+
+
+def step_costs(env_id, rounds=40, steps=2000):
+    """Per random step, bare and in each wrapper. They take turns, so noise hits all alike."""
+    envs = {
+        "bare": gym.make(env_id),
+        "RecordStateValues": gym_loop.RecordStateValues(gym.make(env_id)),
+        "model-based": gym_loop.RecordStateValues(gym.make(env_id), estimator="model"),
+        "RecordEpisodeStatistics": gym.wrappers.RecordEpisodeStatistics(gym.make(env_id)),
+    }
+    seconds = dict.fromkeys(envs, 0.0)
+    for env in envs.values():
+        env.reset(seed=1)
+    for seed in range(rounds):
+        for name, env in envs.items():
+            actions = np.random.default_rng(seed).integers(env.action_space.n, size=steps).tolist()
+            start = time.perf_counter()
+            for action in actions:
+                _, _, terminated, truncated, _ = env.step(action)
+                if terminated or truncated:
+                    env.reset()
+            seconds[name] += (time.perf_counter() - start) / (rounds * steps)
+    return seconds
+
+
+def river(n_steps):
+    return gym_loop.MarkovRewardProcess.from_env(RIVER, [1] * 6).sample(n_steps, 0)
+
+
+def random_walk(n_steps, n_states, cut_every=None):
+    """Every state links to every other."""
+    rng = np.random.default_rng(0)
+    path, never = rng.integers(n_states, size=n_steps + 1), np.zeros(n_steps, dtype=bool)
+    cuts = np.arange(1, n_steps + 1) % cut_every == 0 if cut_every else never
+    return path[:-1], rng.random(n_steps), path[1:], never, cuts
+
+
+def ring(n_steps, n_states, cut_every):
+    path = np.arange(n_steps + 1) % n_states
+    _, rewards, _, never, cuts = random_walk(n_steps, n_states, cut_every)
+    return path[:-1], rewards, path[1:], never, cuts
+
+
+def update(data):
+    rows = list(zip(*(column.tolist() for column in data), strict=True))
+    update = gym_loop.LoopEstimator(0.99).update
+
+    def work():
+        for state, reward, next_state, terminated, truncated in rows:
+            update(state, reward, next_state, terminated, truncated)
+
+    return timed(work) / len(rows)
+
+
+def update_batch(data, size=None):
+    n, estimator = len(data[0]), gym_loop.LoopEstimator(0.99)
+    batches = [[x[i : i + (size or n)] for x in data] for i in range(0, n, size or n)]
+    return timed(lambda: [estimator.update_batch(*batch) for batch in batches]) / n
+
+
+def whole_job(data):
+    estimator = gym_loop.LoopEstimator(0.99)
+    estimator.update_batch(*data)
+    estimator.estimate()
+
+
+def job_megabytes(make, n_batches, *arguments):
+    """The peak of a new process that feeds some batches, and estimates."""
+    estimator, data = gym_loop.LoopEstimator(0.99), make(*arguments)
+    for _ in range(n_batches):
+        estimator.update_batch(*data)
+    estimator.estimate()
+    return process_megabytes()
+
+
+def paper(runs):
+    from gym_loop._paper import reproduce
+
+    return timed(lambda: reproduce(runs, 100_000, 0, 1, False)) / runs

@@ -1,0 +1,1 @@
+"""Steps -> segments -> sums -> solve -> results. docs/method.md defines the terms."""

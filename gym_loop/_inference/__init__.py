@@ -1,1 +1,0 @@
-"""From segments to values and intervals. docs/method.md defines the terms."""
