@@ -1,72 +1,130 @@
-"""How often the 95% interval holds the truth: at a fixed length, or stopped at a precision."""
+"""How often intervals hold the truth, and notes and checks speak when they should.
 
-import joblib
+`make coverage` runs it; arguments pick tables by name.
+"""
+
+import sys
+
 import numpy as np
 
-from benchmarks.problems import Problem
-from gym_loop import LoopEstimator, ModelBasedEstimator, evaluate
+from benchmarks import zoo
+from benchmarks.problems import Problem, repeat, table
+from gym_loop import Trajectory, compare, evaluate
 from tests.support import CLIFF, LAKE, RIVER, TAXI, optimal
 
-RUNS, LENGTHS = 1000, (2_000, 20_000)
+KINDS, LENGTHS = ("loop", "model"), (2_000, 20_000)
 PROBLEMS = {
     "RiverSwim": Problem(RIVER),
     "FrozenLake, optimal": Problem(LAKE, limit=100),
     "FrozenLake, random": Problem(LAKE, epsilon=1, limit=100),
     "Taxi, ε = 0.1": Problem(TAXI, epsilon=0.1, limit=200),
     "CliffWalking, ε = 0.1": Problem(CLIFF, epsilon=0.1),
-    "RiverSwim, random": Problem(RIVER, epsilon=1),
 }
-STOPPED_RUNS = 200
-STOPPING = [  # The problem, the precision and min_steps.
-    ("RiverSwim", 1.0, 10_000),
-    ("FrozenLake, optimal", 0.02, 10_000),
-    ("RiverSwim, random", 0.02, 1_000),
-    ("RiverSwim, random", 0.02, 10_000),
-    ("RiverSwim, random", 0.01, 10_000),
-]
 
 
-def fixed_run(problem, seed):
-    columns, shares = problem.sample(max(LENGTHS), seed), []
-    for kind in (LoopEstimator, ModelBasedEstimator):
-        for length in LENGTHS:
-            estimator = kind(problem.gamma)
-            estimator.begin_episode()
-            estimator.update_batch(*(column[:length] for column in columns))
-            result = estimator.estimate()
-            table, start = result.columns(), result.start
-            misses = np.abs(table["value"] - problem.values[table["state"]])
-            halves = table["high"] - table["value"]
-            missed = abs(start.value - problem.start_value) > start.half_width
-            # No interval is neither a hit nor a miss.
-            counts = [(misses > halves).sum(), (halves >= 0).sum(), missed, start.half_width >= 0]
-            shares.append(counts)
-    return shares
+def score(result, start, values):
+    """For the start, then for the states: the intervals, their misses, and their total width."""
+    states = [(e, values[state]) for state, e in result.items() if state in values]
+    figures = []
+    for pairs in ([(result.start, start)], states):
+        low, high, truth = np.reshape([(e.low, e.high, true) for e, true in pairs], (-1, 3)).T
+        slack = 1e-9 * np.nan_to_num(np.abs(truth), posinf=0)
+        missed = (truth < low - slack) | (truth > high + slack)
+        figures += [np.sum(high >= low), missed.sum(), np.nansum(high - low)]
+    return np.array(figures, dtype=float)
 
 
-def stopped_run(problem, precision, min_steps, seed):
-    policy = optimal(problem.env_id, problem.epsilon)
-    result = evaluate(policy, problem.env_id, precision=precision, min_steps=min_steps, seed=seed)
-    covered = result.start.low <= problem.start_value <= result.start.high
-    return result.converged, covered
+def covered(intervals, misses, _=None):
+    return f"{1 - misses / intervals:.1%}" if intervals else "none"
 
+
+def usual():
+    def run(problem, rng):
+        columns, values = problem.sample(max(LENGTHS), rng), dict(enumerate(problem.values))
+        runs = [Trajectory(*(column[:n] for column in columns)) for n in LENGTHS]
+        results = [run.estimate(problem.gamma, estimator=kind) for kind in KINDS for run in runs]
+        return [[*score(x, problem.start_value, values), bool(x.notes)] for x in results]
+
+    heads = [f"{kind}, {length:,} steps" for kind in KINDS for length in LENGTHS]
+    row = table("states / start", *heads, "loop's mean width", "with a note")
+    for name, problem in PROBLEMS.items():
+        totals = repeat(1000, run, problem).mean(axis=0)
+        cells = [f"{covered(*x[3:6])} / {covered(*x[:3])}" for x in totals]
+        long = totals[1]
+        row(name, *cells, f"{long[5] / long[3]:.3g} / {long[2] / long[0]:.3g}", f"{long[6]:.1%}")
+
+
+def stopping():
+    def run(problem, precision, min_steps, rng):
+        policy, seed = optimal(problem.env_id, problem.epsilon), int(rng.integers(2**31))
+        found = evaluate(
+            policy, problem.env_id, precision=precision, min_steps=min_steps, seed=seed
+        )
+        return found.converged, found.start.low <= problem.start_value <= found.start.high
+
+    row = table("problem", "precision", "min_steps", "converged", "coverage")
+    problems = PROBLEMS | {"RiverSwim, random": Problem(RIVER, epsilon=1)}
+    for name, precision, min_steps in (
+        ("RiverSwim", 1.0, 10_000),
+        ("FrozenLake, optimal", 0.02, 10_000),
+        ("RiverSwim, random", 0.02, 1_000),
+        ("RiverSwim, random", 0.02, 10_000),
+    ):
+        shares = repeat(200, run, problems[name], precision, min_steps).mean(axis=0)
+        row(name, precision, f"{min_steps:,}", *(f"{share:.0%}" for share in shares))
+
+
+def hard():
+    def run(problem, declared, rng):
+        steps, figures = problem.run(rng), []
+        for kind in KINDS:
+            result = steps.estimate(problem.gamma, estimator=kind, return_range=declared)
+            scores = score(result, problem.start, problem.values)
+            figures.append([*scores, *scores[[1, 4]] * (not result.notes), bool(result.notes)])
+        return figures
+
+    row = table(
+        "loop / model", "coverage", "width", "with a note", "silent misses", "silent, of states"
+    )
+    for name, problem in zoo.hard_problems().items():
+        for declared in dict.fromkeys([None, problem.return_range]):
+            cells = [
+                (
+                    covered(*x[:3]),
+                    f"{x[2] / x[0]:.3g}" if x[0] else "none",
+                    f"{x[8]:.0%}",
+                    f"{x[6]:.1%}",
+                    f"{x[7] / x[3]:.1%}" if x[3] else "none",
+                )
+                for x in repeat(300, run, problem, declared).mean(axis=0)
+            ]
+            title = "The same, with `return_range`" if declared else name
+            row(title, *(" / ".join(pair) for pair in zip(*cells, strict=True)))
+
+
+def markov():
+    for title, problems, runs in (
+        ("planted fault", zoo.planted_faults(), 100),
+        ("Markov problem", zoo.markov_problems(), 500),
+    ):
+        row = table(title, "runs that fail the check")
+        for name, make in problems.items():
+            failed = repeat(runs, lambda make, rng: not make(rng).check_markov().passed, make)
+            row(name, f"{failed.mean():.1%}")
+
+
+def comparing():
+    def short(rng):
+        policies, seed = dict.fromkeys("ab", [1] * 6), int(rng.integers(2**31))
+        return compare(policies, RIVER, gamma=0.999, n_steps=30, seed=seed).best is not None
+
+    row = table("equal policies", "runs that name a winner")
+    row("30 steps at gamma 0.999", f"{repeat(300, short).mean():.1%}")
+
+
+TABLES = [usual, stopping, hard, markov, comparing]
 
 if __name__ == "__main__":
-    parallel = joblib.Parallel(-1)
-    heads = [f"{kind}, {length:,} steps" for kind in ("loop", "model") for length in LENGTHS]
-    print(f"| states / start | {' | '.join(heads)} |\n{'|---' * 5}|")
-    for name, problem in PROBLEMS.items():
-        totals = np.sum(
-            parallel(joblib.delayed(fixed_run)(problem, s) for s in range(RUNS)), axis=0
-        )
-        cells = [f"{1 - a / b:.1%} / {1 - c / d:.1%}" for a, b, c, d in totals]
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
-
-    print("\n| problem | precision | min_steps | converged | coverage | of those converged |")
-    print(f"{'|---' * 6}|")
-    for name, *options in STOPPING:
-        job = joblib.delayed(stopped_run)
-        runs = parallel(job(PROBLEMS[name], *options, seed) for seed in range(STOPPED_RUNS))
-        converged, covered = np.transpose(runs)
-        shares = " | ".join(f"{x.mean():.0%}" for x in (converged, covered, covered[converged]))
-        print(f"| {name} | {options[0]} | {options[1]:,} | {shares} |", flush=True)
+    for make in TABLES:
+        if make.__name__ in sys.argv or len(sys.argv) == 1:
+            make()

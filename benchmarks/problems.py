@@ -3,10 +3,33 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import joblib
 import numpy as np
 
 from gym_loop import MarkovRewardProcess
 from tests.support import optimal
+
+
+def repeat(n_runs, run, *arguments):
+    """What ``run(*arguments, rng)`` returns, for each of the seeds from 0 on."""
+
+    def some(seeds):
+        return [run(*arguments, np.random.default_rng(seed)) for seed in seeds]
+
+    parts = joblib.Parallel(-1)(map(joblib.delayed(some), np.array_split(range(n_runs), 10)))
+    return np.array([found for part in parts for found in part])
+
+
+def table(*heads):
+    """Begin a Markdown table, and return what prints its rows."""
+
+    def row(*cells):
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+    print()
+    row(*heads)
+    print("|---" * len(heads) + "|")
+    return row
 
 
 @dataclass

@@ -3,6 +3,7 @@
 The two sides of a ratio are timed in alternating pairs, and the median ratio is reported.
 """
 
+import pickle
 import statistics
 import subprocess
 import sys
@@ -112,6 +113,7 @@ def evaluation():
     for env_id in (LAKE, TAXI):
         ours, bare = (partial(cost, trained(env_id), env_id) for cost in (our_cost, table_cost))
         ratio(f"{env_id}: evaluate / the env from a table", ours, bare, 11)
+        ratio(f"{env_id}: the same with keep_steps=0", partial(ours, keep_steps=0), bare, 11)
 
 
 def against_sb3():
@@ -201,6 +203,8 @@ def memory():
 
     for n in (10**4, 10**6):
         figure(f"states=[0] among {n:,} states: peak kB", peak_bytes(partial(walk, n)) / 1e3)
+    pickled = pickle.dumps(evaluate("random", TAXI, n_steps=200_000).trajectory)
+    figure("bytes of a kept step", len(pickled) / 200_000)
     for name, *job in (
         ("10⁷ steps of 100 states, with cuts", random_walk, 10, 10**6, 100, 100),
         ("10⁶ states, with cuts", ring, 2, 10**6, 10**6, 97),

@@ -1,6 +1,8 @@
 """What a policy is worth: discounted state values with error bars, from one trajectory."""
 
 from gym_loop import _envs, bounds, vector  # noqa: F401 (_envs registers the environments)
+from gym_loop._analysis.markov import MarkovCheck
+from gym_loop._analysis.trajectory import Trajectory
 from gym_loop._core.results import Estimate, StateValues
 from gym_loop._estimators.base import Estimator
 from gym_loop._estimators.segment import LoopEstimator, ModelBasedEstimator
@@ -22,11 +24,13 @@ __all__ = [
     "Evaluation",
     "Interrupted",
     "LoopEstimator",
+    "MarkovCheck",
     "MarkovRewardProcess",
     "ModelBasedEstimator",
     "RecordStateValues",
     "StateValues",
     "TDEstimator",
+    "Trajectory",
     "__version__",
     "bounds",
     "compare",

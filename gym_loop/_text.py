@@ -3,8 +3,9 @@
 import html
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 
 def format_number(number: float, resolution: float) -> str:
@@ -37,6 +38,11 @@ def format_label(label: object) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some(states: Sequence[Any], name: Callable[[Any], str]) -> str:
+    """The first few states."""
+    return ", ".join([*map(name, states[:4]), *["..."] * (len(states) > 4)])
 
 
 @dataclass(frozen=True)

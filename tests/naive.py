@@ -1,8 +1,8 @@
 """The method written as plainly as possible, as truth for the tests. It shares no code with it."""
 
 import math
-from collections import defaultdict
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 from decimal import Decimal
 from itertools import pairwise
 
@@ -28,6 +28,7 @@ class Segment:
     reward: float = 0.0
     discount: float = 1.0
     end: object = None
+    steps: list = field(default_factory=list)
 
 
 def segments_of(events, gamma, *, loops=True, chosen=None):
@@ -71,6 +72,7 @@ def segments_of(events, gamma, *, loops=True, chosen=None):
         for segment in opened[stream]:
             segment.reward += segment.discount * reward
             segment.discount *= gamma
+            segment.steps.append(step)
         step += 1
         at[stream], arrived_tracked[stream] = next_state, is_tracked(next_state)
         if terminated:
@@ -86,7 +88,12 @@ def segments_of(events, gamma, *, loops=True, chosen=None):
     return done
 
 
-def solve(segments, gamma, *, independent=False):
+def overlap(segments):
+    """The most segments that share a step."""
+    return max(Counter(step for s in segments for step in s.steps).values(), default=1)
+
+
+def solve(segments, overlap):
     """Each owner's value, standard error and count, by one dense system with a term per segment."""
     valued = {s.owner for s in segments if s.discount < 1}
     while more := {s.owner for s in segments if s.end in valued} - valued:
@@ -104,7 +111,7 @@ def solve(segments, gamma, *, independent=False):
     v, unresolved = inverse @ b, inverse @ lost
     for s, i in used:
         q[i] += (s.reward + s.discount * v[index.get(s.end, i)] - v[i]) ** 2
-    stderr = np.sqrt(inverse**2 @ q) if independent else inverse @ np.sqrt(q)
+    stderr = np.minimum(np.sqrt(overlap * inverse**2 @ q), inverse @ np.sqrt(q))
     figures = {}
     for owner in {s.owner for s in segments}:
         i, count = index.get(owner), sum(s.owner == owner for s in segments)

@@ -12,7 +12,16 @@ from gym_loop._cli.arguments import make_parser
 
 MODULES = ["gym_loop", *(f"gym_loop.{name}" for name in ("vector", "bounds", "plotting", "sb3"))]
 # Users get these, and do not make them.
-RESULTS = {"StateValues", "Evaluation", "Comparison", "CriticCheck", "Interrupted", "Estimator"}
+RESULTS = {
+    "MarkovCheck",
+    "ActionValues",
+    "StateValues",
+    "Evaluation",
+    "Comparison",
+    "CriticCheck",
+    "Interrupted",
+    "Estimator",
+}
 
 
 def signature(function):

@@ -14,6 +14,7 @@ from gym_loop._core.steps import Steps
 
 _CHUNK = 2**15
 _INTEGERS = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4"]))
+_NAMES = ("states", "next_states", "actions")
 _EXACT_IN_A_FLOAT = 2**53
 
 
@@ -28,7 +29,7 @@ def read_columns(**given: Any) -> Iterator[Steps]:
     if any(len(column) != n for column in columns.values()):
         lengths = {name: len(column) for name, column in columns.items()}
         raise ValueError(f"the columns must have one length, got {lengths}")
-    plain = _is_integers(columns["states"]) and _is_integers(columns["next_states"])
+    plain = all(_is_integers(columns[name]) for name in _NAMES if name in columns)
     for first in range(_CHUNK, n, _CHUNK):
         (_Chunk(columns, first).numbers if plain else _Chunk(columns, first).steps)()
     for first in range(0, n, _CHUNK):
@@ -44,7 +45,11 @@ class _Chunk:
         rewards, terminated, truncated = self.numbers()
         states, rows = self._states("states", "next_states")
         n = len(rewards)
-        return Steps(states, rows[:n], rewards, rows[n:], terminated, truncated, np.zeros(n, bool))
+        actions, taken = [None], np.zeros(n, np.intc)
+        if "actions" in self._columns:
+            actions, taken = self._states("actions")
+        flags = terminated, truncated, np.zeros(n, bool), np.zeros(n, bool)
+        return Steps(states, actions, rows[:n], rewards, rows[n:], *flags, taken)
 
     def numbers(self) -> list[Array]:
         rewards = self._numeric("rewards")

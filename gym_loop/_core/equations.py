@@ -3,11 +3,13 @@
 from functools import cached_property
 
 import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
 from gym_loop._checks import Array
 from gym_loop._core.arrays import can_reach, rank
 from gym_loop._core.solver import Solver
-from gym_loop._core.states import CUTS, START
+from gym_loop._core.states import CUTS
 from gym_loop._core.sums import Sums, concatenate
 
 _EXACT_ERRORS_UP_TO = 1000
@@ -25,6 +27,7 @@ class Equations:
 
     Attributes:
         rows: The rows that have segments, ascending. Other arrays go by position in this one.
+        source, end: The position of each cell's row and end; −1 for an end with no segments.
         valued: Whether the row has a value. With gamma 1 that takes a way to a termination.
         diagonal: The diagonal of A, and 1 for a row with no value.
         unresolved: How much of each value rests on lost ends.
@@ -38,7 +41,7 @@ class Equations:
 
         positions = np.full(max(sums.row.max(initial=0), sums.end.max(initial=0)) + 2, -1)
         positions[self.rows] = np.arange(len(self.rows))
-        end = positions[sums.end]
+        self.end = end = positions[sums.end]
         self.cut = end != self.source
         self.linked = self.cut & (end >= 0)
         self.valued = self.total(sums.decay) > 0
@@ -53,12 +56,23 @@ class Equations:
         self.carried = sums.size * (1 - sums.decay)
         self.diagonal = self.total(sums.size * np.where(self.linked, 1, sums.decay))
         self.diagonal[~self.valued] = 1
-        sources = self.source[self.linked]
-        weights = self.carried[self.linked] / self.diagonal[sources]
-        self._solver = Solver(len(self.rows), sources, end[self.linked], weights)
+        self._solver = self._solver_of(self.linked)
 
         self.values = self._solve_values()
         self.unresolved = np.maximum(self.solve(self.total(self.carried * self.lost)), 0)
+
+    def _solver_of(self, links: Array) -> Solver:
+        sources = self.source[links]
+        weights = self.carried[links] / self.diagonal[sources]
+        return Solver(len(self.rows), sources, self.end[links], weights)
+
+    def positions(self, rows: Array) -> Array:
+        """Where rows stand; −1 for one with no segments."""
+        positions = np.searchsorted(self.rows, rows)
+        return np.where(np.append(self.rows, CUTS)[positions] == rows, positions, -1)
+
+    def count_of(self, row: int) -> float:
+        return float(self.count[self.rows == row].sum())
 
     def total(self, per_cell: Array) -> Array:
         """Sum over each row's cells."""
@@ -107,21 +121,64 @@ class Equations:
         at_end = self.values[self.target]
         return self.total(self.sums.squares(at_end, at_end - self.values[self.source]))
 
-    def propagate(self, noise: Array, *, independent: bool, start: int = START) -> Array:
-        """The error of each value, if each row's ΣZ is off by ``noise``.
+    @cached_property
+    def groups(self) -> Array:
+        """A number for each set of rows whose cuts lead to one another."""
+        n, cuts = len(self.rows), self.cut & (self.end >= 0)
+        if not cuts.any():
+            return np.arange(n)
+        links = (np.ones(np.count_nonzero(cuts), dtype=bool), (self.source[cuts], self.end[cuts]))
+        graph = sparse.csr_matrix(links, shape=(n, n))
+        return np.asarray(connected_components(graph, connection="strong")[1])
 
-        In general that is at most A⁻¹·noise. Independent errors add in squares, which takes one
-        solve per row: all get it in a small system, and only the position ``start`` in a large one.
+    def leading_to(self, goals: Array) -> Array:
+        """The mask of rows whose cuts lead into the mask ``goals``."""
+        cuts = self.cut & (self.end >= 0)
+        return can_reach(goals, self.source[cuts], self.end[cuts]) if goals.any() else goals
+
+    def weight_on(self, goals: Array) -> Array:
+        """How much of each value rests on the values of the mask ``goals``."""
+        return self._solver_of(self.linked & ~goals[self.source]).solve(goals.astype(float))
+
+    def errors(self, overlap: int, focus: Array) -> tuple[Array, Array]:
+        """Each value's standard error, and its leverage: the most that one segment moves it.
+
+        Both come from the value's row of A⁻¹. In a large system only the positions ``focus`` get
+        theirs, and the others a stand-in.
+
+        Args:
+            overlap: The most segments that share a step. With 1, their errors add in squares.
+            focus: Positions.
         """
-        scaled = noise / self.diagonal
-        if independent and self.linked.any() and len(noise) <= _EXACT_ERRORS_UP_TO:
-            errors: Array = np.linalg.norm(self._solver.inverse * scaled, axis=1)
-            return errors
-        errors = np.maximum(self.solve(noise), scaled)
-        if independent and len(noise):
-            unit = (np.arange(len(noise)) == start).astype(float)
-            errors[start] = np.linalg.norm(self._solver.solve(unit, transposed=True) * scaled)
-        return errors
+        n, noise, own = len(self.rows), np.sqrt(self.squared_errors), 1 / self.diagonal
+        if not self.linked.any():
+            return noise * own, own
+        stderr = np.maximum(self.solve(noise), noise * own)  # As if all errors were one.
+        if n <= _EXACT_ERRORS_UP_TO:
+            focus, rows, leverage = np.arange(n), self._solver.inverse * own, own
+        else:
+            units = (np.arange(n) == focus[:, None]).astype(float)
+            rows = (
+                np.reshape([self._solver.solve(x, transposed=True) for x in units], (-1, n)) * own
+            )
+            leverage = self.rough_leverage()
+        stderr[focus] = np.minimum(
+            stderr[focus], overlap**0.5 * np.linalg.norm(rows * noise, axis=1)
+        )
+        leverage[focus] = rows.max(axis=1)
+        return stderr, leverage
+
+    def rough_leverage(self) -> Array:
+        """A stand-in for the greatest entry in each row of A⁻¹, from one solve.
+
+        Entries grow large where weight circles among a group of rows, and are then alike within
+        it. So this takes the mean entry of each such group.
+        """
+        sizes = self.total(self.sums.size)
+        circles = (np.bincount(self.groups)[self.groups] > 1) | (2 * self.diagonal < sizes)
+        shares = circles * self.valued * sizes / np.bincount(self.groups, sizes)[self.groups]
+        leverage: Array = np.maximum(self.solve(shares), 1 / self.diagonal)
+        return leverage
 
 
 def equations_of(sums: Sums, n_rows: int, gamma: float, smoothing: float) -> Equations:

@@ -45,6 +45,10 @@ class History:
         few = len(self.starts) < FEW_EPISODES and not self.n_terminated
         return tuple(self.starts) if few else ()
 
+    def starts_are_mixed_up(self) -> bool:
+        """With many gaps, the row after an episode's end may be the middle of another."""
+        return self.starts_vary and 0 < self.n_ended < 100 * self.n_gaps
+
     def notes(self) -> list[str]:
         if self.first_state is None:
             return ["No steps have been seen."]
@@ -52,8 +56,10 @@ class History:
         if self.n_gaps:
             notes.append(
                 f"The data has {plural(self.n_gaps, 'gap')}, where a step did not start from the "
-                "last step's next state. Each was treated as a cut. Give interleaved trajectories "
-                "a stream each."
+                "last step's next state. Each was treated as a cut. If trajectories take turns, "
+                "give each its own stream=, or sort the rows by episode."
+                + " There is no start value, since it is unclear where episodes begin."
+                * self.starts_are_mixed_up()
             )
         if self.n_ended > 1 and not self.starts:
             notes.append(

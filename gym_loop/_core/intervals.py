@@ -1,8 +1,9 @@
 """The two intervals. docs/method.md and docs/guarantee.md derive them."""
 
+import math
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -49,19 +50,52 @@ def normal_half_width(z: float, stderr: Any, surprise: Any) -> Any:
     return z * np.hypot(stderr, z * surprise)
 
 
-def observed_span(equations: Equations, seen: Seen) -> float:
-    """The size of an outcome not seen yet: the spread of the rewards or of the values, or 0."""
-    values = equations.values[equations.known]
-    if not len(values):
-        return 0.0
-    after_the_end = [0.0] * seen.terminated
-    rewards = [seen.least_reward, seen.greatest_reward, *after_the_end]
-    span = float(max(np.ptp(rewards), np.ptp(np.append(values, after_the_end))))
-    return span if span > 1e-9 * np.abs(values).max() else 0.0
+class Reach(NamedTuple):
+    """How far an outcome that has not been seen yet is taken to reach.
+
+    Attributes:
+        span: Its size; 0 if the data says nothing of it.
+        usual: The least and greatest value that it may lead to.
+        possible: What the rewards could add up to.
+    """
+
+    span: float
+    usual: tuple[float, float]
+    possible: tuple[float, float]
+
+    @classmethod
+    def of(cls, values: Array, seen: Seen, gamma: float, interval: Interval) -> "Reach":
+        if declared := interval.return_range:
+            return cls(declared[1] - declared[0], declared, declared)
+        after_the_end, anything = [0.0] * seen.terminated, (-math.inf, math.inf)
+        rewards = [seen.least_reward, seen.greatest_reward, *after_the_end]
+        span = len(values) and float(max(np.ptp(rewards), np.ptp(np.append(values, after_the_end))))
+        if not span > 1e-9 * np.abs(values).max(initial=0):
+            return cls(interval.borrowed_span, anything, anything)
+        usual = [values.min(), values.max(), *rewards]
+        if not seen.terminated:  # Then a reward is never a whole return: some value follows it.
+            usual += [rewards[0] + gamma * usual[0], rewards[1] + gamma * usual[1]]
+        return cls(span, (min(usual), max(usual)), possible_returns(seen, gamma))
+
+    def bounds(
+        self, z: float, values: Array, stderr: Array, leverage: Array, unresolved: Array
+    ) -> tuple[Array, Array]:
+        half = normal_half_width(z, stderr, self.span * leverage) + unresolved * self.span
+        down, up = (np.minimum(half, np.hypot(z * stderr, values - far)) for far in self.usual)
+        low, high = np.clip([values - down, values + up], *self.possible)
+        return np.minimum(low, values), np.maximum(high, values)
 
 
-def guaranteed_half_width(equations: Equations, interval: Interval, n_rows: int) -> Array:
-    """Half-widths that hold for all ``n_rows`` rows and at all times at once."""
+def possible_returns(seen: Seen, gamma: float) -> tuple[float, float]:
+    """The least and greatest that the rewards seen could add up to."""
+    rewards = [seen.least_reward, seen.greatest_reward]
+    horizon = 1 / (1 - gamma) if gamma < 1 else math.inf
+    totals = [reward * horizon if reward else 0.0 for reward in rewards] + rewards * seen.terminated
+    return min(totals), max(totals)
+
+
+def guaranteed_bounds(equations: Equations, interval: Interval, n_rows: int) -> tuple[Array, Array]:
+    """Bounds that hold for all ``n_rows`` rows and at all times at once."""
     assert interval.return_range is not None
     low, high = interval.return_range
     width, sums = high - low, equations.sums
@@ -81,7 +115,7 @@ def guaranteed_half_width(equations: Equations, interval: Interval, n_rows: int)
         half = np.minimum(half, equations.solve(bound) + equations.unresolved * width)
         if np.all(half >= previous * (1 - 1e-6)):
             break
-    return half
+    return np.clip(equations.values - half, low, high), np.clip(equations.values + half, low, high)
 
 
 def check_return_range(

@@ -1,8 +1,8 @@
 """What estimators return."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -77,6 +77,8 @@ class Details:
             start distribution.
         span: The size of an unseen outcome that the intervals allow for.
         aliased: Whether a ``state_fn`` made the states.
+        doubts: The notes that say why the start value's interval cannot be relied on.
+        suspects: The states that fail the Markov check.
     """
 
     states: tuple[State, ...]
@@ -86,6 +88,8 @@ class Details:
     span: float = 0.0
     aliased: bool = False
     exact: bool = False
+    doubts: tuple[str, ...] = ()
+    suspects: tuple[State, ...] = ()
 
     @classmethod
     def of(cls, states: list[State], table: Array, **others: Any) -> "Details":
@@ -162,7 +166,7 @@ class StateValues(Printable, Mapping[Any, Estimate]):
         return {
             "start": self.start.to_dict(),
             "states": [
-                {"state": _as_json(state), **row_estimate(row).to_dict()}
+                {"state": as_json(state), **row_estimate(row).to_dict()}
                 for state, row in zip(self._details.states, self._details.table, strict=True)
             ],
             "gamma": self.gamma,
@@ -180,7 +184,7 @@ class StateValues(Printable, Mapping[Any, Estimate]):
             facts.append("exact")
         else:
             facts += [f"{self.confidence * 100:g}% intervals", plural(self.n_steps, "step")]
-            facts.append(plural(self.n_episodes, "episode"))
+            facts += [plural(self.n_episodes, "episode"), plural(len(self), "state")]
         if self._details.reward_range:
             facts.append("rewards seen from {:g} to {:g}".format(*self._details.reward_range))
         return [f"Start value{where}: {self.start}", ", ".join(facts)]
@@ -219,9 +223,16 @@ def fields_of(result: StateValues) -> dict[str, Any]:
     return {field.name: getattr(result, field.name) for field in fields(StateValues)}
 
 
+def with_notes(
+    result: StateValues, notes: Sequence[str], doubts: Sequence[str] = (), **changes: Any
+) -> StateValues:
+    more = replace(result._details, doubts=(*result._details.doubts, *doubts), **changes)
+    return replace(result, _details=more, notes=(*result.notes, *notes))
+
+
 def text_beside(result: StateValues, exact: StateValues | None) -> str:
     return result._page(exact).text()
 
 
-def _as_json(state: State) -> Any:
-    return [_as_json(part) for part in state] if isinstance(state, tuple) else state
+def as_json(state: State) -> Any:
+    return [as_json(part) for part in state] if isinstance(state, tuple) else state

@@ -3,6 +3,7 @@
 import abc
 import os
 import reprlib
+from collections.abc import Callable
 from contextlib import nullcontext
 from types import GenericAlias
 from typing import Any, ClassVar
@@ -19,6 +20,9 @@ from gym_loop._estimators.archive import Snapshot, write_archive
 from gym_loop._estimators.restore import restore
 from gym_loop._estimators.snapshot import snapshot
 from gym_loop._interrupts import uninterrupted
+from gym_loop._text import format_state
+
+_AT_ONCE = 2**16
 
 
 class Estimator(abc.ABC):
@@ -121,7 +125,7 @@ class Estimator(abc.ABC):
                 times at once, and needs ``return_range``.
             return_range: A range ``(low, high)`` that holds every possible discounted return.
         """
-        return self._estimate(Interval.parse(confidence, interval, return_range))
+        return self._estimate(Interval.parse(confidence, interval, return_range), format_state)
 
     @abc.abstractmethod
     def merge(self, other: "Estimator") -> None:
@@ -153,7 +157,7 @@ class Estimator(abc.ABC):
         """A kernel that has seen nothing."""
 
     @abc.abstractmethod
-    def _estimate(self, interval: Interval) -> StateValues:
+    def _estimate(self, interval: Interval, name: Callable[[Any], str]) -> StateValues:
         """`estimate`."""
 
 
@@ -166,8 +170,10 @@ def settings_of(estimator: Estimator) -> dict[str, Any]:
     return estimator._settings
 
 
-def estimate_with(estimator: Estimator, interval: Interval) -> StateValues:
-    return estimator._estimate(interval)
+def estimate_with(
+    estimator: Estimator, interval: Interval, name: Callable[[Any], str] = format_state
+) -> StateValues:
+    return estimator._estimate(interval, name)
 
 
 def same_setting(one: Any, other: Any) -> bool:
@@ -177,7 +183,10 @@ def same_setting(one: Any, other: Any) -> bool:
 
 
 def feed(estimator: Estimator, stream: Any, steps: Steps) -> None:
-    """`Estimator.update_batch` for checked steps. Ctrl-C waits until they are all in."""
-    kernel = estimator._kernel
-    with uninterrupted(), kernel.schedule.bulk(kernel) if kernel.schedule else nullcontext():
-        kernel.run(kernel.stream(stream), steps)
+    """`Estimator.update_batch` for checked steps. Ctrl-C waits for the end of a chunk."""
+    kernel, size = estimator._kernel, max(_AT_ONCE, 4 * len(steps.states))
+    for first in range(0, len(steps), size):
+        with uninterrupted(), kernel.schedule.bulk(kernel) if kernel.schedule else nullcontext():
+            kernel.run(
+                kernel.stream(stream), steps[first : first + size] if len(steps) > size else steps
+            )

@@ -1,6 +1,6 @@
 """The loop and model-based estimators, which differ only in where a segment ends."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -72,14 +72,14 @@ class SegmentEstimator(Estimator):
         kernel.schedule.plan(kernel)
         return kernel
 
-    def _estimate(self, interval: Interval) -> StateValues:
-        for name in ("window", "smoothing"):
-            if interval.guaranteed and self._settings.get(name):
+    def _estimate(self, interval: Interval, name: Callable[[Any], str]) -> StateValues:
+        for option in ("window", "smoothing"):
+            if interval.guaranteed and (setting := self._settings.get(option)):
                 raise ValueError(
-                    f"interval='guaranteed' cannot be had with {name}={self._settings[name]}: it "
-                    "needs one fixed policy, and nothing but its real steps"
+                    f"interval='guaranteed' cannot be had with {option}={setting}: it needs one "
+                    "fixed policy, and nothing but its real steps"
                 )
-        return state_values(self._kernel, interval)
+        return state_values(self._kernel, interval, name)
 
 
 class LoopEstimator(SegmentEstimator):

@@ -1,6 +1,8 @@
 """Temporal-difference learning, the paper's other baseline."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -47,7 +49,7 @@ class TDEstimator(Estimator):
     def _new_kernel(cls, gamma: float, k: int, step_exponent: float, max_states: int) -> TDKernel:
         return TDKernel(gamma, max_states, min(k, NEVER), step_exponent)
 
-    def _estimate(self, interval: Interval) -> StateValues:
+    def _estimate(self, interval: Interval, name: Callable[[Any], str]) -> StateValues:
         if interval.return_range:
             raise ValueError(
                 "TD has no intervals, so it takes neither interval='guaranteed' nor a range, got "

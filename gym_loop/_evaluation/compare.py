@@ -78,6 +78,8 @@ def _rank(results: dict[str, Evaluation], interval: Interval, finished: bool) ->
     notes = [] if finished else ["The comparison was interrupted."]
     if any(MEMORY_NOTE in result.notes for result in results.values()):
         notes.append("A policy has memory, so compare the episode averages instead.")
+    if doubtful := [format_label(name) for name, r in results.items() if details(r).doubts]:
+        notes.append(f"The start value of {', '.join(doubtful)} is in doubt: see its notes.")
     began = [kernel_of(r.estimator).history.start_states() for r in results.values() if r.n_steps]
     if len({tuple(sorted(map(repr, states))) for states in began}) > 1:
         notes.append(
@@ -103,8 +105,10 @@ def _rank(results: dict[str, Evaluation], interval: Interval, finished: bool) ->
 
 
 def _difference(x: Estimate, y: Estimate, guaranteed: bool) -> Estimate:
-    value, half = x.value - y.value, math.hypot(x.half_width, y.half_width)
-    low, high = (x.low - y.high, x.high - y.low) if guaranteed else (value - half, value + half)
+    value, low, high = x.value - y.value, x.low - y.high, x.high - y.low
+    if not guaranteed:  # Independent errors add in squares, on each side.
+        low = value - math.hypot(x.value - x.low, y.high - y.value)
+        high = value + math.hypot(x.high - x.value, y.value - y.low)
     return Estimate(value, math.hypot(x.stderr, y.stderr), low, high, min(x.count, y.count))
 
 

@@ -73,7 +73,7 @@ class EnvDriver(Driver):
                     mask = self._masks() if self._masks else info["action_mask"]
                 action = act(observation, recorder.state, mask, recorder.fresh)
             observation, reward, terminated, truncated, info = step(action)
-            recorder.step(observation, reward, terminated, truncated)
+            recorder.step(action, observation, reward, terminated, truncated)
             if terminated or truncated:
                 self._note_success(0, info.get("is_success"))
                 observation, info = self.env.reset()
@@ -136,7 +136,7 @@ class VectorEnvDriver(BatchDriver):
 
     def _step(self, actions: Any) -> Any:
         observations, rewards, terminated, truncated, infos = self.env.step(actions)
-        self._recorder.step(observations, rewards, terminated, truncated, infos)
+        self._recorder.step(actions, observations, rewards, terminated, truncated, infos)
         self._info_masks = infos.get("action_mask")
         ended = np.logical_or(terminated, truncated)
         last = (

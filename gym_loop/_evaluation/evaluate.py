@@ -7,10 +7,13 @@ import joblib
 from numpy.random import SeedSequence
 from tqdm import tqdm
 
+from gym_loop._analysis import markov
+from gym_loop._analysis.keeper import keeper_for
+from gym_loop._analysis.trajectory import steps_of
 from gym_loop._checks import Array, as_count, as_number, as_positive, as_seeds
 from gym_loop._core.intervals import Interval
 from gym_loop._core.kernel import as_flag
-from gym_loop._core.results import StateValues, fields_of
+from gym_loop._core.results import StateValues, details, fields_of
 from gym_loop._core.states import StateFn, to_states
 from gym_loop._core.steps import Steps
 from gym_loop._estimators.base import Estimator, estimate_with, feed, kernel_of
@@ -22,6 +25,7 @@ from gym_loop._evaluation.parallel import ParallelRollout
 from gym_loop._evaluation.rollout import Plan, Rollout
 from gym_loop._policies.choice import model_gamma
 from gym_loop._sources.envs import refuse_double_feed
+from gym_loop._text import format_state
 
 
 def evaluate(
@@ -43,6 +47,7 @@ def evaluate(
     n_jobs: int = 1,
     cache_policy: bool | None = None,
     progress_bar: bool = False,
+    keep_steps: int = 1_000_000,
 ) -> Evaluation:
     """Run a policy, and estimate its discounted value in every state that it visits.
 
@@ -67,6 +72,7 @@ def evaluate(
         cache_policy: Whether to ask the policy only once per observation. By default that is done
             for the SB3 models that are known to depend on the observation alone.
         progress_bar: Whether to show one, on stderr.
+        keep_steps: Keep this many of the latest steps, as ``trajectory`` and for the Markov check.
 
     Raises:
         Interrupted: On Ctrl-C. It is a ``KeyboardInterrupt`` that holds the result so far.
@@ -95,7 +101,7 @@ def evaluate(
         except (TypeError, ValueError) as error:
             raise ValueError(f"n_jobs={n_jobs} must merge the workers' data, but {error}") from None
 
-    seen = _Consumer(made)
+    seen = _Consumer(made, keep_steps)
     opening: Any = (
         Rollout.open(plan, seeds, seed_env=seed is not None)
         if n_jobs == 1
@@ -108,7 +114,8 @@ def evaluate(
             for goal in _looks(n_steps, min_steps if precision else n_steps, n_jobs):
                 run.run_to(goal, seen.consume, bar.update)
                 values = estimate_with(made, wanted)
-                if converged := precision is not None and values.start.half_width <= precision:
+                converged = precision is not None and values.start.half_width <= precision
+                if converged and not details(values).doubts:
                     break
         except KeyboardInterrupt:
             notes = [f"Interrupted after {run.n_steps:,} of {n_steps:,} steps.", *run.notes()]
@@ -122,8 +129,8 @@ def evaluate(
 class _Consumer:
     """Shows the steps to the estimator, and measures their episodes."""
 
-    def __init__(self, estimator: Estimator) -> None:
-        self._estimator = estimator
+    def __init__(self, estimator: Estimator, keep_steps: int) -> None:
+        self._estimator, self._keeper = estimator, keeper_for(estimator, keep_steps)
         self._streams: dict[int, list[int]] = {}
         self._logs: dict[int, EpisodeLog] = {}
 
@@ -133,15 +140,23 @@ class _Consumer:
             self._logs[run] = EpisodeLog(len(bunch), self._estimator.gamma)
         for env, (steps, successes) in enumerate(bunch):
             feed(self._estimator, self._streams[run][env], steps)
-            self._logs[run].add(env, steps.rewards, steps.terminated | steps.truncated, successes)
+            self._logs[run].add(env, steps.rewards, steps.ended, successes)
+            if self._keeper:
+                self._keeper.add(run, env, steps)
         self._logs[run].settle()
 
     def result(self, values: StateValues, converged: bool, notes: list[str]) -> Evaluation:
+        trajectory = self._keeper.trajectory() if self._keeper else None
+        if trajectory:
+            values = markov.checked(values, self._estimator, steps_of(trajectory), format_state)
+        converged &= not details(values).doubts
         logs = list(self._logs.values())
         notes = [*notes, *dict.fromkeys(note for log in logs for note in log.notes())]
         fields = fields_of(values) | averages(logs, values.confidence)
         fields["notes"] = (*notes, *values.notes)
-        return Evaluation(**fields, converged=converged, estimator=self._estimator)
+        return Evaluation(
+            **fields, converged=converged, estimator=self._estimator, trajectory=trajectory
+        )
 
 
 def _looks(n_steps: int, first: int, n_jobs: int) -> Iterator[int]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from gym_loop._analysis.trajectory import Trajectory
 from gym_loop._core.results import Estimate, StateValues
 from gym_loop._estimators.base import Estimator
 from gym_loop._evaluation.episodes import FIGURES
@@ -16,12 +17,13 @@ class Evaluation(StateValues):
     The values ignore the time limit, as a critic's do. The averages stop at it.
 
     Attributes:
-        converged: Whether ``precision`` was asked for and reached.
+        converged: Whether ``precision`` was asked for and reached, with a sound interval.
         estimator: The estimator, to save, to merge or to read at another confidence.
         episode_return: The undiscounted return, as SB3 reports it.
         discounted_return: The discounted return, up to the episode's end.
         episode_length: The number of steps.
         success_rate: The share of episodes that ended with a true ``info["is_success"]``.
+        trajectory: The latest ``keep_steps`` steps; None if nothing was kept.
     """
 
     converged: bool
@@ -30,6 +32,7 @@ class Evaluation(StateValues):
     discounted_return: Estimate
     episode_length: Estimate
     success_rate: Estimate
+    trajectory: Trajectory | None
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data, with None for NaN and lists for tuples."""

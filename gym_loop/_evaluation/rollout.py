@@ -66,7 +66,9 @@ class Rollout:
         )
         self.env, self.n_steps = driver.env, 0
         self._driver, self._policy = driver, make_policy(plan.policy, setting)
-        self._recorders = [Recorder(plan.state_fn, None, True) for _ in range(driver.n_envs)]
+        self._recorders = [Recorder(plan.state_fn, None) for _ in range(driver.n_envs)]
+        for recorder in self._recorders:
+            recorder.hold(driver.action_space)
         driver.start(self._recorders, self._policy, next_seed(seeds) if seed_env else None)
 
     @classmethod

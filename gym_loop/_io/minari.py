@@ -37,7 +37,7 @@ def from_minari(
         raise TypeError(f"dataset_or_id must be a Minari dataset or its id, got {dataset!r}")
     check_observations(dataset.observation_space, state_fn)
 
-    recorder = Recorder(state_fn, made, False)
+    recorder = Recorder(state_fn, made)
     for episode in dataset.iterate_episodes():
         first, *rest = _unbatch(dataset.observation_space, episode.observations)
         recorder.reset(first)
@@ -45,7 +45,7 @@ def from_minari(
         steps = zip(rest, *(column.tolist() for column in columns), strict=True)
         for row, step in enumerate(steps):
             try:
-                recorder.step(*step)
+                recorder.step(None, *step)
             except ValueError as error:
                 raise ValueError(f"episode {episode.id}, row {row}: {error}") from error
             if recorder.over:

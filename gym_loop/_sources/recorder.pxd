@@ -2,13 +2,13 @@ cimport cython
 
 from gym_loop._core.kernel cimport Kernel, Stream, as_flag, as_reward
 
-cdef Py_ssize_t _WIDTH
+cdef Py_ssize_t _WIDTH, _BUNCH
 
 
 @cython.final
 cdef class Recorder:
-    cdef public object state_fn, estimator, name, state, index
-    cdef public bint over, fresh, hold
+    cdef public object state_fn, estimator, name, state, index, actions, sink
+    cdef public bint over, fresh, holding, with_actions
     cdef public Py_ssize_t n_held, suspects
     cdef double[::1] held
     cdef Kernel kernel
@@ -16,10 +16,12 @@ cdef class Recorder:
 
     cpdef reset(self, observation)
     @cython.locals(paid=double, begins=bint, ended=bint, cut=bint)
-    cpdef step(self, observation, reward, terminated, truncated)
-    cpdef watch(self, outcome, key, bint resets_itself)
+    cpdef step(self, action, observation, reward, terminated, truncated)
+    cpdef watch(self, action, outcome, key, bint resets_itself)
     cpdef dict reading(self)
-    @cython.locals(at=Py_ssize_t)
-    cdef write(self, int here, double paid, int there, bint ended, bint cut, bint begins)
-    cdef int row(self, state) except -1
+    @cython.locals(at=Py_ssize_t, taken=int)
+    cdef write(self, state, action, double paid, onto, bint ended, bint cut, bint begins)
+    cpdef flush(self)
+    cdef int row(self, index, state) except -1
+    cdef final_state(self, observation)
     cdef to_state(self, observation)

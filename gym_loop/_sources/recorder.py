@@ -4,35 +4,31 @@ Cython compiles this file, with the types in recorder.pxd.
 """
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from gym_loop._core.kernel import as_flag, as_reward
-from gym_loop._core.states import State, StateFn, StateIndex, to_state
+from gym_loop._core.states import State, StateFn, StateIndex, is_discrete, to_state
 from gym_loop._core.steps import Steps
 from gym_loop._estimators.base import Estimator, kernel_of
+from gym_loop._interrupts import uninterrupted
 
 # Stands for a last observation that could not be recovered. It is never left, so it has no value.
 UNKNOWN = "\0unknown"
 _TOO_MANY_COINCIDENCES = 8
-_WIDTH = 6
+_WIDTH = 7
+_BUNCH = 1024
 _PICKLED = (
-    "state_fn",
-    "estimator",
-    "name",
-    "state",
-    "over",
-    "fresh",
-    "hold",
-    "n_held",
-    "index",
-    "suspects",
+    *("state_fn", "estimator", "name", "state", "over", "fresh", "suspects"),
+    *("holding", "with_actions", "sink", "n_held", "index", "actions"),
 )
 
 
 class Recorder:
-    """Passes each transition to ``estimator`` at once, if there is one, and can ``hold`` them too.
+    """Passes each transition to ``estimator`` at once, if there is one, and can `hold` them too.
 
     Attributes:
         state: The state that the environment is in; None if that is not known.
@@ -41,16 +37,23 @@ class Recorder:
         n_held: The steps not yet taken. Each is `_WIDTH` numbers in ``held``.
     """
 
-    def __init__(self, state_fn: StateFn | None, estimator: Estimator | None, hold: bool) -> None:
+    def __init__(self, state_fn: StateFn | None, estimator: Estimator | None) -> None:
         self.state_fn, self.estimator = state_fn, estimator
         self.name = None if estimator is None else estimator.new_stream()
         self.state: Any = None
         self.over = self.fresh = False
-        self.hold, self.n_held = hold, 0
+        self.holding = self.with_actions = False
+        self.sink: Callable[[Steps], None] | None = None
+        self.n_held = 0
         self.held: Any = np.zeros(0).data
-        self.index = StateIndex()
+        self.index, self.actions = StateIndex(), StateIndex()
         self.suspects = 0  # Below 0 once `roll_over` has its answer.
         self.connect()
+
+    def hold(self, action_space: Any, sink: Callable[[Steps], None] | None = None) -> None:
+        """Hold steps from now on, with discrete actions: for `take`, or in bunches for ``sink``."""
+        self.holding, self.sink = True, sink
+        self.with_actions = is_discrete(action_space) and not isinstance(action_space, spaces.Box)
 
     def connect(self) -> None:
         self.kernel: Any = None
@@ -65,28 +68,32 @@ class Recorder:
         self.state, self.over, self.fresh = None, False, True
         self.state = self.to_state(observation)
 
-    def step(self, observation: Any, reward: Any, terminated: Any, truncated: Any) -> None:
+    def step(
+        self, action: Any, observation: Any, reward: Any, terminated: Any, truncated: Any
+    ) -> None:
         """Report a step. If the last state is not known, this one only tells where we are."""
         state, self.state = self.state, None  # It stays unknown if anything below raises.
         begins, self.fresh = self.fresh, False
         paid = as_reward(reward)
         ended, cut = as_flag("terminated", terminated), as_flag("truncated", truncated)
-        onto = state if ended else self.to_state(observation)
+        onto = self.final_state(observation) if ended else self.to_state(observation)
         if state is not None:
             if self.kernel is not None:
                 self.kernel.step(self.stream, state, paid, onto, ended, cut)
-            if self.hold:
-                self.write(self.row(state), paid, self.row(onto), ended, cut, begins)
+            if self.holding:
+                self.write(state, action, paid, onto, ended, cut, begins)
         elif self.kernel is not None:
             self.stream.at_reset = False  # A step was missed, so the next begins no episode.
         self.state = None if ended else onto
         self.over = ended or cut
 
-    def watch(self, outcome: Any, key: str, resets_itself: bool) -> tuple[Any, Any, Any, Any, Any]:
+    def watch(
+        self, action: Any, outcome: Any, key: str, resets_itself: bool
+    ) -> tuple[Any, Any, Any, Any, Any]:
         """Report what ``env.step`` returned, and return it with the reading in its info."""
         observation, reward, terminated, truncated, info = outcome
         if not self.over:
-            self.step(observation, reward, terminated, truncated)
+            self.step(action, observation, reward, terminated, truncated)
         elif resets_itself:
             self.reset(observation)
         else:
@@ -95,11 +102,11 @@ class Recorder:
         return observation, reward, terminated, truncated, {**info, key: self.reading()}
 
     def roll_over(
-        self, last: Any, reward: Any, terminated: Any, truncated: Any, first: Any
+        self, action: Any, last: Any, reward: Any, terminated: Any, truncated: Any, first: Any
     ) -> None:
         """Report an episode's last step, which came together with the next one's reset."""
         before = self.state
-        self.step(last, reward, terminated, truncated)
+        self.step(action, last, reward, terminated, truncated)
         cut_at = self.state
         self.reset(first)
         may_be_overwritten = not isinstance(cut_at, int | str) or self.state_fn is not None
@@ -124,24 +131,52 @@ class Recorder:
         return {"value": value, "count": count}
 
     def write(
-        self, here: int, paid: float, there: int, ended: bool, cut: bool, begins: bool
+        self,
+        state: State,
+        action: Any,
+        paid: float,
+        onto: State,
+        ended: bool,
+        cut: bool,
+        begins: bool,
     ) -> None:
-        at = _WIDTH * self.n_held
+        at, taken = _WIDTH * self.n_held, 0
         if at == len(self.held):
             self.held = np.concatenate([self.held, np.zeros(at + _WIDTH)]).data
-        self.held[at], self.held[at + 1], self.held[at + 2] = here, paid, there
-        self.held[at + 3], self.held[at + 4], self.held[at + 5] = ended, cut, begins
+        if self.with_actions:
+            taken = self.row(self.actions, action if type(action) is int else to_state(action))
+        self.held[at], self.held[at + 1] = self.row(self.index, state), self.row(self.index, onto)
+        self.held[at + 2], self.held[at + 3] = taken, paid
+        self.held[at + 4], self.held[at + 5], self.held[at + 6] = ended, cut, begins
         self.n_held += 1
+        if self.n_held >= _BUNCH:
+            self.flush()
+
+    def flush(self) -> None:
+        if self.sink is not None:
+            with uninterrupted():
+                self.sink(self.take())
 
     def take(self) -> Steps:
         """The steps held so far, which are then held no longer."""
         table = np.asarray(self.held).reshape(-1, _WIDTH)[: self.n_held].T
-        states, self.n_held, self.index = self.index.states, 0, StateIndex()
-        here, there = table[[0, 2]].astype(np.intc)
-        return Steps(states, here, table[1].copy(), there, *table[3:].astype(bool))
+        here, there, taken = (column.astype(np.intc) for column in table[:3])
+        flags = [*table[4:].astype(bool), np.zeros(self.n_held, dtype=bool)]
+        names = self.index.states, self.actions.states
+        self.n_held, self.index, self.actions = 0, StateIndex(), StateIndex()
+        return Steps(
+            *names, here, table[3].copy(), there, flags[0], flags[1], flags[2], flags[3], taken
+        )
 
-    def row(self, state: State) -> int:
-        return self.index.rows.get(state) or self.index.add(state)
+    def row(self, index: StateIndex, state: State) -> int:
+        return 0 if state is None else index.rows.get(state) or index.add(state)
+
+    def final_state(self, observation: Any) -> Any:
+        """Only a kept run has a use for it. It may be anything: no value depends on it."""
+        try:
+            return self.to_state(observation) if self.holding else None
+        except Exception:  # A state_fn need not know what a terminal observation looks like.
+            return None
 
     def to_state(self, observation: Any) -> Any:
         if self.state_fn is not None and observation is not UNKNOWN:
@@ -150,7 +185,7 @@ class Recorder:
 
     def __reduce__(self) -> Any:
         fields = [getattr(self, name) for name in _PICKLED]
-        return Recorder, (None, None, False), (fields, np.array(self.held))
+        return Recorder, (None, None), (fields, np.array(self.held))
 
     def __setstate__(self, state: Any) -> None:
         for name, value in zip(_PICKLED, state[0], strict=True):

@@ -1,10 +1,13 @@
-"""What the two `RecordStateValues` wrappers share."""
+"""What the two `RecordStateValues` wrappers share, some of it with the training callback."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 
+from gym_loop._analysis.keeper import Keeper, keeper_for
+from gym_loop._analysis.trajectory import Trajectory
 from gym_loop._core.results import StateValues
 from gym_loop._core.states import check_observations, to_states
 from gym_loop._estimators.base import Estimator
@@ -33,9 +36,21 @@ class Recording(gym.utils.RecordConstructorArgs):
         self.estimator = make_estimator(*(options[name] for name in names))
         refuse_double_feed(env, self.estimator)
         n_envs = env.num_envs if is_vector else 1
-        self._recorders = [Recorder(state_fn, self.estimator, False) for _ in range(n_envs)]
+        self._recorders = [Recorder(state_fn, self.estimator) for _ in range(n_envs)]
+        self._keeper = keeper_for(self.estimator, options["keep_steps"])
+        keep(
+            self._keeper,
+            0,
+            self._recorders,
+            env.single_action_space if is_vector else env.action_space,
+        )
         # An estimator that is given must be the one that is fed, not a copy.
         gym.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **options)
+
+    @property
+    def trajectory(self) -> Trajectory | None:
+        """The latest ``keep_steps`` steps; None if nothing is kept."""
+        return kept(self._keeper, self._recorders)
 
     def estimate(
         self,
@@ -54,3 +69,15 @@ class Recording(gym.utils.RecordConstructorArgs):
             raise ValueError(
                 f"info already has the key {self._stats_key!r}: give this wrapper another stats_key"
             )
+
+
+def keep(keeper: Keeper | None, run: int, recorders: list[Recorder], action_space: Any) -> None:
+    for env, recorder in enumerate(recorders):
+        if keeper:
+            recorder.hold(action_space, partial(keeper.add, run, env))
+
+
+def kept(keeper: Keeper | None, recorders: list[Recorder]) -> Trajectory | None:
+    for recorder in recorders:
+        recorder.flush()
+    return keeper.trajectory() if keeper else None

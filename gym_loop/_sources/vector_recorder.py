@@ -16,10 +16,16 @@ def unbatch(batch_space: Any, observations: Any) -> Any:
     return iterate(batch_space, observations)
 
 
+def actions_for(recorders: list[Recorder], batch_space: Any, actions: Any) -> list[Any]:
+    """Each sub-environment's action, if it is to be kept."""
+    wanted = recorders[0].with_actions
+    return list(unbatch(batch_space, actions)) if wanted else [None] * len(recorders)
+
+
 class VectorRecorder:
     def __init__(self, envs: VectorEnv[Any, Any, Any], recorders: list[Recorder]) -> None:
         self.recorders = recorders
-        self._space = envs.observation_space
+        self._space, self._action_space = envs.observation_space, envs.action_space
         # Older Gymnasium shares one metadata dict among all vector environments of a kind.
         mode = getattr(envs.unwrapped, "autoreset_mode", envs.metadata.get("autoreset_mode"))
         self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
@@ -30,15 +36,24 @@ class VectorRecorder:
                 self.recorders[i].reset(observation)
 
     def step(
-        self, observations: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any
+        self,
+        actions: Any,
+        observations: Any,
+        rewards: Any,
+        terminated: Any,
+        truncated: Any,
+        infos: Any,
     ) -> None:
         columns = (np.asarray(column).tolist() for column in (rewards, terminated, truncated))
         steps = zip(self.recorders, unbatch(self._space, observations), *columns, strict=True)
+        taken = actions_for(self.recorders, self._action_space, actions)
         for i, (recorder, observation, reward, *flags) in enumerate(steps):
             if recorder.over:  # NEXT_STEP: this call was a reset, not a transition.
                 if self.mode is AutoresetMode.NEXT_STEP:
                     recorder.reset(observation)
             elif self.mode is AutoresetMode.SAME_STEP and any(flags):
-                recorder.roll_over(infos["final_obs"][i], reward, flags[0], flags[1], observation)
+                recorder.roll_over(
+                    taken[i], infos["final_obs"][i], reward, flags[0], flags[1], observation
+                )
             else:
-                recorder.step(observation, reward, *flags)
+                recorder.step(taken[i], observation, reward, *flags)

@@ -38,6 +38,7 @@ class RecordStateValues(VectorWrapper, Recording):
         state_fn: StateFn | None = None,
         window: int | None = None,
         stats_key: str = "state_value",
+        keep_steps: int = 0,
     ) -> None:
         if not isinstance(envs, VectorEnv):
             raise TypeError(
@@ -55,6 +56,7 @@ class RecordStateValues(VectorWrapper, Recording):
             state_fn=state_fn,
             window=window,
             stats_key=stats_key,
+            keep_steps=keep_steps,
         )
         VectorWrapper.__init__(self, envs)
         self._recorder = VectorRecorder(envs, self._recorders)
@@ -73,7 +75,7 @@ class RecordStateValues(VectorWrapper, Recording):
         """Step all sub-environments, and learn from their transitions."""
         try:
             observations, rewards, terminated, truncated, infos = self.env.step(actions)
-            self._recorder.step(observations, rewards, terminated, truncated, infos)
+            self._recorder.step(actions, observations, rewards, terminated, truncated, infos)
         except BaseException:
             for recorder in self._recorders:
                 recorder.state, recorder.over = (

@@ -27,6 +27,7 @@ class RecordStateValues(gym.Wrapper[ObsType, ActType, ObsType, ActType], Recordi
         state_fn: Gives the state of an observation: a feature, or the cell of a grid.
         window: Rest on about this many of the latest steps, for a policy that is changing.
         stats_key: The key in ``info``.
+        keep_steps: Keep this many of the latest steps, as ``trajectory``.
 
     Attributes:
         estimator: The estimator. From an outer wrapper, use ``env.get_wrapper_attr("estimator")``.
@@ -48,6 +49,7 @@ class RecordStateValues(gym.Wrapper[ObsType, ActType, ObsType, ActType], Recordi
         state_fn: StateFn | None = None,
         window: int | None = None,
         stats_key: str = "state_value",
+        keep_steps: int = 0,
     ) -> None:
         if not isinstance(env, gym.Env):
             raise TypeError(
@@ -63,6 +65,7 @@ class RecordStateValues(gym.Wrapper[ObsType, ActType, ObsType, ActType], Recordi
             state_fn=state_fn,
             window=window,
             stats_key=stats_key,
+            keep_steps=keep_steps,
         )
         gym.Wrapper.__init__(self, env)
         (self._recorder,) = self._recorders
@@ -85,4 +88,4 @@ class RecordStateValues(gym.Wrapper[ObsType, ActType, ObsType, ActType], Recordi
         except BaseException:
             self._recorder.state = None  # It may have moved.
             raise
-        return self._recorder.watch(outcome, self._stats_key, self._resets_itself)
+        return self._recorder.watch(action, outcome, self._stats_key, self._resets_itself)

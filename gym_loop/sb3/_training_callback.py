@@ -9,6 +9,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
+from gym_loop._analysis.keeper import keeper_for
+from gym_loop._analysis.trajectory import Trajectory
 from gym_loop._checks import as_count
 from gym_loop._core.results import StateValues
 from gym_loop._core.states import StateFn, check_observations, to_states
@@ -16,6 +18,7 @@ from gym_loop._estimators.base import Estimator
 from gym_loop._estimators.choice import EstimatorLike, make_estimator
 from gym_loop._sources.envs import refuse_double_feed
 from gym_loop._sources.recorder import Recorder
+from gym_loop._sources.recording import keep, kept
 from gym_loop.sb3 import _logging
 from gym_loop.sb3._vec_env import VecEnvRecorder
 
@@ -39,6 +42,7 @@ class StateValueCallback(BaseCallback):
         state_fn: Gives the state of a raw observation.
         verbose: From 1 on, print the start value at each record.
         plot: Whether to send the value plot to TensorBoard too, as ``state_value/values``.
+        keep_steps: Keep this many of the latest steps, as ``trajectory``.
     """
 
     def __init__(
@@ -52,6 +56,7 @@ class StateValueCallback(BaseCallback):
         state_fn: StateFn | None = None,
         verbose: int = 0,
         plot: bool = False,
+        keep_steps: int = 0,
     ) -> None:
         super().__init__(verbose)
         self._new_estimator = partial(
@@ -62,7 +67,10 @@ class StateValueCallback(BaseCallback):
             None if window == _DEFAULT_WINDOW else window,
             default_window=window,
         )
-        self._new_estimator()  # Contradictions show now, not in the middle of a run.
+        self._keep_steps = keep_steps
+        self._keeper = keeper_for(self._new_estimator(), keep_steps)  # Contradictions show now.
+        self._recorders: list[Recorder] = []
+        self._n_runs = 0
         self._log_freq = as_count("log_freq", log_freq, 1)
         self._state_fn, self._plot = state_fn, plot
         if plot:
@@ -79,6 +87,11 @@ class StateValueCallback(BaseCallback):
                 "there is no estimator yet: pass the callback to model.learn first"
             )
         return self._estimator
+
+    @property
+    def trajectory(self) -> Trajectory | None:
+        """The latest ``keep_steps`` steps; None if nothing is kept."""
+        return kept(self._keeper, self._recorders)
 
     def estimate(
         self,
@@ -101,6 +114,7 @@ class StateValueCallback(BaseCallback):
         if self.model is not self._watched:
             gamma = getattr(self.model, "gamma", None)
             self._estimator = self._new_estimator(model_gamma=gamma)
+            self._keeper = keeper_for(self._estimator, self._keep_steps)
             self._watched, self._left_off = self.model, (None, 0, None)
         refuse_double_feed(self.training_env, self.estimator)
 
@@ -121,9 +135,14 @@ class StateValueCallback(BaseCallback):
             # New recorders join at the first step, since `_last_obs` is stale after an early stop.
             self._recorder = VecEnvRecorder(env)
             check_observations(self._recorder.space, self._state_fn)
-            self._recorder.recorders = [
-                Recorder(self._state_fn, self.estimator, False) for _ in range(env.num_envs)
+            for recorder in self._recorders:
+                recorder.flush()
+            self._recorders = [
+                Recorder(self._state_fn, self.estimator) for _ in range(env.num_envs)
             ]
+            self._recorder.recorders = self._recorders
+            self._n_runs += 1
+            keep(self._keeper, self._n_runs, self._recorders, env.action_space)
         if was_reset:
             self._recorder.reset(model._last_obs)
         self._left_off = (None, 0, None)  # So it stays if training ends in an exception.
@@ -131,7 +150,9 @@ class StateValueCallback(BaseCallback):
 
     def _on_step(self) -> bool:
         step = self.locals
-        self._recorder.step(step["new_obs"], step["rewards"], step["dones"], step["infos"])
+        self._recorder.step(
+            step.get("actions"), step["new_obs"], step["rewards"], step["dones"], step["infos"]
+        )
         if self.num_timesteps >= self._next_log:
             self._record()
             # These dump only when an episode ends, which may be never.

@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env import (
 from gym_loop._evaluation.drivers import BatchDriver
 from gym_loop._sources.envs import layers
 from gym_loop._sources.recorder import UNKNOWN, Recorder
-from gym_loop._sources.vector_recorder import unbatch
+from gym_loop._sources.vector_recorder import actions_for, unbatch
 
 
 class VecEnvRecorder:
@@ -38,6 +38,7 @@ class VecEnvRecorder:
         if self.normalized:
             self._find_raw_space(env)
         self._batch_space = batch_space(self.space, env.num_envs)
+        self._action_space = batch_space(env.action_space, env.num_envs)
 
     def _find_raw_space(self, env: VecEnv) -> None:
         normalizer, outer = self.normalizer, self.space
@@ -71,24 +72,26 @@ class VecEnvRecorder:
         ):
             recorder.reset(observation)
 
-    def step(self, observations: Any, rewards: Any, dones: Any, infos: Any) -> None:
+    def step(self, actions: Any, observations: Any, rewards: Any, dones: Any, infos: Any) -> None:
         if self.normalizer is not None:
             observations, rewards = self._raw(observations), self.normalizer.get_original_reward()
-        dones, rewards, cuts = dones.tolist(), rewards.tolist(), {}
-        if True in dones:  # Only a cut needs the last observation.
-            cuts = {
+        dones, rewards, lasts = dones.tolist(), rewards.tolist(), {}
+        if True in dones:  # Only a cut needs the last observation, unless steps are kept.
+            lasts = {
                 i: self._raw_last(info)
                 for i, info in enumerate(infos)
-                if dones[i] and info.get("TimeLimit.truncated")
+                if dones[i] and (info.get("TimeLimit.truncated") or self.recorders[i].holding)
             }
         if self._stack:
-            observations = self._restack(observations, dones, cuts)
+            observations = self._restack(observations, dones, lasts)
+        taken = actions_for(self.recorders, self._action_space, actions)
         for i, observation in enumerate(unbatch(self._batch_space, observations)):
-            recorder, cut = self.recorders[i], i in cuts
             if dones[i]:
-                recorder.roll_over(cuts.get(i), rewards[i], not cut, cut, observation)
+                cut = bool(infos[i].get("TimeLimit.truncated"))
+                last = lasts.get(i)
+                self.recorders[i].roll_over(taken[i], last, rewards[i], not cut, cut, observation)
             else:
-                recorder.step(observation, rewards[i], False, False)
+                self.recorders[i].step(taken[i], observation, rewards[i], False, False)
 
     def _raw(self, observations: Any) -> Any:
         if not self.normalized:
@@ -163,7 +166,7 @@ class VecEnvDriver(BatchDriver):
 
     def _step(self, actions: Any) -> Any:
         observations, rewards, dones, infos = self.env.step(actions)
-        self._recorder.step(observations, rewards, dones, infos)
+        self._recorder.step(actions, observations, rewards, dones, infos)
         self._infos = list(infos)
         for i in np.flatnonzero(dones).tolist():
             self._note_success(i, infos[i].get("is_success"))

@@ -55,19 +55,26 @@ def test_estimate_is_the_segment_by_segment_solve(events, gamma, loops, chosen, 
     if window:
         block = math.ceil(window / 8)
         segments = [s for s in segments if s.began // block >= estimator.n_steps // block - 8]
-    expected = naive.solve(segments, gamma, independent=not loops)
+    overlap = naive.overlap(segments) if loops else 1
+    expected, least, most = (naive.solve(segments, bound) for bound in (overlap, 1, 10**6))
 
     result = estimator.estimate()
     assert set(result) == set(chosen or expected.keys() - {"start"})
     found = dict(result)
-    if not details(result).start_states:
+    if not details(result).start_states and "unclear where" not in str(result.notes):
         found["start"] = result.start
     for state, estimate in found.items():
         value, stderr, count = expected.get(state, (math.nan, math.nan, 0))
+        if math.isnan(estimate.value) and gamma == 1 and "trap" in str(result.notes):
+            continue
         assert estimate.value == pytest.approx(value, abs=1e-9, rel=1e-9, nan_ok=True)
         if not math.isnan(value):
             assert estimate.count == count
-        if not math.isnan(estimate.stderr):
+        if math.isnan(estimate.stderr):
+            continue
+        if loops and (window or gamma < 0.9):  # Then what has faded or left counts in one only.
+            assert least[state][1] - 1e-9 <= estimate.stderr <= most[state][1] + 1e-9
+        else:
             assert estimate.stderr == pytest.approx(stderr, abs=1e-9, rel=1e-9)
 
 

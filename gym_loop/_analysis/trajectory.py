@@ -1,0 +1,114 @@
+"""A kept run, which answers further questions with no further steps."""
+
+from typing import Any
+
+import numpy as np
+
+from gym_loop._analysis import markov
+from gym_loop._checks import Array, as_gamma
+from gym_loop._core.columns import read_columns
+from gym_loop._core.intervals import Interval
+from gym_loop._core.results import StateValues
+from gym_loop._core.steps import Steps, join
+from gym_loop._estimators.base import estimate_with, feed
+from gym_loop._estimators.choice import EstimatorLike, make_estimator
+from gym_loop._text import format_state, plural
+
+
+class Trajectory:
+    """Steps in the order taken, as columns that `Estimator.update_batch` would take.
+
+    The first row begins an episode, and so does each row after an end. Several streams lie end to
+    end, with the last row of each marked as truncated.
+
+    Example:
+        >>> run = Trajectory([0, 1, 2], [1, 1, 1], [1, 2, 3], terminated=[False, False, True])
+        >>> run.estimate(0.5).start.value, run.estimate(1).start.value
+        (1.75, 3.0)
+    """
+
+    def __init__(
+        self,
+        states: Any,
+        rewards: Any,
+        next_states: Any,
+        terminated: Any = None,
+        truncated: Any = None,
+        *,
+        actions: Any = None,
+    ) -> None:
+        chunks = read_columns(
+            states=states,
+            rewards=rewards,
+            next_states=next_states,
+            terminated=terminated,
+            truncated=truncated,
+            actions=actions,
+        )
+        self._steps = steps = join(list(chunks))
+        steps.begins[:1], steps.begins[1:] = True, steps.ended[:-1]
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def __repr__(self) -> str:
+        steps = self._steps
+        counts = (len(steps), int(steps.ended.sum()), len(np.unique(steps.here)))
+        facts = ", ".join(map(plural, counts, ("step", "ended episode", "state")))
+        return f"<Trajectory of {facts}, with{'' if steps.taken.any() else 'out'} actions>"
+
+    def columns(self) -> dict[str, Any]:
+        """Columns of equal length, for ``pandas.DataFrame(trajectory.columns())``."""
+        steps = self._steps
+        columns = {
+            "state": _named(steps.states, steps.here),
+            "reward": steps.rewards.copy(),
+            "next_state": _named(steps.states, steps.there),
+            "terminated": steps.terminated.copy(),
+            "truncated": steps.truncated | (steps.paused & ~steps.terminated),
+        }
+        return columns | (
+            {"action": _named(steps.actions, steps.taken)} if steps.taken.any() else {}
+        )
+
+    def estimate(
+        self,
+        gamma: float,
+        *,
+        estimator: EstimatorLike = "loop",
+        confidence: float = 0.95,
+        interval: str = "normal",
+        return_range: tuple[float, float] | None = None,
+    ) -> StateValues:
+        """Every state's value, as if the estimator had been fed online. It runs `check_markov`.
+
+        The options are those of `evaluate`.
+        """
+        wanted, made = (
+            Interval.parse(confidence, interval, return_range),
+            make_estimator(estimator, gamma),
+        )
+        for steps in self._steps.streams():
+            feed(made, made.new_stream(), steps)
+        return markov.checked(estimate_with(made, wanted), made, self._steps, format_state)
+
+    def check_markov(self, gamma: float = 0.99) -> markov.MarkovCheck:
+        """Test whether what follows each state depends on the past, as far as gamma sees."""
+        return markov.check_markov(self._steps, as_gamma(gamma))
+
+
+def trajectory_of(steps: Steps) -> Trajectory:
+    trajectory = Trajectory.__new__(Trajectory)
+    trajectory._steps = steps
+    return trajectory
+
+
+def steps_of(trajectory: Trajectory) -> Steps:
+    return trajectory._steps
+
+
+def _named(names: list[Any], rows: Array) -> Array:
+    """An array of integers if that is what they are, else one of objects."""
+    if rows.all() and all(type(name) is int and abs(name) < 2**63 for name in names[1:]):
+        return np.array([0, *names[1:]])[rows]
+    return np.fromiter(names, dtype=object)[rows]
