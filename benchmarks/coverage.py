@@ -4,13 +4,14 @@
 """
 
 import sys
+from functools import partial
 
 import numpy as np
 
 from benchmarks import zoo
 from benchmarks.problems import Problem, repeat, table
-from gym_loop import Trajectory, compare, evaluate
-from tests.support import CLIFF, LAKE, RIVER, TAXI, optimal
+from gym_loop import Seeds, Trajectory, compare, evaluate
+from tests.support import CLIFF, LAKE, RIVER, TAXI, Bandit, optimal
 
 KINDS, LENGTHS = ("loop", "model"), (2_000, 20_000)
 PROBLEMS = {
@@ -120,6 +121,31 @@ def comparing():
 
     row = table("equal policies", "runs that name a winner")
     row("30 steps at gamma 0.999", f"{repeat(300, short).mean():.1%}")
+
+    def methods(n, rng):
+        """Each training seed gives a policy of its own quality."""
+        env, seed = Bandit(rng.beta(5, 5, 2 * n)), int(rng.integers(2**31))
+        both = {name: Seeds([[i + n * name] for i in range(n)]) for name in (0, 1)}
+        options = {"by": "episode_return", "n_episodes": 100, "keep_steps": 0}
+        return compare(both, env, seed=seed, **options).best is not None
+
+    for n in (3, 5, 10):
+        row(f"two methods, {n} seeds each", f"{repeat(1000, methods, n).mean():.1%}")
+
+    row = table("pairing", "times fewer steps for the same interval")
+    for name, env, a, b in (
+        ("FrozenLake, ε = 0 and 0.02", LAKE, optimal(LAKE), optimal(LAKE, 0.02)),
+        ("Taxi, ε = 0 and 0.02", TAXI, optimal(TAXI), optimal(TAXI, 0.02)),
+        (
+            "Blackjack, stick from 17 and 18",
+            "Blackjack-v1",
+            lambda x: x[0] < 17,
+            lambda x: x[0] < 18,
+        ),
+    ):
+        run = partial(compare, {"a": a, "b": b}, env, by="episode_return", n_episodes=2000, seed=0)
+        apart, paired = (run(paired=x).difference("a", "b").half_width for x in (False, True))
+        row(name, f"{(apart / paired) ** 2:.1f}")
 
 
 TABLES = [usual, stopping, hard, markov, comparing]

@@ -7,7 +7,8 @@ from gym_loop._core.results import Estimate, StateValues
 from gym_loop._estimators.base import Estimator
 from gym_loop._estimators.segment import LoopEstimator, ModelBasedEstimator
 from gym_loop._estimators.td import TDEstimator
-from gym_loop._evaluation.compare import Comparison, compare
+from gym_loop._evaluation.compare import Seeds, compare
+from gym_loop._evaluation.comparison import Comparison
 from gym_loop._evaluation.evaluate import evaluate
 from gym_loop._evaluation.evaluation import Evaluation, Interrupted
 from gym_loop._io.minari import from_minari
@@ -28,6 +29,7 @@ __all__ = [
     "MarkovRewardProcess",
     "ModelBasedEstimator",
     "RecordStateValues",
+    "Seeds",
     "StateValues",
     "TDEstimator",
     "Trajectory",

@@ -95,7 +95,7 @@ def test_models(run):
         ("evaluate Nowhere-v0", "Nowhere"),
         ("evaluate nomodule:Env-v0", "nomodule"),
         ("evaluate FrozenLake-v0", "FrozenLake-v1"),
-        ("evaluate CartPole-v1", "state_fn"),
+        ("compare CartPole-v1 --policy random --policy random --paired", "by="),
         ("evaluate Blackjack-v1 --exact", "transition table"),
         ("evaluate FrozenLake-v1 --policy none.npy", "none.npy"),
         ("evaluate FrozenLake-v1 --policy right.npy", "(6,)"),

@@ -23,7 +23,7 @@ LAYERS = [
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
 # An SB3 object, once in hand, is passed to the adapters, which are imported only then.
-ADAPTERS = ("gym_loop.sb3._actor", "gym_loop.sb3._vec_env")
+ADAPTERS = ("gym_loop.sb3._actor", "gym_loop.sb3._noise", "gym_loop.sb3._vec_env")
 
 
 def python(script):

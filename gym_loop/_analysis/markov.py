@@ -11,9 +11,10 @@ from scipy.special import xlogy
 from gym_loop._checks import Array
 from gym_loop._core.arrays import rank
 from gym_loop._core.notes import SMALL_SHARE
+from gym_loop._core.packed import plain
 from gym_loop._core.results import StateValues, as_json, with_notes
 from gym_loop._core.segments import SegmentKernel
-from gym_loop._core.states import State
+from gym_loop._core.states import State, to_state
 from gym_loop._core.steps import Steps
 from gym_loop._core.values import start_weight_on
 from gym_loop._estimators.base import Estimator, feed, kernel_of
@@ -31,6 +32,7 @@ _CONTEXTS = (
     "depends on what followed it last time in the episode",
     _CHANGED,
 )
+_VAGUEST = 2  # This reason is given only if there is no other.
 
 
 @dataclass(frozen=True, repr=False)
@@ -79,17 +81,17 @@ def check_markov(
         found += _tables(steps, min(gamma, _GREATEST_GAMMA), by_action)
     threshold = math.log(max(sum(len(ratios) for ratios, *_ in found), 1) / _FALSE_ALARMS)
     failures = [
-        (-ratio, row, f"{what} state {{}} {_CONTEXTS[context]}")
+        (context == _VAGUEST, -ratio, row, f"{what} state {{}} {_CONTEXTS[context]}")
         for ratios, rows, context, what in found
         for ratio, row in zip(
             *(x[ratios > threshold].tolist() for x in (ratios, rows)), strict=True
         )
     ]
     reasons: dict[State, str] = {}
-    for _, row, reason in sorted(failures):
+    for *_, row, reason in sorted(failures):
         reasons.setdefault(steps.states[row], reason)
     notes = tuple(reason.format(name(state)) for state, reason in reasons.items())
-    return MarkovCheck(tuple(reasons), notes, len(steps))
+    return MarkovCheck(tuple(map(plain, reasons)), notes, len(steps))
 
 
 def _tables(steps: Steps, gamma: float, by_action: bool) -> Iterator[tuple[Array, Array, int, str]]:
@@ -195,7 +197,7 @@ def checked(
         return values
     share = 1.0
     if isinstance(kernel, SegmentKernel) and not any(x.endswith(_CHANGED) for x in check.notes):
-        share = start_weight_on(kernel, check.states)
+        share = start_weight_on(kernel, list(map(to_state, check.states)))
     note = f"{markov_note(check, name)} Their values are blends, with intervals that may miss."
     if share > SMALL_SHARE:
         note += f" {min(share, 1):.0%} of the start value rests on them: read the episode averages,"

@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 
 from gym_loop._analysis import markov
+from gym_loop._analysis.episodes import whole_episodes
 from gym_loop._checks import Array, as_gamma
 from gym_loop._core.columns import read_columns
 from gym_loop._core.intervals import Interval
+from gym_loop._core.packed import plain
 from gym_loop._core.results import StateValues
 from gym_loop._core.steps import Steps, join
 from gym_loop._estimators.base import estimate_with, feed
@@ -92,6 +94,10 @@ class Trajectory:
             feed(made, made.new_stream(), steps)
         return markov.checked(estimate_with(made, wanted), made, self._steps, format_state)
 
+    def episodes(self, gamma: float = 1.0) -> dict[str, Array]:
+        """Whole episodes as columns: return, discounted_return, length and terminated."""
+        return whole_episodes(self._steps, as_gamma(gamma))
+
     def check_markov(self, gamma: float = 0.99) -> markov.MarkovCheck:
         """Test whether what follows each state depends on the past, as far as gamma sees."""
         return markov.check_markov(self._steps, as_gamma(gamma))
@@ -111,4 +117,4 @@ def _named(names: list[Any], rows: Array) -> Array:
     """An array of integers if that is what they are, else one of objects."""
     if rows.all() and all(type(name) is int and abs(name) < 2**63 for name in names[1:]):
         return np.array([0, *names[1:]])[rows]
-    return np.fromiter(names, dtype=object)[rows]
+    return np.fromiter(map(plain, names), dtype=object)[rows]

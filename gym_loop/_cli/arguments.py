@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from gym_loop._core import segments
 from gym_loop._estimators.choice import KINDS
+from gym_loop._evaluation.comparison import TITLES
 from gym_loop._version import __version__
 
 _PICKLE_WARNING = "Loading an SB3 model runs its pickled code: load only files that you trust"
@@ -43,9 +44,11 @@ def make_parser() -> argparse.ArgumentParser:
     _add_run_options(evaluate)
     evaluate.add_argument("--exact", action="store_true", help="show the exact values too")
 
-    compare = command("compare", "rank policies by their start values")
+    compare = command("compare", "rank policies")
     compare.add_argument("--policy", action="append", required=True, help=f"for each: {_POLICY}")
     _add_run_options(compare)
+    compare.add_argument("--by", choices=list(TITLES), default="value", help="(default: value)")
+    compare.add_argument("--paired", action="store_true", help="the same seeds for all episodes")
 
     add = command("reproduce", "redo the figures of Dai and Walter's paper").add_argument
     add("--runs", type=count, default=200, help="(default: 200)")
@@ -82,6 +85,7 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--max-episode-steps", type=count, metavar="N", help="the time limit")
     add("--gamma", type=float, help="the discount factor (default: the model's, else 0.99)")
     add("--n-steps", type=count, default=100_000, help="the budget of a policy (default: 100000)")
+    add("--n-episodes", type=count, metavar="N", help="stop after this many episodes")
     add("--precision", type=float, help="stop once the start value's half-width is this small")
     add("--min-steps", type=count, default=10_000, help="before --precision stops (default: 10000)")
     add("--confidence", type=float, default=0.95, help="of the intervals (default: 0.95)")

@@ -14,7 +14,6 @@ import numpy as np
 
 from gym_loop._checks import as_count, check_choice
 from gym_loop._core.results import text_beside
-from gym_loop._core.states import is_discrete
 from gym_loop._evaluation.compare import compare
 from gym_loop._evaluation.evaluate import evaluate
 from gym_loop._evaluation.evaluation import Interrupted
@@ -53,7 +52,9 @@ def run_compare(arguments: Namespace) -> None:
     canvas, env = _canvas(arguments.plot), _env_maker(arguments)
     policies = _policies(arguments.policy, arguments.algo)
     comparison = _run(
-        partial(compare, policies, env, **_options(arguments)),
+        partial(
+            compare, policies, env, by=arguments.by, paired=arguments.paired, **_options(arguments)
+        ),
         lambda result: _print_json(result.to_dict()) if arguments.json else print(result),
     )
     if canvas:
@@ -95,7 +96,7 @@ def _print_json(data: dict[str, Any]) -> None:
 
 
 def _options(arguments: Namespace) -> dict[str, Any]:
-    names = "gamma n_steps precision min_steps confidence estimator seed n_jobs"
+    names = "gamma n_steps n_episodes precision min_steps confidence estimator seed n_jobs"
     options = {name: getattr(arguments, name) for name in names.split()}
     return {
         **options,
@@ -112,17 +113,12 @@ def _env_maker(arguments: Namespace) -> Callable[[], gym.Env[Any, Any]]:
         )
     make = partial(gym.make, arguments.env_id, **{"disable_env_checker": True, **keywords})
     try:
-        with redirect_stdout(sys.stderr), make() as env:
-            space = env.observation_space
+        with redirect_stdout(sys.stderr):
+            make().close()
     except Exception as error:  # An environment may refuse its arguments in any way.
         raise ValueError(
             f"cannot make {arguments.env_id}: {type(error).__name__}: {error}"
         ) from error
-    if not is_discrete(space):
-        raise ValueError(
-            f"{arguments.env_id} has continuous observations: call gym_loop.evaluate from Python, "
-            "with a state_fn"
-        )
     return make
 
 

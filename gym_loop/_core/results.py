@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gym_loop._checks import Array, as_count, check_choice
+from gym_loop._core.packed import plain
 from gym_loop._core.states import State, sort_order, to_state
 from gym_loop._text import Page, Printable, format_number, format_state, plural
 
@@ -88,6 +89,7 @@ class Details:
     span: float = 0.0
     aliased: bool = False
     exact: bool = False
+    has_states: bool = True
     doubts: tuple[str, ...] = ()
     suspects: tuple[State, ...] = ()
 
@@ -97,6 +99,9 @@ class Details:
         table = table[order]
         table.flags.writeable = False
         return cls(tuple([states[position] for position in order]), table, **others)
+
+    def name(self, state: State) -> str:
+        return format_state(plain(state))
 
     @cached_property
     def positions(self) -> dict[State, int]:
@@ -134,7 +139,7 @@ class StateValues(Printable, Mapping[Any, Estimate]):
             ) from None
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._details.states)
+        return map(plain, self._details.states)
 
     def __len__(self) -> int:
         return len(self._details.states)
@@ -147,7 +152,9 @@ class StateValues(Printable, Mapping[Any, Estimate]):
             self._details.states, self._details.table[:, FIELDS.index(field)], strict=True
         ):
             if not isinstance(state, int):
-                raise TypeError(f"to_array needs integer states, got {state!r}: use columns()")
+                raise TypeError(
+                    f"to_array needs integer states, got {self._details.name(state)}: use columns()"
+                )
             if 0 <= state < len(array):
                 array[state] = figure
         return array
@@ -156,7 +163,7 @@ class StateValues(Printable, Mapping[Any, Estimate]):
         """Columns of equal length, for ``pandas.DataFrame(result.columns())``."""
         columns = dict(zip(FIELDS, self._details.table.T.copy(), strict=True))
         return {
-            "state": list(self._details.states),
+            "state": list(self),
             **columns,
             "count": columns["count"].astype(int),
         }
@@ -166,7 +173,7 @@ class StateValues(Printable, Mapping[Any, Estimate]):
         return {
             "start": self.start.to_dict(),
             "states": [
-                {"state": as_json(state), **row_estimate(row).to_dict()}
+                {"state": as_json(plain(state)), **row_estimate(row).to_dict()}
                 for state, row in zip(self._details.states, self._details.table, strict=True)
             ],
             "gamma": self.gamma,
@@ -178,13 +185,14 @@ class StateValues(Printable, Mapping[Any, Estimate]):
 
     def _headlines(self) -> list[str]:
         starts = self._details.start_states
-        where = f" (state {format_state(starts[0])})" if len(starts) == 1 else ""
+        where = f" (state {self._details.name(starts[0])})" if len(starts) == 1 else ""
         facts = [f"gamma {self.gamma}"]
         if self._details.exact:
             facts.append("exact")
         else:
             facts += [f"{self.confidence * 100:g}% intervals", plural(self.n_steps, "step")]
-            facts += [plural(self.n_episodes, "episode"), plural(len(self), "state")]
+            facts += [plural(self.n_episodes, "episode")]
+            facts += [plural(len(self), "state")] * self._details.has_states
         if self._details.reward_range:
             facts.append("rewards seen from {:g} to {:g}".format(*self._details.reward_range))
         return [f"Start value{where}: {self.start}", ", ".join(facts)]
@@ -201,7 +209,7 @@ class StateValues(Printable, Mapping[Any, Estimate]):
         table = [["state", "value", "low", "high", "count"]]
         for state, row in rows.items():
             figures = [format_number(x, resolution) for x in (row.value, row.low, row.high)]
-            table.append([format_state(state), *figures, f"{row.count:,}"])
+            table.append([self._details.name(state), *figures, f"{row.count:,}"])
         if self._details.exact:
             table = [line[:2] for line in table]
         headlines = self._headlines()

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium.spaces import GraphInstance
 
-State: TypeAlias = "int | float | str | tuple[State, ...]"
+from gym_loop._core.packed import LEAST_SIZE, Packed, pack
+
+State: TypeAlias = "int | float | str | Packed | tuple[State, ...]"
 StateFn: TypeAlias = Callable[[Any], Any]
 
 START = 0  # The row of the start value. States have the rows from 1 on.
@@ -46,10 +48,16 @@ def to_state(observation: Any) -> State:
     >>> to_state({"y": np.int64(2), "x": 1.0})
     (('x', 1), ('y', 2))
     """
-    if type(observation) is int or type(observation) is str:
+    if type(observation) is int or type(observation) is str or type(observation) is Packed:
         return observation
     if isinstance(observation, tuple | list | bytes):
-        return tuple([part if type(part) is int else to_state(part) for part in observation])
+        if isinstance(observation, GraphInstance):  # It may have no edges.
+            observation = [() if part is None else part for part in observation]
+        state: State = pack(tuple([x if type(x) is int else to_state(x) for x in observation]))
+        return state
+    large = type(observation) is np.ndarray and observation.size >= LEAST_SIZE
+    if large and np.can_cast(observation.dtype, np.int64):
+        return Packed.of(observation)
     if hasattr(observation, "tolist") and not isinstance(observation, np.longdouble):
         return to_state(observation.tolist())
     if isinstance(observation, int):
@@ -62,7 +70,7 @@ def to_state(observation: Any) -> State:
         return str.__str__(observation)
     if isinstance(observation, Mapping):
         pairs = [(to_state(key), to_state(part)) for key, part in observation.items()]
-        return tuple(sorted(pairs, key=lambda pair: repr(pair[0])))
+        return to_state(sorted(pairs, key=lambda pair: repr(pair[0])))
     raise TypeError(
         "a state must be a number, a string, or a tuple, list, array or dict of them, "
         f"got {reprlib.repr(observation)}"
@@ -87,26 +95,5 @@ def sort_order(states: list[State]) -> list[int]:
         return sorted(range(len(states)), key=lambda position: repr(states[position]))
 
 
-def is_discrete(space: spaces.Space[Any]) -> bool:
-    if isinstance(space, spaces.Box):
-        return np.dtype(space.dtype).kind in "iub"
-    if isinstance(space, spaces.Dict):
-        return all(map(is_discrete, space.spaces.values()))
-    if isinstance(space, spaces.Tuple | spaces.OneOf):
-        return all(map(is_discrete, space.spaces))
-    if isinstance(space, spaces.Sequence):
-        return is_discrete(space.feature_space)
-    return isinstance(
-        space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary | spaces.Text
-    )
-
-
-def check_observations(space: spaces.Space[Any], state_fn: StateFn | None) -> None:
-    """Refuse a space whose observations are not states, unless ``state_fn`` makes them so."""
-    if state_fn is None and not is_discrete(space):
-        raise ValueError(
-            f"the observation space {space} is not discrete: pass state_fn, a function from an "
-            "observation to a discrete state, such as the cell of a grid"
-        )
-    if state_fn is not None and not callable(state_fn):
-        raise TypeError(f"state_fn must be a function of the observation, got {state_fn!r}")
+def has_fraction(state: State) -> bool:
+    return any(map(has_fraction, state)) if isinstance(state, tuple) else isinstance(state, float)

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gym_loop._checks import Array
+from gym_loop._core import packed
 
 FORMAT = "gym_loop estimator"
 VERSION = 2
@@ -42,7 +43,9 @@ def write_npz(path: str | os.PathLike[str], arrays: dict[str, Any]) -> None:
 def write_archive(path: str | os.PathLike[str], snapshot: Snapshot) -> None:
     arrays = {key: x.astype(float) for key, x in snapshot.items() if isinstance(x, np.ndarray)}
     plain = {key: x for key, x in snapshot.items() if key not in arrays}
-    header = json.dumps({"format": FORMAT, "version": VERSION, **plain}, allow_nan=False)
+    header = json.dumps(
+        {"format": FORMAT, "version": VERSION, **plain}, allow_nan=False, default=packed.to_json
+    )
     write_npz(path, {"header": np.frombuffer(header.encode(), dtype=np.uint8), **arrays})
 
 
@@ -52,7 +55,8 @@ def read_archive(archive: zipfile.ZipFile, max_bytes: int) -> Snapshot:
         raise ArchiveError(f"it declares {size:,} bytes, more than max_bytes={max_bytes:,}")
     if "header" not in members:
         raise ArchiveError(f"it is not a saved estimator: it holds {sorted(members)[:8]}")
-    header: Snapshot = json.loads(_read_array(archive, members.pop("header")).tobytes())
+    text = _read_array(archive, members.pop("header")).tobytes()
+    header: Snapshot = json.loads(text, object_hook=packed.from_json)
     if header["format"] != FORMAT:
         raise ArchiveError(f"it is not a saved estimator: its format is {header['format']!r}")
     if header["version"] not in range(1, VERSION + 1):

@@ -8,13 +8,15 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
-from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 from gymnasium.wrappers.vector import DictInfoToList
 
 from gym_loop._policies.base import Batch, Policy
 from gym_loop._sources.envs import layers
 from gym_loop._sources.recorder import Recorder
-from gym_loop._sources.vector_recorder import VectorRecorder
+from gym_loop._sources.spaces import batch, single_spaces, unbatch
+from gym_loop._sources.vector_recorder import VectorRecorder, info_of
+
+_OF_A_MONITOR = "get_episode_rewards"
 
 
 class Driver:
@@ -24,16 +26,23 @@ class Driver:
         observation_space: What the policy sees, in one environment.
         raw_space: What states are made from.
         normalized: Whether the environment normalises observations.
-        successes: For each environment, the ``is_success`` of its episodes; NaN where not given.
+        monitored: Whether an SB3 ``Monitor`` says where episodes really end.
         has_masks: Whether it gives action masks. Known after `start`.
+        reports: For each environment and each end of an episode, its ``is_success`` and the
+            Monitor's return and length, with NaN for what was not given.
+        wanted: How many more episodes each environment is to finish.
+        seeds: A seed for each episode, if they are to have one.
     """
 
-    normalized = has_masks = False
+    normalized = monitored = has_masks = False
+    seeds: Iterator[int] | None = None
 
     def __init__(self, env: Any, n_envs: int, observation_space: Any, action_space: Any) -> None:
         self.env, self.n_envs, self.action_space = env, n_envs, action_space
         self.observation_space = self.raw_space = observation_space
-        self.successes: list[list[float]] = [[] for _ in range(n_envs)]
+        self.reports: list[list[float]] = [[] for _ in range(n_envs)]
+        self.wanted: list[float] = [math.inf] * n_envs
+        self._seed: int | None = None
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -43,16 +52,23 @@ class Driver:
         raise NotImplementedError
 
     def run(self, n_calls: int) -> None:
-        """Call ``step`` this many times."""
+        """Call ``step`` this many times, or until no episode is wanted."""
         raise NotImplementedError
 
-    def _note_success(self, env: int, success: Any) -> None:
-        self.successes[env].append(math.nan if success is None else bool(success))
+    def _note_end(self, env: int, info: Any) -> None:
+        success = info.get("is_success")
+        game = info.get("episode", {}) if self.monitored else {}
+        report = math.nan if success is None else bool(success), game.get("r"), game.get("l")
+        self.reports[env] += [math.nan if x is None else float(x) for x in report]
+        if game or not self.monitored:  # Otherwise only a life was lost.
+            self.wanted[env] -= 1
+            self._seed = next(self.seeds) if self.seeds else None
 
 
 class EnvDriver(Driver):
     def __init__(self, env: gym.Env[Any, Any]) -> None:
         super().__init__(env, 1, env.observation_space, env.action_space)
+        self.monitored = env.has_wrapper_attr(_OF_A_MONITOR)
 
     def start(self, recorders: list[Recorder], policy: Policy, seed: int | None) -> None:
         (self._recorder,), self._policy = recorders, policy
@@ -75,9 +91,11 @@ class EnvDriver(Driver):
             observation, reward, terminated, truncated, info = step(action)
             recorder.step(action, observation, reward, terminated, truncated)
             if terminated or truncated:
-                self._note_success(0, info.get("is_success"))
-                observation, info = self.env.reset()
+                self._note_end(0, info)
+                (observation, info), self._seed = self.env.reset(seed=self._seed), None
                 recorder.reset(observation)
+                if not self.wanted[0]:
+                    break
         self._observation, self._info = observation, info
 
 
@@ -86,22 +104,24 @@ class BatchDriver(Driver):
 
     def start(self, recorders: list[Recorder], policy: Policy, seed: int | None) -> None:
         self._recorders, self._policy = recorders, policy
-        self._batch_space = gym.vector.utils.batch_space(self.observation_space, self.n_envs)
         self._idle = self.action_space.sample()
         self._observations = self._reset(seed)
 
     def run(self, n_calls: int) -> None:
         for _ in range(n_calls):
-            batch = Batch(
+            shown = Batch(
                 self._observations,
-                list(iterate(self._batch_space, self._observations)),
+                unbatch(self.observation_space, self._observations),
                 [None if recorder.over else recorder.state for recorder in self._recorders],
                 self._masks() if self._policy.wants_masks and self.has_masks else None,
                 [recorder.fresh for recorder in self._recorders],
             )
-            actions = [self._idle if a is None else a for a in self._policy.act_all(batch)]
-            out: Any = create_empty_array(self.action_space, self.n_envs)
-            self._observations = self._step(concatenate(self.action_space, actions, out))
+            actions = [self._idle if a is None else a for a in self._policy.act_all(shown)]
+            self._observations = self._step(batch(self.action_space, actions))
+            if self._seed is not None:
+                self._observations, self._seed = self._reset(self._seed), None
+            if max(self.wanted) <= 0:
+                break
 
     def _reset(self, seed: int | None) -> Any:
         raise NotImplementedError
@@ -119,42 +139,56 @@ class VectorEnvDriver(BatchDriver):
             envs = envs.env
         if any(isinstance(layer, DictInfoToList) for layer in layers(envs)):
             raise ValueError(f"DictInfoToList must be the outermost wrapper, got env={envs!r}")
-        super().__init__(
-            envs, envs.num_envs, envs.single_observation_space, envs.single_action_space
-        )
+        super().__init__(envs, envs.num_envs, *single_spaces(envs))
+        self.monitored, self._takes_reset_masks = self._all_have(_OF_A_MONITOR), True
+
+    def _all_have(self, name: str) -> bool:
+        own = isinstance(self.env.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
+        return own and all(self.env.unwrapped.call("has_wrapper_attr", name))
 
     def _reset(self, seed: int | None) -> Any:
         self._recorder = VectorRecorder(self.env, self._recorders)
         observations, infos = self.env.reset(seed=seed)
         self._recorder.reset(observations)
         self._info_masks = infos.get("action_mask")
-        call = getattr(self.env.unwrapped, "call", None)
-        asked = self._policy.wants_masks and call
-        self._by_method = bool(call and asked and all(call("has_wrapper_attr", "action_masks")))
+        self._by_method = self._policy.wants_masks and self._all_have("action_masks")
         self.has_masks = self._by_method or self._info_masks is not None
         return observations
 
     def _step(self, actions: Any) -> Any:
+        idle = [recorder.over for recorder in self._recorders]
         observations, rewards, terminated, truncated, infos = self.env.step(actions)
         self._recorder.step(actions, observations, rewards, terminated, truncated, infos)
-        self._info_masks = infos.get("action_mask")
-        ended = np.logical_or(terminated, truncated)
-        last = (
-            infos.get("final_info", {}) if self._recorder.mode is AutoresetMode.SAME_STEP else infos
-        )
-        for i in np.flatnonzero(ended).tolist():
-            told = "is_success" in last and last["_is_success"][i]
-            self._note_success(i, last["is_success"][i] if told else None)
-        if self._recorder.mode is AutoresetMode.DISABLED and ended.any():
-            observations, infos = self.env.reset(options={"reset_mask": ended})
-            self._recorder.reset(observations, ended)
-            if self._info_masks is not None:
-                self._info_masks[ended] = infos["action_mask"][ended]
+        self._info_masks, mode = infos.get("action_mask"), self._recorder.mode
+        lasts = infos.get("final_info", infos) if mode is AutoresetMode.SAME_STEP else infos
+        for i in np.flatnonzero(np.logical_or(terminated, truncated)).tolist():
+            if not idle[i]:
+                self._note_end(i, info_of(lasts, i) if isinstance(lasts, dict) else lasts[i] or {})
+        if mode is AutoresetMode.DISABLED:
+            return self._reset_those_over(observations)
         return observations
 
+    def _reset_those_over(self, observations: Any) -> Any:
+        """Where the environment can only be reset as a whole, they wait for the others."""
+        over = np.array([recorder.over for recorder in self._recorders])
+        if over.all():
+            return self._reset(None)
+        if not (over.any() and self._takes_reset_masks):
+            return observations
+        try:
+            after, infos = self.env.reset(options={"reset_mask": over.copy()})
+        except (TypeError, ValueError, NotImplementedError, AssertionError):
+            if isinstance(self.env.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv):
+                raise
+            self._takes_reset_masks = False
+            return observations
+        if self._recorder.reset(after, over).all():
+            self._takes_reset_masks, over = False, over | True
+        if self._info_masks is not None:
+            self._info_masks = np.where(over[:, None], infos["action_mask"], self._info_masks)
+        return after
+
     def _masks(self) -> Any:
-        return (
-            np.stack(self.env.unwrapped.call("action_masks"))
-            if self._by_method
-            else self._info_masks
-        )
+        if self._by_method:
+            return np.stack(self.env.unwrapped.call("action_masks"))
+        return self._info_masks

@@ -1,127 +1,117 @@
-"""Plain averages over whole episodes."""
+"""Measures the episodes of a run, and chooses those that count.
+
+When the budget runs out, the episodes still under way are the long ones, and an environment with
+short episodes has finished many. So every environment gives the same number: its first ones.
+"""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import chdtrc
 
+from gym_loop._analysis.episodes import run_sums
 from gym_loop._checks import Array
-from gym_loop._core.intervals import normal_half_width, z_score
-from gym_loop._core.results import NO_ESTIMATE, Estimate
+from gym_loop._evaluation.rollout import Stretch
 
-FIGURES = ("episode_return", "discounted_return", "episode_length", "success_rate")
+_UNLIKE = 1e-5  # The chance of taking like environments for unlike ones.
 
 
-@dataclass(frozen=True)
-class Moments:
-    """A sample, in constant memory."""
+class Episodes(NamedTuple):
+    """Episodes as columns.
 
-    count: int = 0
-    mean: float = 0.0
-    scatter: float = 0.0
-    least: float = math.inf
-    greatest: float = -math.inf
+    Attributes:
+        sums: The return, the discounted return and the length.
+        success: 1, 0, or NaN where it was not told.
+        run, place: Which run's, and the how-manyth of its environment.
+    """
 
-    @classmethod
-    def of(cls, sample: Array) -> "Moments":
-        if not len(sample := sample[~np.isnan(sample)]):
-            return cls()
-        figures = sample.mean(), sample.var() * len(sample), sample.min(), sample.max()
-        return cls(len(sample), *map(float, figures))
+    sums: Array
+    terminated: Array
+    success: Array
+    run: Array
+    place: Array
 
-    def __add__(self, other: "Moments") -> "Moments":
-        count, shift = self.count + other.count, other.mean - self.mean
-        share = other.count / max(count, 1)
-        return Moments(
-            count,
-            self.mean + shift * share,
-            self.scatter + other.scatter + shift**2 * share * self.count,
-            min(self.least, other.least),
-            max(self.greatest, other.greatest),
-        )
+    def select(self, which: Array) -> "Episodes":
+        return Episodes(*[column[which] for column in self])
 
-    def mean_estimate(self, confidence: float) -> Estimate:
-        """Student's interval, widened like that of the values. A constant sample has none."""
-        n, span = self.count, self.greatest - self.least
-        if not n:
-            return NO_ESTIMATE
-        if span <= 1e-9 * abs(self.mean):
-            return Estimate(self.mean, math.nan, math.nan, math.nan, n)
-        stderr = math.sqrt(self.scatter / (n - 1) / n)
-        half = float(normal_half_width(stdtrit(n - 1, (1 + confidence) / 2), stderr, span / n))
-        return Estimate(self.mean, stderr, self.mean - half, self.mean + half, n)
 
-    def rate_estimate(self, confidence: float) -> Estimate:
-        """Wilson's interval, for a sample of 0s and 1s."""
-        n, rate, z = self.count, self.mean, z_score(confidence)
-        if not n:
-            return NO_ESTIMATE
-        stderr, pull = math.sqrt(self.scatter) / n, z**2 / n
-        centre, half = rate + pull / 2, z * math.hypot(stderr, z / (2 * n))
-        low, high = (centre - half) / (1 + pull), (centre + half) / (1 + pull)
-        return Estimate(rate, stderr, max(min(low, rate), 0), min(max(high, rate), 1), n)
+def together(parts: list[Episodes]) -> Episodes:
+    empty = [np.zeros((0, 3)), *np.zeros((4, 0))]
+    return Episodes(*[np.concatenate(column) for column in zip(empty, *parts, strict=True)])
 
 
 class EpisodeLog:
-    """Measures the episodes of several environments.
+    """Those of one run."""
 
-    When the budget runs out, the episodes still under way are the long ones, so an average of all
-    the finished ones would favour the short. This one takes episodes in the order in which they
-    began, up to the first that is unfinished. It takes none until every environment has finished
-    one, as the few that it could take by then are sure to be short.
+    def __init__(self, run: int, n_envs: int, gamma: float) -> None:
+        self._run, self._gamma, self._monitored = run, gamma, False
+        self._quotas = np.full(n_envs, math.inf)
+        self._open = np.zeros((n_envs, 3))
+        # By environment: the three sums, whether it terminated, and the three figures reported.
+        self._ended = [[np.zeros((0, 7))] for _ in range(n_envs)]
 
-    Attributes:
-        totals: The `FIGURES` of the episodes taken.
-    """
+    def add(self, env: int, stretch: Stretch) -> None:
+        steps, self._monitored, self._quotas[env] = stretch.steps, stretch.monitored, stretch.quota
+        if len(steps):
+            carry = self._open[env] * (not steps.begins[0])  # A reset drops what did not end.
+            sums = run_sums(steps.rewards, steps.begins, self._gamma, carry)
+            ended = steps.ended[np.append(steps.begins[1:], True)]
+            self._open[env] = sums[-1] * (not ended[-1])
+            terminated = steps.terminated[steps.ended]
+            self._ended[env].append(np.column_stack([sums[ended], terminated, stretch.reports]))
 
-    def __init__(self, n_envs: int, gamma: float) -> None:
-        self.totals = [Moments()] * len(FIGURES)
-        self._gamma = gamma
-        # By environment: when its open episode began, and its two returns and length so far.
-        self._open = np.zeros((n_envs, 4))
-        # Finished episodes that wait for an earlier one: their place in the order, and `FIGURES`.
-        self._waiting = [np.empty((0, 5))]
+    def counted(self, *, as_reported: bool) -> Episodes:
+        """In the order of their ends: as a Monitor reports them, or as the agent met them."""
+        tables = [np.vstack(parts) for parts in self._ended]
+        by_monitor = as_reported and self._monitored
+        ends = [np.cumsum(x[:, 2])[~np.isnan(x[:, 6]) | (not by_monitor)] for x in tables]
+        tables = [self._games(table) if by_monitor else table for table in tables]
+        counts = [min(map(len, tables))] * len(tables)
+        same_episodes = as_reported or not self.monitor_differs()
+        if same_episodes and (self._quotas <= list(map(len, tables))).all():
+            counts = self._quotas.astype(int).tolist()
+        table = np.vstack([table[:n] for table, n in zip(tables, counts, strict=True)])
+        place = np.concatenate([np.arange(n) for n in counts])
+        episodes = Episodes(
+            table[:, :3], table[:, 3], table[:, 4], np.full(len(table), self._run), place
+        )
+        order = np.concatenate([own[:n] for own, n in zip(ends, counts, strict=True)])
+        return episodes.select(np.argsort(order, kind="stable"))
 
-    def add(self, env: int, rewards: Array, ended: Array, successes: Array) -> None:
-        """The next steps of one environment, and the success of each episode that they end."""
-        began, *so_far = self._open[env]
-        firsts = np.append(-int(so_far[-1]), np.flatnonzero(ended) + 1)
-        episode = np.cumsum(ended) - ended
-        weights = self._gamma ** (np.arange(len(ended)) - firsts[episode])
-        sums = [np.bincount(episode, x, len(firsts)) for x in (rewards, rewards * weights, None)]
-        table = np.column_stack([began + firsts - firsts[0], *sums])
-        table[0, 1:] += so_far
-        self._open[env] = table[-1]
-        order = table[:-1, 0] * len(self._open) + env
-        self._waiting.append(np.column_stack([order, table[:-1, 1:], successes]))
+    def _games(self, lives: Array) -> Array:
+        """A Monitor's episode may hold several of the agent's."""
+        lasts = np.flatnonzero(~np.isnan(lives[:, 6]))
+        games = lives[lasts]
+        if len(lasts):
+            lives = lives[: lasts[-1] + 1]
+            game = np.searchsorted(lasts, np.arange(len(lives)))
+            began = np.cumsum(lives[:, 2]) - lives[:, 2]
+            age = began - began[np.append(0, lasts[:-1] + 1)][game]
+            games[:, 1] = np.bincount(game, self._gamma**age * lives[:, 1])
+            games[:, [0, 2]] = games[:, 5:]
+        return games
 
-    def settle(self) -> None:
-        """Take the episodes that began before every open one."""
-        n_envs, waiting = len(self._open), np.concatenate(self._waiting)
-        ready = waiting[:, 0] < (self._open[:, 0] * n_envs + np.arange(n_envs)).min()
-        ready &= self._open[:, 0].all()
-        self._waiting = [waiting[~ready]]
-        self.totals = [
-            a + Moments.of(b) for a, b in zip(self.totals, waiting[ready, 1:].T, strict=True)
-        ]
+    def monitor_differs(self) -> bool:
+        """Whether a Monitor's figures are not the agent's. SB3 adds rewards up in float32."""
+        table = np.vstack([part for parts in self._ended for part in parts])
+        return self._monitored and not np.allclose(table[:, [0, 2]], table[:, 5:], 1e-4, 1e-3)
 
-    def notes(self) -> list[str]:
-        began, length = self._open[:, 0], self._open[:, -1]
-        longest = self.totals[FIGURES.index("episode_length")].greatest
-        any_ended = longest > 0 or len(self._waiting[0])
-        if any_ended and (length > np.maximum(longest, (began + length) / 10)).any():
-            return [
-                "A long episode was still running at the end, so the episode averages are missing "
-                "or favour short episodes. Raise n_steps, or use fewer environments."
-            ]
-        return []
+    def unlike(self) -> bool:
+        """Whether the environments' episodes differ in length, by Kruskal and Wallis's test."""
+        lengths = [np.vstack(parts)[:, 2] for parts in self._ended]
+        pooled = np.sort(np.concatenate(lengths))
+        if len(lengths) < 2 or not all(map(len, lengths)) or not np.ptp(pooled):
+            return False
+        ranks = [np.searchsorted(pooled, x) + np.searchsorted(pooled, x, "right") for x in lengths]
+        between = sum(len(own) * (own.mean() - len(pooled)) ** 2 for own in ranks)
+        return bool(chdtrc(len(ranks) - 1, between / np.concatenate(ranks).var(ddof=1)) < _UNLIKE)
 
-
-def averages(logs: list[EpisodeLog], confidence: float) -> dict[str, Any]:
-    *means, successes = (sum((log.totals[i] for log in logs), Moments()) for i in range(4))
-    if successes.count:  # Many environments say nothing of success when time runs out.
-        successes += Moments(count=means[0].count - successes.count)
-    estimates = [*(x.mean_estimate(confidence) for x in means), successes.rate_estimate(confidence)]
-    return dict(zip(FIGURES, estimates, strict=True))
+    def left_a_long_one(self) -> bool:
+        lengths = [np.vstack(parts)[:, 2] for parts in self._ended]
+        longest = max(own.max(initial=-math.inf) for own in lengths)
+        if np.isfinite(self._quotas).all() or longest < 0:
+            return False
+        spent = np.array([own.sum() for own in lengths]) + self._open[:, 2]
+        too_long = self._open[:, 2] > np.maximum(longest, spent / 10)
+        return bool(too_long.any() or not len(self.counted(as_reported=True).run))

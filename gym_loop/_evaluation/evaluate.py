@@ -3,26 +3,20 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import joblib
 from numpy.random import SeedSequence
-from tqdm import tqdm
 
-from gym_loop._analysis import markov
-from gym_loop._analysis.keeper import keeper_for
-from gym_loop._analysis.trajectory import steps_of
-from gym_loop._checks import Array, as_count, as_number, as_positive, as_seeds
+from gym_loop._checks import as_count, as_positive
 from gym_loop._core.intervals import Interval
 from gym_loop._core.kernel import as_flag
-from gym_loop._core.results import StateValues, details, fields_of
+from gym_loop._core.results import details
 from gym_loop._core.states import StateFn, to_states
-from gym_loop._core.steps import Steps
-from gym_loop._estimators.base import Estimator, estimate_with, feed, kernel_of
+from gym_loop._estimators.base import estimate_with, kernel_of, settings_of
 from gym_loop._estimators.choice import EstimatorLike, make_estimator, refuse_instance
 from gym_loop._estimators.td import TDEstimator
-from gym_loop._evaluation.episodes import EpisodeLog, averages
 from gym_loop._evaluation.evaluation import Evaluation, Interrupted
-from gym_loop._evaluation.parallel import ParallelRollout
-from gym_loop._evaluation.rollout import Plan, Rollout
+from gym_loop._evaluation.measurement import Measurement
+from gym_loop._evaluation.parallel import as_workers, running
+from gym_loop._evaluation.rollout import Plan
 from gym_loop._policies.choice import model_gamma
 from gym_loop._sources.envs import refuse_double_feed
 from gym_loop._text import format_state
@@ -47,9 +41,12 @@ def evaluate(
     n_jobs: int = 1,
     cache_policy: bool | None = None,
     progress_bar: bool = False,
+    n_episodes: int | None = None,
     keep_steps: int = 1_000_000,
 ) -> Evaluation:
     """Run a policy, and estimate its discounted value in every state that it visits.
+
+    Where observations are continuous, it gives the start value and the episode averages alone.
 
     Args:
         policy: Anything with SB3's ``predict``; a function from observation to action; an array of
@@ -72,6 +69,8 @@ def evaluate(
         cache_policy: Whether to ask the policy only once per observation. By default that is done
             for the SB3 models that are known to depend on the observation alone.
         progress_bar: Whether to show one, on stderr.
+        n_episodes: Stop once this many episodes count, shared out over sub-environments as SB3
+            does. ``n_steps`` is still the cap.
         keep_steps: Keep this many of the latest steps, as ``trajectory`` and for the Markov check.
 
     Raises:
@@ -84,9 +83,8 @@ def evaluate(
     """
     wanted = Interval.parse(confidence, interval, return_range)
     n_steps, min_steps = as_count("n_steps", n_steps), as_count("min_steps", min_steps)
-    seeds, n_jobs = as_seeds(seed), _as_workers(n_jobs)
-    cache_policy = None if cache_policy is None else as_flag("cache_policy", cache_policy)
-    plan = Plan(policy, env, state_fn, as_flag("deterministic", deterministic), cache_policy)
+    n_jobs = as_workers(n_jobs)
+    n_episodes = None if n_episodes is None else as_count("n_episodes", n_episodes, 1)
     states = None if states is None else to_states(states)
     made = make_estimator(estimator, gamma, states, model_gamma=model_gamma(policy))
     estimate_with(made, wanted)  # What it cannot give shows now, not after the run.
@@ -101,62 +99,37 @@ def evaluate(
         except (TypeError, ValueError) as error:
             raise ValueError(f"n_jobs={n_jobs} must merge the workers' data, but {error}") from None
 
-    seen = _Consumer(made, keep_steps)
-    opening: Any = (
-        Rollout.open(plan, seeds, seed_env=seed is not None)
-        if n_jobs == 1
-        else ParallelRollout.open(plan, seeds, n_jobs)
+    plan = Plan(
+        policy,
+        env,
+        state_fn,
+        as_flag("deterministic", deterministic),
+        None if cache_policy is None else as_flag("cache_policy", cache_policy),
+        n_steps,
+        n_episodes,
+        needs_states=bool(settings_of(made).get("states")),
     )
-    with opening as run, tqdm(total=n_steps, unit="step", disable=not progress_bar) as bar:
+    first_look = min_steps if precision and not (n_episodes and n_jobs > 1) else n_steps
+    seen = Measurement(made, wanted, keep_steps, format_state)
+    with running(plan, seed, n_jobs, progress_bar) as (run, progress):
         refuse_double_feed(run.env, made)
         kernel_of(made).history.aliased |= state_fn is not None
         try:
-            for goal in _looks(n_steps, min_steps if precision else n_steps, n_jobs):
-                run.run_to(goal, seen.consume, bar.update)
-                values = estimate_with(made, wanted)
+            for goal in _looks(n_steps, first_look, n_jobs):
+                run.run_to(goal, seen.consume, progress)
+                values, source = seen.values(run.notes())
                 converged = precision is not None and values.start.half_width <= precision
-                if converged and not details(values).doubts:
+                if run.finished or (converged and not details(values).doubts):
                     break
         except KeyboardInterrupt:
             notes = [f"Interrupted after {run.n_steps:,} of {n_steps:,} steps.", *run.notes()]
-            raise Interrupted(seen.result(estimate_with(made, wanted), False, notes)) from None
+            raise Interrupted(seen.result(*seen.values(notes), False, notes)) from None
     notes = run.notes()
     if precision and not converged:
         notes.append(f"The budget ran out before the precision {precision:g} was reached.")
-    return seen.result(values, converged, notes)
-
-
-class _Consumer:
-    """Shows the steps to the estimator, and measures their episodes."""
-
-    def __init__(self, estimator: Estimator, keep_steps: int) -> None:
-        self._estimator, self._keeper = estimator, keeper_for(estimator, keep_steps)
-        self._streams: dict[int, list[int]] = {}
-        self._logs: dict[int, EpisodeLog] = {}
-
-    def consume(self, run: int, bunch: list[tuple[Steps, Array]]) -> None:
-        if run not in self._logs:
-            self._streams[run] = [self._estimator.new_stream() for _ in bunch]
-            self._logs[run] = EpisodeLog(len(bunch), self._estimator.gamma)
-        for env, (steps, successes) in enumerate(bunch):
-            feed(self._estimator, self._streams[run][env], steps)
-            self._logs[run].add(env, steps.rewards, steps.ended, successes)
-            if self._keeper:
-                self._keeper.add(run, env, steps)
-        self._logs[run].settle()
-
-    def result(self, values: StateValues, converged: bool, notes: list[str]) -> Evaluation:
-        trajectory = self._keeper.trajectory() if self._keeper else None
-        if trajectory:
-            values = markov.checked(values, self._estimator, steps_of(trajectory), format_state)
-        converged &= not details(values).doubts
-        logs = list(self._logs.values())
-        notes = [*notes, *dict.fromkeys(note for log in logs for note in log.notes())]
-        fields = fields_of(values) | averages(logs, values.confidence)
-        fields["notes"] = (*notes, *values.notes)
-        return Evaluation(
-            **fields, converged=converged, estimator=self._estimator, trajectory=trajectory
-        )
+    if n_episodes and not (run.finished or converged):
+        notes.append(f"The budget ran out before {n_episodes:,} episodes had ended: raise n_steps.")
+    return seen.result(values, source, converged, notes)
 
 
 def _looks(n_steps: int, first: int, n_jobs: int) -> Iterator[int]:
@@ -166,8 +139,3 @@ def _looks(n_steps: int, first: int, n_jobs: int) -> Iterator[int]:
         yield goal
         goal += max(goal // (10 if n_jobs == 1 else 2), 100)
     yield n_steps
-
-
-def _as_workers(n_jobs: int) -> int:
-    negative = as_number("n_jobs", n_jobs) < 0
-    return as_count("n_jobs", joblib.effective_n_jobs(n_jobs) if negative else n_jobs, 1)

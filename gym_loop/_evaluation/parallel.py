@@ -10,10 +10,12 @@ from typing import Any
 import gymnasium as gym
 import joblib
 from numpy.random import SeedSequence
+from tqdm import tqdm
 
+from gym_loop._checks import as_count, as_number, as_seeds
 from gym_loop._core.steps import Steps
-from gym_loop._evaluation.rollout import Consumer, Plan, Rollout
-from gym_loop._evaluation.seeding import pack, unpack
+from gym_loop._evaluation.rollout import Consumer, Plan, Rollout, shares
+from gym_loop._evaluation.seeding import PairedSeeds, pack, unpack
 from gym_loop._interrupts import uninterrupted
 from gym_loop._sources.envs import is_env, is_from_sb3
 
@@ -56,7 +58,7 @@ class ParallelRollout:
         self._notes: dict[str, None] = {}
         self._openings: list[int] = []
         self._budget_spent = self._n_runs = self.n_steps = 0
-        self.env = plan.env
+        self.env, self._n_episodes, self.finished = plan.env, plan.n_episodes, False
 
     @classmethod
     @contextmanager
@@ -68,15 +70,20 @@ class ParallelRollout:
         total, self._budget_spent = n_steps - self._budget_spent, n_steps
         each = total // self._n_jobs
         n_rounds = max(min(each // _SHORTEST_ROUND, _USUAL_ROUNDS), each // _LONGEST_ROUND, 1)
-        n_tasks = n_rounds * self._n_jobs
-        for first in range(0, n_tasks, self._n_jobs):
+        quotas: list[Any] = [None] * self._n_jobs
+        if self._n_episodes is not None:  # No episode may be lost between rounds.
+            n_rounds, quotas = 1, shares(self._n_episodes, self._n_jobs)
+        budgets = iter(shares(total, n_rounds * self._n_jobs))
+        for _ in range(n_rounds):
+            tasks = zip(self._seeds.spawn(self._n_jobs), budgets, quotas, strict=False)
             harvest = self._parallel(
-                joblib.delayed(_work)(self._packed, seeds, (total + task) // n_tasks)
-                for task, seeds in enumerate(self._seeds.spawn(self._n_jobs), first)
+                joblib.delayed(_work)(self._packed, number, *task)
+                for number, task in enumerate(tasks, self._n_runs)
             )
             with uninterrupted():
-                for bunches, notes, n_taken in harvest:
-                    self._openings += _opening(bunches[0][0][0])
+                self.finished = all(finished for *_, finished in harvest)
+                for bunches, notes, n_taken, _ in harvest:
+                    self._openings += _opening(bunches[0][0].steps)
                     self._n_runs += 1
                     for bunch in bunches:
                         consume(self._n_runs, bunch)
@@ -93,11 +100,37 @@ def _opening(steps: Steps) -> list[int]:
     """A fingerprint of a run's first steps, if it has enough."""
     first = steps[:_OPENING]
     states = tuple(first.states[row] for row in first.there.tolist())
-    return [hash((states, first.rewards.tobytes()))] * (len(first) == _OPENING)
+    return [hash((states, first.rewards.tobytes()))] * bool(
+        len(first) == _OPENING and first.here.all()
+    )
 
 
-def _work(plan: bytes, seeds: SeedSequence, n_steps: int) -> tuple[list[Any], list[str], int]:
-    bunches: list[Any] = []
-    with _ONE_AT_A_TIME, Rollout.open(unpack(plan, seeds), seeds, seed_env=True) as rollout:
+def _work(
+    packed: bytes, number: int, seeds: SeedSequence, n_steps: int, n_episodes: int | None
+) -> tuple[list[Any], list[str], int, bool]:
+    plan, bunches = unpack(packed, seeds), []
+    episode_seed = plan.episode_seed and (*plan.episode_seed, number)
+    plan = replace(plan, n_steps=n_steps, n_episodes=n_episodes, episode_seed=episode_seed)
+    with _ONE_AT_A_TIME, Rollout.open(plan, seeds, seed_env=True) as rollout:
         rollout.run_to(n_steps, lambda _, bunch: bunches.append(bunch), lambda _: None)
-    return bunches, rollout.notes(), rollout.n_steps
+    return bunches, rollout.notes(), rollout.n_steps, rollout.finished
+
+
+@contextmanager
+def running(plan: Plan, seed: Any, n_jobs: int, progress_bar: bool) -> Iterator[tuple[Any, Any]]:
+    """A run of ``plan`` in this process or in workers, and what moves its progress bar."""
+    if isinstance(seed, PairedSeeds):
+        plan, seed = replace(plan, episode_seed=seed.shared), seed.own
+    seeds = as_seeds(seed)
+    opening: Any = (
+        Rollout.open(plan, seeds, seed_env=seed is not None)
+        if n_jobs == 1
+        else ParallelRollout.open(plan, seeds, n_jobs)
+    )
+    with opening as run, tqdm(total=plan.n_steps, unit="step", disable=not progress_bar) as bar:
+        yield run, bar.update
+
+
+def as_workers(n_jobs: int) -> int:
+    negative = as_number("n_jobs", n_jobs) < 0
+    return as_count("n_jobs", joblib.effective_n_jobs(n_jobs) if negative else n_jobs, 1)

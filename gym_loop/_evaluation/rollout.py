@@ -1,49 +1,87 @@
 """Runs a policy in this process, and produces its steps. Who consumes them is not its concern."""
 
+import itertools
 import math
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import gymnasium as gym
 import numpy as np
 from numpy.random import SeedSequence
 
 from gym_loop._checks import Array
-from gym_loop._core.states import StateFn, check_observations
+from gym_loop._core.states import StateFn
 from gym_loop._core.steps import Steps
 from gym_loop._evaluation.drivers import Driver, EnvDriver, VectorEnvDriver
+from gym_loop._evaluation.novelty import Novelty
 from gym_loop._evaluation.seeding import borrowed_generators, next_seed
 from gym_loop._interrupts import uninterrupted
 from gym_loop._policies.base import Setting
 from gym_loop._policies.choice import make_policy
 from gym_loop._sources.envs import opened
 from gym_loop._sources.recorder import Recorder
+from gym_loop._sources.spaces import check_observations, is_discrete
 
 MEMORY_NOTE = (
     "The policy has memory, so a state's value depends on the way there. Only the episode "
     "averages hold."
 )
+NO_STATES_NOTES = tuple(
+    f"There are no per-state values, because {cause}. For those, pass a state_fn that groups them."
+    for cause in ("the observations are continuous", "nearly every observation was new")
+)
 _NO_MASKS_NOTE = "The policy takes action masks, but the environment gives none."
 _STEPS_PER_TICK = 1000
-_STEPS_PER_BUNCH = 8000
+_STEPS_PER_BUNCH = 16_000
 
-# Takes the number of a run, and for each of its environments the next steps, with what was
-# reported of each episode that they end.
-Consumer: TypeAlias = Callable[[int, list[tuple[Steps, Array]]], None]
+
+class Stretch(NamedTuple):
+    """The next steps of one environment. Where there are no states, their rows are 0.
+
+    Attributes:
+        reports: A line of `Driver.reports` for each episode that they end.
+        monitored: As `Driver` has it.
+        quota: The episodes that this environment was asked for, if any number was.
+    """
+
+    steps: Steps
+    reports: Array
+    monitored: bool
+    quota: float
+
+
+# Takes the number of a run, and a stretch for each of its environments.
+Consumer: TypeAlias = Callable[[int, list[Stretch]], None]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What to run."""
+    """What to run.
+
+    Attributes:
+        n_steps: The whole budget.
+        n_episodes: Stop once this many have ended, spread evenly over the environments.
+        needs_states: Whether a run is of no use without them.
+        episode_seed: What each episode's own seed is made from, if they are to have one.
+    """
 
     policy: Any
     env: Any
     state_fn: StateFn | None
     deterministic: bool
     cache_policy: bool | None
+    n_steps: int
+    n_episodes: int | None = None
+    needs_states: bool = False
+    episode_seed: tuple[int, ...] | None = None
+
+
+def shares(total: int, n: int) -> list[int]:
+    """``total`` in ``n`` nearly equal parts, the way SB3 shares out episodes."""
+    return [(total + i) // n for i in range(n)]
 
 
 class Rollout:
@@ -54,7 +92,7 @@ class Rollout:
     """
 
     def __init__(self, plan: Plan, driver: Driver, seeds: SeedSequence, seed_env: bool) -> None:
-        check_observations(driver.raw_space, plan.state_fn)
+        space = driver.raw_space
         setting = Setting(
             driver.observation_space,
             driver.action_space,
@@ -62,14 +100,34 @@ class Rollout:
             plan.cache_policy,
             own_states=plan.state_fn is not None,
             normalized=driver.normalized,
+            # A network's output depends on the size of its batch, in the last digits.
+            repeats=is_discrete(space) is not False
+            and not (plan.n_episodes and isinstance(driver.action_space, gym.spaces.Box)),
             rng=random.Random(next_seed(seeds)),
         )
         self.env, self.n_steps = driver.env, 0
         self._driver, self._policy = driver, make_policy(plan.policy, setting)
-        self._recorders = [Recorder(plan.state_fn, None) for _ in range(driver.n_envs)]
+        optional = not (plan.needs_states or self._policy.uses_states)
+        if plan.state_fn is not None or not optional:
+            check_observations(space, plan.state_fn)
+        self._novelty = Novelty(plan.n_steps) if optional else None
+        self._recorders = [Recorder(plan.state_fn, None, space, optional) for _ in driver.wanted]
+        self._no_states = NO_STATES_NOTES[0]
         for recorder in self._recorders:
             recorder.hold(driver.action_space)
-        driver.start(self._recorders, self._policy, next_seed(seeds) if seed_env else None)
+        if plan.n_episodes is not None:
+            driver.wanted = [*shares(plan.n_episodes, driver.n_envs)]
+        self._quotas = list(driver.wanted)
+        seed = next_seed(seeds) if seed_env else None
+        if plan.episode_seed is not None:
+            if driver.n_envs > 1:
+                raise ValueError(
+                    "paired=True must seed each episode, which a vector environment does not "
+                    f"allow: pass one environment, and use n_jobs. Got {driver.n_envs} in env"
+                )
+            driver.seeds = map(next_seed, itertools.repeat(SeedSequence(plan.episode_seed)))
+            seed = next(driver.seeds)
+        driver.start(self._recorders, self._policy, seed)
 
     @classmethod
     @contextmanager
@@ -83,14 +141,20 @@ class Rollout:
             with borrowed_generators(seeds, [driver.action_space]), driver.in_use():
                 yield cls(plan, driver, seeds, seed_env)
 
+    @property
+    def finished(self) -> bool:
+        """Whether it has all the episodes that were wanted."""
+        return max(self._driver.wanted) <= 0
+
     def run_to(self, n_steps: int, consume: Consumer, progress: Callable[[int], object]) -> None:
         """Go on up to ``n_steps`` in all, or as near as a vector environment can come."""
         n_envs, held = self._driver.n_envs, 0
         try:
-            while n_calls := (n_steps - self.n_steps - held) // n_envs:
+            while (n_calls := (n_steps - self.n_steps - held) // n_envs) and not self.finished:
                 self._driver.run(min(n_calls, -(-_STEPS_PER_TICK // n_envs)))
                 before, held = held, sum(recorder.n_held for recorder in self._recorders)
                 progress(held - before)
+                self._watch_states(self.n_steps + held)
                 if held >= max(_STEPS_PER_BUNCH, _STEPS_PER_TICK * n_envs):
                     self._pass_on(consume)
                     held = 0
@@ -99,18 +163,32 @@ class Rollout:
 
     def notes(self) -> list[str]:
         unmasked = self._policy.wants_masks and not self._driver.has_masks
+        blind = any(recorder.blind for recorder in self._recorders)
         notes = [MEMORY_NOTE] * self._policy.has_memory + [_NO_MASKS_NOTE] * unmasked
-        return [*notes, *self._policy.notes]
+        return [*notes, *self._policy.notes, *[self._no_states] * blind]
+
+    def _watch_states(self, n_steps: int) -> None:
+        if self._novelty and self._novelty.is_endless(self._recorders, n_steps):
+            self._no_states = NO_STATES_NOTES[1]
+        elif not any(recorder.blind for recorder in self._recorders):
+            return
+        self._novelty = None
+        for recorder in self._recorders:
+            recorder.go_blind()
 
     def _pass_on(self, consume: Consumer) -> None:
         with uninterrupted():
             bunch = []
-            for recorder, successes in zip(self._recorders, self._driver.successes, strict=True):
+            for recorder, told, quota in zip(
+                self._recorders, self._driver.reports, self._quotas, strict=True
+            ):
                 self.n_steps += len(steps := recorder.take())
-                # Ctrl-C can fall between an episode's last step and the note of its success.
-                n_ended = np.count_nonzero(steps.terminated | steps.truncated)
-                bunch.append((steps, np.array(successes + [math.nan] * (n_ended - len(successes)))))
-                successes.clear()
+                # Ctrl-C can fall between an episode's last step and its report.
+                told += [math.nan] * (3 * np.count_nonzero(steps.ended) - len(told))
+                bunch.append(
+                    Stretch(steps, np.reshape(told, (-1, 3)), self._driver.monitored, quota)
+                )
+                told.clear()
             consume(0, bunch)
 
 

@@ -6,7 +6,7 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -14,6 +14,13 @@ from gymnasium import spaces
 from numpy.random import SeedSequence
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+
+
+class PairedSeeds(NamedTuple):
+    """In place of a run's seed: its own, and what its episodes' seeds are made from."""
+
+    own: SeedSequence
+    shared: tuple[int, ...]
 
 
 def next_seed(seeds: SeedSequence) -> int:

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from gymnasium import spaces
-
 from gym_loop._checks import missing_extra
-from gym_loop._core.states import StateFn, check_observations
+from gym_loop._core.states import StateFn
 from gym_loop._estimators.base import Estimator
 from gym_loop._estimators.choice import EstimatorLike, make_estimator
 from gym_loop._sources.recorder import Recorder
+from gym_loop._sources.spaces import check_observations, unbatch
 
 
 def from_minari(
@@ -37,9 +36,9 @@ def from_minari(
         raise TypeError(f"dataset_or_id must be a Minari dataset or its id, got {dataset!r}")
     check_observations(dataset.observation_space, state_fn)
 
-    recorder = Recorder(state_fn, made)
+    recorder = Recorder(state_fn, made, dataset.observation_space)
     for episode in dataset.iterate_episodes():
-        first, *rest = _unbatch(dataset.observation_space, episode.observations)
+        first, *rest = unbatch(dataset.observation_space, episode.observations)
         recorder.reset(first)
         columns = (episode.rewards, episode.terminations, episode.truncations)
         steps = zip(rest, *(column.tolist() for column in columns), strict=True)
@@ -51,13 +50,3 @@ def from_minari(
             if recorder.over:
                 break
     return made
-
-
-def _unbatch(space: Any, observations: Any) -> list[Any]:
-    """Minari stores an episode's Tuple and Dict observations part by part."""
-    if isinstance(space, spaces.Tuple):
-        return list(zip(*map(_unbatch, space, observations), strict=True))
-    if isinstance(space, spaces.Dict):
-        parts = [_unbatch(space[key], observations[key]) for key in space]
-        return [dict(zip(space, step, strict=True)) for step in zip(*parts, strict=True)]
-    return list(observations)

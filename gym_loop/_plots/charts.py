@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from gym_loop._core.results import StateValues, details
-from gym_loop._evaluation.compare import Comparison, verdict
+from gym_loop._evaluation.comparison import TITLES, Comparison, figure, verdict
 from gym_loop._plots import BLUE, GREEN, ORANGE
 from gym_loop._plots.grid import draw_grid, map_of
 from gym_loop._text import format_label, format_state
@@ -58,15 +58,20 @@ def plot_values(
 
 
 def plot_comparison(comparison: Comparison, *, ax: Axes | None = None) -> Axes:
-    """Each policy's start value with its interval, and the verdict."""
-    ax, results = _axes(ax), comparison.results
-    for position, (name, result) in enumerate(results.items()):
-        colour, start = GREEN if name == comparison.best else BLUE, result.start
-        ax.hlines(position, start.low, start.high, colour, linewidth=2)
-        ax.plot(start.value, position, "o", color=colour)
-    names = [f"{format_label(name)}\n{result.start}" for name, result in results.items()]
-    ax.set_yticks(range(len(results)), names, **_PLAIN)
-    ax.set(ylim=(len(results) - 0.5, -0.5), xlabel="start value")
+    """Each policy's figure with its interval, each of its seeds, and the verdict."""
+    ax, estimates = _axes(ax), comparison.estimates
+    for position, (name, estimate) in enumerate(estimates.items()):
+        colour = GREEN if name is comparison.best else BLUE
+        ax.hlines(position, estimate.low, estimate.high, colour, linewidth=2)
+        ax.plot(estimate.value, position, "o", color=colour)
+        if isinstance(seeds := comparison.results[name], tuple):
+            values = [figure(run, comparison.by).value for run in seeds]
+            ax.plot(values, [position + 0.15] * len(values), "|", color="0.3", label="one seed")
+    if seed_marks := [line for line in ax.lines if line.get_label() == "one seed"]:
+        ax.legend(handles=seed_marks[:1])
+    names = [f"{format_label(name)}\n{estimate}" for name, estimate in estimates.items()]
+    ax.set_yticks(range(len(estimates)), names, **_PLAIN)
+    ax.set(ylim=(len(estimates) - 0.5, -0.5), xlabel=TITLES[comparison.by])
     ax.grid(axis="x", alpha=0.3)
     ax.set_title(verdict(comparison), **_PLAIN)
     return ax

@@ -21,6 +21,7 @@ class Setting:
     Attributes:
         own_states: Whether a ``state_fn`` makes the states.
         normalized: Whether the environment normalises its observations.
+        repeats: Whether answers may be used again, unless ``cache`` says otherwise.
     """
 
     observation_space: Any
@@ -29,6 +30,7 @@ class Setting:
     cache: bool | None = None
     own_states: bool = False
     normalized: bool = False
+    repeats: bool = True
     rng: random.Random = field(default_factory=random.Random)
 
     @cached_property
@@ -36,7 +38,7 @@ class Setting:
         """The actions of a Discrete space."""
         space = self.action_space
         is_discrete = isinstance(space, spaces.Discrete)
-        return range(space.start, space.start + space.n) if is_discrete else None
+        return range(int(space.start), int(space.start) + int(space.n)) if is_discrete else None
 
     def clean_action(self, action: Any) -> Any:
         """An int for a Discrete space, since the toy-text environments take no arrays."""
@@ -63,12 +65,13 @@ class Policy:
 
     Attributes:
         wants_masks: Whether it takes action masks.
+        uses_states: Whether it goes by states, and not by observations.
         has_memory: Whether it has been seen to carry a hidden state.
         known: For some int observations, the one action that `act` would give without a mask.
         notes: What a reader of its values must know.
     """
 
-    wants_masks = has_memory = False
+    wants_masks = has_memory = uses_states = False
     notes: tuple[str, ...] = ()
 
     def __init__(self, setting: Setting) -> None:

@@ -48,17 +48,18 @@ def model_gamma(policy: Any) -> float | None:
 
 
 def _predicting(model: Any, setting: Setting) -> Policy:
-    prepare, distribution, stateless, unnormalized = None, None, False, False
+    prepare, noise, distribution, stateless, unnormalized = None, None, None, False, False
     if is_from_sb3(model):
-        from gym_loop.sb3 import _actor
+        from gym_loop.sb3 import _actor, _noise
 
         if not setting.normalized:
             prepare = _actor.observation_normalizer(model)
             unnormalized = _actor.lost_observation_normalizer(model)
+        noise = None if setting.deterministic else _noise.noise_of(model)
         stateless = _actor.depends_on_observation_alone(model)
         distribution = _actor.action_distribution(model, prepare) if stateless else None
-    policy: Policy = PredictPolicy(model, setting, prepare)
-    if stateless if setting.cache is None else setting.cache:
+    policy: Policy = PredictPolicy(model, setting, prepare, noise)
+    if stateless and setting.repeats if setting.cache is None else setting.cache:
         if setting.deterministic:
             policy = Cache(policy)
         elif distribution:  # Without one nothing is cached: a draw must not stand for them all.

@@ -10,16 +10,16 @@ import numpy as np
 from gymnasium import spaces
 
 from gym_loop._checks import Array, as_numbers, check_distributions
+from gym_loop._core.packed import plain
 from gym_loop._core.states import State, to_state
 from gym_loop._policies.base import Policy, Setting
+from gym_loop._text import format_state
 
 
 class MissingAction(ValueError):
-    def __init__(self, state: object) -> None:
-        super().__init__(state)
-
-    def __str__(self) -> str:
-        return f"the policy has no action for the state {self.args[0]!r}"
+    @classmethod
+    def at(cls, state: object) -> "MissingAction":
+        return cls(f"the policy has no action for the state {format_state(plain(state))}")
 
 
 def thresholds(probabilities: Array) -> Any:
@@ -52,6 +52,8 @@ class RandomPolicy(Policy):
 
 
 class DictPolicy(Policy):
+    uses_states = True
+
     def __init__(self, actions: Mapping[Any, Any], setting: Setting) -> None:
         super().__init__(setting)
         self._actions = {to_state(key): setting.clean_action(a) for key, a in actions.items()}
@@ -60,10 +62,12 @@ class DictPolicy(Policy):
         try:
             return self._actions[state]
         except KeyError:
-            raise MissingAction(state) from None
+            raise MissingAction.at(state) from None
 
 
 class ProbabilityTable(Policy):
+    uses_states = True
+
     def __init__(self, table: Array, first_state: int, setting: Setting) -> None:
         super().__init__(setting)
         check_distributions("policy (for a Q-table, pass its argmax(1))", table)
@@ -74,7 +78,7 @@ class ProbabilityTable(Policy):
         try:
             return self._first_action + bisect_right(self._rows[state], self.setting.rng.random())
         except KeyError:
-            raise MissingAction(state) from None
+            raise MissingAction.at(state) from None
 
     def probabilities(self, state: int, mask: Any) -> Array:
         return np.diff(self._rows[state], prepend=0)

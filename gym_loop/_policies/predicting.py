@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,12 @@ class PredictPolicy(Policy):
         model: Anything with ``predict``.
         setting: Its environment.
         prepare: Turns an observation into what the model takes.
+        noise: A context for each call that sets the model's noise, if it has any.
     """
 
-    def __init__(self, model: Any, setting: Setting, prepare: Callable[[Any], Any] | None) -> None:
+    def __init__(
+        self, model: Any, setting: Setting, prepare: Callable[[Any], Any] | None, noise: Any
+    ) -> None:
         super().__init__(setting)
         for name in ("observation_space", "action_space"):
             trained, given = getattr(model, name, None), getattr(setting, name)
@@ -27,7 +31,8 @@ class PredictPolicy(Policy):
                 raise ValueError(
                     f"the policy was made for the {name} {trained}, but env has {given}"
                 )
-        self.model, self.prepare = model, prepare
+        self.model, self.prepare, self._noise = model, prepare, noise
+        self.has_memory = noise is not None and noise.period > 1
         parameters = inspect.signature(model.predict).parameters
         self.wants_masks = "action_masks" in parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
@@ -53,10 +58,11 @@ class PredictPolicy(Policy):
             "deterministic": self.setting.deterministic,
             "action_masks": mask,
         }
-        answer = self.model.predict(
-            self.prepare(observation) if self.prepare else observation,
-            **{name: option for name, option in options.items() if name in self._options},
-        )
+        with self._noise(fresh) if self._noise else nullcontext():
+            answer = self.model.predict(
+                self.prepare(observation) if self.prepare else observation,
+                **{name: option for name, option in options.items() if name in self._options},
+            )
         if not (isinstance(answer, tuple) and len(answer) == 2):
             raise TypeError(f"predict must return (action, hidden state), got {answer!r}")
         action, self._memory = answer

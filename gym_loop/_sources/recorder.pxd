@@ -8,7 +8,7 @@ cdef Py_ssize_t _WIDTH, _BUNCH
 @cython.final
 cdef class Recorder:
     cdef public object state_fn, estimator, name, state, index, actions, sink
-    cdef public bint over, fresh, holding, with_actions
+    cdef public bint over, fresh, holding, with_actions, judging, optional, blind
     cdef public Py_ssize_t n_held, suspects
     cdef double[::1] held
     cdef Kernel kernel
@@ -25,3 +25,4 @@ cdef class Recorder:
     cdef int row(self, index, state) except -1
     cdef final_state(self, observation)
     cdef to_state(self, observation)
+    cdef state_of(self, observation)

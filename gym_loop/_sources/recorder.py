@@ -3,18 +3,21 @@
 Cython compiles this file, with the types in recorder.pxd.
 """
 
+import reprlib
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from gym_loop._core.kernel import as_flag, as_reward
-from gym_loop._core.states import State, StateFn, StateIndex, is_discrete, to_state
+from gym_loop._core.states import State, StateFn, StateIndex, has_fraction, to_state
 from gym_loop._core.steps import Steps
 from gym_loop._estimators.base import Estimator, kernel_of
 from gym_loop._interrupts import uninterrupted
+from gym_loop._sources.spaces import is_discrete, not_discrete
 
 # Stands for a last observation that could not be recovered. It is never left, so it has no value.
 UNKNOWN = "\0unknown"
@@ -23,6 +26,7 @@ _WIDTH = 7
 _BUNCH = 1024
 _PICKLED = (
     *("state_fn", "estimator", "name", "state", "over", "fresh", "suspects"),
+    *("judging", "optional", "blind"),
     *("holding", "with_actions", "sink", "n_held", "index", "actions"),
 )
 
@@ -34,10 +38,21 @@ class Recorder:
         state: The state that the environment is in; None if that is not known.
         over: Whether the episode has ended, with no reset since.
         fresh: Whether the episode has begun, with no step since.
+        judging: Whether only the observations can tell if they are states.
+        optional: Whether, if they are not, it goes `blind` instead of raising.
+        blind: Whether it makes no states. Its `state` is then 0, and its steps have the row 0.
         n_held: The steps not yet taken. Each is `_WIDTH` numbers in ``held``.
     """
 
-    def __init__(self, state_fn: StateFn | None, estimator: Estimator | None) -> None:
+    def __init__(
+        self,
+        state_fn: StateFn | None,
+        estimator: Estimator | None,
+        space: Any,
+        optional: bool = False,
+    ) -> None:
+        discrete = state_fn is not None or is_discrete(space)
+        self.judging, self.blind, self.optional = discrete is None, discrete is False, optional
         self.state_fn, self.estimator = state_fn, estimator
         self.name = None if estimator is None else estimator.new_stream()
         self.state: Any = None
@@ -53,7 +68,9 @@ class Recorder:
     def hold(self, action_space: Any, sink: Callable[[Steps], None] | None = None) -> None:
         """Hold steps from now on, with discrete actions: for `take`, or in bunches for ``sink``."""
         self.holding, self.sink = True, sink
-        self.with_actions = is_discrete(action_space) and not isinstance(action_space, spaces.Box)
+        self.with_actions = bool(is_discrete(action_space)) and not isinstance(
+            action_space, spaces.Box
+        )
 
     def connect(self) -> None:
         self.kernel: Any = None
@@ -132,10 +149,10 @@ class Recorder:
 
     def write(
         self,
-        state: State,
+        state: Any,
         action: Any,
         paid: float,
-        onto: State,
+        onto: Any,
         ended: bool,
         cut: bool,
         begins: bool,
@@ -145,6 +162,8 @@ class Recorder:
             self.held = np.concatenate([self.held, np.zeros(at + _WIDTH)]).data
         if self.with_actions:
             taken = self.row(self.actions, action if type(action) is int else to_state(action))
+        if self.blind:
+            state = onto = None
         self.held[at], self.held[at + 1] = self.row(self.index, state), self.row(self.index, onto)
         self.held[at + 2], self.held[at + 3] = taken, paid
         self.held[at + 4], self.held[at + 5], self.held[at + 6] = ended, cut, begins
@@ -174,18 +193,39 @@ class Recorder:
     def final_state(self, observation: Any) -> Any:
         """Only a kept run has a use for it. It may be anything: no value depends on it."""
         try:
-            return self.to_state(observation) if self.holding else None
+            return self.state_of(observation) if self.holding and not self.blind else None
         except Exception:  # A state_fn need not know what a terminal observation looks like.
             return None
 
+    def has_moved(self, observation: Any) -> bool:
+        """Whether an environment that should stand still shows another state."""
+        return self.state is not None and bool(self.state != self.to_state(observation))
+
+    def go_blind(self) -> None:
+        self.blind, self.index = True, StateIndex()
+        np.asarray(self.held).reshape(-1, _WIDTH)[:, :2] = 0
+
     def to_state(self, observation: Any) -> Any:
+        if self.blind:
+            return 0
+        if not self.judging:
+            return self.state_of(observation)
+        with suppress(TypeError):
+            if not has_fraction(state := to_state(observation)):
+                return state
+        if not self.optional:
+            raise not_discrete(f"the observation {reprlib.repr(observation)}")
+        self.go_blind()
+        return 0
+
+    def state_of(self, observation: Any) -> Any:
         if self.state_fn is not None and observation is not UNKNOWN:
             observation = self.state_fn(observation)
         return observation if type(observation) is int else to_state(observation)
 
     def __reduce__(self) -> Any:
         fields = [getattr(self, name) for name in _PICKLED]
-        return Recorder, (None, None), (fields, np.array(self.held))
+        return Recorder, (None, None, None), (fields, np.array(self.held))
 
     def __setstate__(self, state: Any) -> None:
         for name, value in zip(_PICKLED, state[0], strict=True):

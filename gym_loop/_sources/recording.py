@@ -9,11 +9,12 @@ import gymnasium as gym
 from gym_loop._analysis.keeper import Keeper, keeper_for
 from gym_loop._analysis.trajectory import Trajectory
 from gym_loop._core.results import StateValues
-from gym_loop._core.states import check_observations, to_states
+from gym_loop._core.states import to_states
 from gym_loop._estimators.base import Estimator
 from gym_loop._estimators.choice import make_estimator
 from gym_loop._sources.envs import layers, refuse_double_feed
 from gym_loop._sources.recorder import Recorder
+from gym_loop._sources.spaces import check_observations, single_spaces
 
 
 class Recording(gym.utils.RecordConstructorArgs):
@@ -26,7 +27,9 @@ class Recording(gym.utils.RecordConstructorArgs):
             options["states"] = list(to_states(options["states"]))
         state_fn, stats_key = options["state_fn"], options["stats_key"]
         is_vector = isinstance(env, gym.vector.VectorEnv)
-        space = env.single_observation_space if is_vector else env.observation_space
+        space, action_space = (
+            single_spaces(env) if is_vector else (env.observation_space, env.action_space)
+        )
         check_observations(space, state_fn)
         if not isinstance(stats_key, str):
             raise TypeError(f"stats_key must be a string, got {stats_key!r}")
@@ -36,14 +39,9 @@ class Recording(gym.utils.RecordConstructorArgs):
         self.estimator = make_estimator(*(options[name] for name in names))
         refuse_double_feed(env, self.estimator)
         n_envs = env.num_envs if is_vector else 1
-        self._recorders = [Recorder(state_fn, self.estimator) for _ in range(n_envs)]
+        self._recorders = [Recorder(state_fn, self.estimator, space) for _ in range(n_envs)]
         self._keeper = keeper_for(self.estimator, options["keep_steps"])
-        keep(
-            self._keeper,
-            0,
-            self._recorders,
-            env.single_action_space if is_vector else env.action_space,
-        )
+        keep(self._keeper, 0, self._recorders, action_space)
         # An estimator that is given must be the one that is fed, not a copy.
         gym.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **options)
 

@@ -4,36 +4,43 @@ from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import iterate
 
-from gym_loop._sources.recorder import Recorder
-
-
-def unbatch(batch_space: Any, observations: Any) -> Any:
-    """Each sub-environment's observation. Plain ints take the recorders' fast path."""
-    if type(observations) is np.ndarray and observations.ndim == 1:
-        return observations.tolist()
-    return iterate(batch_space, observations)
+from gym_loop._sources.recorder import UNKNOWN, Recorder
+from gym_loop._sources.spaces import as_batched, single_spaces, unbatch
 
 
-def actions_for(recorders: list[Recorder], batch_space: Any, actions: Any) -> list[Any]:
+def actions_for(recorders: list[Recorder], space: Any, actions: Any) -> list[Any]:
     """Each sub-environment's action, if it is to be kept."""
-    wanted = recorders[0].with_actions
-    return list(unbatch(batch_space, actions)) if wanted else [None] * len(recorders)
+    return unbatch(space, actions) if recorders[0].with_actions else [None] * len(recorders)
+
+
+def info_of(infos: Any, env: int) -> dict[str, Any]:
+    """One sub-environment's part of ``infos``. Native environments may leave out the masks."""
+    return {
+        key: info_of(x, env) if isinstance(x, dict) else x[env]
+        for key, x in infos.items()
+        if (isinstance(x, dict) or np.ndim(x)) and (f"_{key}" not in infos or infos[f"_{key}"][env])
+    }
 
 
 class VectorRecorder:
     def __init__(self, envs: VectorEnv[Any, Any, Any], recorders: list[Recorder]) -> None:
         self.recorders = recorders
-        self._space, self._action_space = envs.observation_space, envs.action_space
+        self._space, self._action_space = single_spaces(envs)
         # Older Gymnasium shares one metadata dict among all vector environments of a kind.
         mode = getattr(envs.unwrapped, "autoreset_mode", envs.metadata.get("autoreset_mode"))
         self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
 
-    def reset(self, observations: Any, mask: Any = None) -> None:
-        for i, observation in enumerate(unbatch(self._space, observations)):
-            if mask is None or mask[i]:
-                self.recorders[i].reset(observation)
+    def reset(self, observations: Any, mask: Any = None) -> Any:
+        """Returns the mask of what was really reset: a native environment may ignore ``mask``."""
+        pairs = list(zip(self.recorders, unbatch(self._space, observations), strict=True))
+        if mask is None or any(
+            r.has_moved(x) for (r, x), m in zip(pairs, mask, strict=True) if not m
+        ):
+            mask = np.ones(len(pairs), dtype=bool)
+        for i in np.flatnonzero(mask).tolist():
+            self.recorders[i].reset(pairs[i][1])
+        return mask
 
     def step(
         self,
@@ -44,16 +51,24 @@ class VectorRecorder:
         truncated: Any,
         infos: Any,
     ) -> None:
-        columns = (np.asarray(column).tolist() for column in (rewards, terminated, truncated))
-        steps = zip(self.recorders, unbatch(self._space, observations), *columns, strict=True)
+        columns = (np.ravel(column).tolist() for column in (rewards, terminated, truncated))
         taken = actions_for(self.recorders, self._action_space, actions)
-        for i, (recorder, observation, reward, *flags) in enumerate(steps):
+        steps = zip(
+            self.recorders, taken, unbatch(self._space, observations), *columns, strict=True
+        )
+        for i, (recorder, action, observation, reward, ended, cut) in enumerate(steps):
             if recorder.over:  # NEXT_STEP: this call was a reset, not a transition.
                 if self.mode is AutoresetMode.NEXT_STEP:
                     recorder.reset(observation)
-            elif self.mode is AutoresetMode.SAME_STEP and any(flags):
-                recorder.roll_over(
-                    taken[i], infos["final_obs"][i], reward, flags[0], flags[1], observation
-                )
+            elif self.mode is AutoresetMode.SAME_STEP and (ended or cut):
+                recorder.roll_over(action, self._last(infos, i), reward, ended, cut, observation)
             else:
-                recorder.step(taken[i], observation, reward, *flags)
+                recorder.step(action, observation, reward, ended, cut)
+
+    def _last(self, infos: Any, env: int) -> Any:
+        lasts = infos.get("final_obs", infos.get("final_observation"))
+        if lasts is None:
+            return UNKNOWN
+        if isinstance(lasts, dict | tuple):
+            return unbatch(self._space, lasts)[env]
+        return as_batched(self._space, lasts[env])

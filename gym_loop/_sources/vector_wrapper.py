@@ -67,7 +67,7 @@ class RecordStateValues(VectorWrapper, Recording):
         """Reset all sub-environments, or those in ``options["reset_mask"]``."""
         mask = (options or {}).get("reset_mask")  # The environment removes it.
         observations, infos = self.env.reset(seed=seed, options=options)
-        self._recorder.reset(observations, mask)
+        mask = self._recorder.reset(observations, mask)
         self._check_key(infos)
         return observations, self._with_values(infos, mask)
 

@@ -12,6 +12,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from gym_loop._checks import Array
+from gym_loop.sb3._raw import normalize_raw, normalizers
 
 _LIBRARIES = ("stable_baselines3.", "sb3_contrib.")
 
@@ -21,20 +22,28 @@ def network_of(model: Any) -> Any:
     return model.policy if isinstance(model, BaseAlgorithm) else model
 
 
-def normalizer_of(model: Any) -> Any:
-    """The ``VecNormalize`` that a model trains in, or None."""
-    return model.get_vec_normalize_env() if isinstance(model, BaseAlgorithm) else None
+def normalizers_of(model: Any) -> list[Any]:
+    """Each ``VecNormalize`` that a model trains in, from the outside in."""
+    if not isinstance(model, BaseAlgorithm):
+        return []
+    return getattr(model, "_normalizers", None) or normalizers(model.get_vec_normalize_env())
 
 
 def observation_normalizer(model: Any) -> Callable[[Any], Any] | None:
-    normalizer = normalizer_of(model)
-    return normalizer.normalize_obs if normalizer is not None and normalizer.norm_obs else None
+    scalers = [normalizer for normalizer in normalizers_of(model) if normalizer.norm_obs]
+
+    def normalize(observation: Any) -> Any:
+        for normalizer in reversed(scalers):
+            observation = normalize_raw(normalizer, observation)
+        return observation
+
+    return normalize if scalers else None
 
 
 def lost_normalizer(model: Any) -> bool:
     """Whether a model shows signs of a ``VecNormalize`` whose statistics it does not have."""
     original = getattr(model, "_last_original_obs", None)
-    if original is None or normalizer_of(model) is not None:
+    if original is None or normalizers_of(model):
         return False
     # Off-policy models keep an original observation in any case.
     return not isinstance(model, OffPolicyAlgorithm) or (
@@ -122,4 +131,5 @@ def portable(model: Any) -> Any:
         return model
     light = copy.copy(model)
     vars(light).update(env=None, replay_buffer=None, rollout_buffer=None, _logger=None)
+    vars(light)["_normalizers"] = normalizers_of(model)  # A pickled one loses those inside it.
     return light

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from gym_loop._checks import Array
+from gym_loop._core.packed import Packed, plain
 from gym_loop._core.results import StateValues, details
 from gym_loop._text import Page, Printable, format_number, format_state
 from gym_loop.sb3._actor import (
@@ -16,7 +17,8 @@ from gym_loop.sb3._actor import (
     is_recurrent,
     lost_normalizer,
     network_of,
-    normalizer_of,
+    normalizers_of,
+    observation_normalizer,
 )
 
 _STATES_PER_PASS = 4096
@@ -37,8 +39,12 @@ class CriticCheck(Printable):
     def __init__(self, result: StateValues, states: list[Any], critic: Array, table: Array) -> None:
         value, stderr, low, high, count = table.T
         errors = critic - value
-        self.values: Mapping[Any, float] = dict(zip(states, critic.tolist(), strict=True))
-        self.errors: Mapping[Any, float] = dict(zip(states, errors.tolist(), strict=True))
+        self.values: Mapping[Any, float] = dict(
+            zip(map(plain, states), critic.tolist(), strict=True)
+        )
+        self.errors: Mapping[Any, float] = dict(
+            zip(map(plain, states), errors.tolist(), strict=True)
+        )
         self.bias = self.rmse = math.nan
         if states:
             weights = count if count.any() else None  # Exact values come with no visits.
@@ -46,7 +52,7 @@ class CriticCheck(Printable):
             squares = np.average(errors**2 - np.nan_to_num(stderr) ** 2, weights=weights)
             self.rmse = math.sqrt(max(squares, 0))
         beyond = np.abs(errors) - np.nan_to_num(high - low) / 2
-        self._ranking = [states[i] for i in np.argsort(-beyond)[:_ROWS_SHOWN]]
+        self._ranking = [plain(states[i]) for i in np.argsort(-beyond)[:_ROWS_SHOWN]]
         self._result = result
         self.worst = self._ranking[0] if states else None
 
@@ -81,7 +87,9 @@ def check_critic(model: Any, result: StateValues, *, deterministic: bool = True)
 
 def obstacle(model: Any, result: StateValues) -> str | None:
     """Why the critic and ``result`` do not speak of the same thing, if they do not."""
-    network, normalizer = network_of(model), normalizer_of(model)
+    network = network_of(model)
+    if not details(result).has_states:
+        return "the observations are not discrete, so there are no per-state values"
     if details(result).aliased:
         return "the states come from a state_fn, and the critic takes observations"
     if is_recurrent(model):
@@ -92,8 +100,8 @@ def obstacle(model: Any, result: StateValues) -> str | None:
         return f"it was trained at gamma={model.gamma}, but the result has gamma={result.gamma}"
     if lost_normalizer(model):
         return "it was trained under VecNormalize: load the model with env= the saved one"
-    normalized = normalizer is not None and normalizer.norm_obs
-    if normalized and normalizer.observation_space != model.observation_space:
+    scalers = [normalizer for normalizer in normalizers_of(model) if normalizer.norm_obs]
+    if scalers and scalers[0].observation_space != model.observation_space:
         return "a wrapper outside VecNormalize changes the observations"
     return None
 
@@ -108,13 +116,10 @@ def compare_with(model: Any, result: StateValues, epsilon: float) -> CriticCheck
 
 
 def _critic(model: Any, states: list[Any], epsilon: float) -> Array:
-    network, normalizer = network_of(model), normalizer_of(model)
-    raw_space = model.observation_space
-    if normalizer is not None and normalizer.norm_obs:
-        raw_space = normalizer.venv.observation_space
-    observations = _observations(raw_space, states)
-    if normalizer is not None:
-        observations = normalizer.normalize_obs(observations)
+    network, normalize = network_of(model), observation_normalizer(model)
+    observations = _observations(model.observation_space, states)
+    if normalize:
+        observations = normalize(observations)
     with inference(network):
         tensor, _ = network.obs_to_tensor(observations)
         if (q := action_values(network, tensor)) is None:
@@ -122,7 +127,9 @@ def _critic(model: Any, states: list[Any], epsilon: float) -> Array:
         else:
             output = (1 - epsilon) * q.max(dim=1).values + epsilon * q.mean(dim=1)
     values: Array = output.cpu().numpy().astype(float)
-    return values if normalizer is None else normalizer.unnormalize_reward(values)
+    for normalizer in normalizers_of(model):
+        values = normalizer.unnormalize_reward(values)
+    return values
 
 
 def _observations(space: Any, states: list[Any]) -> Any:
@@ -130,4 +137,4 @@ def _observations(space: Any, states: list[Any]) -> Any:
     if isinstance(space, spaces.Dict):
         parts = list(map(dict, states))
         return {key: _observations(space[key], [part[key] for part in parts]) for key in space}
-    return np.array(states, dtype=space.dtype)
+    return np.array([state.array() if type(state) is Packed else state for state in states])

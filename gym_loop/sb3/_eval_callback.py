@@ -10,18 +10,24 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.callbacks import BaseCallback, EventCallback
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.callbacks import (
+    BaseCallback,
+    EventCallback,
+    StopTrainingOnNoModelImprovement,
+)
+from stable_baselines3.common.vec_env import VecEnv
 
 from gym_loop._checks import as_count, as_seeds, check_choice
 from gym_loop._core.states import StateFn
 from gym_loop._estimators.archive import write_npz
 from gym_loop._estimators.choice import EstimatorLike, make_estimator, refuse_instance
 from gym_loop._evaluation.evaluate import evaluate
-from gym_loop._evaluation.evaluation import Evaluation
+from gym_loop._evaluation.evaluation import Evaluation, sample_of
 from gym_loop._evaluation.seeding import borrowed_generators
 from gym_loop._sources.envs import is_env, layers, sub_envs
 from gym_loop.sb3 import _logging
+from gym_loop.sb3._actor import normalizers_of
+from gym_loop.sb3._raw import normalizers
 
 _GROUP = "eval_value"
 
@@ -49,6 +55,9 @@ class StateValueEvalCallback(EventCallback):
         callback_after_eval: Called after each evaluation.
         verbose: From 1 on, print each result.
         plot: Whether to send the value plot to TensorBoard too, as ``eval_value/values``.
+        n_eval_episodes: Stop an evaluation after this many episodes; ``n_steps`` is still the cap.
+
+    It has the attributes of ``EvalCallback``, for its subclasses, and these:
 
     Attributes:
         last_result: The latest `Evaluation`, or None.
@@ -77,6 +86,7 @@ class StateValueEvalCallback(EventCallback):
         callback_after_eval: BaseCallback | None = None,
         verbose: int = 1,
         plot: bool = False,
+        n_eval_episodes: int | None = None,
     ) -> None:
         super().__init__(callback_after_eval, verbose)
         check_choice("best_by", best_by, ("value", "episode_return"))
@@ -89,51 +99,71 @@ class StateValueEvalCallback(EventCallback):
             n_steps=as_count("n_steps", n_steps, 1),
             precision=precision,
             gamma=gamma,
-            deterministic=deterministic,
             estimator=estimator,
             state_fn=state_fn,
         )
-        self._env, self._eval_freq = eval_env, as_count("eval_freq", eval_freq)
-        self._seeds = None if seed is None else as_seeds(seed)
-        self._deterministic, self._best_by, self._plot = deterministic, best_by, plot
-        self._log_path, self._model_path = log_path, best_model_save_path
-        self._on_new_best = callback_on_new_best
+        self.eval_env = eval_env
+        self.eval_freq = as_count("eval_freq", eval_freq)
+        self.n_eval_episodes = n_eval_episodes
+        self.deterministic = deterministic
+        self.render = False
+        self.warn = True
+        self.log_path = None if log_path is None else os.path.join(log_path, "evaluations")
+        self.best_model_save_path = best_model_save_path
+        self.callback_on_new_best = callback_on_new_best
         if callback_on_new_best is not None:
             callback_on_new_best.parent = self
+        self.evaluations_timesteps: list[int] = []
+        self.evaluations_results: list[list[float]] = []
+        self.evaluations_length: list[list[int]] = []
+        self.evaluations_successes: list[list[bool]] = []
+        self._is_success_buffer: list[bool] = []
+        self._seeds = None if seed is None else as_seeds(seed)
+        self._best_by, self._plot = best_by, plot
         self._history: list[dict[str, float]] = []
         self.last_result: Evaluation | None = None
         self.best_value = self.best_mean_reward = self.last_mean_reward = -math.inf
 
     def _init_callback(self) -> None:
         self._seeds = self._seeds or as_seeds(self.model.seed)
-        if is_env(self._env) and _cores(self._env) & _cores(self.training_env):
+        if is_env(self.eval_env) and _cores(self.eval_env) & _cores(self.training_env):
             warnings.warn(
                 "eval_env is the training environment, so each evaluation corrupts a training "
                 "episode. Pass a separate one.",
                 stacklevel=2,
             )
         self._run(n_steps=0)  # A mistake should show now, not at the first evaluation.
-        for folder in (self._log_path, self._model_path):
-            if folder is not None:
+        for folder in (self.log_path and os.path.dirname(self.log_path), self.best_model_save_path):
+            if folder:
                 os.makedirs(folder, exist_ok=True)
-        if self._on_new_best is not None:
-            self._on_new_best.init_callback(self.model)
+        if self.callback_on_new_best is not None:
+            self.callback_on_new_best.init_callback(self.model)
 
     def _run(self, **options: Any) -> Evaluation:
         def in_step(env: Any) -> Any:
             if isinstance(env, VecEnv):
-                _copy_statistics(self.model.get_vec_normalize_env(), unwrap_vec_normalize(env))
+                _copy_statistics(normalizers_of(self.model), normalizers(env))
             return env
 
         # Making an environment may draw random numbers, so that is left to `evaluate`.
-        env = (lambda: in_step(self._env())) if callable(self._env) else in_step(self._env)
+        env = (
+            (lambda: in_step(self.eval_env()))
+            if callable(self.eval_env)
+            else in_step(self.eval_env)
+        )
         was_training = self.model.policy.training
-        result = self._evaluate(self.model, env, **options)
+        result = self._evaluate(
+            self.model,
+            env,
+            deterministic=self.deterministic,
+            n_episodes=self.n_eval_episodes,
+            **options,
+        )
         self.model.policy.set_training_mode(was_training)
         return result
 
     def _on_step(self) -> bool:
-        if not self._eval_freq or self.n_calls % self._eval_freq:
+        if not self.eval_freq or self.n_calls % self.eval_freq:
             return True
         assert self._seeds is not None
         result = self.last_result = self._run(seed=self._seeds.spawn(1)[0])
@@ -157,14 +187,16 @@ class StateValueEvalCallback(EventCallback):
         if is_best:
             if self.verbose >= 1:
                 print("New best model.")
-            if self._model_path is not None:
-                self.model.save(Path(self._model_path, "best_model"))
-            if self._on_new_best is not None:
-                go_on = self._on_new_best.on_step()
+            if self.best_model_save_path is not None:
+                self.model.save(Path(self.best_model_save_path, "best_model"))
+            if self.callback_on_new_best is not None:
+                go_on = self.callback_on_new_best.on_step()
+        if by_value:
+            _tell_of_improvement(self.callback, is_best)
         return go_on and self._on_event()
 
     def _log(self, result: Evaluation) -> None:
-        epsilon = 0.0 if self._deterministic else getattr(self.model, "exploration_rate", 0.0)
+        epsilon = 0.0 if self.deterministic else getattr(self.model, "exploration_rate", 0.0)
         figures = _logging.figures_of(self.model, result, epsilon)
         figures["episode_return"] = result.episode_return.value
         figures["episode_length"] = result.episode_length.value
@@ -179,26 +211,40 @@ class StateValueEvalCallback(EventCallback):
         _logging.record(self.logger, _GROUP, figures)
         if self._plot:
             with borrowed_generators(as_seeds(0), []):  # It may make the environment, for its map.
-                _logging.record_plot(self.logger, _GROUP, result, self._env)
+                _logging.record_plot(self.logger, _GROUP, result, self.eval_env)
         _logging.write(self.logger, _GROUP, self.num_timesteps)
+        self._is_success_buffer = sample_of(result, "success_rate").astype(bool).tolist()
+        self.evaluations_successes += [self._is_success_buffer] * bool(self._is_success_buffer)
+        self.evaluations_timesteps.append(self.num_timesteps)
+        self.evaluations_results.append(result.episodes["return"].tolist())
+        self.evaluations_length.append(result.episodes["length"].tolist())
         self._history.append({"timesteps": self.num_timesteps, **figures})
-        if self._log_path is not None:
+        if self.log_path is not None:
             columns = {
                 key: np.array([row[key] for row in self._history]) for key in self._history[0]
             }
-            write_npz(Path(self._log_path, "evaluations.npz"), columns)
+            write_npz(f"{self.log_path}.npz", columns)
 
 
-def _copy_statistics(trained: Any, own: Any) -> None:
-    """From the training env's ``VecNormalize`` to the evaluation env's. Either may be None."""
-    if own is None or own is trained:
-        return
-    if trained is not None and trained.norm_obs:
-        own.obs_rms = copy.deepcopy(trained.obs_rms)
-    elif own.norm_obs:
-        raise ValueError("eval_env normalises observations, but the training env does not")
-    if trained is not None:
-        own.ret_rms = copy.deepcopy(trained.ret_rms)
+def _tell_of_improvement(callback: Any, improved: bool) -> None:
+    """SB3's callback counts rises of ``best_mean_reward``, which is not what is compared here."""
+    if isinstance(callback, StopTrainingOnNoModelImprovement):
+        callback.last_best_mean_reward = math.inf  # So it adds 1 to its count, whatever it reads.
+        if improved and callback.n_calls >= callback.min_evals:
+            callback.no_improvement_evals = -1
+    for child in getattr(callback, "callbacks", ()):
+        _tell_of_improvement(child, improved)
+
+
+def _copy_statistics(trained: list[Any], own: list[Any]) -> None:
+    """From each ``VecNormalize`` of the training env to its like in the evaluation env."""
+    sources, targets = ([x for x in each if x.norm_obs] for each in (trained, own))
+    if targets and len(targets) != len(sources):
+        raise ValueError("eval_env normalises observations, but the training env does not alike")
+    for source, target in zip(sources, targets, strict=False):
+        target.obs_rms = copy.deepcopy(source.obs_rms)
+    for source, target in zip(trained, own, strict=False):
+        target.ret_rms = copy.deepcopy(source.ret_rms)
 
 
 def _cores(env: Any) -> set[int]:

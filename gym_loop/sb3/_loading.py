@@ -12,6 +12,7 @@ _ALGORITHMS = {
         for name in ("a2c", "ddpg", "dqn", "ppo", "sac", "td3")
     },
     **{name: f"sb3_contrib.{name.upper()}" for name in ("ars", "qrdqn", "tqc", "trpo")},
+    "crossq": "sb3_contrib.CrossQ",
     "maskableppo": "sb3_contrib.MaskablePPO",
     "recurrentppo": "sb3_contrib.RecurrentPPO",
 }

@@ -13,12 +13,13 @@ from gym_loop._analysis.keeper import keeper_for
 from gym_loop._analysis.trajectory import Trajectory
 from gym_loop._checks import as_count
 from gym_loop._core.results import StateValues
-from gym_loop._core.states import StateFn, check_observations, to_states
+from gym_loop._core.states import StateFn, to_states
 from gym_loop._estimators.base import Estimator
 from gym_loop._estimators.choice import EstimatorLike, make_estimator
 from gym_loop._sources.envs import refuse_double_feed
 from gym_loop._sources.recorder import Recorder
 from gym_loop._sources.recording import keep, kept
+from gym_loop._sources.spaces import check_observations
 from gym_loop.sb3 import _logging
 from gym_loop.sb3._vec_env import VecEnvRecorder
 
@@ -134,11 +135,12 @@ class StateValueCallback(BaseCallback):
         if env is not last_env or not (was_reset or unmoved):
             # New recorders join at the first step, since `_last_obs` is stale after an early stop.
             self._recorder = VecEnvRecorder(env)
-            check_observations(self._recorder.space, self._state_fn)
+            space = self._recorder.raw.space
+            check_observations(space, self._state_fn)
             for recorder in self._recorders:
                 recorder.flush()
             self._recorders = [
-                Recorder(self._state_fn, self.estimator) for _ in range(env.num_envs)
+                Recorder(self._state_fn, self.estimator, space) for _ in range(env.num_envs)
             ]
             self._recorder.recorders = self._recorders
             self._n_runs += 1

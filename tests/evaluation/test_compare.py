@@ -3,9 +3,12 @@ import math
 import pickle
 import signal
 
+import gymnasium as gym
+import numpy as np
 import pytest
+from scipy import stats
 
-from gym_loop import Interrupted, LoopEstimator, compare, exact_values
+from gym_loop import Interrupted, LoopEstimator, Seeds, compare, exact_values
 from tests.support import RIGHT, RIVER, SURE, Bandit, Spy, assert_covers, assert_rate_at_most
 
 
@@ -117,3 +120,89 @@ def test_results_do_not_change_later():
     for frozen, name in ((comparison, "best"), (result, "start"), (result, "converged")):
         with pytest.raises(AttributeError):
             setattr(frozen, name, None)
+
+
+class Weather(Bandit):
+    """Luck at the reset adds to what the action earns."""
+
+    def reset(self, **options):
+        first = super().reset(**options)
+        self.luck = self.np_random.normal()
+        return first
+
+    def step(self, action):
+        reward = self.rates[action] + self.luck + self.np_random.normal(0, 0.1) * action
+        return 0, reward, True, False, {"is_success": reward > 0}
+
+
+@pytest.mark.parametrize("n_jobs", [1, 2])
+@pytest.mark.parametrize("by", ["episode_return", "discounted_return"])
+def test_pairing_takes_out_the_luck_that_episodes_share(by, n_jobs):
+    options = {"by": by, "n_episodes": 200, "n_jobs": n_jobs, "confidence": SURE, "seed": 0}
+    paired, apart = (
+        compare({"a": [0], "b": [1]}, Weather([0, 0.1]), paired=x, **options) for x in (True, False)
+    )
+    a, b = (paired.results[name].episodes["return"] for name in "ab")
+    difference = paired.difference("b", "a")
+    assert (difference.value, difference.stderr) == pytest.approx(
+        (np.mean(b - a), stats.sem(b - a))
+    )
+    assert_covers(difference, 0.1)
+    assert paired.best == "b" and apart.difference("b", "a").stderr > 10 * difference.stderr
+
+
+def test_by_success_rate():
+    comparison = arms([0.2, 0.8], by="success_rate", n_steps=200, seed=0)
+    assert str(comparison).startswith("Best by success rate: arm 1")
+    assert comparison.estimates["arm 0"] == comparison.results["arm 0"].success_rate
+    silent = compare({"a": RIGHT, "b": RIGHT}, RIVER, by="success_rate", n_steps=9)
+    assert silent.best is None and "is_success" in silent.notes[0]
+
+
+def test_constant_returns_are_ranked():
+    env = gym.make(RIVER, max_episode_steps=3)
+    assert (
+        compare({"stay": [0] * 6, "go": RIGHT}, env, by="episode_return", n_episodes=20).best
+        == "stay"
+    )
+
+
+def test_seeds_differ_by_welchs_interval():
+    methods = {"a": Seeds([[0], [1], [2]]), "b": Seeds([[3], [4], [5], [6]]), "plain": [0]}
+    comparison = compare(
+        methods, Bandit([0.1, 0.2, 0.15, 0.7, 0.9, 0.8, 0.75]), n_steps=500, seed=0
+    )
+    a, b = ([run.start.value for run in comparison.results[name]] for name in "ab")
+    difference = comparison.difference("b", "a")
+    expected = stats.ttest_ind(b, a, equal_var=False).confidence_interval()
+    assert (difference.low, difference.high) == pytest.approx(expected)
+    assert (
+        comparison.best == "b"
+        and "With 3 seeds" in str(comparison)
+        and "b, seed 4" in str(comparison)
+    )
+    assert len(json.loads(json.dumps(comparison.to_dict()))["results"]["b"]["seeds"]) == 4
+
+
+@pytest.mark.parametrize("kind", [ValueError, KeyError, ZeroDivisionError])
+def test_an_error_in_mid_run_names_its_policy(kind):
+    def broken(state):
+        raise kind("boom")
+
+    with pytest.raises(kind, match=r"b.*seed 2.*boom"):
+        compare({"a": [0], "b": Seeds([[0], broken])}, Bandit([0.5]), n_steps=9)
+
+
+def test_any_name_goes_into_json():
+    comparison = compare({np.int64(1): [1], (2, 3): [0]}, Bandit([0, 0.9]), n_steps=99)
+    data = json.loads(json.dumps(comparison.to_dict()))
+    assert (data["best"], list(data["results"])) == (1, ["1", "(2, 3)"])
+
+
+def test_what_cannot_be_paired_is_refused():
+    with pytest.raises(ValueError, match="by="):
+        arms([0, 1], paired=True)
+    with pytest.raises(ValueError, match="one environment"):
+        compare({"a": RIGHT, "b": RIGHT}, gym.make_vec(RIVER, 2), by="episode_return", paired=True)
+    with pytest.raises(ValueError, match="two or more"):
+        Seeds([RIGHT])

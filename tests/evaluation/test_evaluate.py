@@ -273,7 +273,9 @@ def test_ctrl_c_keeps_the_result_so_far():
         ({"policy": "greedy"}, "policy='greedy'"),
         ({"policy": None}, "policy.*None"),
         ({"env": 3}, "env.*3"),
-        ({"env": "CartPole-v1", "policy": "random"}, "state_fn"),
+        ({"env": "CartPole-v1", "policy": {0: 1}}, "state_fn"),
+        ({"env": "CartPole-v1", "policy": "random", "states": [0]}, "state_fn"),
+        ({"n_episodes": 0}, "n_episodes.*0"),
     ],
 )
 def test_bad_input_is_named_before_any_work(options, message):

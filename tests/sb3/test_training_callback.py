@@ -278,3 +278,20 @@ def test_fractions_come_back_exactly_from_vec_normalize(dtype):
     make_model(A2C, env, gamma=0.5).learn(300, callback := StateValueCallback(state_fn=tuple))
     result = callback.estimate()
     assert [e.value for e in result.values()] == pytest.approx(list(CHAIN_VALUES.values()))
+
+
+@each_algorithm
+def test_it_keeps_the_steps_with_their_actions(algorithm):
+    class PaysTheAction(gym.Wrapper):
+        def step(self, action):
+            observation, _, *rest = self.env.step(action)
+            return observation, float(action), *rest
+
+    model = make_model(algorithm, DummyVecEnv([lambda: PaysTheAction(pond())] * 2))
+    model.learn(64, callback := StateValueCallback(keep_steps=999)).learn(64, callback)
+    columns = callback.trajectory.columns()
+    assert len(columns["action"]) == callback.estimator.n_steps
+    assert columns["action"].tolist() == columns["reward"].tolist()
+    assert values_of(callback) == pytest.approx(
+        {state: e.value for state, e in callback.trajectory.estimate(0.9).items()}
+    )

@@ -1,0 +1,50 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from benchmarks import zoo
+from gym_loop import compare, evaluate
+from tests.support import RIVER, assert_rate_at_most
+
+FAULTS, SOUND = zoo.planted_faults(), zoo.markov_problems()
+
+
+def checks(make, n_runs):
+    return [make(np.random.default_rng(seed)).check_markov() for seed in range(n_runs)]
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_planted_faults_are_caught(fault):
+    assert_rate_at_most(sum(check.passed for check in checks(FAULTS[fault], 6)), 6, 0.1)
+
+
+def test_false_alarms_are_rare():
+    alarms = [not check.passed for make in SOUND.values() for check in checks(make, 12)]
+    assert_rate_at_most(sum(alarms), len(alarms), 0.01)
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("RiverSwim, the middle merged", "what follows state 1 depends on the state before it"),
+        ("A hidden clock", "depends on how long the episode has lasted"),
+        ("A policy that changed half way", "changes over the run"),
+    ],
+)
+def test_it_says_why(fault, words):
+    (check,) = checks(FAULTS[fault], 1)
+    assert any(words in note for note in check.notes) and "failed" in str(check)
+
+
+def merged(state):
+    return state if state in (0, 5) else 1
+
+
+@pytest.mark.parametrize(("limit", "estimator"), [(20, "loop"), (None, "model"), (None, "loop")])
+def test_a_start_value_that_rests_on_failed_states_is_not_relied_on(limit, estimator):
+    env, sound = gym.make(RIVER, max_episode_steps=limit), (limit, estimator) == (None, "loop")
+    options = {"state_fn": merged, "estimator": estimator, "n_steps": 30_000, "seed": 0}
+    result = evaluate(lambda _: 1, env, precision=50, min_steps=30_000, **options)
+    assert any("Markov check fails" in note for note in result.notes) and result.converged == sound
+    comparison = compare({"up": lambda _: 1, "any": "random"}, env, **options)
+    assert comparison.best == ("up" if sound else None)
