@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks import zoo
+from benchmarks import actions, zoo
 from benchmarks.problems import Problem, repeat, table
 from gym_loop import Seeds, Trajectory, compare, evaluate
 from tests.support import CLIFF, LAKE, RIVER, TAXI, Bandit, optimal
@@ -148,7 +148,7 @@ def comparing():
         row(name, f"{(apart / paired) ** 2:.1f}")
 
 
-TABLES = [usual, stopping, hard, markov, comparing]
+TABLES = [usual, stopping, hard, markov, comparing, actions.off_policy, actions.mistakes]
 
 if __name__ == "__main__":
     for make in TABLES:

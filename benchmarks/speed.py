@@ -23,7 +23,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from benchmarks import costs
 from benchmarks.costs import peak_bytes, random_walk, ring, river, timed
-from gym_loop import LoopEstimator, ModelBasedEstimator, evaluate
+from gym_loop import LoopEstimator, ModelBasedEstimator, evaluate, evaluate_actions
 from gym_loop.sb3 import StateValueCallback
 from tests import uncompiled
 
@@ -114,6 +114,7 @@ def evaluation():
         ours, bare = (partial(cost, trained(env_id), env_id) for cost in (our_cost, table_cost))
         ratio(f"{env_id}: evaluate / the env from a table", ours, bare, 11)
         ratio(f"{env_id}: the same with keep_steps=0", partial(ours, keep_steps=0), bare, 11)
+        ratio(f"{env_id}: evaluate_actions / the same", partial(ours, run=evaluate_actions), bare)
 
 
 def against_sb3():

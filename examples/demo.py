@@ -42,3 +42,11 @@ print(f"\nStart value: {result.start}, exactly {exact.start:.3f}")
 print(f"Share of episodes won within the time limit: {result.episode_return}")
 for note in result.notes:
     print("Note:", note)
+
+print("\nWhere it goes wrong:")
+actions = gym_loop.evaluate_actions(model, ENV, n_steps=400_000, explore=0.4, seed=1)
+print(actions)
+if actions.mistakes:
+    improved = gym_loop.evaluate(actions.improved, ENV, n_steps=200_000, seed=2)
+    truth = gym_loop.exact_values(actions.improved, ENV).start
+    print(f"\nThe improved policy, measured afresh: {improved.start}, exactly {truth:.3f}")

@@ -1,14 +1,17 @@
 """What a policy is worth: discounted state values with error bars, from one trajectory."""
 
 from gym_loop import _envs, bounds, vector  # noqa: F401 (_envs registers the environments)
+from gym_loop._analysis.action_values import ActionValues, Mistake
 from gym_loop._analysis.markov import MarkovCheck
 from gym_loop._analysis.trajectory import Trajectory
 from gym_loop._core.results import Estimate, StateValues
 from gym_loop._estimators.base import Estimator
 from gym_loop._estimators.segment import LoopEstimator, ModelBasedEstimator
 from gym_loop._estimators.td import TDEstimator
+from gym_loop._evaluation.actions import evaluate_actions
 from gym_loop._evaluation.compare import Seeds, compare
 from gym_loop._evaluation.comparison import Comparison
+from gym_loop._evaluation.critic import CriticCheck, check_critic
 from gym_loop._evaluation.evaluate import evaluate
 from gym_loop._evaluation.evaluation import Evaluation, Interrupted
 from gym_loop._io.minari import from_minari
@@ -19,7 +22,9 @@ from gym_loop._theory.process import MarkovRewardProcess
 from gym_loop._version import __version__
 
 __all__ = [
+    "ActionValues",
     "Comparison",
+    "CriticCheck",
     "Estimate",
     "Estimator",
     "Evaluation",
@@ -27,6 +32,7 @@ __all__ = [
     "LoopEstimator",
     "MarkovCheck",
     "MarkovRewardProcess",
+    "Mistake",
     "ModelBasedEstimator",
     "RecordStateValues",
     "Seeds",
@@ -35,8 +41,10 @@ __all__ = [
     "Trajectory",
     "__version__",
     "bounds",
+    "check_critic",
     "compare",
     "evaluate",
+    "evaluate_actions",
     "exact_values",
     "from_minari",
     "load",

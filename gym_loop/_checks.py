@@ -99,6 +99,11 @@ def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
+def is_from_sb3(thing: object) -> bool:
+    """Whether this is an SB3 object, without importing SB3."""
+    return any(kind.__module__.startswith("stable_baselines3.") for kind in type(thing).__mro__)
+
+
 def missing_extra(feature: str, package: str, extra: str) -> ImportError:
     return ImportError(
         f"{feature} needs {package}: run `pip install {package}`, or install "

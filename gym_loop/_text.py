@@ -25,12 +25,6 @@ def format_number(number: float, resolution: float) -> str:
     return f"{number:.{min(max(decimals + math.floor(math.log10(abs(number))), 0), 15)}e}"
 
 
-def format_state(state: object) -> str:
-    """A short name on one line, with control characters escaped."""
-    name = repr(state)
-    return name if len(name) <= 48 else f"{name[:30]}...{name[-15:]}"
-
-
 def format_label(label: object) -> str:
     """A name as it is, unless it would break a line or drive the terminal."""
     return text if (text := str(label)).isprintable() else repr(text)

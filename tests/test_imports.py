@@ -11,10 +11,10 @@ import gym_loop
 LAYERS = [
     "_version _checks _text _interrupts",
     "_core bounds _envs",
-    "_estimators",
+    "_estimators _policies",
     "_analysis",
     "_sources",
-    "_io _policies vector",
+    "_io vector",
     "_evaluation _theory",
     "_paper",
     "_plots plotting",
@@ -23,7 +23,12 @@ LAYERS = [
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
 # An SB3 object, once in hand, is passed to the adapters, which are imported only then.
-ADAPTERS = ("gym_loop.sb3._actor", "gym_loop.sb3._noise", "gym_loop.sb3._vec_env")
+ADAPTERS = (
+    "gym_loop.sb3._actor",
+    "gym_loop.sb3._critic",
+    "gym_loop.sb3._noise",
+    "gym_loop.sb3._vec_env",
+)
 
 
 def python(script):

@@ -7,6 +7,7 @@ import numpy as np
 
 from gym_loop._analysis.trajectory import Trajectory, trajectory_of
 from gym_loop._checks import as_count
+from gym_loop._core.names import Names
 from gym_loop._core.states import StateIndex
 from gym_loop._core.steps import Steps, join
 from gym_loop._estimators.base import Estimator, settings_of
@@ -48,7 +49,7 @@ class Keeper:
             for key, chunks in self._chunks.items():
                 self._chunks[key] = deque(chunk.renumbered(*self._indices) for chunk in chunks)
 
-    def trajectory(self) -> Trajectory:
+    def trajectory(self, names: Names | None = None) -> Trajectory:
         keys = sorted(self._chunks)
         steps = join([chunk for key in keys for chunk in self._chunks[key]])
         ended, paused = steps.ended, steps.paused
@@ -57,7 +58,7 @@ class Keeper:
         paused[np.cumsum([self._lengths[key] for key in keys], dtype=int)[:-1] - 1] = True
         reset = np.roll(steps.begins, -1) & ~ended & ~paused
         reset[-1:] = False
-        return trajectory_of(replace(steps, truncated=steps.truncated | reset))
+        return trajectory_of(replace(steps, truncated=steps.truncated | reset), names)
 
     def _shorten(self, key: tuple[int, int], most: int) -> int:
         chunks = self._chunks[key]

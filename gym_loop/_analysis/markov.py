@@ -1,7 +1,7 @@
 """Tests whether what follows a state depends on the past. docs/method.md has the reasoning."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from scipy.special import xlogy
 
 from gym_loop._checks import Array
 from gym_loop._core.arrays import rank
+from gym_loop._core.names import Names
 from gym_loop._core.notes import SMALL_SHARE
 from gym_loop._core.packed import plain
 from gym_loop._core.results import StateValues, as_json, with_notes
@@ -19,7 +20,7 @@ from gym_loop._core.steps import Steps
 from gym_loop._core.values import start_weight_on
 from gym_loop._estimators.base import Estimator, feed, kernel_of
 from gym_loop._estimators.segment import ModelBasedEstimator
-from gym_loop._text import Page, Printable, format_state, plural, some
+from gym_loop._text import Page, Printable, plural, some
 
 _FALSE_ALARMS = 0.01
 _LEAST_STEPS = 5
@@ -72,9 +73,7 @@ class MarkovCheck(Printable):
         )
 
 
-def check_markov(
-    steps: Steps, gamma: float, name: Callable[[State], str] = format_state, by_action: bool = False
-) -> MarkovCheck:
+def check_markov(steps: Steps, gamma: float, name: Names, by_action: bool = False) -> MarkovCheck:
     """Test some events of each step against some contexts. ``by_action``: given the action too."""
     found = [(np.zeros(0), np.zeros(0, int), 0, "")]
     if len(steps) >= 2 * _LEAST_STEPS:
@@ -181,16 +180,14 @@ def _fit(k: Array, n: Array) -> Array:
     return fit
 
 
-def markov_note(check: MarkovCheck, name: Callable[[State], str]) -> str:
+def markov_note(check: MarkovCheck, name: Names) -> str:
     return (
         f"The Markov check fails for {plural(len(check.states), 'state')} "
         f"({some(check.states, name)}): {check.notes[0]}."
     )
 
 
-def checked(
-    values: StateValues, estimator: Estimator, steps: Steps, name: Callable[[State], str]
-) -> StateValues:
+def checked(values: StateValues, estimator: Estimator, steps: Steps, name: Names) -> StateValues:
     """``values``, with a note if ``steps`` fail the check."""
     check, kernel = check_markov(steps, values.gamma, name), kernel_of(estimator)
     if check.passed:

@@ -5,16 +5,20 @@ from typing import Any
 import numpy as np
 
 from gym_loop._analysis import markov
+from gym_loop._analysis.action_values import ActionValues
+from gym_loop._analysis.actions import action_values
 from gym_loop._analysis.episodes import whole_episodes
-from gym_loop._checks import Array, as_gamma
+from gym_loop._checks import Array, as_gamma, as_probability
 from gym_loop._core.columns import read_columns
 from gym_loop._core.intervals import Interval
+from gym_loop._core.names import Names
 from gym_loop._core.packed import plain
 from gym_loop._core.results import StateValues
+from gym_loop._core.states import has_fraction
 from gym_loop._core.steps import Steps, join
 from gym_loop._estimators.base import estimate_with, feed
 from gym_loop._estimators.choice import EstimatorLike, make_estimator
-from gym_loop._text import format_state, plural
+from gym_loop._text import plural
 
 
 class Trajectory:
@@ -47,6 +51,7 @@ class Trajectory:
             truncated=truncated,
             actions=actions,
         )
+        self._names = Names()
         self._steps = steps = join(list(chunks))
         steps.begins[:1], steps.begins[1:] = True, steps.ended[:-1]
 
@@ -92,7 +97,27 @@ class Trajectory:
         )
         for steps in self._steps.streams():
             feed(made, made.new_stream(), steps)
-        return markov.checked(estimate_with(made, wanted), made, self._steps, format_state)
+        return markov.checked(
+            estimate_with(made, wanted, self._names), made, self._steps, self._names
+        )
+
+    def action_values(
+        self, gamma: float, policy: Any = None, *, confidence: float = 0.95
+    ) -> ActionValues:
+        """The values and mistakes of ``policy``, whoever took these steps; by default, theirs.
+
+        This needs states that are Markov, and an actor who went by the state alone. A log whose
+        actor saw more can mislead, and no test can rule that out.
+        """
+        if not self._steps.taken.all():
+            raise ValueError(
+                "action values need discrete actions, and this trajectory has none: pass actions=, "
+                "or name their column in read_log. Continuous ones are not kept"
+            )
+        if fractions := list(filter(has_fraction, self._steps.actions)):
+            raise ValueError(f"action values need discrete actions, got the action {fractions[0]}")
+        confidence = as_probability("confidence", confidence)
+        return action_values(self._steps, as_gamma(gamma), confidence, self._names, policy)
 
     def episodes(self, gamma: float = 1.0) -> dict[str, Array]:
         """Whole episodes as columns: return, discounted_return, length and terminated."""
@@ -100,12 +125,12 @@ class Trajectory:
 
     def check_markov(self, gamma: float = 0.99) -> markov.MarkovCheck:
         """Test whether what follows each state depends on the past, as far as gamma sees."""
-        return markov.check_markov(self._steps, as_gamma(gamma))
+        return markov.check_markov(self._steps, as_gamma(gamma), self._names)
 
 
-def trajectory_of(steps: Steps) -> Trajectory:
+def trajectory_of(steps: Steps, names: Names | None = None) -> Trajectory:
     trajectory = Trajectory.__new__(Trajectory)
-    trajectory._steps = steps
+    trajectory._steps, trajectory._names = steps, (names or Names()).frozen(steps.states[1:])
     return trajectory
 
 

@@ -42,13 +42,21 @@ def make_parser() -> argparse.ArgumentParser:
     evaluate = command("evaluate", "estimate one policy's values")
     evaluate.add_argument("--policy", action="append", help=f"{_POLICY} (default: random)")
     _add_run_options(evaluate)
+    _add_stopping_options(evaluate)
     evaluate.add_argument("--exact", action="store_true", help="show the exact values too")
 
     compare = command("compare", "rank policies")
     compare.add_argument("--policy", action="append", required=True, help=f"for each: {_POLICY}")
     _add_run_options(compare)
+    _add_stopping_options(compare)
     compare.add_argument("--by", choices=list(TITLES), default="value", help="(default: value)")
     compare.add_argument("--paired", action="store_true", help="the same seeds for all episodes")
+
+    mistakes = command("mistakes", "find where a policy goes wrong, and what mending that gains")
+    mistakes.add_argument("--policy", action="append", help=f"{_POLICY} (default: random)")
+    _add_run_options(mistakes)
+    explore = "the chance of a random action (default: 0.2)"
+    mistakes.add_argument("--explore", type=float, default=0.2, help=explore)
 
     add = command("reproduce", "redo the figures of Dai and Walter's paper").add_argument
     add("--runs", type=count, default=200, help="(default: 200)")
@@ -85,15 +93,19 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--max-episode-steps", type=count, metavar="N", help="the time limit")
     add("--gamma", type=float, help="the discount factor (default: the model's, else 0.99)")
     add("--n-steps", type=count, default=100_000, help="the budget of a policy (default: 100000)")
-    add("--n-episodes", type=count, metavar="N", help="stop after this many episodes")
-    add("--precision", type=float, help="stop once the start value's half-width is this small")
-    add("--min-steps", type=count, default=10_000, help="before --precision stops (default: 10000)")
     add("--confidence", type=float, default=0.95, help="of the intervals (default: 0.95)")
-    add("--estimator", choices=list(KINDS), default="loop", help="(default: loop)")
     add("--seed", type=int, help="makes the run repeatable")
     add("--n-jobs", type=int, default=1, help="worker processes; -1 for one per core (default: 1)")
     add("--plot", type=Path, metavar="FILE", help="save a picture, such as values.png")
     add("--json", action="store_true", help="print JSON, with null for NaN")
+
+
+def _add_stopping_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--n-episodes", type=count, metavar="N", help="stop after this many episodes")
+    add("--precision", type=float, help="stop once the start value's half-width is this small")
+    add("--min-steps", type=count, default=10_000, help="before --precision stops (default: 10000)")
+    add("--estimator", choices=list(KINDS), default="loop", help="(default: loop)")
 
 
 def count(text: str) -> int:

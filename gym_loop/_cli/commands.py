@@ -14,6 +14,7 @@ import numpy as np
 
 from gym_loop._checks import as_count, check_choice
 from gym_loop._core.results import text_beside
+from gym_loop._evaluation.actions import evaluate_actions
 from gym_loop._evaluation.compare import compare
 from gym_loop._evaluation.evaluate import evaluate
 from gym_loop._evaluation.evaluation import Interrupted
@@ -22,11 +23,8 @@ from gym_loop._theory.exact import exact_values
 
 
 def run_evaluate(arguments: Namespace) -> None:
-    if len(names := arguments.policy or ["random"]) > 1:
-        raise ValueError(f"evaluate takes one --policy, got {names}: use compare")
     canvas, exact = _canvas(arguments.plot), None
-    env, options = _env_maker(arguments), _options(arguments)
-    (policy,) = _policies(names, arguments.algo).values()
+    env, options, policy = _env_maker(arguments), _options(arguments), _one_policy(arguments)
     if arguments.exact:
         with redirect_stdout(sys.stderr):
             exact = exact_values(
@@ -40,12 +38,15 @@ def run_evaluate(arguments: Namespace) -> None:
             print(text_beside(result, exact))
 
     result = _run(partial(evaluate, policy, env, **options), show)
-    if canvas:
-        from gym_loop.plotting import plot_values
+    _plot(canvas, arguments.plot, "plot_values", result, env, exact=exact)
 
-        with redirect_stdout(sys.stderr):
-            plot_values(result, env, exact=exact, ax=canvas.subplots())
-        canvas.savefig(arguments.plot)
+
+def run_mistakes(arguments: Namespace) -> None:
+    canvas, env, policy = _canvas(arguments.plot), _env_maker(arguments), _one_policy(arguments)
+    result = _run(
+        partial(evaluate_actions, policy, env, **_options(arguments)), _printer(arguments)
+    )
+    _plot(canvas, arguments.plot, "plot_values", result, env)
 
 
 def run_compare(arguments: Namespace) -> None:
@@ -55,13 +56,9 @@ def run_compare(arguments: Namespace) -> None:
         partial(
             compare, policies, env, by=arguments.by, paired=arguments.paired, **_options(arguments)
         ),
-        lambda result: _print_json(result.to_dict()) if arguments.json else print(result),
+        _printer(arguments),
     )
-    if canvas:
-        from gym_loop.plotting import plot_comparison
-
-        plot_comparison(comparison, ax=canvas.subplots())
-        canvas.savefig(arguments.plot)
+    _plot(canvas, arguments.plot, "plot_comparison", comparison)
 
 
 def run_reproduce(arguments: Namespace) -> None:
@@ -91,13 +88,32 @@ def _run(work: Callable[[], Any], show: Callable[[Any], None]) -> Any:
     return result
 
 
+def _printer(arguments: Namespace) -> Callable[[Any], None]:
+    return lambda result: _print_json(result.to_dict()) if arguments.json else print(result)
+
+
+def _plot(canvas: Any, path: Path, plot: str, *arguments: Any, **options: Any) -> None:
+    if canvas:
+        from gym_loop import plotting
+
+        with redirect_stdout(sys.stderr):
+            getattr(plotting, plot)(*arguments, **options, ax=canvas.subplots())
+        canvas.savefig(path)
+
+
+def _one_policy(arguments: Namespace) -> Any:
+    if len(names := arguments.policy or ["random"]) > 1:
+        raise ValueError(f"{arguments.command} takes one --policy, got {names}: use compare")
+    return next(iter(_policies(names, arguments.algo).values()))
+
+
 def _print_json(data: dict[str, Any]) -> None:
     print(json.dumps(data, allow_nan=False))
 
 
 def _options(arguments: Namespace) -> dict[str, Any]:
-    names = "gamma n_steps n_episodes precision min_steps confidence estimator seed n_jobs"
-    options = {name: getattr(arguments, name) for name in names.split()}
+    names = "gamma n_steps n_episodes precision min_steps confidence estimator seed n_jobs explore"
+    options = {name: getattr(arguments, name) for name in names.split() if name in arguments}
     return {
         **options,
         "deterministic": not arguments.stochastic,

@@ -12,7 +12,7 @@ from gym_loop._core.solver import Solver
 from gym_loop._core.states import CUTS
 from gym_loop._core.sums import Sums, concatenate
 
-_EXACT_ERRORS_UP_TO = 1000
+EXACT_ERRORS_UP_TO = 1000
 _MOST_REFINEMENTS = 20
 
 
@@ -154,22 +154,26 @@ class Equations:
         if not self.linked.any():
             return noise * own, own
         stderr = np.maximum(self.solve(noise), noise * own)  # As if all errors were one.
-        if n <= _EXACT_ERRORS_UP_TO:
-            focus, rows, leverage = np.arange(n), self._solver.inverse * own, own
-        else:
-            units = (np.arange(n) == focus[:, None]).astype(float)
-            rows = (
-                np.reshape([self._solver.solve(x, transposed=True) for x in units], (-1, n)) * own
-            )
-            leverage = self.rough_leverage()
+        small = n <= EXACT_ERRORS_UP_TO
+        focus, leverage = (np.arange(n), own) if small else (focus, self.rough_leverage())
+        rows = self.inverse_rows(focus)
         stderr[focus] = np.minimum(
             stderr[focus], overlap**0.5 * np.linalg.norm(rows * noise, axis=1)
         )
         leverage[focus] = rows.max(axis=1)
         return stderr, leverage
 
-    def rough_leverage(self) -> Array:
-        """A stand-in for the greatest entry in each row of A⁻¹, from one solve.
+    def inverse_rows(self, positions: Array) -> Array:
+        """Some rows of A⁻¹."""
+        n = len(self.rows)
+        if len(positions) == n:
+            return np.asarray(self._solver.inverse[positions] / self.diagonal)
+        units = (np.arange(n) == positions[:, None]).astype(float)
+        rows = np.reshape([self._solver.solve(x, transposed=True) for x in units], (-1, n))
+        return np.asarray(rows / self.diagonal)
+
+    def rough_leverage(self, scale: Array | float = 1.0) -> Array:
+        """A stand-in for the greatest entry in each row of A⁻¹·diag(scale), from one solve.
 
         Entries grow large where weight circles among a group of rows, and are then alike within
         it. So this takes the mean entry of each such group.
@@ -177,7 +181,7 @@ class Equations:
         sizes = self.total(self.sums.size)
         circles = (np.bincount(self.groups)[self.groups] > 1) | (2 * self.diagonal < sizes)
         shares = circles * self.valued * sizes / np.bincount(self.groups, sizes)[self.groups]
-        leverage: Array = np.maximum(self.solve(shares), 1 / self.diagonal)
+        leverage: Array = np.maximum(self.solve(shares * scale), scale / self.diagonal)
         return leverage
 
 

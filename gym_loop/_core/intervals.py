@@ -78,8 +78,9 @@ class Reach(NamedTuple):
         return cls(span, (min(usual), max(usual)), possible_returns(seen, gamma))
 
     def bounds(
-        self, z: float, values: Array, stderr: Array, leverage: Array, unresolved: Array
+        self, z: float, values: Array, errors: Any, unresolved: Array
     ) -> tuple[Array, Array]:
+        stderr, leverage = errors
         half = normal_half_width(z, stderr, self.span * leverage) + unresolved * self.span
         down, up = (np.minimum(half, np.hypot(z * stderr, values - far)) for far in self.usual)
         low, high = np.clip([values - down, values + up], *self.possible)

@@ -1,18 +1,15 @@
 """What a reader of some estimates must know: each note names a cause, and what to do."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
 from gym_loop._checks import Array
 from gym_loop._core.equations import Equations
 from gym_loop._core.history import FEW_EPISODES
 from gym_loop._core.intervals import normal_half_width
-from gym_loop._core.schedule import BLOCKS_PER_WINDOW
+from gym_loop._core.names import Names
 from gym_loop._core.segments import SegmentKernel
 from gym_loop._core.states import CUTS, START, UNTRACKED, State
-from gym_loop._core.sums import Seen, Sums
+from gym_loop._core.sums import Sums
 from gym_loop._text import plural, some
 
 SMALL_SHARE = 0.05
@@ -21,11 +18,10 @@ _FEW_HORIZONS = 5
 _BEYOND_CHANCE = 4.0  # Standard errors.
 
 
-def short_run(kernel: SegmentKernel, seen: Seen) -> list[str]:
-    n_steps = min(kernel.n_steps, BLOCKS_PER_WINDOW * kernel.block_size)
-    if seen.terminated or not 0 < n_steps * (1 - kernel.gamma) < _FEW_HORIZONS:
+def short_run(n_steps: int, gamma: float, terminated: bool) -> list[str]:
+    if terminated or not 0 < n_steps * (1 - gamma) < _FEW_HORIZONS:
         return []
-    horizon = 1 / (1 - kernel.gamma)
+    horizon = 1 / (1 - gamma)
     return [
         f"The data has {plural(n_steps, 'step')} and no termination, but gamma looks about "
         f"{horizon:,.0f} steps ahead, so the intervals may be too narrow. Use at least "
@@ -33,9 +29,7 @@ def short_run(kernel: SegmentKernel, seen: Seen) -> list[str]:
     ]
 
 
-def on_traps(
-    kernel: SegmentKernel, equations: Equations, traps: Array, name: Callable[[Any], str]
-) -> list[str]:
+def on_traps(kernel: SegmentKernel, equations: Equations, traps: Array, name: Names) -> list[str]:
     if not traps.any():
         return []
     sums, rows = Sums.of(kernel.tables), equations.rows[traps]

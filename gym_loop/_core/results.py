@@ -1,17 +1,19 @@
 """What estimators return."""
 
 import math
+import reprlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from gym_loop._checks import Array, as_count, check_choice
+from gym_loop._core.names import Names
 from gym_loop._core.packed import plain
 from gym_loop._core.states import State, sort_order, to_state
-from gym_loop._text import Page, Printable, format_number, format_state, plural
+from gym_loop._text import Page, Printable, format_number, plural
 
 FIELDS = ("value", "stderr", "low", "high", "count")
 _ROWS_SHOWN = 20
@@ -92,6 +94,7 @@ class Details:
     has_states: bool = True
     doubts: tuple[str, ...] = ()
     suspects: tuple[State, ...] = ()
+    names: Names = field(default_factory=Names)
 
     @classmethod
     def of(cls, states: list[State], table: Array, **others: Any) -> "Details":
@@ -99,9 +102,6 @@ class Details:
         table = table[order]
         table.flags.writeable = False
         return cls(tuple([states[position] for position in order]), table, **others)
-
-    def name(self, state: State) -> str:
-        return format_state(plain(state))
 
     @cached_property
     def positions(self) -> dict[State, int]:
@@ -134,7 +134,7 @@ class StateValues(Printable, Mapping[Any, Estimate]):
             return row_estimate(self._details.table[self._details.positions[to_state(observation)]])
         except (KeyError, TypeError, ValueError):
             raise KeyError(
-                f"no value for {format_state(observation)}: it was never visited, is terminal, or "
+                f"no value for {reprlib.repr(observation)}: it was never visited, is terminal, or "
                 "is not tracked"
             ) from None
 
@@ -153,7 +153,8 @@ class StateValues(Printable, Mapping[Any, Estimate]):
         ):
             if not isinstance(state, int):
                 raise TypeError(
-                    f"to_array needs integer states, got {self._details.name(state)}: use columns()"
+                    f"to_array needs integer states, got {self._details.names(state)}: use "
+                    "columns()"
                 )
             if 0 <= state < len(array):
                 array[state] = figure
@@ -162,18 +163,21 @@ class StateValues(Printable, Mapping[Any, Estimate]):
     def columns(self) -> dict[str, Any]:
         """Columns of equal length, for ``pandas.DataFrame(result.columns())``."""
         columns = dict(zip(FIELDS, self._details.table.T.copy(), strict=True))
-        return {
-            "state": list(self),
-            **columns,
-            "count": columns["count"].astype(int),
-        }
+        columns |= {"count": columns["count"].astype(int), **self._labels()}
+        return {"state": list(self), **columns}
+
+    def _labels(self) -> dict[str, Any]:
+        labels = self._details.names.labels
+        return {"label": [labels[state] for state in self._details.states]} if labels else {}
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data, with None for NaN and lists for tuples."""
+        labels = self._details.names.labels
         return {
             "start": self.start.to_dict(),
             "states": [
                 {"state": as_json(plain(state)), **row_estimate(row).to_dict()}
+                | ({"label": labels[state]} if labels else {})
                 for state, row in zip(self._details.states, self._details.table, strict=True)
             ],
             "gamma": self.gamma,
@@ -185,7 +189,7 @@ class StateValues(Printable, Mapping[Any, Estimate]):
 
     def _headlines(self) -> list[str]:
         starts = self._details.start_states
-        where = f" (state {self._details.name(starts[0])})" if len(starts) == 1 else ""
+        where = f" (state {self._details.names(starts[0])})" if len(starts) == 1 else ""
         facts = [f"gamma {self.gamma}"]
         if self._details.exact:
             facts.append("exact")
@@ -209,7 +213,7 @@ class StateValues(Printable, Mapping[Any, Estimate]):
         table = [["state", "value", "low", "high", "count"]]
         for state, row in rows.items():
             figures = [format_number(x, resolution) for x in (row.value, row.low, row.high)]
-            table.append([self._details.name(state), *figures, f"{row.count:,}"])
+            table.append([self._details.names(state), *figures, f"{row.count:,}"])
         if self._details.exact:
             table = [line[:2] for line in table]
         headlines = self._headlines()
@@ -228,7 +232,7 @@ def details(result: StateValues) -> Details:
 
 def fields_of(result: StateValues) -> dict[str, Any]:
     """The arguments that make ``result`` again, for a result that has more."""
-    return {field.name: getattr(result, field.name) for field in fields(StateValues)}
+    return {one.name: getattr(result, one.name) for one in fields(StateValues)}
 
 
 def with_notes(

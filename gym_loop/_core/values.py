@@ -1,6 +1,6 @@
 """Reads a kernel's sums as a table of estimates and a start value."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -11,17 +11,16 @@ from gym_loop._core.equations import Equations, equations_of
 from gym_loop._core.history import FEW_EPISODES
 from gym_loop._core.intervals import Interval
 from gym_loop._core.kernel import Kernel
+from gym_loop._core.names import Names
 from gym_loop._core.results import NO_ESTIMATE, Details, Estimate, StateValues, row_estimate
+from gym_loop._core.schedule import BLOCKS_PER_WINDOW
 from gym_loop._core.segments import SegmentKernel
 from gym_loop._core.states import START, UNTRACKED, State
 from gym_loop._core.sums import Seen, Sums
 from gym_loop._core.traps import find_traps
 
 
-def state_values(
-    kernel: SegmentKernel, interval: Interval, name: Callable[[Any], str]
-) -> StateValues:
-    """``name`` is what notes call a state."""
+def state_values(kernel: SegmentKernel, interval: Interval, name: Names) -> StateValues:
     equations, seen = _solve(kernel)
     if interval.return_range:
         sure = equations.known & (equations.unresolved < 1e-12) & (not equations.has_prior)
@@ -35,7 +34,7 @@ def state_values(
     if interval.guaranteed:
         low, high = intervals.guaranteed_bounds(equations, interval, len(kernel.tallies))
     else:
-        figures = equations.values, stderr, leverage, equations.unresolved
+        figures = equations.values, (stderr, leverage), equations.unresolved
         low, high = reach.bounds(intervals.z_score(interval.confidence), *figures)
 
     table = np.column_stack([equations.values, stderr, low, high, equations.count])
@@ -57,7 +56,8 @@ def state_values(
         rows = equations.rows[(equations.count > 0) & (equations.rows != START)]
     shown = equations.positions(rows)
 
-    said, doubts = [], notes.short_run(kernel, seen)
+    in_window = min(kernel.n_steps, BLOCKS_PER_WINDOW * kernel.block_size)
+    said, doubts = [], notes.short_run(in_window, kernel.gamma, seen.terminated)
     if kernel.n_steps:
         said += notes.on_traps(kernel, equations, traps, name)
         said += notes.on_states(kernel, equations, shown, starts, reach.span)
@@ -66,6 +66,7 @@ def state_values(
     return result_of(
         kernel,
         interval,
+        name,
         rows.tolist(),
         table[shown],
         start,
@@ -110,6 +111,7 @@ def _starts(kernel: SegmentKernel, equations: Equations) -> tuple[tuple[State, .
 def result_of(
     kernel: Kernel,
     interval: Interval,
+    name: Names,
     rows: list[int],
     table: Array,
     start: Estimate,
@@ -118,6 +120,7 @@ def result_of(
     **others: Any,
 ) -> StateValues:
     history, states = kernel.history, list(map(kernel.index.states.__getitem__, rows))
+    others["names"] = name = name.frozen([*states, *start_states])
     return StateValues(
         Details.of(states, table, start_states=start_states, aliased=history.aliased, **others),
         start,
@@ -125,5 +128,5 @@ def result_of(
         interval.confidence,
         kernel.n_steps,
         history.n_ended,
-        (*history.notes(), *[kernel.overflow_note()] * kernel.overflowed, *said),
+        (*history.notes(), *[kernel.overflow_note()] * kernel.overflowed, *said, *name.notes),
     )

@@ -3,7 +3,6 @@
 import abc
 import os
 import reprlib
-from collections.abc import Callable
 from contextlib import nullcontext
 from types import GenericAlias
 from typing import Any, ClassVar
@@ -13,6 +12,7 @@ import numpy as np
 from gym_loop._core.columns import read_columns
 from gym_loop._core.intervals import Interval
 from gym_loop._core.kernel import Kernel
+from gym_loop._core.names import Names
 from gym_loop._core.results import StateValues
 from gym_loop._core.states import to_state
 from gym_loop._core.steps import Steps
@@ -20,7 +20,6 @@ from gym_loop._estimators.archive import Snapshot, write_archive
 from gym_loop._estimators.restore import restore
 from gym_loop._estimators.snapshot import snapshot
 from gym_loop._interrupts import uninterrupted
-from gym_loop._text import format_state
 
 _AT_ONCE = 2**16
 
@@ -125,7 +124,7 @@ class Estimator(abc.ABC):
                 times at once, and needs ``return_range``.
             return_range: A range ``(low, high)`` that holds every possible discounted return.
         """
-        return self._estimate(Interval.parse(confidence, interval, return_range), format_state)
+        return self._estimate(Interval.parse(confidence, interval, return_range), Names())
 
     @abc.abstractmethod
     def merge(self, other: "Estimator") -> None:
@@ -157,7 +156,7 @@ class Estimator(abc.ABC):
         """A kernel that has seen nothing."""
 
     @abc.abstractmethod
-    def _estimate(self, interval: Interval, name: Callable[[Any], str]) -> StateValues:
+    def _estimate(self, interval: Interval, name: Names) -> StateValues:
         """`estimate`."""
 
 
@@ -171,9 +170,9 @@ def settings_of(estimator: Estimator) -> dict[str, Any]:
 
 
 def estimate_with(
-    estimator: Estimator, interval: Interval, name: Callable[[Any], str] = format_state
+    estimator: Estimator, interval: Interval, names: Names | None = None
 ) -> StateValues:
-    return estimator._estimate(interval, name)
+    return estimator._estimate(interval, names or Names())
 
 
 def same_setting(one: Any, other: Any) -> bool:

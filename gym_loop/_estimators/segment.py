@@ -1,12 +1,13 @@
 """The loop and model-based estimators, which differ only in where a segment ends."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from gym_loop._checks import as_count, as_gamma, as_positive
 from gym_loop._core.intervals import Interval
+from gym_loop._core.names import Names
 from gym_loop._core.results import StateValues
 from gym_loop._core.schedule import Schedule, block_size
 from gym_loop._core.segments import SegmentKernel
@@ -72,7 +73,7 @@ class SegmentEstimator(Estimator):
         kernel.schedule.plan(kernel)
         return kernel
 
-    def _estimate(self, interval: Interval, name: Callable[[Any], str]) -> StateValues:
+    def _estimate(self, interval: Interval, name: Names) -> StateValues:
         for option in ("window", "smoothing"):
             if interval.guaranteed and (setting := self._settings.get(option)):
                 raise ValueError(

@@ -1,14 +1,13 @@
 """Temporal-difference learning, the paper's other baseline."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from gym_loop._checks import as_count, as_gamma, as_positive
 from gym_loop._core.intervals import Interval
 from gym_loop._core.kernel import NEVER
+from gym_loop._core.names import Names
 from gym_loop._core.results import NO_ESTIMATE, StateValues
 from gym_loop._core.td import TDKernel
 from gym_loop._core.values import result_of
@@ -49,7 +48,7 @@ class TDEstimator(Estimator):
     def _new_kernel(cls, gamma: float, k: int, step_exponent: float, max_states: int) -> TDKernel:
         return TDKernel(gamma, max_states, min(k, NEVER), step_exponent)
 
-    def _estimate(self, interval: Interval, name: Callable[[Any], str]) -> StateValues:
+    def _estimate(self, interval: Interval, name: Names) -> StateValues:
         if interval.return_range:
             raise ValueError(
                 "TD has no intervals, so it takes neither interval='guaranteed' nor a range, got "
@@ -68,4 +67,4 @@ class TDEstimator(Estimator):
             start = replace(start, value=value, count=sum(tally.count for tally in starts))
         note = "TD has no intervals, and its values can be far too near 0."
         start_states = kernel.history.start_states()
-        return result_of(kernel, interval, list(known), table, start, start_states, [note])
+        return result_of(kernel, interval, name, list(known), table, start, start_states, [note])

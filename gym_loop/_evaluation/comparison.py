@@ -105,7 +105,7 @@ class Comparison(Printable):
     def _setting(self, run: Evaluation) -> str:
         facts, starts = [f"gamma {run.gamma}", f"{run.confidence * 100:g}% intervals"], details(run)
         if len(starts.start_states) == 1 and not self.notes:
-            facts.append(f"from state {starts.name(starts.start_states[0])}")
+            facts.append(f"from state {starts.names(starts.start_states[0])}")
         return ", ".join(facts + ["paired episodes"] * self._paired)
 
 

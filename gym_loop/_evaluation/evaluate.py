@@ -1,6 +1,6 @@
 """Runs a policy until its budget is spent or its value is known well enough."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from numpy.random import SeedSequence
@@ -8,6 +8,7 @@ from numpy.random import SeedSequence
 from gym_loop._checks import as_count, as_positive
 from gym_loop._core.intervals import Interval
 from gym_loop._core.kernel import as_flag
+from gym_loop._core.names import Names
 from gym_loop._core.results import details
 from gym_loop._core.states import StateFn, to_states
 from gym_loop._estimators.base import estimate_with, kernel_of, settings_of
@@ -19,7 +20,6 @@ from gym_loop._evaluation.parallel import as_workers, running
 from gym_loop._evaluation.rollout import Plan
 from gym_loop._policies.choice import model_gamma
 from gym_loop._sources.envs import refuse_double_feed
-from gym_loop._text import format_state
 
 
 def evaluate(
@@ -43,6 +43,7 @@ def evaluate(
     progress_bar: bool = False,
     n_episodes: int | None = None,
     keep_steps: int = 1_000_000,
+    label_fn: Callable[[Any], str] | None = None,
 ) -> Evaluation:
     """Run a policy, and estimate its discounted value in every state that it visits.
 
@@ -50,7 +51,8 @@ def evaluate(
 
     Args:
         policy: Anything with SB3's ``predict``; a function from observation to action; an array of
-            actions (S,) or probabilities (S, A); a dict from state to action; or ``"random"``.
+            actions (S,) or probabilities (S, A); a dict from state to an action or to
+            their chances; or ``"random"``.
         env: An id, an ``Env``, a ``VectorEnv``, an SB3 ``VecEnv``, or a function that makes one.
         gamma: The discount factor; by default the estimator's, else the SB3 model's, else 0.99.
         n_steps: The whole budget, over all sub-environments and workers.
@@ -72,6 +74,7 @@ def evaluate(
         n_episodes: Stop once this many episodes count, shared out over sub-environments as SB3
             does. ``n_steps`` is still the cap.
         keep_steps: Keep this many of the latest steps, as ``trajectory`` and for the Markov check.
+        label_fn: Names a state in tables, notes and plots. It changes no number.
 
     Raises:
         Interrupted: On Ctrl-C. It is a ``KeyboardInterrupt`` that holds the result so far.
@@ -110,7 +113,7 @@ def evaluate(
         needs_states=bool(settings_of(made).get("states")),
     )
     first_look = min_steps if precision and not (n_episodes and n_jobs > 1) else n_steps
-    seen = Measurement(made, wanted, keep_steps, format_state)
+    seen = Measurement(made, wanted, keep_steps, Names(label_fn))
     with running(plan, seed, n_jobs, progress_bar) as (run, progress):
         refuse_double_feed(run.env, made)
         kernel_of(made).history.aliased |= state_fn is not None

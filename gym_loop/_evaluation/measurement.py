@@ -1,9 +1,7 @@
 """Consumes the steps of `evaluate`: it feeds the estimator, keeps them, and measures episodes."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -11,6 +9,7 @@ from gym_loop._analysis import markov
 from gym_loop._analysis.keeper import keeper_for
 from gym_loop._analysis.trajectory import steps_of
 from gym_loop._core.intervals import Interval
+from gym_loop._core.names import Names
 from gym_loop._core.results import Details, StateValues, details, fields_of
 from gym_loop._estimators.base import Estimator, estimate_with, feed
 from gym_loop._evaluation.episodes import EpisodeLog, Episodes, together
@@ -38,7 +37,7 @@ class Measurement:
         estimator: Estimator,
         interval: Interval,
         keep_steps: int,
-        name: Callable[[Any], str],
+        name: Names,
     ) -> None:
         self._estimator, self._interval, self._name = estimator, interval, name
         self._keeper = keeper_for(estimator, keep_steps)
@@ -96,7 +95,7 @@ class Measurement:
     ) -> Evaluation:
         trajectory = None
         if self._keeper and details(values).has_states:
-            trajectory = self._keeper.trajectory()
+            trajectory = self._keeper.trajectory(self._name)
             values = markov.checked(values, self._estimator, steps_of(trajectory), self._name)
         logs = self._logs.values()
         notes = notes + [_LONG_NOTE] * any(log.left_a_long_one() for log in logs)

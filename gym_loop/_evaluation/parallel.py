@@ -1,6 +1,7 @@
 """Runs of a policy in joblib's workers."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,12 +13,13 @@ import joblib
 from numpy.random import SeedSequence
 from tqdm import tqdm
 
-from gym_loop._checks import as_count, as_number, as_seeds
+from gym_loop._checks import as_count, as_number, as_seeds, is_from_sb3
 from gym_loop._core.steps import Steps
 from gym_loop._evaluation.rollout import Consumer, Plan, Rollout, shares
 from gym_loop._evaluation.seeding import PairedSeeds, pack, unpack
 from gym_loop._interrupts import uninterrupted
-from gym_loop._sources.envs import is_env, is_from_sb3
+from gym_loop._policies.exploring import ImprovedPolicy
+from gym_loop._sources.envs import is_env
 
 # A worker keeps nothing between tasks, so each round starts new trajectories. Rounds must be long
 # for the sake of long episodes, and several for the sake of the progress bar and of Ctrl-C.
@@ -49,10 +51,8 @@ class ParallelRollout:
             plan = replace(
                 plan, env=partial(gym.make, gym.spec(plan.env), disable_env_checker=True)
             )
-        if is_from_sb3(plan.policy):
-            from gym_loop.sb3._actor import portable
-
-            plan = replace(plan, policy=portable(plan.policy))
+        plan = replace(plan, policy=_portable(plan.policy))
+        self.detours: Counter[Any] = Counter()
         self._packed = pack(plan)  # In one piece, since the policy may refer to the environment.
         self._seeds, self._parallel, self._n_jobs = seeds, parallel, n_jobs
         self._notes: dict[str, None] = {}
@@ -82,7 +82,8 @@ class ParallelRollout:
             )
             with uninterrupted():
                 self.finished = all(finished for *_, finished in harvest)
-                for bunches, notes, n_taken, _ in harvest:
+                for bunches, notes, n_taken, detours, _ in harvest:
+                    self.detours.update(detours)
                     self._openings += _opening(bunches[0][0].steps)
                     self._n_runs += 1
                     for bunch in bunches:
@@ -96,6 +97,16 @@ class ParallelRollout:
         return [*[_REPEATED_NOTE] * repeated, *self._notes]
 
 
+def _portable(policy: Any) -> Any:
+    if isinstance(policy, ImprovedPolicy):
+        return replace(policy, policy=_portable(policy.policy))
+    if not is_from_sb3(policy):
+        return policy
+    from gym_loop.sb3._actor import portable
+
+    return portable(policy)
+
+
 def _opening(steps: Steps) -> list[int]:
     """A fingerprint of a run's first steps, if it has enough."""
     first = steps[:_OPENING]
@@ -107,13 +118,13 @@ def _opening(steps: Steps) -> list[int]:
 
 def _work(
     packed: bytes, number: int, seeds: SeedSequence, n_steps: int, n_episodes: int | None
-) -> tuple[list[Any], list[str], int, bool]:
+) -> tuple[list[Any], list[str], int, Any, bool]:
     plan, bunches = unpack(packed, seeds), []
     episode_seed = plan.episode_seed and (*plan.episode_seed, number)
     plan = replace(plan, n_steps=n_steps, n_episodes=n_episodes, episode_seed=episode_seed)
     with _ONE_AT_A_TIME, Rollout.open(plan, seeds, seed_env=True) as rollout:
         rollout.run_to(n_steps, lambda _, bunch: bunches.append(bunch), lambda _: None)
-    return bunches, rollout.notes(), rollout.n_steps, rollout.finished
+    return bunches, rollout.notes(), rollout.n_steps, rollout.detours, rollout.finished
 
 
 @contextmanager

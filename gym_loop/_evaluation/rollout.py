@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from gym_loop._evaluation.seeding import borrowed_generators, next_seed
 from gym_loop._interrupts import uninterrupted
 from gym_loop._policies.base import Setting
 from gym_loop._policies.choice import make_policy
+from gym_loop._policies.exploring import Exploring
 from gym_loop._sources.envs import opened
 from gym_loop._sources.recorder import Recorder
 from gym_loop._sources.spaces import check_observations, is_discrete
@@ -66,6 +68,7 @@ class Plan:
         n_episodes: Stop once this many have ended, spread evenly over the environments.
         needs_states: Whether a run is of no use without them.
         episode_seed: What each episode's own seed is made from, if they are to have one.
+        explore: The chance of a random action in place of the policy's, if it is to explore.
     """
 
     policy: Any
@@ -77,6 +80,7 @@ class Plan:
     n_episodes: int | None = None
     needs_states: bool = False
     episode_seed: tuple[int, ...] | None = None
+    explore: float | None = None
 
 
 def shares(total: int, n: int) -> list[int]:
@@ -89,6 +93,7 @@ class Rollout:
 
     Attributes:
         n_steps: The steps that it has passed on.
+        detours: Those of `Exploring`.
     """
 
     def __init__(self, plan: Plan, driver: Driver, seeds: SeedSequence, seed_env: bool) -> None:
@@ -107,6 +112,10 @@ class Rollout:
         )
         self.env, self.n_steps = driver.env, 0
         self._driver, self._policy = driver, make_policy(plan.policy, setting)
+        self.detours: Counter[Any] = Counter()
+        if plan.explore is not None:
+            self._policy = Exploring(self._policy, plan.explore)
+            self.detours = self._policy.detours
         optional = not (plan.needs_states or self._policy.uses_states)
         if plan.state_fn is not None or not optional:
             check_observations(space, plan.state_fn)
@@ -162,7 +171,7 @@ class Rollout:
             self._pass_on(consume)
 
     def notes(self) -> list[str]:
-        unmasked = self._policy.wants_masks and not self._driver.has_masks
+        unmasked = self._policy.needs_masks and not self._driver.has_masks
         blind = any(recorder.blind for recorder in self._recorders)
         notes = [MEMORY_NOTE] * self._policy.has_memory + [_NO_MASKS_NOTE] * unmasked
         return [*notes, *self._policy.notes, *[self._no_states] * blind]

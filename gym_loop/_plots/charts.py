@@ -12,7 +12,7 @@ from gym_loop._core.results import StateValues, details
 from gym_loop._evaluation.comparison import TITLES, Comparison, figure, verdict
 from gym_loop._plots import BLUE, GREEN, ORANGE
 from gym_loop._plots.grid import draw_grid, map_of
-from gym_loop._text import format_label, format_state
+from gym_loop._text import format_label
 
 # A "$" in a name that the user chose must not start a formula.
 _PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
@@ -128,7 +128,9 @@ def _draw_bars(ax: Axes, result: StateValues, others: Mapping[str, Mapping[Any, 
         values = [float(other.get(state, np.nan)) for state in states]
         ax.plot(x, values, marker, color=colour, ms=10 if few else 2, label=name)
     if few:
-        names = [format_label(s) if isinstance(s, str) else format_state(s) for s in states]
+        names = [
+            format_label(s) if isinstance(s, str) else details(result).names(s) for s in states
+        ]
         crowded = max(map(len, names), default=0) * len(names) > 60
         ax.set_xticks(x, names, rotation=90 * crowded, **_PLAIN)
         ax.set_xlabel("state")

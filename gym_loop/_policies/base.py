@@ -65,13 +65,14 @@ class Policy:
 
     Attributes:
         wants_masks: Whether it takes action masks.
+        needs_masks: Whether it is another policy without them.
         uses_states: Whether it goes by states, and not by observations.
         has_memory: Whether it has been seen to carry a hidden state.
         known: For some int observations, the one action that `act` would give without a mask.
         notes: What a reader of its values must know.
     """
 
-    wants_masks = has_memory = uses_states = False
+    wants_masks = needs_masks = has_memory = uses_states = False
     notes: tuple[str, ...] = ()
 
     def __init__(self, setting: Setting) -> None:

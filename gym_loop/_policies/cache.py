@@ -25,7 +25,7 @@ class Cache(Policy):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy.setting)
-        self.wants_masks = policy.wants_masks
+        self.wants_masks = self.needs_masks = policy.wants_masks
         self._policy = policy
         self._answers: dict[Any, Any] = {}
         self._room = _BUDGET

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from gym_loop._checks import is_from_sb3
 from gym_loop._policies.base import Policy, Setting
 from gym_loop._policies.cache import Cache, DistributionCache
+from gym_loop._policies.exploring import Corrected, ImprovedPolicy
 from gym_loop._policies.plain import DictPolicy, FunctionPolicy, RandomPolicy, table_policy
 from gym_loop._policies.predicting import PredictPolicy
-from gym_loop._sources.envs import is_from_sb3
 
 _UNNORMALIZED_NOTE = (
     "The model was trained under VecNormalize, whose statistics are not in its file. If that "
@@ -19,6 +20,8 @@ _UNNORMALIZED_NOTE = (
 
 
 def make_policy(policy: Any, setting: Setting) -> Policy:
+    if isinstance(policy, ImprovedPolicy):
+        return Corrected(make_policy(policy.policy, setting), policy)
     if hasattr(policy, "predict"):
         return _predicting(policy, setting)
     if isinstance(policy, str):
@@ -44,6 +47,8 @@ def make_policy(policy: Any, setting: Setting) -> Policy:
 
 def model_gamma(policy: Any) -> float | None:
     """The discount factor that an SB3 model was trained with."""
+    if isinstance(policy, ImprovedPolicy):
+        return model_gamma(policy.policy)
     return getattr(policy, "gamma", None) if is_from_sb3(policy) else None
 
 

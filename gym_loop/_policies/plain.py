@@ -10,16 +10,15 @@ import numpy as np
 from gymnasium import spaces
 
 from gym_loop._checks import Array, as_numbers, check_distributions
-from gym_loop._core.packed import plain
+from gym_loop._core.names import short_name
 from gym_loop._core.states import State, to_state
 from gym_loop._policies.base import Policy, Setting
-from gym_loop._text import format_state
 
 
 class MissingAction(ValueError):
     @classmethod
     def at(cls, state: object) -> "MissingAction":
-        return cls(f"the policy has no action for the state {format_state(plain(state))}")
+        return cls(f"the policy has no action for the state {short_name(state)}")
 
 
 def thresholds(probabilities: Array) -> Any:
@@ -56,13 +55,34 @@ class DictPolicy(Policy):
 
     def __init__(self, actions: Mapping[Any, Any], setting: Setting) -> None:
         super().__init__(setting)
-        self._actions = {to_state(key): setting.clean_action(a) for key, a in actions.items()}
+        self._actions: dict[State, Any] = {}
+        self._mixtures: dict[State, tuple[list[Any], list[float]]] = {}
+        for key, entry in actions.items():
+            if isinstance(entry, Mapping) and not isinstance(setting.action_space, spaces.Dict):
+                chances = as_numbers("policy", list(entry.values()))
+                check_distributions(f"policy, for the state {short_name(key)}", chances[None])
+                choices = list(map(setting.clean_action, entry))
+                self._mixtures[to_state(key)] = choices, thresholds(chances)
+            else:
+                self._actions[to_state(key)] = setting.clean_action(entry)
 
     def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
-        try:
+        if state in self._actions:
             return self._actions[state]
-        except KeyError:
-            raise MissingAction.at(state) from None
+        if state not in self._mixtures:
+            raise MissingAction.at(state)
+        actions, bounds = self._mixtures[state]
+        return actions[bisect_right(bounds, self.setting.rng.random())]
+
+    def chances(self, state: State) -> list[tuple[Any, float]]:
+        if state not in self._mixtures:
+            return [(self.act(state, state, None, True), 1.0)]
+        actions, bounds = self._mixtures[state]
+        return list(zip(actions, np.diff(bounds, prepend=0).tolist(), strict=True))
+
+    def probabilities(self, state: int, mask: Any) -> Array:
+        chances = dict(self.chances(state))
+        return np.array([chances.get(action, 0.0) for action in self.setting.actions or ()])
 
 
 class ProbabilityTable(Policy):

@@ -34,7 +34,7 @@ class PredictPolicy(Policy):
         self.model, self.prepare, self._noise = model, prepare, noise
         self.has_memory = noise is not None and noise.period > 1
         parameters = inspect.signature(model.predict).parameters
-        self.wants_masks = "action_masks" in parameters
+        self.wants_masks = self.needs_masks = "action_masks" in parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         self._options = {*parameters, *["state", "episode_start", "deterministic"] * takes_any}
         self._memory: Any = None

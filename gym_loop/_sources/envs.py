@@ -6,10 +6,7 @@ from typing import Any
 
 import gymnasium as gym
 
-
-def is_from_sb3(thing: object) -> bool:
-    """Whether this is an SB3 object, without importing SB3."""
-    return any(kind.__module__.startswith("stable_baselines3.") for kind in type(thing).__mro__)
+from gym_loop._checks import is_from_sb3
 
 
 def is_env(thing: object) -> bool:

@@ -6,14 +6,17 @@ from typing import Any
 from stable_baselines3.common.logger import Figure, Logger
 
 from gym_loop._core.results import StateValues, details
-from gym_loop.sb3._critic import compare_with, obstacle
+from gym_loop._evaluation.critic import compared
+from gym_loop.sb3._critic import beliefs_of, obstacle
 
 _NOT_FOR_FIGURES = ("stdout", "log", "csv", "json")
 
 
 def figures_of(model: Any, result: StateValues, epsilon: float) -> dict[str, float]:
     """What both callbacks log, with NaN for what there is not."""
-    critic = None if obstacle(model, result) else compare_with(model, result, epsilon)
+    critic = None
+    if not obstacle(model, result):
+        critic = compared(beliefs_of(model, details(result).states), result, epsilon)
     return {
         "start": result.start.value,
         "start_low": result.start.low,

@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 import torch
-from sb3_contrib import QRDQN, RecurrentPPO
+from sb3_contrib import QRDQN, MaskablePPO, RecurrentPPO
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-from gym_loop import evaluate, exact_values
+from gym_loop import evaluate, evaluate_actions, exact_values
 from gym_loop.plotting import plot_values
 from gym_loop.sb3 import StateValueCallback, check_critic
-from tests.sb3.support import boxed_pond, make_model, watch_logs
+from tests.sb3.support import boxed_pond, make_model, pond, watch_logs
 from tests.support import CHAIN_VALUES, LAKE, SURE, Chain
 
 
@@ -98,3 +98,17 @@ def test_where_it_makes_no_sense_it_says_why(algorithm, options, reason):
     model = make_model(algorithm, Chain())
     with pytest.raises(ValueError, match=reason):
         check_critic(model, evaluate(model, Chain(), n_steps=9, **options))
+
+
+@pytest.mark.parametrize("algorithm", [DQN, MaskablePPO])
+def test_a_models_actions(algorithm):
+    model = make_model(algorithm, pond())
+    result = evaluate_actions(model, pond, explore=1, n_steps=3000, seed=0)
+    assert {action for _, action in result} == {0, 1, 2} or algorithm is DQN
+    logged = evaluate("random", pond, n_steps=999).trajectory.action_values(0.9, model)
+    assert ("no action masks" in str(logged.notes)) == (algorithm is MaskablePPO)
+    assert evaluate(result.improved, pond, n_steps=9).gamma == 0.9
+    if algorithm is DQN:
+        q = model.q_net(torch.arange(6)).detach().numpy()
+        found = check_critic(model, logged).values
+        assert len(found) == 16 and found == pytest.approx({key: q[key] for key in found})
