@@ -111,3 +111,27 @@ def paper(runs):
     from gym_loop._paper import reproduce
 
     return timed(lambda: reproduce(runs, 100_000, 0, 1, False)) / runs
+
+
+def many_actions():
+    states, rewards, *rest = random_walk(10**6, 10_000, 100)
+    actions = np.random.default_rng(1).integers(4, size=10**6)
+    run = gym_loop.Trajectory(states, rewards + 0.1 * actions, *rest, actions=actions)
+    return timed(lambda: run.action_values(0.99, [0] * 10_000)), process_megabytes()
+
+
+def write_log(path, n):
+    """Users followed for 20 months in 50 states. Half have left by then."""
+    import duckdb
+
+    rows = """SELECT i // 20 AS episode, i % 20 AS time, hash(i) % 50 AS state, random() AS reward,
+        i % 40 = 19 AS terminated FROM range($n) t(i) ORDER BY hash(i, 1)"""
+    duckdb.sql(rows, params={"n": n}).write_parquet(path)
+
+
+def read_log(path):
+    import duckdb
+
+    sort = "FROM read_parquet(?) ORDER BY episode, time"
+    theirs = timed(lambda: duckdb.connect().execute(sort, [path]).fetchnumpy())
+    return timed(lambda: gym_loop.read_log(path).estimate(0.99)), theirs

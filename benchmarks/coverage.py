@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks import actions, zoo
 from benchmarks.problems import Problem, repeat, table
-from gym_loop import Seeds, Trajectory, compare, evaluate
+from gym_loop import Seeds, Trajectory, compare, evaluate, read_log
 from tests.support import CLIFF, LAKE, RIVER, TAXI, Bandit, optimal
 
 KINDS, LENGTHS = ("loop", "model"), (2_000, 20_000)
@@ -148,7 +148,35 @@ def comparing():
         row(name, f"{(apart / paired) ** 2:.1f}")
 
 
-TABLES = [usual, stopping, hard, markov, comparing, actions.off_policy, actions.mistakes]
+def logs():
+    def average(problem, truth, rng):
+        found = Trajectory(*problem.sample(20_000, rng)).average_reward()
+        return found.value, found.low <= truth <= found.high
+
+    row = table("average reward, 20,000 steps", "truth", "mean estimate", "coverage")
+    for name, problem in (
+        ("RiverSwim", Problem(RIVER)),
+        ("RiverSwim, limit 20", Problem(RIVER, limit=20)),
+        ("FrozenLake, limit 25", Problem(LAKE, limit=25)),
+        ("Taxi, ε = 0.1", PROBLEMS["Taxi, ε = 0.1"]),
+    ):
+        mean, share = repeat(500, average, problem, problem.average_reward).mean(axis=0)
+        row(name, f"{problem.average_reward:.4f}", f"{mean:.4f}", f"{share:.1%}")
+
+    def stopped(rng):
+        log = read_log(zoo.customers(rng, 2000), episode="user", terminated="left")
+        starts = [log.estimate(1, estimator=kind).start for kind in KINDS]
+        return [
+            (x.value / zoo.CUSTOMER_VALUES[0] - 1, x.low <= zoo.CUSTOMER_VALUES[0] <= x.high)
+            for x in starts
+        ]
+
+    row = table("2,000 customers, followed for 1 to 4 months", "bias", "coverage")
+    for kind, (bias, share) in zip(KINDS, repeat(500, stopped).mean(axis=0), strict=True):
+        row(kind, f"{bias:+.1%}", f"{share:.1%}")
+
+
+TABLES = [usual, stopping, hard, markov, comparing, logs, actions.off_policy, actions.mistakes]
 
 if __name__ == "__main__":
     for make in TABLES:

@@ -54,6 +54,14 @@ class Problem:
     def start_value(self):
         return self.process.start @ self.values
 
+    @cached_property
+    def average_reward(self):
+        """By the stationary distribution, with a fresh start after each termination."""
+        moves = self.process.transitions.toarray()
+        moves += np.outer(1 - moves.sum(axis=1), self.process.start)
+        lazy = np.linalg.matrix_power((moves + np.eye(len(moves))) / 2, 2**16)
+        return self.process.start @ lazy @ self.process.rewards
+
     def sample(self, n_steps, seed):
         """The columns of `update_batch`, with a reset at each time limit."""
         if self.limit is None:

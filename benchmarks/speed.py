@@ -214,6 +214,28 @@ def memory():
             figure(f"{name}: MB of the process", fresh.submit(costs.job_megabytes, *job).result())
 
 
+def logs():
+    seconds = {}
+    for n in (10**6, 10**7):
+        path = str(Path("build", f"log-{n}.parquet").resolve())
+        run_in("compiled", costs.write_log, path, n)
+        with process("compiled") as fresh:
+            pairs = [fresh.submit(costs.read_log, path).result() for _ in range(3)]
+            report(f"{n:,} unsorted rows to values / DuckDB reads and sorts them", pairs, "s")
+            figure("MB of the process", fresh.submit(costs.process_megabytes).result())
+        seconds[n] = statistics.median(ours for ours, _ in pairs)
+        Path(path).unlink()
+    figure("ten times the rows", seconds[10**7] / seconds[10**6])
+
+
+def actions():
+    with process("compiled") as fresh:
+        for name, found in zip(
+            ("seconds", "MB"), fresh.submit(costs.many_actions).result(), strict=True
+        ):
+            figure(f"action values of 10,000 states from 10⁶ steps: {name}", found)
+
+
 def parallel():
     def run(n_jobs, n_steps=600_000):
         return timed(lambda: evaluate("random", LAKE, n_steps=n_steps, n_jobs=n_jobs))
@@ -230,7 +252,19 @@ def parallel():
     )
 
 
-ROWS = [wrappers, evaluation, against_sb3, training, estimator, scaling, solving, memory, parallel]
+ROWS = [
+    wrappers,
+    evaluation,
+    against_sb3,
+    training,
+    estimator,
+    scaling,
+    solving,
+    memory,
+    logs,
+    actions,
+    parallel,
+]
 
 if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)

@@ -159,6 +159,28 @@ def with_rewards(problem, change):
     return run
 
 
+CUSTOMER_MOVES = np.array([[0.3, 0.4, 0.05], [0, 0.8, 0.1], [0, 0.05, 0.9]])
+CUSTOMER_FEES = np.array([0, 10, 25])
+CUSTOMER_VALUES = np.linalg.solve(np.eye(3) - CUSTOMER_MOVES, CUSTOMER_FEES)
+
+
+def customers(rng, n):
+    """A log that follows each for 1 to 4 months, and then stops."""
+    users, states, months, parts = np.arange(n), np.zeros(n, int), rng.integers(1, 5, n), []
+    for month in range(4):
+        after = (rng.random((len(users), 1)) > CUSTOMER_MOVES.cumsum(axis=1)[states]).sum(axis=1)
+        parts.append((users, states, CUSTOMER_FEES[states], after == 3))
+        stay = (after < 3) & (months[users] > month + 1)
+        users, states = users[stay], after[stay]
+    return dict(
+        zip(
+            ("user", "state", "reward", "left"),
+            map(np.concatenate, zip(*parts, strict=True)),
+            strict=True,
+        )
+    )
+
+
 def hard_problems():
     five, lake = np.full((5, 5), 0.2), Problem(LAKE, limit=100)
     return {

@@ -14,7 +14,8 @@ from gym_loop._evaluation.comparison import Comparison
 from gym_loop._evaluation.critic import CriticCheck, check_critic
 from gym_loop._evaluation.evaluate import evaluate
 from gym_loop._evaluation.evaluation import Evaluation, Interrupted
-from gym_loop._io.minari import from_minari
+from gym_loop._io.logs import read_log
+from gym_loop._io.minari import from_minari, read_minari
 from gym_loop._io.saved import load
 from gym_loop._sources.wrapper import RecordStateValues
 from gym_loop._theory.exact import exact_values
@@ -48,5 +49,7 @@ __all__ = [
     "exact_values",
     "from_minari",
     "load",
+    "read_log",
+    "read_minari",
     "vector",
 ]

@@ -10,6 +10,7 @@ EXPECTED = {
     "blackjack": r"20 against a 10: 0\.4",
     "cartpole": r"Start value: 3\d\.",
     "check_the_critic": r"Critic bias -?\d",
+    "customers": r"Exactly: {.trial.: 1\d\d",
     "demo": r"Timestep [\d,]+: start value[\s\S]*exactly \d",
     "empty_queue": r"exactly: 22\.44",
     "icu_sepsis_policies": "Best: optimal",

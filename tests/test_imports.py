@@ -50,7 +50,7 @@ def test_the_core_loads_nothing_heavy():
     script = """
 import sys, gym_loop, gym_loop._cli
 gym_loop.evaluate("random", "FrozenLake-v1", n_steps=10)
-print({"torch", "matplotlib", "stable_baselines3", "pandas", "minari"} & set(sys.modules))
+print({"torch", "matplotlib", "stable_baselines3", "pandas", "minari", "duckdb"} & set(sys.modules))
 """
     assert python(script).stdout == "set()\n"
 
@@ -60,6 +60,7 @@ print({"torch", "matplotlib", "stable_baselines3", "pandas", "minari"} & set(sys
     [
         ("stable_baselines3", "import gym_loop.sb3", "sb3"),
         ("matplotlib", "import gym_loop.plotting", "plot"),
+        ("duckdb", "import gym_loop; gym_loop.read_log('a.csv')", "logs"),
         ("minari", "import gym_loop; gym_loop.from_minari('a-v0', 1)", "minari"),
     ],
 )

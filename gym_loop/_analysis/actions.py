@@ -58,7 +58,7 @@ def action_values(
 
     findings = Findings(PolicyModel(pairs, chances, n_asked, gamma), gamma, confidence)
     names = names.frozen(state for state, _ in keys)
-    check = markov.check_markov(steps, gamma, names, by_action=True)
+    check = markov.check_markov(markov.thinned(steps), gamma, names, by_action=True)
     notes += (*choices.notes, *names.notes, *findings.notes(names))
     if not check.passed:
         notes += (

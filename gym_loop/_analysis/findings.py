@@ -133,12 +133,15 @@ class Findings:
     ) -> StateValues:
         model, steps = self._model, self._model.pairs.steps
         starts = tuple(steps.states[row] for row in model.starts[:2].tolist())
+        gaps = np.nan_to_num(self.advantages[:, 0])
+        squares = model.by_state(model.chances * (model.variances * model.pairs.count + gaps**2))
         found = Details.of(
             [steps.states[row] for row in model.equations.rows[1:].tolist()],
             self.values[1:],
             start_states=starts if len(starts) == 1 else (),
             reward_range=(float(self._seen.least_reward), float(self._seen.greatest_reward)),
             suspects=suspects,
+            spreads=model.equations.spreads(squares * model.equations.count)[1:],
             names=names,
         )
         counts = len(steps), int(steps.ended.sum())

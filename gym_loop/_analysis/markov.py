@@ -26,6 +26,7 @@ _FALSE_ALARMS = 0.01
 _LEAST_STEPS = 5
 _GREATEST_GAMMA = 0.999  # At 1, a state may have no value to test with.
 _ROWS_SHOWN = 10
+_ENOUGH = 1_000_000
 _CHANGED = "changes over the run, as it does when the policy changes"
 _CONTEXTS = (
     "depends on the state before it",
@@ -180,6 +181,14 @@ def _fit(k: Array, n: Array) -> Array:
     return fit
 
 
+def thinned(steps: Steps) -> Steps:
+    """For a check that nobody asked for: of a very long run, four stretches from first to last."""
+    if len(steps) <= _ENOUGH:
+        return steps
+    firsts = np.linspace(0, len(steps) - _ENOUGH // 4, 4).astype(int)
+    return steps[(firsts[:, None] + np.arange(_ENOUGH // 4)).ravel()]
+
+
 def markov_note(check: MarkovCheck, name: Names) -> str:
     return (
         f"The Markov check fails for {plural(len(check.states), 'state')} "
@@ -189,7 +198,7 @@ def markov_note(check: MarkovCheck, name: Names) -> str:
 
 def checked(values: StateValues, estimator: Estimator, steps: Steps, name: Names) -> StateValues:
     """``values``, with a note if ``steps`` fail the check."""
-    check, kernel = check_markov(steps, values.gamma, name), kernel_of(estimator)
+    check, kernel = check_markov(thinned(steps), values.gamma, name), kernel_of(estimator)
     if check.passed:
         return values
     share = 1.0

@@ -1,5 +1,6 @@
 """A kept run, which answers further questions with no further steps."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -7,16 +8,18 @@ import numpy as np
 from gym_loop._analysis import markov
 from gym_loop._analysis.action_values import ActionValues
 from gym_loop._analysis.actions import action_values
+from gym_loop._analysis.average import average_reward
 from gym_loop._analysis.episodes import whole_episodes
+from gym_loop._analysis.stops import feed_run
 from gym_loop._checks import Array, as_gamma, as_probability
 from gym_loop._core.columns import read_columns
 from gym_loop._core.intervals import Interval
 from gym_loop._core.names import Names
 from gym_loop._core.packed import plain
-from gym_loop._core.results import StateValues
+from gym_loop._core.results import Estimate, StateValues
 from gym_loop._core.states import has_fraction
 from gym_loop._core.steps import Steps, join
-from gym_loop._estimators.base import estimate_with, feed
+from gym_loop._estimators.base import estimate_with
 from gym_loop._estimators.choice import EstimatorLike, make_estimator
 from gym_loop._text import plural
 
@@ -25,7 +28,8 @@ class Trajectory:
     """Steps in the order taken, as columns that `Estimator.update_batch` would take.
 
     The first row begins an episode, and so does each row after an end. Several streams lie end to
-    end, with the last row of each marked as truncated.
+    end, with the last row of each marked as truncated. Where a log stops, a truncated row may
+    have None for its next state.
 
     Example:
         >>> run = Trajectory([0, 1, 2], [1, 1, 1], [1, 2, 3], terminated=[False, False, True])
@@ -44,6 +48,7 @@ class Trajectory:
         actions: Any = None,
     ) -> None:
         chunks = read_columns(
+            may_stop=True,
             states=states,
             rewards=rewards,
             next_states=next_states,
@@ -95,8 +100,7 @@ class Trajectory:
             Interval.parse(confidence, interval, return_range),
             make_estimator(estimator, gamma),
         )
-        for steps in self._steps.streams():
-            feed(made, made.new_stream(), steps)
+        feed_run(made, self._steps)
         return markov.checked(
             estimate_with(made, wanted, self._names), made, self._steps, self._names
         )
@@ -118,6 +122,20 @@ class Trajectory:
             raise ValueError(f"action values need discrete actions, got the action {fractions[0]}")
         confidence = as_probability("confidence", confidence)
         return action_values(self._steps, as_gamma(gamma), confidence, self._names, policy)
+
+    def average_reward(self, *, confidence: float = 0.95) -> Estimate:
+        """The reward per step in the long run, as if there were no time limit.
+
+        Raises:
+            ValueError: If the data splits into parts that never meet, and so has no one average.
+        """
+        found = average_reward(self._steps, as_probability("confidence", confidence), self._names)
+        if self._steps.truncated.any():  # Only what comes after a cut rests on the states.
+            check = markov.check_markov(markov.thinned(self._steps), 1, self._names)
+            if not check.passed:
+                note = markov.markov_note(check, self._names)
+                warnings.warn(f"{note} The average reward may be biased.", stacklevel=2)
+        return found
 
     def episodes(self, gamma: float = 1.0) -> dict[str, Array]:
         """Whole episodes as columns: return, discounted_return, length and terminated."""

@@ -17,6 +17,16 @@ _POLICY = (
     "'random', an .npy array of actions (S,) or probabilities (S, A), or an SB3 model's .zip. "
     + _PICKLE_WARNING
 )
+LOG_COLUMNS = {
+    "state": "the state that a step leaves",
+    "reward": "what it pays",
+    "action": "what was done",
+    "episode": "what groups the rows",
+    "time": "what orders them",
+    "next_state": "where the step leads, if not to the next row's state",
+    "terminated": "whether nothing follows; or true if all episodes ended, false if none did",
+    "truncated": "whether the episode was cut off",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -58,6 +68,15 @@ def make_parser() -> argparse.ArgumentParser:
     explore = "the chance of a random action (default: 0.2)"
     mistakes.add_argument("--explore", type=float, default=0.2, help=explore)
 
+    log = command("log", "estimate values from a CSV, TSV, JSON Lines or Parquet log")
+    log.add_argument("file", metavar="FILE", help="a path, or a glob in quotes")
+    for name, meaning in LOG_COLUMNS.items():
+        nargs = "+" if name in ("state", "episode", "next_state") else None
+        option = "--" + name.replace("_", "-")
+        log.add_argument(option, nargs=nargs, metavar="COLUMN", help=f"{meaning} (default: {name})")
+    log.add_argument("--estimator", choices=list(KINDS), default="loop", help="(default: loop)")
+    _add_result_options(log, "(default: 0.99)")
+
     add = command("reproduce", "redo the figures of Dai and Walter's paper").add_argument
     add("--runs", type=count, default=200, help="(default: 200)")
     add("--n-steps", type=count, default=100_000, help="of each run (default: 100000)")
@@ -91,11 +110,16 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
         help="arguments of the environment, such as is_slippery=False; or one JSON object",
     )
     add("--max-episode-steps", type=count, metavar="N", help="the time limit")
-    add("--gamma", type=float, help="the discount factor (default: the model's, else 0.99)")
     add("--n-steps", type=count, default=100_000, help="the budget of a policy (default: 100000)")
-    add("--confidence", type=float, default=0.95, help="of the intervals (default: 0.95)")
     add("--seed", type=int, help="makes the run repeatable")
     add("--n-jobs", type=int, default=1, help="worker processes; -1 for one per core (default: 1)")
+    _add_result_options(parser, "(default: the model's, else 0.99)")
+
+
+def _add_result_options(parser: argparse.ArgumentParser, default_gamma: str) -> None:
+    add = parser.add_argument
+    add("--gamma", type=float, help=f"the discount factor {default_gamma}")
+    add("--confidence", type=float, default=0.95, help="of the intervals (default: 0.95)")
     add("--plot", type=Path, metavar="FILE", help="save a picture, such as values.png")
     add("--json", action="store_true", help="print JSON, with null for NaN")
 

@@ -13,11 +13,13 @@ import gymnasium as gym
 import numpy as np
 
 from gym_loop._checks import as_count, check_choice
+from gym_loop._cli.arguments import LOG_COLUMNS
 from gym_loop._core.results import text_beside
 from gym_loop._evaluation.actions import evaluate_actions
 from gym_loop._evaluation.compare import compare
 from gym_loop._evaluation.evaluate import evaluate
 from gym_loop._evaluation.evaluation import Interrupted
+from gym_loop._io.logs import read_log
 from gym_loop._paper import reproduce
 from gym_loop._theory.exact import exact_values
 
@@ -59,6 +61,18 @@ def run_compare(arguments: Namespace) -> None:
         _printer(arguments),
     )
     _plot(canvas, arguments.plot, "plot_comparison", comparison)
+
+
+def run_log(arguments: Namespace) -> None:
+    canvas = _canvas(arguments.plot)
+    columns = {name: given for name in LOG_COLUMNS if (given := getattr(arguments, name))}
+    if (word := columns.get("terminated", "").lower()) in ("true", "false"):
+        columns["terminated"] = word == "true"
+    result = read_log(arguments.file, **columns).estimate(
+        arguments.gamma, estimator=arguments.estimator, confidence=arguments.confidence
+    )
+    _printer(arguments)(result)
+    _plot(canvas, arguments.plot, "plot_values", result)
 
 
 def run_reproduce(arguments: Namespace) -> None:

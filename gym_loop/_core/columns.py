@@ -15,13 +15,17 @@ from gym_loop._core.steps import Steps
 _CHUNK = 2**15
 _INTEGERS = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4"]))
 _NAMES = ("states", "next_states", "actions")
+_NOTHING = object()
 _EXACT_IN_A_FLOAT = 2**53
 
 
-def read_columns(**given: Any) -> Iterator[Steps]:
-    """The steps, in chunks so that memory stays small. A bad row raises before the first."""
+def read_columns(*, may_stop: bool = False, **given: Any) -> Iterator[Steps]:
+    """The steps, in chunks so that memory stays small. A bad row raises before the first.
+
+    A step that terminates needs no next state, nor does a truncated one if the data ``may_stop``.
+    """
     columns = {
-        name: _as_column(name, column)
+        name: as_column(name, column)
         for name, column in given.items()
         if column is not None or name in ("states", "rewards", "next_states")
     }
@@ -31,18 +35,26 @@ def read_columns(**given: Any) -> Iterator[Steps]:
         raise ValueError(f"the columns must have one length, got {lengths}")
     plain = all(_is_integers(columns[name]) for name in _NAMES if name in columns)
     for first in range(_CHUNK, n, _CHUNK):
-        (_Chunk(columns, first).numbers if plain else _Chunk(columns, first).steps)()
+        (
+            _Chunk(columns, first, may_stop).numbers
+            if plain
+            else _Chunk(columns, first, may_stop).steps
+        )()
     for first in range(0, n, _CHUNK):
-        yield _Chunk(columns, first).steps()
+        yield _Chunk(columns, first, may_stop).steps()
 
 
 class _Chunk:
-    def __init__(self, columns: dict[str, Any], first: int) -> None:
+    def __init__(self, columns: dict[str, Any], first: int, may_stop: bool) -> None:
         self._columns = {name: column[first : first + _CHUNK] for name, column in columns.items()}
-        self._first = first
+        self._first, self._may_stop = first, may_stop
 
     def steps(self) -> Steps:
         rewards, terminated, truncated = self.numbers()
+        if not _is_integers(self._columns["next_states"]):
+            self._columns["next_states"] = after = list(_as_list(self._columns["next_states"]))
+            for row in np.flatnonzero(terminated | (truncated & self._may_stop)).tolist():
+                after[row] = _NOTHING if is_missing(after[row]) else after[row]
         states, rows = self._states("states", "next_states")
         n = len(rewards)
         actions, taken = [None], np.zeros(n, np.intc)
@@ -86,11 +98,16 @@ class _Chunk:
             distinct, rows = np.unique(both, return_inverse=True)
             return [None, *distinct.tolist()], rows.astype(np.intc) + 1
         index, entries = StateIndex(), [entry for column in columns for entry in _as_list(column)]
+
+        def row(entry: Any) -> int:
+            return 0 if entry is _NOTHING else index.add(to_state(entry))
+
         try:
-            row_of = {raw: index.add(to_state(raw)) for raw in dict.fromkeys(entries)}
-            found = list(map(row_of.__getitem__, entries))
+            found = list(
+                map({raw: row(raw) for raw in dict.fromkeys(entries)}.__getitem__, entries)
+            )
         except (TypeError, ValueError):  # One is unhashable, or is no state.
-            found = [index.add(state) for name in names for state in self._by_row(name, to_state)]
+            found = [found for name in names for found in self._by_row(name, row)]
         return index.states, np.array(found, dtype=np.intc)
 
     def _by_row(self, name: str, clean: Callable[[Any], Any]) -> list[Any]:
@@ -99,15 +116,21 @@ class _Chunk:
             for entry in _as_list(self._columns[name]):
                 cleaned.append(clean(entry))
         except (TypeError, ValueError) as error:
-            missing = entry is None or type(entry).__name__ in ("NAType", "NaTType")
             row = f"{name}, row {self._first + len(cleaned)}"
-            if missing:
+            if is_missing(entry):
                 raise ValueError(f"{row}: the value is missing, got {entry!r}") from None
             raise type(error)(f"{row}: {error}") from None
         return cleaned
 
 
-def _as_column(name: str, column: Any) -> Any:
+def is_missing(entry: Any) -> bool:
+    if type(entry) is tuple:
+        return any(map(is_missing, entry))
+    not_a_number = isinstance(entry, float | np.floating) and entry != entry
+    return bool(not_a_number or entry is None or type(entry).__name__ in ("NAType", "NaTType"))
+
+
+def as_column(name: str, column: Any) -> Any:
     if type(column) is np.ndarray and column.ndim:
         return column
     if np.ma.is_masked(column):

@@ -121,6 +121,16 @@ class Equations:
         at_end = self.values[self.target]
         return self.total(self.sums.squares(at_end, at_end - self.values[self.source]))
 
+    def spreads(self, squares: Array) -> Array:
+        """The return's standard deviation √w, from ΣZ²: Σ(Z² + Γ²·w(end) − w(row)) = 0."""
+        sums, links = self.sums, self.linked
+        decays = (sums.size * sums.decay * (2 - sums.decay) - sums.scatter).clip(0)  # Σ(1 − Γ²).
+        diagonal = self.total(np.where(links, sums.size, decays))
+        diagonal[~self.valued | (diagonal == 0)] = 1
+        weights = (sums.size - decays)[links] / diagonal[self.source[links]]
+        solver = Solver(len(self.rows), self.source[links], self.end[links], weights)
+        return np.asarray(np.sqrt(solver.solve(squares / diagonal).clip(0)))
+
     @cached_property
     def groups(self) -> Array:
         """A number for each set of rows whose cuts lead to one another."""

@@ -162,7 +162,7 @@ class Kernel:
         if type(state) is not int:
             state = to_state(state)
         if type(next_state) is not int:
-            next_state = to_state(next_state)
+            next_state = None if terminated else to_state(next_state)
         checked = as_reward(reward)
         self.step(self.stream(name), state, checked, next_state, terminated, truncated)
 

@@ -82,6 +82,8 @@ class Details:
         aliased: Whether a ``state_fn`` made the states.
         doubts: The notes that say why the start value's interval cannot be relied on.
         suspects: The states that fail the Markov check.
+        trapped: Whether the data has a trap.
+        spreads: The standard deviation of each state's return.
     """
 
     states: tuple[State, ...]
@@ -94,12 +96,16 @@ class Details:
     has_states: bool = True
     doubts: tuple[str, ...] = ()
     suspects: tuple[State, ...] = ()
+    trapped: bool = False
+    spreads: Array | None = None
     names: Names = field(default_factory=Names)
 
     @classmethod
     def of(cls, states: list[State], table: Array, **others: Any) -> "Details":
         order = sort_order(states)
         table = table[order]
+        if "spreads" in others:
+            others["spreads"] = np.where(np.isnan(table[:, 0]), np.nan, others["spreads"][order])
         table.flags.writeable = False
         return cls(tuple([states[position] for position in order]), table, **others)
 
@@ -143,6 +149,16 @@ class StateValues(Printable, Mapping[Any, Estimate]):
 
     def __len__(self) -> int:
         return len(self._details.states)
+
+    def return_std(self, state: Any) -> float:
+        """The standard deviation of the discounted return from ``state``: its risk."""
+        self[state]  # Raises if there is no such state.
+        spreads = self._details.spreads
+        return (
+            math.nan
+            if spreads is None
+            else float(spreads[self._details.positions[to_state(state)]])
+        )
 
     def to_array(self, n: int, field: str = "value") -> Array:
         """One field of `Estimate` for the states 0 to ``n - 1``, NaN where there is none."""

@@ -16,6 +16,7 @@ StateFn: TypeAlias = Callable[[Any], Any]
 START = 0  # The row of the start value. States have the rows from 1 on.
 UNTRACKED = -1  # The row of a state that has none.
 CUTS = -2  # The row whose cells count where runs of steps were cut.
+AFTER = "\0after"  # Begins the made-up states that stand for what follows where a log stops.
 
 
 class StateIndex:

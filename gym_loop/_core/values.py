@@ -15,7 +15,7 @@ from gym_loop._core.names import Names
 from gym_loop._core.results import NO_ESTIMATE, Details, Estimate, StateValues, row_estimate
 from gym_loop._core.schedule import BLOCKS_PER_WINDOW
 from gym_loop._core.segments import SegmentKernel
-from gym_loop._core.states import START, UNTRACKED, State
+from gym_loop._core.states import AFTER, START, UNTRACKED, State
 from gym_loop._core.sums import Seen, Sums
 from gym_loop._core.traps import find_traps
 
@@ -28,7 +28,7 @@ def state_values(kernel: SegmentKernel, interval: Interval, name: Names) -> Stat
             interval.return_range, kernel.gamma, seen, equations.values[sure]
         )
     start_states, starts = _starts(kernel, equations)
-    overlap = max(seen.most_open, 1) if kernel.loops else 1
+    overlap = max(seen.most_open, 1)
     stderr, leverage = equations.errors(overlap, starts[:1])
     reach = intervals.Reach.of(equations.values[equations.known], seen, kernel.gamma, interval)
     if interval.guaranteed:
@@ -54,6 +54,10 @@ def state_values(kernel: SegmentKernel, interval: Interval, name: Names) -> Stat
     rows = np.arange(1, kernel.chosen + 1)
     if not kernel.chosen:
         rows = equations.rows[(equations.count > 0) & (equations.rows != START)]
+        names = kernel.index.states
+        rows = rows[
+            [type(x := names[row]) is not tuple or x[:1] != (AFTER,) for row in rows.tolist()]
+        ]
     shown = equations.positions(rows)
 
     in_window = min(kernel.n_steps, BLOCKS_PER_WINDOW * kernel.block_size)
@@ -75,6 +79,8 @@ def state_values(kernel: SegmentKernel, interval: Interval, name: Names) -> Stat
         reward_range=(seen.least_reward, seen.greatest_reward) if kernel.n_steps else None,
         span=reach.span,
         doubts=tuple(doubts),
+        trapped=bool(traps.any()),
+        spreads=np.append(equations.spreads(equations.squared_errors), np.nan)[shown],
     )
 
 

@@ -72,7 +72,8 @@ class Estimator(abc.ABC):
     ) -> None:
         """`update` for each row of some columns: lists, arrays or pandas columns.
 
-        A bad row raises an error that names it, and then nothing has changed.
+        A row that terminates needs no next state. A bad row raises an error that names it, and
+        then nothing has changed.
         """
         if not isinstance(stream, int | tuple) and np.ndim(stream):
             raise TypeError(

@@ -1,13 +1,55 @@
-"""Values from logged episodes."""
+"""Minari's datasets of episodes."""
 
+import warnings
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+from gymnasium import spaces
+
+from gym_loop._analysis.stops import feed_run
+from gym_loop._analysis.trajectory import Trajectory, steps_of, trajectory_of
 from gym_loop._checks import missing_extra
-from gym_loop._core.states import StateFn
-from gym_loop._estimators.base import Estimator
+from gym_loop._core.states import StateFn, StateIndex
+from gym_loop._core.steps import Steps, join
+from gym_loop._estimators.base import Estimator, kernel_of
 from gym_loop._estimators.choice import EstimatorLike, make_estimator
 from gym_loop._sources.recorder import Recorder
 from gym_loop._sources.spaces import check_observations, unbatch
+
+
+def read_minari(dataset_or_id: Any, *, state_fn: StateFn | None = None) -> Trajectory:
+    """The steps of a Minari dataset, with their actions if those are discrete.
+
+    Args:
+        dataset_or_id: A ``MinariDataset``, or the id of one on this machine.
+        state_fn: Gives the state of an observation.
+    """
+    dataset = dataset_or_id
+    if isinstance(dataset, str):
+        try:
+            import minari
+        except ImportError as error:
+            raise missing_extra("Reading Minari", '"minari[hdf5]" pillow', "minari") from error
+        dataset = minari.load_dataset(dataset)
+    if not hasattr(dataset, "iterate_episodes"):
+        raise TypeError(f"dataset_or_id must be a Minari dataset or its id, got {dataset!r}")
+    check_observations(dataset.observation_space, state_fn)
+    if _has_image(dataset.observation_space) and getattr(dataset.storage, "jpeg_encoding", True):
+        warnings.warn(
+            "The dataset stores its images as JPEG, which changes them a little. They will "
+            "not match "
+            "the environment's own, and one state may be split in several: collect with "
+            "jpeg_encoding=False, or pass a state_fn that bears the changes.",
+            stacklevel=2,
+        )
+    recorder, indices = (
+        Recorder(state_fn, None, dataset.observation_space),
+        (StateIndex(), StateIndex()),
+    )
+    recorder.hold(dataset.action_space)
+    episodes = (_steps(recorder, dataset, episode) for episode in dataset.iterate_episodes())
+    return trajectory_of(join([steps.renumbered(*indices) for steps in episodes]))
 
 
 def from_minari(
@@ -19,34 +61,44 @@ def from_minari(
 ) -> Estimator:
     """An estimator that has seen a Minari dataset: the values of the policy that collected it.
 
-    Args:
-        dataset_or_id: A ``MinariDataset``, or the id of one on this machine.
-        gamma: The discount factor.
-        estimator: As for `evaluate`.
-        state_fn: Gives the state of an observation.
+    The arguments are those of `read_minari` and `evaluate`.
     """
-    made, dataset = make_estimator(estimator, gamma), dataset_or_id
-    if isinstance(dataset, str):
-        try:
-            import minari
-        except ImportError as error:
-            raise missing_extra("from_minari", '"minari[hdf5]" pillow', "minari") from error
-        dataset = minari.load_dataset(dataset)
-    if not hasattr(dataset, "iterate_episodes"):
-        raise TypeError(f"dataset_or_id must be a Minari dataset or its id, got {dataset!r}")
-    check_observations(dataset.observation_space, state_fn)
-
-    recorder = Recorder(state_fn, made, dataset.observation_space)
-    for episode in dataset.iterate_episodes():
-        first, *rest = unbatch(dataset.observation_space, episode.observations)
-        recorder.reset(first)
-        columns = (episode.rewards, episode.terminations, episode.truncations)
-        steps = zip(rest, *(column.tolist() for column in columns), strict=True)
-        for row, step in enumerate(steps):
-            try:
-                recorder.step(None, *step)
-            except ValueError as error:
-                raise ValueError(f"episode {episode.id}, row {row}: {error}") from error
-            if recorder.over:
-                break
+    made = make_estimator(estimator, gamma)
+    feed_run(made, steps_of(read_minari(dataset_or_id, state_fn=state_fn)))
+    kernel_of(made).history.aliased |= state_fn is not None
     return made
+
+
+def _steps(recorder: Recorder, dataset: Any, episode: Any) -> Steps:
+    observations, n = unbatch(dataset.observation_space, episode.observations), len(episode.rewards)
+    if len(observations) not in (n, n + 1):
+        raise ValueError(f"episode {episode.id} has {len(observations)} observations for {n} steps")
+    actions = (
+        unbatch(dataset.action_space, episode.actions) if recorder.with_actions else [None] * n
+    )
+    recorder.reset(observations[0])
+    for row in range(n):
+        reward, ended, cut = (
+            episode.rewards[row],
+            episode.terminations[row],
+            episode.truncations[row],
+        )
+        onto = observations[min(row + 1, len(observations) - 1)]
+        try:
+            recorder.step(actions[row], onto, reward, ended, cut or (row == n - 1 and not ended))
+        except ValueError as error:
+            raise ValueError(f"episode {episode.id}, row {row}: {error}") from error
+        if recorder.over:
+            break
+    steps = recorder.take()  # Some datasets lack an episode's last observation.
+    return replace(steps, there=steps.there * (np.arange(len(steps)) + 1 < len(observations)))
+
+
+def _has_image(space: Any) -> bool:
+    """As Minari judges it."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return any(map(_has_image, space.values() if isinstance(space, spaces.Dict) else space))
+    if not (isinstance(space, spaces.Box) and len(space.shape) in (2, 3)):
+        return False
+    whole_range = (space.low == 0).all() and (space.high == 255).all()
+    return bool(space.dtype == np.uint8 and min(space.shape[:2]) >= 32 and whole_range)

@@ -60,7 +60,7 @@ def _from_version_1(saved: Snapshot) -> Snapshot:
         parts.append(np.column_stack([cells, cells[:, 2] * (cells[:, 0] == cells[:, 1])]))
         returns = (reward / decay)[own & (row == end) & (decay > 0)]
         seen = returns.min(initial=extremes[2]), returns.max(initial=extremes[3])
-        most_open = len(saved["states"]) + 1
+        most_open = len(saved["states"]) + 1 if saved["kind"] == "loop" else 1
         blocks.append([len(cells), *extremes[:2], *seen, block["terminated"], most_open])
     if len(sums):
         raise ValueError("blocks does not match sums")

@@ -10,7 +10,7 @@ from gym_loop._core.states import to_state
 from gym_loop._estimators.choice import first_gamma
 from gym_loop._policies.choice import model_gamma
 from gym_loop._text import plural
-from gym_loop._theory.process import MarkovRewardProcess
+from gym_loop._theory.process import MarkovRewardProcess, return_stds
 
 
 def exact_values(
@@ -31,6 +31,7 @@ def exact_values(
     gamma = first_gamma(gamma, model_gamma(policy))
     process = MarkovRewardProcess.from_env(env, policy, deterministic=deterministic)
     values = process.values(gamma)
+    spreads = return_stds(process, values, gamma)
     starts = np.flatnonzero(process.start)
     start = float(process.start[starts] @ values[starts])
 
@@ -47,7 +48,7 @@ def exact_values(
     table = np.column_stack([values, 0 * values, values, values, np.zeros(len(values))])
     start_states = tuple(starts.tolist()) if len(starts) == 1 else ()
     return StateValues(
-        Details.of(states, table, start_states=start_states, exact=True),
+        Details.of(states, table, start_states=start_states, exact=True, spreads=spreads[states]),
         Estimate(start, 0 * abs(start), start, start, 0),
         gamma,
         confidence=1.0,

@@ -171,3 +171,14 @@ class MarkovRewardProcess:
         solver = Solver(links.shape[0], links.row, links.col, gamma * links.data)
         sums[inside] = solver.solve(gains[inside])
         return sums
+
+
+def return_stds(process: MarkovRewardProcess, values: Array, gamma: float) -> Array:
+    """The variance w solves w = E[Z²] + γ²Pw, where Z is a step's surprise."""
+    steps, values = process._outcomes, np.nan_to_num(values)
+    surprises = (
+        steps.reward + gamma * ~steps.terminated * values[steps.next_state] - values[steps.state]
+    )
+    squares = np.bincount(steps.state, steps.probability * surprises**2, len(values))
+    variances = MarkovRewardProcess(process.transitions, squares).values(gamma**2)
+    return np.asarray(np.sqrt(variances.clip(0)))
