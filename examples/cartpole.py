@@ -2,7 +2,8 @@
 
 A cell of a grid is not a Markov state: what follows depends on where in the cell the pole is. So a
 cell's figure is an average over the ways in which this policy comes to it, and a time limit that
-cuts many episodes biases it. The start value is sound here because every episode terminates.
+cuts many episodes biases it. The Markov check says so. The start value is sound here, because
+it comes from whole episodes, and all of them terminate.
 """
 
 import numpy as np
@@ -23,4 +24,3 @@ result = gym_loop.evaluate(
     push_under_the_pole, "CartPole-v1", state_fn=cell, n_steps=30_000, seed=0
 )
 print(result)
-print("\nThe mean discounted return, which needs no states:", result.discounted_return)

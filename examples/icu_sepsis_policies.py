@@ -26,3 +26,9 @@ clinicians[clinicians.sum(axis=1) == 0, 0] = 1  # Where the episode is over, the
 
 policies = {"random": "random", "clinicians": clinicians, "optimal": action_values.argmax(axis=1)}
 print(gym_loop.compare(policies, env, gamma=1, n_steps=300_000, seed=0))
+
+# The optimal policy again, from the clinicians' steps alone.
+logged = gym_loop.evaluate(clinicians, env, gamma=1, n_steps=300_000, seed=1).trajectory
+guess = logged.action_values(1, policies["optimal"])
+print(f"\nOptimal, from the clinicians' steps: {guess.values.start}", *guess.notes, sep="\n")
+print(f"Exactly: {env.unwrapped.dynamics['d_0'] @ values:.4f}")

@@ -24,6 +24,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--uncompiled", action="store_true", help="run the kernel as Python")
+    parser.addoption("--write-docs", action="store_true", help="write the manual's outputs anew")
 
 
 def pytest_configure(config):

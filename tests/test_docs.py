@@ -1,4 +1,9 @@
-"""Every snippet in the manual runs, and every link leads somewhere."""
+"""Every snippet in the manual runs and prints what the page shows, and every link leads somewhere.
+
+A ``text`` block right after a snippet is its output. In a ``text trained`` block the figures come
+from a network, whose training differs between processors, so only the words are compared.
+`pytest tests/test_docs.py --write-docs` writes the outputs anew.
+"""
 
 import re
 import shlex
@@ -11,27 +16,51 @@ from gym_loop._cli import main
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 TEXTS = {name: path.read_text(encoding="utf-8") for name, path in PAGES.items()}
-SNIPPET = re.compile(r"^```(python|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+SNIPPET = re.compile(
+    r"^```(python|sh)\n((?:(?!```).*\n)*)```\n(?:\n```text( trained)?\n((?:(?!```).*\n)*)```)?",
+    re.M,
+)
+
+
+def run(language, code, namespace):
+    if language == "python":
+        return exec(compile(code, "snippet", "exec"), namespace)
+    for program, *arguments in (
+        shlex.split(x, comments=True) for x in code.replace("\\\n", "").splitlines()
+    ):
+        if program == "gym-loop":
+            small = ["--runs=2", "--n-steps=200"] * (arguments[0] == "reproduce")
+            assert main(arguments + small) == 0
+        elif program == "make":
+            assert re.search(
+                rf"^\.PHONY:.* {arguments[0]}\b", (ROOT / "Makefile").read_text(), re.M
+            )
+
+
+def words(text):
+    return set(re.findall(r"[A-Za-z_]{3,}", text.split("Note:")[0]))
 
 
 @pytest.mark.parametrize("page", [name for name, text in TEXTS.items() if SNIPPET.search(text)])
-def test_snippets_run_from_top_to_bottom(page, tmp_path, monkeypatch):
+def test_snippets_print_what_is_shown(page, tmp_path, monkeypatch, capsys, request):
     pytest.importorskip("sb3_contrib", reason="the snippets need the dev extra")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    namespace = {"__name__": "__main__"}
-    for language, code in SNIPPET.findall(TEXTS[page]):
-        if language == "python":
-            exec(compile(code, page, "exec"), namespace)
-            continue
-        for program, *arguments in (shlex.split(x, comments=True) for x in code.splitlines()):
-            if program == "gym-loop":
-                small = ["--runs=2", "--n-steps=200"] * (arguments[0] == "reproduce")
-                assert main(arguments + small) == 0
-            elif program == "make":
-                assert re.search(
-                    rf"^\.PHONY:.* {arguments[0]}\b", (ROOT / "Makefile").read_text(), re.M
-                )
+    namespace, writing = {"__name__": "__main__"}, request.config.getoption("--write-docs")
+
+    def check(match):
+        language, code, trained, shown = match.groups()
+        run(language, code, namespace)
+        printed = capsys.readouterr().out
+        if shown is None:
+            assert language == "sh" or not printed, f"the page does not show {printed}"
+            return match[0]
+        assert writing or (words(printed) == words(shown) if trained else printed == shown)
+        return f"{match[0][: match.start(4) - match.start()]}{printed}```"
+
+    text = SNIPPET.sub(check, TEXTS[page])
+    if writing:
+        PAGES[page].write_text(text, encoding="utf-8")
 
 
 @pytest.mark.parametrize("page", PAGES)

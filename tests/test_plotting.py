@@ -1,10 +1,12 @@
 import io
+import itertools
 
 import gymnasium as gym
 import numpy as np
 import pytest
 
-from gym_loop import LoopEstimator, compare, evaluate, exact_values
+from benchmarks import zoo
+from gym_loop import LoopEstimator, Seeds, compare, evaluate, evaluate_actions, exact_values
 from tests.support import CLIFF, LAKE, RIGHT, RIVER, TAXI, Bandit, optimal
 
 plotting = pytest.importorskip("gym_loop.plotting", exc_type=ImportError)
@@ -84,3 +86,62 @@ def test_mismatched_input_is_refused(ax, tmp_path):
     np.savez(tmp_path / "evaluations.npz", timesteps=[1], results=[[1]])
     with pytest.raises(ValueError, match="not from StateValueEvalCallback"):
         plotting.plot_history(tmp_path, ax=ax)
+
+
+def labelled(n, label_fn):
+    env = gym.make(RIVER, n_states=n, max_episode_steps=200)
+    return evaluate([1] * n, env, n_steps=4000, label_fn=label_fn, seed=0)
+
+
+@pytest.mark.parametrize("n", [3, 12, 30])
+@pytest.mark.parametrize("form", ["{}", "=$\\{}$ <b>", "a very long name that goes on " * 3 + "{}"])
+def test_labels_stay_text_and_do_not_run_into_each_other(ax, n, form):
+    plotting.plot_values(result := labelled(n, form.format), ax=ax).figure.draw_without_rendering()
+    axis = ax.xaxis if ax.get_xlabel() == "state" else ax.yaxis
+    texts = [label.get_text() for label in axis.get_ticklabels()]
+    assert [text[-5:] for text in texts] == [form.format(state)[-5:] for state in result]
+    boxes = [label.get_window_extent() for label in axis.get_ticklabels()]
+    assert not any(a.overlaps(b) for a, b in itertools.pairwise(boxes))
+
+
+def test_blackjack_is_two_heat_maps(ax):
+    result = evaluate(lambda x: x[0] < 20, "Blackjack-v1", gamma=1, n_steps=20_000, seed=0)
+    assert plotting.plot_values(result, "Blackjack-v1", ax=ax) is ax
+    panels = [panel for panel in ax.figure.axes if panel.images]
+    assert [panel.get_title() for panel in panels] == ["No usable ace", "Usable ace"]
+    for ace, panel in enumerate(panels):
+        drawn = panel.images[0].get_array().filled(np.nan)
+        np.testing.assert_array_equal(drawn, result.to_array((22, 11, 2))[4:, 1:, ace])
+
+
+def test_a_map_shows_the_policy_and_its_mistakes(ax):
+    policy = optimal(LAKE).argmax(1)
+    policy[9] = 0
+    plotting.plot_values(evaluate_actions(policy, LAKE, seed=0), LAKE, ax=ax)
+    arrows = {
+        (*np.round(x.get_xydata()[0]), x.get_marker(), x.get_color() == "white") for x in ax.lines
+    }
+    assert {(1, 2, "<", True), (1, 2, "v", False), (0, 0, "<", True)} < arrows
+    assert {"policy", "better action"} < legend(ax)
+
+
+def test_a_map_shows_states_that_fail_the_markov_check(ax):
+    steps = zoo.changed_policy(np.random.default_rng(0))
+    plotting.plot_values(steps.estimate(0.99), LAKE, policy=optimal(LAKE), ax=ax)
+    assert {"fails the Markov check", "policy"} < legend(ax)
+    assert sum(x.get_linestyle() == ":" for x in ax.patches) == len(steps.check_markov().states)
+
+
+def test_each_history_has_its_colour_and_name(ax, tmp_path):
+    for name in ("_a", "$\\b$"):
+        (tmp_path / name).mkdir()
+        keys = ("timesteps", "start", "start_low", "start_high")
+        np.savez(tmp_path / name / "evaluations.npz", **dict.fromkeys(keys, (1, 2)))
+        plotting.plot_history(tmp_path / name, ax=ax)
+    assert len({line.get_color() for line in ax.lines}) == 2 and legend(ax) == {"_a", "$\\b$"}
+
+
+def test_a_comparison_shows_each_seed(ax):
+    comparison = compare({"a": Seeds([[0], [1]]), "b": [0]}, Bandit([0.1, 0.9]), n_steps=99)
+    plotting.plot_comparison(comparison, ax=ax)
+    assert list(ax.lines[1].get_xdata()) == [run.start.value for run in comparison.results["a"]]

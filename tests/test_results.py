@@ -1,6 +1,8 @@
 import dataclasses
 import json
 import math
+import pickle
+import re
 
 import numpy as np
 import pandas as pd
@@ -90,3 +92,46 @@ def test_printed_bounds_are_told_apart_at_any_scale(scale):
     text = str(Estimate(value, 0, value - 0.02 * scale, value + 0.02 * scale, 1))
     printed = [float(x) / scale for x in text.replace("[", "").strip("]").replace(",", "").split()]
     assert printed == pytest.approx([1000.1234, 1000.1034, 1000.1434], abs=0.0005)
+
+
+def test_a_table_that_cannot_show_all_shows_the_most_visited_the_best_and_the_worst():
+    lines = str(one_step_episodes([*range(100), 50, 50])).splitlines()
+    why = {int(line.split()[0]): line.split()[-1] for line in lines[4:24]}
+    assert (why[50], why[99], why[0]) == ("visited", "best", "worst")
+
+
+def test_to_array_takes_a_shape():
+    np.testing.assert_array_equal(
+        one_step_episodes([(0, 1), (1, 0), (5, 0)]).to_array((2, 2)), [[np.nan, 0], [1, np.nan]]
+    )
+    np.testing.assert_array_equal(
+        one_step_episodes([1, 2]).to_array((2, 2)), [[np.nan, 0], [1, np.nan]]
+    )
+    with pytest.raises(TypeError, match=r"shape \(2,\).*\(0, 1\)"):
+        one_step_episodes([(0, 1)]).to_array((2,))
+
+
+def test_labels_are_text_everywhere_and_change_no_number(result):
+    named = evaluate(RIGHT, RIVER, n_steps=5000, seed=0, label_fn=lambda s: f"=<${s}>")
+    copied = pickle.loads(pickle.dumps(named))
+    assert dict(named) == dict(result) and "(state =<$0>)" in str(copied)
+    assert "=&lt;$5&gt;" in named._repr_html_() and named.columns()["label"][1] == "=<$1>"
+    assert named.to_dict()["states"][2]["label"] == "=<$2>"
+    assert "=<$3>" in str(named.trajectory.estimate(0.5))
+
+
+def test_notes_use_labels():
+    options = {"state_fn": lambda s: s // 2, "label_fn": "pair {}".format, "n_steps": 20_000}
+    assert "follows state pair" in evaluate(lambda _: 1, RIVER, seed=0, **options).notes[0]
+
+
+def test_a_label_fn_that_fails_does_not_cost_the_run(result):
+    named = evaluate(RIGHT, RIVER, n_steps=5000, seed=0, label_fn={0: "mouth"}.__getitem__)
+    assert named.start == result.start and "label_fn failed for the state 1" in named.notes[0]
+
+
+def test_a_long_state_gets_a_short_name_that_is_always_the_same():
+    images = [np.full((9, 9, 3), shade) for shade in (0, 1)]
+    names = [line.split("  ")[0] for line in str(one_step_episodes(images)).splitlines()[4:6]]
+    assert names[0] != names[1] and all(re.fullmatch(r"9x9x3 array #\w{6}", x) for x in names)
+    assert names[1] in str(one_step_episodes([images[1].tolist()]))

@@ -12,7 +12,7 @@ from gym_loop._core.intervals import Interval, Reach, normal_half_width, z_score
 from gym_loop._core.names import Names
 from gym_loop._core.notes import short_run
 from gym_loop._core.results import Details, StateValues, row_estimate
-from gym_loop._core.states import START
+from gym_loop._core.states import START, to_state
 from gym_loop._core.sums import Seen
 from gym_loop._core.traps import find_traps
 from gym_loop._text import plural, some
@@ -140,7 +140,7 @@ class Findings:
             self.values[1:],
             start_states=starts if len(starts) == 1 else (),
             reward_range=(float(self._seen.least_reward), float(self._seen.greatest_reward)),
-            suspects=suspects,
+            suspects=tuple(map(to_state, suspects)),
             spreads=model.equations.spreads(squares * model.equations.count)[1:],
             names=names,
         )

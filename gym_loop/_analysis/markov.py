@@ -210,4 +210,9 @@ def checked(values: StateValues, estimator: Estimator, steps: Steps, name: Names
     else:
         note += " The start value does not rest on them. For the others,"
     note += f" {'or ' * (share > SMALL_SHARE)}add what is missing to the state."
-    return with_notes(values, [note], doubts=[note] * (share > SMALL_SHARE), suspects=check.states)
+    return with_notes(
+        values,
+        [note],
+        doubts=[note] * (share > SMALL_SHARE),
+        suspects=tuple(map(to_state, check.states)),
+    )

@@ -16,7 +16,7 @@ from gym_loop._core.states import State, sort_order, to_state
 from gym_loop._text import Page, Printable, format_number, plural
 
 FIELDS = ("value", "stderr", "low", "high", "count")
-_ROWS_SHOWN = 20
+_ALL_SHOWN_UP_TO = 30
 
 
 @dataclass(frozen=True)
@@ -160,20 +160,24 @@ class StateValues(Printable, Mapping[Any, Estimate]):
             else float(spreads[self._details.positions[to_state(state)]])
         )
 
-    def to_array(self, n: int, field: str = "value") -> Array:
-        """One field of `Estimate` for the states 0 to ``n - 1``, NaN where there is none."""
+    def to_array(self, n: int | tuple[int, ...], field: str = "value") -> Array:
+        """One field of `Estimate` for the states 0 to ``n - 1``, NaN where there is none.
+
+        For states that are tuples of integers, ``n`` is a shape. Integers fill a shape row by row.
+        """
         check_choice("field", field, FIELDS)
-        array = np.full(as_count("n", n), np.nan)
-        for state, figure in zip(
-            self._details.states, self._details.table[:, FIELDS.index(field)], strict=True
-        ):
-            if not isinstance(state, int):
+        shape = [as_count("n", side) for side in (n if isinstance(n, tuple | list) else [n])]
+        array, own = np.full(shape, np.nan), self._details
+        for state, figure in zip(own.states, own.table[:, FIELDS.index(field)], strict=True):
+            place: Any = state if isinstance(state, tuple) else (state,)
+            target = array if isinstance(state, tuple) else array.reshape(-1)
+            if len(place) != target.ndim or not all(type(x) is int for x in place):
                 raise TypeError(
-                    f"to_array needs integer states, got {self._details.names(state)}: use "
-                    "columns()"
+                    f"to_array needs integer states, or tuples that fit the shape {n}, got "
+                    f"{own.names(state)}: use columns()"
                 )
-            if 0 <= state < len(array):
-                array[state] = figure
+            if all(0 <= x < side for x, side in zip(place, target.shape, strict=True)):
+                target[place] = figure
         return array
 
     def columns(self) -> dict[str, Any]:
@@ -217,28 +221,41 @@ class StateValues(Printable, Mapping[Any, Estimate]):
             facts.append("rewards seen from {:g} to {:g}".format(*self._details.reward_range))
         return [f"Start value{where}: {self.start}", ", ".join(facts)]
 
+    def _shown(self) -> dict[int, str]:
+        """The positions to print, each with the reason if not all are."""
+        if len(self) <= _ALL_SHOWN_UP_TO:
+            return dict.fromkeys(range(len(self)), "")
+        values, counts = self._details.table[:, [0, -1]].T
+        ranked = np.argsort(-values, kind="stable")[: np.count_nonzero(~np.isnan(values))].tolist()
+        best, worst = dict.fromkeys(ranked[:5], "best"), dict.fromkeys(ranked[5:][-5:], "worst")
+        often = np.argsort(-counts, kind="stable")[:20].tolist()
+        often = [position for position in often if position not in best | worst][:10]
+        return (
+            dict.fromkeys(often, "first" if self._details.exact else "most visited") | best | worst
+        )
+
     def _page(self, exact: "StateValues | None" = None) -> Page:
-        shown = np.sort(np.argsort(-self._details.table[:, -1], kind="stable")[:_ROWS_SHOWN])
-        rows = {
-            self._details.states[position]: row_estimate(self._details.table[position])
-            for position in shown
-        }
+        own, shown = self._details, self._shown()
+        rows = {own.states[position]: row_estimate(own.table[position]) for position in shown}
         widths = sorted(row.half_width for row in rows.values() if row.half_width > 0)
         sizes = [abs(row.value) for row in rows.values() if math.isfinite(row.value)]
         resolution = widths[len(widths) // 4] if widths else max(sizes, default=0) / 1000
         table = [["state", "value", "low", "high", "count"]]
         for state, row in rows.items():
             figures = [format_number(x, resolution) for x in (row.value, row.low, row.high)]
-            table.append([self._details.names(state), *figures, f"{row.count:,}"])
-        if self._details.exact:
+            table.append([own.names(state), *figures, f"{row.count:,}"])
+        if own.exact:
             table = [line[:2] for line in table]
-        headlines = self._headlines()
+        headlines, below = self._headlines(), []
         if exact is not None:
             headlines.insert(1, f"Exact start value: {exact.start}")
             truths = ["exact", *(format_number(exact[state].value, resolution) for state in rows)]
             table = [[*line, truth] for line, truth in zip(table, truths, strict=True)]
-        which = "first" if self._details.exact else "most visited"
-        below = [f"The {which} {len(rows)} of {len(self):,} states."] * (len(self) > len(rows))
+        if len(self) > len(rows):
+            table = [
+                [*line, why] for line, why in zip(table, ["why", *shown.values()], strict=True)
+            ]
+            below = [f"Those are {len(rows)} of {len(self):,} states: columns() has them all."]
         return Page(headlines, table, below, self.notes)
 
 

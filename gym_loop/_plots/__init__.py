@@ -1,7 +1,9 @@
 """Drawing, with matplotlib."""
 
+from typing import Any
+
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
-BLUE, ORANGE, GREEN, PINK, SKY, RED = (
+PALETTE = BLUE, ORANGE, GREEN, PINK, SKY, RED = (
     "#0072B2",
     "#E69F00",
     "#009E73",
@@ -9,3 +11,17 @@ BLUE, ORANGE, GREEN, PINK, SKY, RED = (
     "#56B4E9",
     "#D55E00",
 )
+# A "$" in a name that the user chose must not start a formula.
+PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+_LONGEST = 36
+
+
+def shortened(name: str) -> str:
+    """Both ends of a long name, since names often differ only at their end."""
+    return name if len(name) <= _LONGEST else f"{name[: _LONGEST - 15]}…{name[-14:]}"
+
+
+def points(ax: Any) -> tuple[float, float]:
+    """The width and height of some axes."""
+    box, scale = ax.get_window_extent(), 72 / ax.figure.dpi
+    return box.width * scale, box.height * scale

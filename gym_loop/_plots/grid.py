@@ -1,4 +1,4 @@
-"""Values as a heat map on the map of FrozenLake or CliffWalking."""
+"""Values as a heat map on the map of FrozenLake or CliffWalking, with the policy's arrows."""
 
 import math
 from collections.abc import Mapping
@@ -7,28 +7,34 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 
 from gym_loop._checks import Array
-from gym_loop._core.results import StateValues
-from gym_loop._plots import RED
-from gym_loop._sources.envs import opened
+from gym_loop._core.names import Names
+from gym_loop._core.results import StateValues, details
+from gym_loop._plots import ORANGE, PINK, PLAIN, RED, points
 from gym_loop._text import format_number
 
 _STYLES: dict[str, dict[str, Any]] = {
     "hole": {"facecolor": "black"},
     "cliff": {"facecolor": "black"},
-    "goal": {"facecolor": RED},
+    "goal": {"facecolor": PINK},
     "no estimate": {"facecolor": "white", "edgecolor": "0.7", "hatch": "///"},
 }
+_OUTLINES: dict[str, dict[str, Any]] = {
+    "start": {"fill": False, "edgecolor": ORANGE, "linewidth": 2.5},
+    "fails the Markov check": {"fill": False, "edgecolor": RED, "linewidth": 2, "linestyle": ":"},
+}
 _KINDS = {"H": "hole", "C": "cliff", "G": "goal"}
+_LAKE_MOVES, _CLIFF_MOVES = "<v>^", "^>v<"
+_SHIFTS = {"<": (-1, 0), ">": (1, 0), "^": (0, -1), "v": (0, 1)}
 _MOST_COLUMNS_WITH_TEXT = 12
 
 
 def map_of(env: Any) -> Array | None:
     """The letters of the map (Start, Frozen, Hole, Cliff, Goal), or None if ``env`` has none."""
-    with opened(env) as env:
-        description, cliff = (_attribute(env, name) for name in ("desc", "_cliff"))
+    description, cliff = (attribute(env, name) for name in ("desc", "_cliff"))
     if cliff is not None:
         letters = np.where(cliff, "C", "F")
         letters[-1, [0, -1]] = "S", "G"
@@ -38,7 +44,7 @@ def map_of(env: Any) -> Array | None:
     return None
 
 
-def _attribute(env: Any, name: str) -> Any:
+def attribute(env: Any, name: str) -> Any:
     if isinstance(env, gym.Env):
         return getattr(env.unwrapped, name, None)
     if isinstance(env, gym.vector.VectorEnv):
@@ -48,53 +54,85 @@ def _attribute(env: Any, name: str) -> Any:
 
 
 def draw_grid(
-    ax: Axes, result: StateValues, letters: Array, others: Mapping[str, Mapping[Any, Any]]
+    ax: Axes,
+    result: StateValues,
+    letters: Array,
+    names: Names,
+    others: Mapping[str, Mapping[Any, Any]],
+    actions: Mapping[str, Mapping[Any, Any]],
 ) -> None:
+    """``actions`` has, under "policy" and "better action", an action for some states."""
     if strays := [state for state in result if state not in range(letters.size)]:
-        raise ValueError(f"the result has the state {strays[0]!r}, which is not on env's map")
+        raise ValueError(f"the result has the state {names(strays[0])}, which is not on env's map")
     values = result.to_array(letters.size).reshape(letters.shape)
     values[np.isin(letters, list(_KINDS))] = np.nan
     image = ax.imshow(np.ma.masked_invalid(values), cmap="viridis")
     height, width = letters.shape
     ax.figure.colorbar(image, ax=ax, label="value", shrink=min(1, 1.3 * height / width))
-    resolution = np.abs(np.nan_to_num(values)).max() / 10
-    cell_points = ax.get_window_extent().width / ax.figure.dpi * 72 / width
-    size = min(10, 0.22 * cell_points)
-    kinds, brightness = set(), np.asarray(image.norm(values))
+    resolution, cell = np.abs(np.nan_to_num(values)).max() / 10, points(ax)[0] / width
+    size = min(10, (0.165 if any(actions.values()) else 0.22) * cell)
+    kinds, brightness = {"start"}, np.asarray(image.norm(values))
     for state, (row, column) in enumerate(np.ndindex(height, width)):
         letter, value = str(letters[row, column]), float(values[row, column])
         if letter == "S":
-            ax.add_patch(_cell(row, column, fill=False, edgecolor=RED, linewidth=2.5, zorder=3))
+            ax.add_patch(_cell(row, column, 1, zorder=3, **_OUTLINES["start"]))
+        if state in details(result).suspects:
+            kinds.add(kind := "fails the Markov check")
+            ax.add_patch(_cell(row, column, 0.9, zorder=3, **_OUTLINES[kind]))
         if math.isnan(value):
             kinds.add(kind := _KINDS.get(letter, "no estimate"))
-            ax.add_patch(_cell(row, column, linewidth=0, **_STYLES[kind]))
+            ax.add_patch(_cell(row, column, 1, linewidth=0, **_STYLES[kind]))
         elif width <= _MOST_COLUMNS_WITH_TEXT:
-            lines = [format_number(value, resolution)]
-            if (half := result[state].half_width) > 0:
+            label, room = names(state), int(1.6 * cell / size)
+            lines = [label[: room - 1] + "…" if len(label) > room else label] * (
+                state in names.labels
+            )
+            lines.append(format_number(value, resolution))
+            if (half := max(result[state].high - value, value - result[state].low)) > 0:
                 lines.append(f"±{format_number(half, resolution)}")
             for name, other in others.items():
                 if state in other:
                     figure = format_number(float(other[state]), resolution)
                     lines.append(f"{name} {figure}" if width <= 5 else f"{name[0]} {figure}")
             colour = "black" if brightness[row, column] > 0.55 else "white"
-            ax.text(
-                column, row, "\n".join(lines), ha="center", va="center", color=colour, size=size
-            )
-    legend = [Patch(label="start", fill=False, edgecolor=RED, linewidth=2)]
-    legend += [Patch(label=kind, **style) for kind, style in _STYLES.items() if kind in kinds]
+            style = {"ha": "center", "va": "center", "color": colour, "size": size, **PLAIN}
+            ax.text(column, row, "\n".join(lines), **style)
+
+    styles = _OUTLINES | _STYLES
+    legend: list[Any] = [Patch(label=kind, **styles[kind]) for kind in styles if kind in kinds]
+    legend += _draw_arrows(ax, letters, actions, min(11, 0.15 * cell))
     if width > 5:
         legend += [Patch(label=f"{name[0]}: {name}", visible=False) for name in others]
     ax.legend(
         handles=legend,
         loc="upper center",
         bbox_to_anchor=(0.5, 0),
-        ncols=len(legend),
+        ncols=len(legend) if width > 2 * height or len(legend) < 5 else 3,
         frameon=False,
         columnspacing=1,
         handlelength=1.2,
     )
-    ax.set(xticks=[], yticks=[])
+    ax.set(xticks=[], yticks=[], xlim=(-0.5, width - 0.5), ylim=(height - 0.5, -0.5))
 
 
-def _cell(row: int, column: int, **style: Any) -> Rectangle:
-    return Rectangle((column - 0.5, row - 0.5), 1, 1, clip_on=False, **style)
+def _draw_arrows(
+    ax: Axes, letters: Array, actions: Mapping[str, Mapping[Any, Any]], size: float
+) -> list[Line2D]:
+    """Each stands at the edge of its cell that it points to. Returns their keys for the legend."""
+    moves, keys = _CLIFF_MOVES if "C" in letters else _LAKE_MOVES, []
+    for (name, chosen), colour in zip(actions.items(), ("white", RED), strict=False):
+        style: dict[str, Any] = {"color": colour, "ms": size, "ls": "", "mec": "black", "mew": 0.6}
+        for state, action in chosen.items():
+            if (
+                state in range(letters.size)
+                and action in range(4)
+                and letters.flat[state] not in _KINDS
+            ):
+                (row, column), (dx, dy) = divmod(state, letters.shape[1]), _SHIFTS[moves[action]]
+                ax.plot(column + 0.4 * dx, row + 0.39 * dy, marker=moves[action], zorder=4, **style)
+        keys += [Line2D([], [], marker=">", label=name, **style)] * bool(chosen)
+    return keys
+
+
+def _cell(row: int, column: int, side: float, **style: Any) -> Rectangle:
+    return Rectangle((column - side / 2, row - side / 2), side, side, clip_on=False, **style)
