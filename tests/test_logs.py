@@ -73,6 +73,8 @@ SPELLINGS = {
     "month first": dated("%-m/%-d/%y %I:%M %p"),
     "month names": dated("%b %d, %Y"),
     "time zones": dated("%Y-%m-%dT00:00:00+02:00"),
+    "two-digit years": dated("%m-%d-%y"),
+    "month and year": dated("%m-%Y"),
     "months as numbers": dated("%-m"),
 }
 
@@ -100,6 +102,10 @@ def test_files_as_people_save_them(read, spelling):
         (CLEAN.replace("02-29", "11-29"), "column 'left', row 1.*later step.*row 2"),
         (CLEAN.replace("2024-09-30", "Sept"), "column 'month', row 3.*'Sept'"),
         (dated("%m/0%w/%Y").replace("/00/", "/07/"), "day or the month"),
+        (dated("%d-%m-%y"), "day or the month"),
+        (dated("%Y.%-m"), "day or the month"),
+        (CLEAN.replace("bob", "1.1").replace("ann", "1.10"), "both '1.1' and '1.10'"),
+        (CLEAN.replace("bob", "NA").replace("ann", "1"), "'user', row 0: the value is missing"),
         (CLEAN.replace("paid,2", "Paid,2"), "both 'paid' and 'Paid'"),
         (CLEAN.replace("paid,2", ",2"), "column 'state', row 1"),
         (CLEAN.splitlines()[0], "no rows"),
@@ -122,6 +128,7 @@ def test_tables(frame):
     tables = [frame, frame.to_dict("list"), polars.DataFrame(frame.to_dict("list")).lazy()]
     tables += [arrow.Table.from_pandas(frame), frame.convert_dtypes(), frame.astype("category")]
     tables += [frame.assign(month=x) for x in (times, times.dt.date, times.dt.tz_localize("UTC"))]
+    tables.append(frame.set_index(["user", "month"]))
     for table in tables:
         assert steps(read_log(table, **OPTIONS)) == STEPS
 
@@ -232,3 +239,36 @@ def test_the_command_line(read, tmp_path, capsys):
     )
     assert main(f"{line} TRUE".split()) == 0 and "'trial'" in capsys.readouterr().out
     assert main(f"{line} gone".split()) == 2 and "no column 'gone'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("a", "b"), [(1, 2), ("a", "b")])
+def test_missing_next_states_in_any_form(tmp_path, a, b):
+    arrow = pytest.importorskip("pyarrow")
+    (tmp_path / "r.csv").write_text(f"state,next_state,reward\n{a},{b},1\n{b},NA,1\n")
+    after = arrow.array([b, None]).dictionary_encode()
+    for source in (
+        tmp_path / "r.csv",
+        arrow.table({"state": [a, b], "next_state": after, "reward": [1, 1]}),
+    ):
+        assert read_log(source).columns()["next_state"].tolist() == [b, None]
+
+
+def test_json_values_of_mixed_type(tmp_path):
+    rows = [
+        {"state": 1, "next_state": 2, "reward": 1},
+        {"state": 2, "next_state": "end", "reward": 1},
+    ]
+    (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with pytest.warns(UserWarning, match="one episode"):
+        run = read_log(tmp_path / "log.jsonl", terminated=True)
+    assert run.columns()["next_state"].tolist() == [2, "end"]
+
+
+def test_the_order_of_the_rows_changes_nothing():
+    log = pd.DataFrame(zoo.customers(np.random.default_rng(0), 3000))
+    log = log.assign(time=log.groupby("user").cumcount(), user=log["user"].astype(str))
+    runs = [
+        read_log(x, episode="user", terminated="left")
+        for x in (log, log.sample(frac=1, random_state=0))
+    ]
+    assert runs[0].estimate(1).to_dict() == runs[1].estimate(1).to_dict()

@@ -18,6 +18,7 @@ from gym_loop._core.states import State, StateFn, sort_order
 from gym_loop._core.steps import Steps
 from gym_loop._policies.asking import Choices, ask
 from gym_loop._policies.exploring import ImprovedPolicy
+from gym_loop._text import some
 
 
 def action_values(
@@ -50,6 +51,12 @@ def action_values(
         for state, action in keys:
             tried.setdefault(state, []).append(action)
         choices = ask(policy, tried)
+    if detours is None and not {action for _, action in choices.weights} & set(steps.actions):
+        raise ValueError(
+            f"none of the policy's actions, such as {next(iter(choices.weights))[1]!r}, is "
+            "among those "
+            f"of the steps: {some(steps.actions[1:], repr)}"
+        )
     totals: Counter[State] = Counter()
     for (state, _), weight in choices.weights.items():
         totals[state] += weight  # type: ignore[assignment]

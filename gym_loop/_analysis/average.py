@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 
 import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
 from gym_loop._analysis.stops import feed_run
 from gym_loop._checks import Array
@@ -15,11 +17,23 @@ from gym_loop._estimators.segment import LoopEstimator
 from gym_loop._text import some
 
 
+def _home(steps: Steps) -> int:
+    """The most visited state, but not one that the data leaves for good."""
+    n = len(steps.states)
+    visits, here, there = np.bincount(steps.here, minlength=n), steps.here, steps.there
+    there = np.where(visits[there] > 0, there, here)
+    links = sparse.csr_matrix((np.ones(len(here), dtype=bool), (here, there)), shape=(n, n))
+    group = connected_components(links, connection="strong")[1]
+    stays = ~np.isin(group, group[here][group[here] != group[there]])
+    often = visits * stays * (np.bincount(group, visits)[group] > SMALL_SHARE * len(steps))
+    return int((often if often.any() else visits).argmax())
+
+
 def average_reward(steps: Steps, confidence: float, names: Names) -> Estimate:
     """Episodes are the loops if they terminate; else the returns to the most visited state are."""
     if not len(steps):
         return NO_ESTIMATE
-    episodic, home = bool(steps.terminated.any()), int(np.bincount(steps.here).argmax())
+    episodic, home = bool(steps.terminated.any()), _home(steps)
 
     def loop_total(rewards: Array) -> tuple[Estimate, StateValues]:
         estimator = LoopEstimator(1, max_states=3 * len(steps))

@@ -29,7 +29,11 @@ class Findings:
         self._seen = Seen(
             steps.rewards.min(), steps.rewards.max(), 0, 0, bool(steps.terminated.any()), 1
         )
-        self._traps = find_traps(equations, self._seen.terminated)
+        self._traps = find_traps(
+            equations,
+            self._seen.terminated,
+            model.by_state(model.pairs.count * (model.chances > 0)),
+        )
         trapped = equations.leading_to(self._traps) & (gamma == 1)
         known = equations.known & ~trapped
         q_known = (model.q_unresolved < 1 - 1e-9) & (
@@ -118,7 +122,7 @@ class Findings:
                 + " At gamma 1, what rests on a trap has no value: lower gamma."
                 * (self._gamma == 1)
             )
-        if not self._reach.span:
+        if not self._reach.span and equations.known.any():
             notes.append("The rewards seen do not vary, so there are no intervals. Run longer.")
         if any(own.firsts[1:].sum() > own.begins[1:].sum() for own in steps.streams()):
             notes.append(

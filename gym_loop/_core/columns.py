@@ -133,6 +133,8 @@ def is_missing(entry: Any) -> bool:
 def as_column(name: str, column: Any) -> Any:
     if type(column) is np.ndarray and column.ndim:
         return column
+    if hasattr(column, "to_pylist") and getattr(column, "null_count", False):
+        return column.to_pylist()  # An array would fill in the nulls of an Arrow dictionary.
     if np.ma.is_masked(column):
         return column.tolist()  # Masked entries become None.
     if hasattr(column, "__array__") and (array := np.asarray(column)).ndim:

@@ -41,7 +41,7 @@ def state_values(kernel: SegmentKernel, interval: Interval, name: Names) -> Stat
     table[~equations.known, :4] = np.nan
     if not reach.span:
         table[:, 1:4] = np.nan
-    traps = find_traps(equations, seen.terminated)
+    traps = find_traps(equations, seen.terminated, equations.count)
     if kernel.gamma == 1 and not interval.return_range:
         table[equations.leading_to(traps), :4] = np.nan
     table = np.vstack([table, [np.nan] * 4 + [0]])  # For the position −1.

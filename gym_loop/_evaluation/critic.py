@@ -73,8 +73,8 @@ def check_critic(
 
     Args:
         model: An SB3 model with a feed-forward value function or Q-network. Or a table: an array of
-            values (S,) or Q-values (S, A), or a dict from a state to its value or its Q-values, or
-            from ``(state, action)`` to a Q-value.
+            values (S,) or Q-values (S, A), with more axes for tuples; or a dict from a state to its
+            value or its Q-values, or from ``(state, action)`` to a Q-value.
         result: From `evaluate`, `exact_values` or a callback, at the critic's gamma. With the
             result of `evaluate_actions`, Q-values are compared action by action.
         deterministic: For a Q-network: whether ``result`` is of the greedy policy, or else of the
@@ -97,11 +97,19 @@ def check_critic(
 
 def _beliefs(table: Any, result: StateValues) -> dict[State, Any]:
     """By state, a value or a dict of Q-values."""
-    if not (isinstance(table, Mapping) or np.ndim(table) in (1, 2)):
+    if isinstance(table, Mapping):
+        entries: Any = table.items()
+    elif np.ndim(table):
+        first = next(
+            iter(result), 0
+        )  # States that are tuples index as many axes as they have parts.
+        array, n = np.asarray(table), len(first) if isinstance(first, tuple) else 1
+        places = np.ndindex(array.shape[:n]) if isinstance(first, tuple) else range(len(array))
+        entries = ((place, array[place]) for place in places)
+    else:
         raise TypeError(
             f"model must be an SB3 model, an array or a dict, got {reprlib.repr(table)}"
         )
-    entries = table.items() if isinstance(table, Mapping) else enumerate(table)
     beliefs: dict[State, Any] = {to_state(key): entry for key, entry in entries}
     known = details(result).positions.keys()
     if not beliefs.keys() & known and all(type(key) is tuple and len(key) == 2 for key in beliefs):

@@ -87,8 +87,13 @@ class EpisodeLog:
             lives = lives[: lasts[-1] + 1]
             game = np.searchsorted(lasts, np.arange(len(lives)))
             began = np.cumsum(lives[:, 2]) - lives[:, 2]
-            age = began - began[np.append(0, lasts[:-1] + 1)][game]
-            games[:, 1] = np.bincount(game, self._gamma**age * lives[:, 1])
+            # A wrapper outside the Monitor may cut a game short, and the Monitor does not say so.
+            own = (began + lives[:, 2])[lasts][game] - began <= games[game, 6]
+            own[lasts] = True
+            first = np.full(len(lasts), math.inf)
+            np.minimum.at(first, game[own], began[own])
+            weights = self._gamma ** (began - first[game]).clip(0) * own
+            games[:, 1] = np.bincount(game, weights * lives[:, 1])
             games[:, [0, 2]] = games[:, 5:]
         return games
 

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from gym_loop._analysis.episodes import mean_estimate
-from gym_loop._core.intervals import Interval
+from gym_loop._core.intervals import Interval, normal_half_width, z_score
 from gym_loop._core.results import NO_ESTIMATE, Estimate, details
 from gym_loop._estimators.base import kernel_of
 from gym_loop._evaluation.comparison import TITLES, Comparison, figure, runs_of
@@ -117,7 +117,11 @@ def _student(value: float, stderr: float, freedom: float, confidence: float, n: 
 def _welch(x: Estimate, y: Estimate, confidence: float) -> Estimate:
     stderr = math.hypot(x.stderr, y.stderr)
     freedom = 1 / sum((z.stderr / stderr) ** 4 / (z.count - 1) for z in (x, y)) if stderr > 0 else 1
-    return _student(x.value - y.value, stderr, freedom, confidence, min(x.count, y.count))
+    found = _student(x.value - y.value, stderr, freedom, confidence, min(x.count, y.count))
+    if math.isnan(found.low) and stderr >= 0:  # A further seed could still do as the others' did.
+        half = normal_half_width(z_score(confidence), 0, abs(found.value) / found.count) or math.nan
+        return replace(found, low=found.value - half, high=found.value + half)
+    return found
 
 
 def _apart(x: Estimate, y: Estimate, guaranteed: bool) -> Estimate:

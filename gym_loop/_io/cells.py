@@ -22,17 +22,12 @@ _FLAGS: dict[Any, bool] = {
     **dict.fromkeys([0, "0", "0.0", "false", "f", "no", "n"], False),
 }
 _DAYS = (
-    "%Y %m %d",
-    "%d %m %Y",
-    "%m %d %Y",
-    "%d %m %y",
-    "%m %d %y",
-    "%d %b %Y",
-    "%b %d %Y",
-    "%b %Y",
+    *("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%d %b %Y", "%b %d %Y"),
+    *("%b %Y", "%m %Y", "%Y %m"),
 )
 _HOURS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
-_DATES = [(day + hour).strip() for day in (*_DAYS, "") for hour in _HOURS if day + hour]
+_YEAR_FIRST = re.compile(r"\d{4}-")
+_MONTH_AND_YEAR = re.compile(r"\d\d?\.(19|20)\d\d|(19|20)\d\d\.\d\d?")
 _WITH_COMMA = re.compile(r"[-+]?\d+(,\d+)?([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
@@ -130,7 +125,13 @@ class Cells:
         if self.data.dtype.kind in "biufMm":
             return _unique(self.data)[1]
         values, codes = self.distinct
-        for kind in (np.int64, float, "datetime64[us]", "timedelta64[us]"):
+        texts = [value for value in values if isinstance(value, str)]
+        if texts and all(map(_MONTH_AND_YEAR.fullmatch, texts)):
+            return self._dates(_unique(np.array(values, dtype=float))[1])[codes]
+        # NumPy would take the 31 of 31-01-24 for a year.
+        dates = ["datetime64[us]", "timedelta64[us]"] * all(map(_YEAR_FIRST.match, texts))
+        kinds: list[Any] = [np.int64, float, *dates]
+        for kind in kinds:
             exact = kind is not np.int64 or all(isinstance(x, str | int) for x in values)
             with suppress(TypeError, ValueError, OverflowError), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # NumPy says that it turns time zones into UTC.
@@ -141,11 +142,12 @@ class Cells:
             return _unique(numbers)[1]
         return self._dates()[codes]
 
-    def _dates(self) -> Array:
+    def _dates(self, *rivals: Array) -> Array:
         """Any form will do that all the values have, if no other would order them differently."""
         texts = [re.sub(r"[-/.,\s]+", " ", str(value)) for value in self.distinct[0]]
-        orders, furthest = [], 0
-        for form in _DATES:
+        orders, furthest = list(rivals), 0
+        forms = ("%y %m %d", *_DAYS) if "-" in str(self.distinct[0][0]) else _DAYS
+        for form in ((day + hour).strip() for day in (*forms, "") for hour in _HOURS):
             times = []
             with suppress(ValueError):
                 for text in texts:
@@ -156,7 +158,9 @@ class Cells:
             wanted = "times must be numbers, or dates of one form such as 2024-01-31"
             self.refuse(self.distinct[1] == furthest, wanted)
         if (differ := np.ptp(orders, axis=0) > 0).any():
-            wanted = "either the day or the month may come first: write dates as 2024-01-31"
+            wanted = (
+                "the order depends on which part is the day or the month: write dates as 2024-01-31"
+            )
             self.refuse(differ[self.distinct[1]], wanted)
         return orders[0]
 

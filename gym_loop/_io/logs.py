@@ -1,5 +1,6 @@
 """Makes a trajectory of a log, whose rows may come in any order."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from gym_loop._analysis.trajectory import Trajectory, trajectory_of
 from gym_loop._checks import Array
+from gym_loop._core.states import sort_order
 from gym_loop._core.steps import Steps
 from gym_loop._io.cells import Cells
 from gym_loop._io.minari import read_minari
@@ -81,6 +83,8 @@ def read_log(
                 "it has "
                 f"a later step at {log['episode'][0].where(order[first + 1])}"
             )
+    elif all_ended:
+        warnings.warn("With no episode column, the whole log is one episode.", stacklevel=2)
     over = ended | cut | lasts
 
     states, (here, *given) = _names(log, opened.untyped, "state", "next_state")
@@ -157,14 +161,18 @@ def _names(
 
 
 def _refuse_missing(group: list[Cells], position: Any) -> None:
-    cells = next(cells for cells in group if cells.missing[position])
+    cells = next((cells for cells in group if cells.missing[position]), group[0])
     raise ValueError(f"{cells.where(position)}: the value is missing")
 
 
 def _order(log: dict[str, list[Cells]], untyped: bool) -> tuple[Array, Array]:
     """The rows by episode and time, and the mask of each episode's last in that order."""
     n = len(log["reward"][0].data)
-    episodes = _names(log, untyped, "episode")[1][0] if "episode" in log else np.zeros(n, np.intc)
+    episodes = np.zeros(n, np.intc)
+    if "episode" in log:
+        # By name: in a shuffled log the long episodes show up first, as if there were a trend.
+        names, (rows,) = _names(log, untyped, "episode")
+        episodes = np.argsort(sort_order(names[1:]))[rows - 1]
     times = log["time"][0].order() if "time" in log else np.arange(n)
     span = int(times.max()) + 1
     order = np.argsort(keys := episodes.astype(np.int64) * span + times)

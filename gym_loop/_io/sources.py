@@ -1,6 +1,7 @@
 """Gets columns out of a log: a table in memory, or files that DuckDB reads."""
 
 import glob
+import json
 import os
 import re
 import reprlib
@@ -46,6 +47,8 @@ def open_source(source: Any) -> Source:
         return _files(os.path.expanduser(source))
     if hasattr(source, "collect_schema") and hasattr(source, "collect"):  # A lazy Polars frame.
         source = source.collect()
+    if any(getattr(getattr(source, "index", None), "names", ())):  # pandas has columns there too.
+        source = source.reset_index([x for x in source.index.names if x and x not in source])
     if isinstance(source, Mapping):
         names = list(source)
     elif hasattr(source, "columns"):
@@ -93,10 +96,16 @@ def _files(pattern: str) -> Source:
             cause = " ".join(str(error).split("Possible ")[0].split())[:400]
             raise ValueError(f"cannot read {pattern} as a table in UTF-8: {cause}") from None
 
-    def fetch(positions: list[int]) -> list[Array]:
-        return query("SELECT " + ", ".join(f"#{i + 1} AS c{i}" for i in positions))
+    names, kinds = (column.tolist() for column in query("DESCRIBE")[:2])
 
-    return Source(query("DESCRIBE")[0].tolist(), fetch, reader == _TEXT)
+    def fetch(positions: list[int]) -> list[Array]:
+        columns = query("SELECT " + ", ".join(f"#{i + 1} AS c{i}" for i in positions))
+        # Where JSON's values differ in type, DuckDB leaves each as it is written.
+        loads = np.frompyfunc(json.loads, 1, 1)
+        pairs = zip(positions, columns, strict=True)
+        return [loads(np.ma.filled(x, "null")) if kinds[i] == "JSON" else x for i, x in pairs]
+
+    return Source(names, fetch, reader == _TEXT)
 
 
 def _by_numbers(path: str) -> list[Any]:

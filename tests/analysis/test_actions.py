@@ -84,7 +84,14 @@ def test_what_rests_on_an_action_never_tried_is_unresolved():
     half = SHOP.action_values(0.5, {"home": {"walk": 0.1, "stay": 0.9}, "shop": "steal"})
     assert math.isnan(half.values["shop"].value) and half.notes[0].startswith("5.3% of the start")
     assert half.values.start.half_width > 0.05 * 3
-    assert math.isnan(SHOP.action_values(0.5, lambda _: "fly").values.start.value)
+    assert math.isnan(SHOP.action_values(0.5, lambda _: "buy").values.start.value)
+
+
+def test_one_step_that_stayed_put_is_no_trap():
+    columns = [0] * 99 + [1] * 31, [1] * 130, [1] * 130, [1] * 98 + [0, 0] + [1] * 30
+    result = Trajectory(*columns, actions=[0] * 100 + [1] * 30).action_values(1, [0, 0])
+    assert_covers(result.values[0], 1.02)
+    assert "unresolved" in result.notes[0] and "trap" not in str(result)
 
 
 @pytest.mark.parametrize("explore", [0.2, 1])
@@ -216,6 +223,7 @@ def test_ctrl_c_keeps_the_result_so_far(capsys):
         (lambda: SHOP.action_values(0.9, {"home": "walk"}), "logged state 'shop'"),
         (lambda: SHOP.action_values(0.9, [0, 1]), "logged state 'home'"),
         (lambda: SHOP.action_values(0.9, lambda s: int(s)), "logged state 'home'.*literal"),
+        (lambda: SHOP.action_values(0.9, lambda _: "Buy"), "'Buy'.*'walk', 'buy'"),
         (lambda: check_critic({"x": 1}, SHOP.estimate(0.5)), "none of the result's states"),
     ],
 )
@@ -240,6 +248,12 @@ def test_arrays_of_values_and_q_values():
     for table in (v, q, q.tolist(), dict(enumerate(q))):
         assert check_critic(table, exact_values(BEST, LAKE)).rmse < 1e-9
     assert "no finite figure for 12" in check_critic(v[:4], exact_values(BEST, LAKE)).notes[0]
+
+
+def test_an_array_has_an_axis_for_each_part_of_a_state():
+    run = Trajectory([(0, 1)] * 2, [1, 3], [None] * 2, [1, 1], actions=[0, 1])
+    check = check_critic(np.arange(8).reshape(2, 2, 2), run.action_values(1))
+    assert check.errors == {((0, 1), 0): 1, ((0, 1), 1): 0}
 
 
 def test_the_command_line(tmp_path, capsys):

@@ -86,3 +86,8 @@ def test_only_whole_episodes_are_listed():
         "length": [3, 3],
         "terminated": [True, True],
     }
+
+
+def test_a_state_that_is_left_for_good_does_not_count():
+    path = [0] * 60 + [1, 2] * 20 + [1]
+    assert Trajectory(path[:-1], path[:-1], path[1:]).average_reward().value == 1.5

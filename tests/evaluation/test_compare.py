@@ -206,3 +206,9 @@ def test_what_cannot_be_paired_is_refused():
         compare({"a": RIGHT, "b": RIGHT}, gym.make_vec(RIVER, 2), by="episode_return", paired=True)
     with pytest.raises(ValueError, match="two or more"):
         Seeds([RIGHT])
+
+
+@pytest.mark.parametrize(("n", "best"), [(3, None), (5, "wins")])
+def test_seeds_that_all_score_alike(n, best):
+    methods = {"loses": Seeds([[0]] * n), "wins": Seeds([[1]] * n)}
+    assert compare(methods, Bandit([0, 1]), by="episode_return", n_episodes=9).best == best
