@@ -4,15 +4,15 @@ BIN := .venv/bin
 TORCH := torch==2.13.0
 PXD := $(wildcard gym_loop/*/*.pxd)
 
-.PHONY: demo test test-uncompiled lint bench accuracy coverage wheel-check
+.PHONY: kernel demo test test-uncompiled lint bench accuracy coverage wheel-check
 
-demo: .venv/built
+demo: kernel
 	$(BIN)/python examples/demo.py
 
-test: .venv/built
+test: kernel
 	$(BIN)/pytest -q -n auto --dist worksteal
 
-test-uncompiled: .venv/built
+test-uncompiled: kernel
 	$(BIN)/pytest -q -n auto --dist worksteal --uncompiled tests/core tests/sources tests/test_storage.py
 
 lint: .venv/installed
@@ -20,14 +20,18 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/built
+bench: kernel
 	$(BIN)/python -m benchmarks.speed $(ROWS)
 
-accuracy coverage: .venv/built
+accuracy coverage: kernel
 	$(BIN)/python -m benchmarks.$@ $(ROWS)
 
 wheel-check: .venv/installed
 	bash .ci/wheel-check
+
+# A second make, which sees that installing has built the kernel already.
+kernel: .venv/installed
+	@$(MAKE) --silent .venv/built
 
 .venv/installed: pyproject.toml
 	rm -f gym_loop/*/*.so
@@ -36,7 +40,7 @@ wheel-check: .venv/installed
 	touch $@ .venv/built
 
 # The old extensions go first: if the compiler fails, they must not run in place of the new source.
-.venv/built: setup.py $(PXD) $(PXD:.pxd=.py) | .venv/installed
+.venv/built: setup.py $(PXD) $(PXD:.pxd=.py)
 	rm -rf gym_loop/*/*.so build/lib.*
 	$(BIN)/python setup.py --quiet build_ext --inplace --parallel 2
 	touch $@

@@ -53,9 +53,8 @@ def action_values(
         choices = ask(policy, tried)
     if detours is None and not {action for _, action in choices.weights} & set(steps.actions):
         raise ValueError(
-            f"none of the policy's actions, such as {next(iter(choices.weights))[1]!r}, is "
-            "among those "
-            f"of the steps: {some(steps.actions[1:], repr)}"
+            f"none of the policy's actions, such as {next(iter(choices.weights))[1]!r}, is among "
+            f"those of the steps: {some(steps.actions[1:], repr)}"
         )
     totals: Counter[State] = Counter()
     for (state, _), weight in choices.weights.items():

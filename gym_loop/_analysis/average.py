@@ -50,8 +50,7 @@ def average_reward(steps: Steps, confidence: float, names: Names) -> Estimate:
         goal = "a termination" if episodic else f"state {names(steps.states[home])}"
         raise ValueError(
             "the data has no one average reward: it splits into parts that never meet. From "
-            f"{those} "
-            f"it shows no way to {goal}. Take each part by itself"
+            f"{those} it shows no way to {goal}. Take each part by itself"
         )
     if math.isnan(rate := loop_total(steps.rewards)[0].value / length.value):
         return NO_ESTIMATE

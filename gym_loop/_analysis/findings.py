@@ -92,12 +92,13 @@ class Findings:
             return (
                 "The steps cannot show any: no other action has an interval where the policy goes."
             )
+        near, far = (
+            f"an advantage of up to {high:.2g}" if high > 0 else "nothing"
+            for high in (highs[usual].max(), highs[tested].max())
+        )
         return (
-            f"It could have missed an advantage of up to {max(highs[usual].max(), 0):.2g} in "
-            "the states where the "
-            f"policy spends {_OFTEN:.0%} of its time, {max(highs[tested].max(), 0):.2g} "
-            "elsewhere, and any "
-            "of an action that was never tried."
+            f"It could have missed {near} in the states where the policy spends {_OFTEN:.0%} of "
+            f"its time, and {far} elsewhere. It cannot judge an action that was never tried."
         )
 
     def notes(self, names: Names) -> list[str]:
@@ -107,9 +108,8 @@ class Findings:
         without = int(np.count_nonzero(~equations.known[1:]))
         if share >= 0.001 or without:
             notes.append(
-                f"{min(share, 1):.1%} of the start value is unresolved: it rests on actions "
-                "that were "
-                "never tried, or on states that were never left"
+                f"{min(share, 1):.1%} of the start value is unresolved: it rests on actions that "
+                "were never tried, or on states that were never left"
                 + f", and {plural(without, 'state')} got no value" * bool(without)
                 + ". The intervals allow for that. More steps, or more varied ones, would help."
             )
@@ -127,8 +127,7 @@ class Findings:
         if any(own.firsts[1:].sum() > own.begins[1:].sum() for own in steps.streams()):
             notes.append(
                 "Some rows do not start where the one before ended, so it is unclear where "
-                "episodes "
-                "begin, and the start value may be off. Sort the rows by episode."
+                "episodes begin, and the start value may be off. Sort the rows by episode."
             )
         return notes
 

@@ -79,9 +79,8 @@ def read_log(
         if (early := ended & ~lasts).any():
             first = early.argmax()
             raise ValueError(
-                f"{log['terminated'][0].where(order[first])}: the episode has terminated, yet "
-                "it has "
-                f"a later step at {log['episode'][0].where(order[first + 1])}"
+                f"{log['terminated'][0].where(order[first])}: the episode has terminated, yet it "
+                f"has a later step at {log['episode'][0].where(order[first + 1])}"
             )
     elif all_ended:
         warnings.warn("With no episode column, the whole log is one episode.", stacklevel=2)
@@ -141,10 +140,9 @@ def _place(names: list[Any], argument: str, name: Any, optional: bool) -> int | 
         raise ValueError(f"{argument}={name!r} fits several columns: {[names[i] for i in found]}")
     if not (found or optional):
         raise ValueError(
-            f"the log has no column {name!r}: pass {argument}= one of {names}. If those are "
-            "not its "
-            "columns, remove any title above the header, and any line with too few or too "
-            "many fields"
+            f"the log has no column {name!r}: pass {argument}= one of {names}. If those are not "
+            "its columns, remove any title above the header, and any line with too few or too many "
+            "fields"
         )
     return found[0] if found else None
 

@@ -37,9 +37,8 @@ def read_minari(dataset_or_id: Any, *, state_fn: StateFn | None = None) -> Traje
     check_observations(dataset.observation_space, state_fn)
     if _has_image(dataset.observation_space) and getattr(dataset.storage, "jpeg_encoding", True):
         warnings.warn(
-            "The dataset stores its images as JPEG, which changes them a little. They will "
-            "not match "
-            "the environment's own, and one state may be split in several: collect with "
+            "The dataset stores its images as JPEG, which changes them a little. They will not "
+            "match the environment's own, and one state may be split in several: collect with "
             "jpeg_encoding=False, or pass a state_fn that bears the changes.",
             stacklevel=2,
         )

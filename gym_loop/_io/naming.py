@@ -75,7 +75,6 @@ def _check_distinct(cells: Cells, texts: list[str], meaning: Callable[[str], Any
         other = seen.setdefault(meaning(value), value)
         if other != value:
             raise ValueError(
-                f"column {cells.name!r} has both {other!r} and {value!r}: spell them alike. "
-                "If they "
-                "do differ, read the file yourself, and pass the table"
+                f"column {cells.name!r} has both {other!r} and {value!r}: spell them alike. If "
+                "they do differ, read the file yourself, and pass the table"
             )

@@ -154,9 +154,7 @@ def test_the_best_policy_is_seldom_accused():
     rngs = map(np.random.default_rng, range(30))
     results = [exact.sample(LAKE, BEST, 0.2, 20_000, rng).action_values(0.99, BEST) for rng in rngs]
     assert_rate_at_most(sum(bool(x.mistakes) for x in results), 30, 0.05)
-    assert "could have missed an advantage of up to" in str(
-        next(x for x in results if not x.mistakes)
-    )
+    assert "an advantage of up to" in str(next(x for x in results if not x.mistakes))
 
 
 def test_a_random_policy_is_valued_as_itself():
