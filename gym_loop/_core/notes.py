@@ -32,15 +32,11 @@ def short_run(n_steps: int, gamma: float, terminated: bool) -> list[str]:
 def on_traps(kernel: SegmentKernel, equations: Equations, traps: Array, name: Names) -> list[str]:
     if not traps.any():
         return []
-    sums, rows = Sums.of(kernel.tables), equations.rows[traps]
+    sums, rows = Sums.of([*kernel.tables, kernel.open_segments()]), equations.rows[traps]
     cuts = sums.select(sums.row == CUTS)
-    now = [
-        kernel.rows.get(s.state, UNTRACKED) for s in kernel.streams.values() if s.state is not None
-    ]
-    stuck = cuts.size[np.isin(cuts.end, rows)].sum() + np.isin(now, rows).sum()
-    n_episodes = max(equations.count_of(START), stuck, 1)
-    if kernel.horizon == 0:
-        n_episodes = max(kernel.history.n_ended + len(now), n_episodes)
+    stuck = cuts.size[np.isin(cuts.end, rows)].sum()
+    terminated = kernel.history.n_terminated if kernel.horizon == 0 else 0
+    n_episodes = max(equations.count_of(START), cuts.size.sum() + terminated, 1)
     often = rows[np.argsort(-equations.count[traps], kind="stable")].tolist()
     states = some([kernel.index.states[row] for row in often], name)
     return [

@@ -28,6 +28,7 @@ cdef class SegmentKernel(Kernel):
     cdef open(self, Stream stream, state)
     @cython.locals(end=Tally)
     cdef cut(self, Stream stream)
+    cdef count_cut(self, SumTable table, Tally end)
     @cython.final
     cdef inline int begin(self, Stream stream, Mark mark) except -1
     @cython.locals(mark=Mark)

@@ -116,7 +116,10 @@ class SegmentKernel(Kernel):
         # A state that was not asked for is tracked from here on, as its value is now needed.
         end = self.admit(stream.state)
         self.finish_all(stream, end)
-        self.table.add(self.table.cell(CUTS, UNTRACKED if end is None else end.row), 1, 0, 0)
+        self.count_cut(self.table, end)
+
+    def count_cut(self, table: SumTable, end: Tally | None) -> None:
+        table.add(table.cell(CUTS, UNTRACKED if end is None else end.row), 1, 0, 0)
 
     def begin(self, stream: Stream, mark: Mark) -> None:
         mark.total = stream.total
@@ -163,6 +166,8 @@ class SegmentKernel(Kernel):
         table = SumTable()
         for stream in self.streams.values():
             end = self.find(stream.state)
+            if stream.state is not None:
+                self.count_cut(table, end)
             for mark in stream.open:
                 if mark.step >= self.horizon:
                     reward = (stream.total - mark.total) / mark.discount

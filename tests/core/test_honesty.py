@@ -102,3 +102,12 @@ def test_the_stand_in_for_large_systems_is_near_the_exact_leverage(kind, gamma, 
     ratios = (equations.rough_leverage() / equations.errors(1, np.zeros(0))[1])[1:]
     # An entry is a row's own part plus a group's. The stand-in takes the greater, or adds two.
     assert np.quantile(ratios, 0.05) >= 1 / 2 and ratios.max() <= 2
+
+
+def test_a_merge_counts_the_episodes_that_were_still_running_in_a_trap():
+    ours, other = LoopEstimator(0.9), LoopEstimator(0.9)
+    ours.update(1, 1.0, 1, terminated=True)
+    for _ in range(30):
+        other.update(0, -1.0, 0)
+    ours.merge(other)
+    assert any(note.startswith("50% of episodes end stuck") for note in ours.estimate().notes)
