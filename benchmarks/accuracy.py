@@ -3,11 +3,10 @@
 import pickle
 from functools import partial
 
-import joblib
 import numpy as np
 from scipy.signal import lfilter
 
-from benchmarks.problems import Problem
+from benchmarks.problems import Problem, repeat, table
 from gym_loop import LoopEstimator, ModelBasedEstimator, TDEstimator, bounds
 from tests.support import RIVER, TAXI
 
@@ -49,13 +48,13 @@ METHODS = {
 }
 
 
-def one_run(problem, seed):
-    columns = problem.sample(STEPS, seed)
+def one_run(problem, rng):
+    columns = problem.sample(STEPS, rng)
     return [method(problem.gamma, columns) for method in METHODS.values()]
 
 
 def guarantee():
-    print("\n| gamma | default | guaranteed | Theorem 4.2 | least ratio |\n|---|---|---|---|---|")
+    row = table("gamma", "default", "guaranteed", "Theorem 4.2", "least ratio")
     for gamma in (0.9, 0.99):
         estimator = LoopEstimator(gamma)
         estimator.update_batch(*Problem(RIVER).sample(100_000, 0))
@@ -65,27 +64,20 @@ def guarantee():
         ]
         halves = [[max(e.high - e.value, e.value - e.low) for e in r.values()] for r in results]
         halves.append([bounds.error_after_loops(e.count, gamma) for e in results[0].values()])
-        ranges = " | ".join(f"{min(half):.3g} to {max(half):.3g}" for half in halves)
-        print(f"| {gamma} | {ranges} | {np.divide(halves[2], halves[1]).min():.0f} |")
+        ranges = [f"{min(half):.3g} to {max(half):.3g}" for half in halves]
+        row(gamma, *ranges, f"{np.divide(halves[2], halves[1]).min():.0f}")
 
 
 if __name__ == "__main__":
-    print(
-        "| problem (true value) | estimator | bias | RMSE | coverage | kB |"
-        + "\n"
-        + "|---" * 6
-        + "|"
-    )
+    row = table("problem (true value)", "estimator", "bias", "RMSE", "coverage", "kB")
     for name, problem in PROBLEMS.items():
         title = f"{name} ({problem.start_value:.4g})"
-        runs = joblib.Parallel(-1)(joblib.delayed(one_run)(problem, seed) for seed in range(RUNS))
+        runs = repeat(RUNS, one_run, problem)
         for method, (value, half, size) in zip(METHODS, np.transpose(runs, (1, 2, 0)), strict=True):
             error = value - problem.start_value
             coverage = "" if np.isnan(half).all() else f"{np.mean(np.abs(error) <= half):.0%}"
             memory = "" if np.isnan(size).all() else f"{size.mean() / 1000:.0f}"
             rmse = np.sqrt(np.mean(error**2))
-            print(
-                f"| {title} | {method} | {error.mean():+.2g} | {rmse:.3g} | {coverage} | {memory} |"
-            )
+            row(title, method, f"{error.mean():+.2g}", f"{rmse:.3g}", coverage, memory)
             title = ""
     guarantee()
