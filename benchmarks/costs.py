@@ -3,6 +3,8 @@
 import gc
 import time
 import tracemalloc
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import gymnasium as gym
@@ -108,8 +110,9 @@ def job_megabytes(make, n_batches, *arguments):
 
 
 def paper(runs):
-    from gym_loop._paper import reproduce
-
+    # The first release has it elsewhere.
+    home = "gym_loop._paper" if find_spec("gym_loop._paper") else "gym_loop._theory.paper"
+    reproduce = import_module(home).reproduce
     return timed(lambda: reproduce(runs, 100_000, 0, 1, False)) / runs
 
 

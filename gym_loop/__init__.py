@@ -1,25 +1,24 @@
 """What a policy is worth: discounted state values with error bars, from one trajectory."""
 
 from gym_loop import _envs, bounds, vector  # noqa: F401 (_envs registers the environments)
-from gym_loop._analysis.action_values import ActionValues, Mistake
-from gym_loop._analysis.markov import MarkovCheck
-from gym_loop._analysis.trajectory import Trajectory
-from gym_loop._core.results import Estimate, StateValues
+from gym_loop._compare import Seeds, compare
+from gym_loop._comparison import Comparison
+from gym_loop._critic import CriticCheck, check_critic
 from gym_loop._estimators.base import Estimator
 from gym_loop._estimators.segment import LoopEstimator, ModelBasedEstimator
 from gym_loop._estimators.td import TDEstimator
-from gym_loop._evaluation.actions import evaluate_actions
-from gym_loop._evaluation.compare import Seeds, compare
-from gym_loop._evaluation.comparison import Comparison
-from gym_loop._evaluation.critic import CriticCheck, check_critic
-from gym_loop._evaluation.evaluate import evaluate
-from gym_loop._evaluation.evaluation import Evaluation, Interrupted
+from gym_loop._evaluate import evaluate, evaluate_actions
 from gym_loop._io.logs import read_log
 from gym_loop._io.minari import from_minari, read_minari
 from gym_loop._io.saved import load
+from gym_loop._measurement import Evaluation, Interrupted
+from gym_loop._results import Estimate, StateValues
 from gym_loop._sources.wrapper import RecordStateValues
+from gym_loop._stats.action_values import ActionValues, Mistake
+from gym_loop._stats.markov import MarkovCheck
 from gym_loop._theory.exact import exact_values
 from gym_loop._theory.process import MarkovRewardProcess
+from gym_loop._trajectory import Trajectory
 from gym_loop._version import __version__
 
 __all__ = [

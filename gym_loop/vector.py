@@ -1,5 +1,5 @@
 """The twin of `gym_loop.RecordStateValues` for Gymnasium's vector environments."""
 
-from gym_loop._sources.vector_wrapper import RecordStateValues
+from gym_loop._sources.vector import RecordStateValues
 
 __all__ = ["RecordStateValues"]

@@ -11,12 +11,13 @@ import gym_loop
 LAYERS = [
     "_version _checks _text _interrupts",
     "_core bounds _envs",
-    "_estimators _policies",
-    "_analysis",
+    "_results",
+    "_stats _estimators _policies",
+    "_trajectory",
     "_sources",
     "_io vector",
-    "_evaluation _theory",
-    "_paper",
+    "_rollout _theory",
+    "_measurement _evaluate _comparison _compare _critic",
     "_plots plotting",
     "sb3",
     "_cli __init__ __main__",
@@ -24,9 +25,8 @@ LAYERS = [
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
 # An SB3 object, once in hand, is passed to the adapters, which are imported only then.
 ADAPTERS = (
-    "gym_loop.sb3._actor",
+    "gym_loop.sb3._models",
     "gym_loop.sb3._critic",
-    "gym_loop.sb3._noise",
     "gym_loop.sb3._vec_env",
 )
 

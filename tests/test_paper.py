@@ -1,7 +1,7 @@
 import numpy as np
 from scipy import stats
 
-from gym_loop._paper import reproduce
+from gym_loop._theory.paper import reproduce
 from tests.support import RISK
 
 # Means of 200 runs: loop and model from the authors' stored runs, TD from its definition.

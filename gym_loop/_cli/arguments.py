@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+from gym_loop._comparison import TITLES
 from gym_loop._core import segments
 from gym_loop._estimators.choice import KINDS
-from gym_loop._evaluation.comparison import TITLES
 from gym_loop._version import __version__
 
 _PICKLE_WARNING = "Loading an SB3 model runs its pickled code: load only files that you trust"

@@ -14,14 +14,13 @@ import numpy as np
 
 from gym_loop._checks import as_count, check_choice
 from gym_loop._cli.arguments import LOG_COLUMNS
-from gym_loop._core.results import text_beside
-from gym_loop._evaluation.actions import evaluate_actions
-from gym_loop._evaluation.compare import compare
-from gym_loop._evaluation.evaluate import evaluate
-from gym_loop._evaluation.evaluation import Interrupted
+from gym_loop._compare import compare
+from gym_loop._evaluate import evaluate, evaluate_actions
 from gym_loop._io.logs import read_log
-from gym_loop._paper import reproduce
+from gym_loop._measurement import Interrupted
+from gym_loop._results import text_beside
 from gym_loop._theory.exact import exact_values
+from gym_loop._theory.paper import reproduce
 
 
 def run_evaluate(arguments: Namespace) -> None:

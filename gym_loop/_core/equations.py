@@ -8,9 +8,9 @@ from scipy.sparse.csgraph import connected_components
 
 from gym_loop._checks import Array
 from gym_loop._core.arrays import can_reach, rank
+from gym_loop._core.moments import Sums, concatenate
 from gym_loop._core.solver import Solver
 from gym_loop._core.states import CUTS
-from gym_loop._core.sums import Sums, concatenate
 
 EXACT_ERRORS_UP_TO = 1000
 _MOST_REFINEMENTS = 20
@@ -207,3 +207,20 @@ def equations_of(sums: Sums, n_rows: int, gamma: float, smoothing: float) -> Equ
     return Equations(
         sums, Sums.alike(np.append(states, hub), np.append(hub, states), sizes, decays)
     )
+
+
+_OFTEN = 20  # Segments.
+
+
+def find_traps(equations: Equations, terminated: bool, count: Array) -> Array:
+    """The mask of rows in traps. ``terminated``: whether any episode has.
+
+    One such set is just a task that never ends, unless other episodes terminate. ``count`` is the
+    number of real segments behind each row.
+    """
+    source, end, group = equations.source, equations.end, equations.groups
+    leaves = (equations.sums.final > 0) | (end < 0) | (group[source] != group[end])
+    closed = np.bincount(group[source], leaves) == 0
+    closed &= np.bincount(group, count) >= _OFTEN
+    traps: Array = closed[group] & (terminated or np.count_nonzero(closed) > 1)
+    return traps

@@ -11,10 +11,9 @@ import numpy as np
 from gym_loop._checks import Array
 from gym_loop._core.equations import Equations, equations_of
 from gym_loop._core.kernel import NEVER
+from gym_loop._core.moments import Seen, Sums, SumTable
 from gym_loop._core.segments import SegmentKernel
 from gym_loop._core.states import START, UNTRACKED
-from gym_loop._core.sums import Seen, Sums
-from gym_loop._core.table import SumTable
 from gym_loop._interrupts import uninterrupted
 
 BLOCKS_PER_WINDOW = 8

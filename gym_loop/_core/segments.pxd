@@ -1,7 +1,7 @@
 cimport cython
 
 from gym_loop._core.kernel cimport Kernel, Mark, Stream, Tally
-from gym_loop._core.table cimport SumTable
+from gym_loop._core.moments cimport SumTable
 
 cdef double _DWARFED
 cdef Py_ssize_t _SPARE_MARKS

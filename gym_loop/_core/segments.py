@@ -10,8 +10,8 @@ Cython compiles this file, with the types in segments.pxd. Without a compiler it
 import math
 
 from gym_loop._core.kernel import Kernel, Mark, Stream, Tally
+from gym_loop._core.moments import SumTable
 from gym_loop._core.states import CUTS, START, UNTRACKED, State
-from gym_loop._core.table import SumTable
 
 # A reward this many times smaller than the running sum would lose its digits in it.
 _DWARFED = 2.0**30

@@ -1,5 +1,6 @@
 """Observations as states: hashable, plain, and equal whenever the observations are."""
 
+import hashlib
 import math
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
@@ -8,7 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from gymnasium.spaces import GraphInstance
 
-from gym_loop._core.packed import LEAST_SIZE, Packed, pack
+from gym_loop._core.packed import LEAST_SIZE, Packed, pack, plain
+from gym_loop._text import format_label
 
 State: TypeAlias = "int | float | str | Packed | tuple[State, ...]"
 StateFn: TypeAlias = Callable[[Any], Any]
@@ -98,3 +100,57 @@ def sort_order(states: list[State]) -> list[int]:
 
 def has_fraction(state: State) -> bool:
     return any(map(has_fraction, state)) if isinstance(state, tuple) else isinstance(state, float)
+
+
+_LONGEST = 32
+
+
+def short_name(observation: Any) -> str:
+    """A state as Python writes it. A long one gets its beginning, and a hash of the whole."""
+    state = to_state(observation)
+    whole, outline = repr(state), _outline(state)
+    if len(whole) <= _LONGEST:
+        return whole
+    tag = hashlib.blake2b(whole.encode(), digest_size=3).hexdigest()
+    return f"{outline if len(outline) <= _LONGEST - 8 else outline[: _LONGEST - 11] + '...'} #{tag}"
+
+
+def _outline(state: State) -> str:
+    if isinstance(state, Packed):
+        return "x".join(map(str, state.array().shape)) + " array"
+    return f"({', '.join(map(_outline, state))})" if isinstance(state, tuple) else repr(state)
+
+
+class Names:
+    """Remembers what ``label_fn`` says, so that a result holds its labels as plain text.
+
+    A ``label_fn`` that fails must not cost the run: that state keeps its usual name, with a note.
+    """
+
+    def __init__(self, label_fn: Callable[[Any], Any] | None = None) -> None:
+        if label_fn is not None and not callable(label_fn):
+            raise TypeError(f"label_fn must be a function of the state, got {label_fn!r}")
+        self._label_fn = label_fn
+        self.labels: dict[State, str] = {}
+        self.notes: list[str] = []
+
+    def __call__(self, observation: Any) -> str:
+        """A name for one line."""
+        self.learn([state := to_state(observation)])
+        return format_label(self.labels[state]) if state in self.labels else short_name(state)
+
+    def learn(self, states: Iterable[State]) -> "Names":
+        for state in states if self._label_fn else ():
+            if self._label_fn and state not in self.labels:
+                try:
+                    self.labels[state] = str(self._label_fn(plain(state)))
+                except Exception as error:
+                    self.labels[state] = name = short_name(state)
+                    self.notes = self.notes or [f"label_fn failed for the state {name}: {error!r}"]
+        return self
+
+    def frozen(self, states: Iterable[State]) -> "Names":
+        """With the labels of ``states``, and no function that could change or fail to pickle."""
+        copy = Names()
+        copy.labels, copy.notes = dict(self.learn(states).labels), list(self.notes)
+        return copy

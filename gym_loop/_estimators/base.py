@@ -10,16 +10,15 @@ from typing import Any, ClassVar
 import numpy as np
 
 from gym_loop._core.columns import read_columns
-from gym_loop._core.intervals import Interval
 from gym_loop._core.kernel import Kernel
-from gym_loop._core.names import Names
-from gym_loop._core.results import StateValues
-from gym_loop._core.states import to_state
+from gym_loop._core.states import Names, to_state
 from gym_loop._core.steps import Steps
 from gym_loop._estimators.archive import Snapshot, write_archive
 from gym_loop._estimators.restore import restore
 from gym_loop._estimators.snapshot import snapshot
 from gym_loop._interrupts import uninterrupted
+from gym_loop._results import StateValues
+from gym_loop._stats.intervals import Interval
 
 _AT_ONCE = 2**16
 

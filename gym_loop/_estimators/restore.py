@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 
 from gym_loop._checks import Array, as_count
-from gym_loop._core.history import History
-from gym_loop._core.kernel import MAX_REWARD, NEVER, Kernel, Mark, as_flag, as_reward
+from gym_loop._core.kernel import MAX_REWARD, NEVER, History, Kernel, Mark, as_flag, as_reward
+from gym_loop._core.moments import Seen, Sums
 from gym_loop._core.schedule import move_window, set_tallies
 from gym_loop._core.segments import SegmentKernel
 from gym_loop._core.states import CUTS, START, UNTRACKED, to_state
-from gym_loop._core.sums import Seen, Sums
 from gym_loop._core.td import TDKernel
 from gym_loop._estimators.archive import Snapshot
 

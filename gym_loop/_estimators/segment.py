@@ -6,16 +6,15 @@ from typing import Any
 import numpy as np
 
 from gym_loop._checks import as_count, as_gamma, as_positive
-from gym_loop._core.intervals import Interval
-from gym_loop._core.names import Names
-from gym_loop._core.results import StateValues
+from gym_loop._core.moments import Seen, Sums
 from gym_loop._core.schedule import Schedule, block_size
 from gym_loop._core.segments import SegmentKernel
-from gym_loop._core.states import START, UNTRACKED, to_states
-from gym_loop._core.sums import Seen, Sums
-from gym_loop._core.values import state_values
+from gym_loop._core.states import START, UNTRACKED, Names, to_states
 from gym_loop._estimators.base import Estimator, same_setting
 from gym_loop._interrupts import uninterrupted
+from gym_loop._results import StateValues
+from gym_loop._stats.intervals import Interval
+from gym_loop._stats.values import state_values
 
 
 class SegmentEstimator(Estimator):

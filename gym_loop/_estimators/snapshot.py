@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from gym_loop._core.kernel import Kernel
+from gym_loop._core.moments import Seen, Sums
 from gym_loop._core.segments import SegmentKernel
 from gym_loop._core.states import UNTRACKED
-from gym_loop._core.sums import Seen, Sums
 from gym_loop._core.td import TDKernel
 from gym_loop._estimators.archive import Snapshot
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from gym_loop._checks import as_count, as_gamma, as_positive
-from gym_loop._core.intervals import Interval
 from gym_loop._core.kernel import NEVER
-from gym_loop._core.names import Names
-from gym_loop._core.results import NO_ESTIMATE, StateValues
+from gym_loop._core.states import Names
 from gym_loop._core.td import TDKernel
-from gym_loop._core.values import result_of
 from gym_loop._estimators.base import Estimator
+from gym_loop._results import NO_ESTIMATE, StateValues
+from gym_loop._stats.intervals import Interval
+from gym_loop._stats.values import result_of
 
 
 class TDEstimator(Estimator):

@@ -6,14 +6,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gym_loop._analysis.trajectory import Trajectory, trajectory_of
 from gym_loop._checks import Array
 from gym_loop._core.states import sort_order
 from gym_loop._core.steps import Steps
-from gym_loop._io.cells import Cells
+from gym_loop._io.cells import Cells, rows_of
 from gym_loop._io.minari import read_minari
-from gym_loop._io.naming import rows_of
 from gym_loop._io.sources import Source, open_source
+from gym_loop._trajectory import Trajectory, trajectory_of
 
 _Names: TypeAlias = str | Sequence[str]
 _SEVERAL = ("state", "episode", "next_state")

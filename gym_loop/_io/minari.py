@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from gym_loop._analysis.stops import feed_run
-from gym_loop._analysis.trajectory import Trajectory, steps_of, trajectory_of
 from gym_loop._checks import missing_extra
 from gym_loop._core.states import StateFn, StateIndex
 from gym_loop._core.steps import Steps, join
 from gym_loop._estimators.base import Estimator, kernel_of
 from gym_loop._estimators.choice import EstimatorLike, make_estimator
+from gym_loop._sources.envs import check_observations, unbatch
 from gym_loop._sources.recorder import Recorder
-from gym_loop._sources.spaces import check_observations, unbatch
+from gym_loop._stats.stops import feed_run
+from gym_loop._trajectory import Trajectory, steps_of, trajectory_of
 
 
 def read_minari(dataset_or_id: Any, *, state_fn: StateFn | None = None) -> Trajectory:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from gym_loop._core.names import Names
-from gym_loop._core.results import StateValues, details
+from gym_loop._core.states import Names
 from gym_loop._plots import BLUE, ORANGE, PLAIN, RED, points, shortened
+from gym_loop._results import StateValues, details
 from gym_loop._text import format_label
 
 MOST_NAMED = 30

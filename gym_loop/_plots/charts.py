@@ -8,17 +8,16 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from gym_loop._analysis.action_values import ActionValues, choices_of
-from gym_loop._core.names import Names
-from gym_loop._core.results import StateValues, details
-from gym_loop._core.states import to_state
-from gym_loop._evaluation.comparison import TITLES, Comparison, figure, verdict
-from gym_loop._evaluation.critic import CriticCheck
+from gym_loop._comparison import TITLES, Comparison, figure, verdict
+from gym_loop._core.states import Names, to_state
+from gym_loop._critic import CriticCheck
 from gym_loop._plots import BLUE, GREEN, PALETTE, PLAIN, shortened, tuples
 from gym_loop._plots.bars import MOST_NAMED, draw_bars, lies_down
 from gym_loop._plots.grid import attribute, draw_grid, map_of
 from gym_loop._policies.asking import ask
+from gym_loop._results import StateValues, details
 from gym_loop._sources.envs import opened
+from gym_loop._stats.action_values import ActionValues, choices_of
 from gym_loop._text import format_label
 
 

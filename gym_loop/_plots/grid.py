@@ -11,9 +11,9 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 
 from gym_loop._checks import Array
-from gym_loop._core.names import Names
-from gym_loop._core.results import StateValues, details
+from gym_loop._core.states import Names
 from gym_loop._plots import ORANGE, PINK, PLAIN, RED, points
+from gym_loop._results import StateValues, details
 from gym_loop._text import format_number
 
 _STYLES: dict[str, dict[str, Any]] = {

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from gym_loop._paper import ESTIMATORS, GAMMAS, Reproduction
 from gym_loop._plots import BLUE, GREEN, ORANGE, PINK, SKY
+from gym_loop._theory.paper import ESTIMATORS, GAMMAS, Reproduction
 
 
 def figure_1(outcome: Reproduction) -> Figure:

@@ -9,8 +9,8 @@ from matplotlib.colors import Normalize
 from matplotlib.ticker import MaxNLocator
 
 from gym_loop._checks import Array
-from gym_loop._core.results import StateValues, details
 from gym_loop._plots import RED
+from gym_loop._results import StateValues, details
 
 _MOST_CELLS, _MOST_PANELS, _PER_LINE = 100, 8, 4
 

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from gym_loop._core.names import short_name
 from gym_loop._core.packed import Packed, plain
-from gym_loop._core.states import State, to_state
+from gym_loop._core.states import State, short_name, to_state
+from gym_loop._policies.altered import ImprovedPolicy
 from gym_loop._policies.base import Policy, Setting
 from gym_loop._policies.choice import make_policy
-from gym_loop._policies.exploring import ImprovedPolicy
-from gym_loop._policies.plain import DictPolicy, MissingAction
+from gym_loop._policies.tables import DictPolicy, MissingAction
 
 _QUESTIONS, _FEW, _MANY = 5000, 4, 400
 _MASKS_NOTE = (

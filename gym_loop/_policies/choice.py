@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from gym_loop._checks import is_from_sb3
+from gym_loop._policies.altered import Corrected, ImprovedPolicy
 from gym_loop._policies.base import Policy, Setting
-from gym_loop._policies.cache import Cache, DistributionCache
-from gym_loop._policies.exploring import Corrected, ImprovedPolicy
-from gym_loop._policies.plain import DictPolicy, FunctionPolicy, RandomPolicy, table_policy
-from gym_loop._policies.predicting import PredictPolicy
+from gym_loop._policies.models import Cache, DistributionCache, PredictPolicy
+from gym_loop._policies.tables import DictPolicy, FunctionPolicy, RandomPolicy, table_policy
 
 _UNNORMALIZED_NOTE = (
     "The model was trained under VecNormalize, whose statistics are not in its file. If that "
@@ -55,14 +54,14 @@ def model_gamma(policy: Any) -> float | None:
 def _predicting(model: Any, setting: Setting) -> Policy:
     prepare, noise, distribution, stateless, unnormalized = None, None, None, False, False
     if is_from_sb3(model):
-        from gym_loop.sb3 import _actor, _noise
+        from gym_loop.sb3 import _models
 
         if not setting.normalized:
-            prepare = _actor.observation_normalizer(model)
-            unnormalized = _actor.lost_observation_normalizer(model)
-        noise = None if setting.deterministic else _noise.noise_of(model)
-        stateless = _actor.depends_on_observation_alone(model)
-        distribution = _actor.action_distribution(model, prepare) if stateless else None
+            prepare = _models.observation_normalizer(model)
+            unnormalized = _models.lost_observation_normalizer(model)
+        noise = None if setting.deterministic else _models.noise_of(model)
+        stateless = _models.depends_on_observation_alone(model)
+        distribution = _models.action_distribution(model, prepare) if stateless else None
     policy: Policy = PredictPolicy(model, setting, prepare, noise)
     if stateless and setting.repeats if setting.cache is None else setting.cache:
         if setting.deterministic:

@@ -1,12 +1,15 @@
 """Making environments, and looking into them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
 
 from gym_loop._checks import is_from_sb3
+from gym_loop._core.states import StateFn
 
 
 def is_env(thing: object) -> bool:
@@ -59,3 +62,73 @@ def refuse_double_feed(env: Any, estimator: object) -> None:
             )
     for sub_env in sub_envs(env):
         refuse_double_feed(sub_env, estimator)
+
+
+_ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def is_discrete(space: spaces.Space[Any]) -> bool | None:
+    """None if only its observations can tell."""
+    if isinstance(space, _ARRAYS):
+        return np.dtype(space.dtype).kind in "iub"
+    if isinstance(space, spaces.Dict | spaces.Tuple | spaces.OneOf):
+        parts = space.values() if isinstance(space, spaces.Dict) else space.spaces
+        answers = set(map(is_discrete, parts))
+        return False if False in answers else None if None in answers else True
+    return isinstance(space, spaces.Text) or None
+
+
+def not_discrete(what: str) -> ValueError:
+    return ValueError(
+        f"{what} is not discrete: pass state_fn, a function from an observation to a discrete "
+        "state, such as the cell of a grid"
+    )
+
+
+def check_observations(space: spaces.Space[Any], state_fn: StateFn | None) -> None:
+    """Refuse a space whose observations are not states, unless ``state_fn`` makes them so."""
+    if state_fn is None and is_discrete(space) is False:
+        raise not_discrete(f"the observation space {space}")
+    if state_fn is not None and not callable(state_fn):
+        raise TypeError(f"state_fn must be a function of the observation, got {state_fn!r}")
+
+
+def single_spaces(envs: Any) -> tuple[Any, Any]:
+    """The observation and action space of one environment. Native ones may have no batched ones."""
+    observations, actions = (
+        getattr(envs, f"single_{name}" if hasattr(envs, f"single_{name}") else name)
+        for name in ("observation_space", "action_space")
+    )
+    return observations, actions
+
+
+def unbatch(space: Any, batch: Any) -> list[Any]:
+    """Each environment's part of a batch, where ``space`` is that of one part."""
+    if type(batch) is not np.ndarray:
+        if isinstance(space, spaces.Dict) and isinstance(batch, Mapping):
+            parts = [unbatch(space[key], batch[key]) for key in space]
+            return [dict(zip(space, one, strict=True)) for one in zip(*parts, strict=True)]
+        if isinstance(space, spaces.Tuple):
+            return list(zip(*map(unbatch, space, batch), strict=True))
+        if not hasattr(batch, "__array__"):
+            return list(batch)
+        batch = np.asarray(batch)
+    return batch.tolist() if batch.ndim == 1 else list(batch)
+
+
+def batch(space: Any, parts: list[Any]) -> Any:
+    """The opposite of `unbatch`, in the space's own type unless that would change a number."""
+    if isinstance(space, spaces.Dict):
+        return {key: batch(space[key], [part[key] for part in parts]) for key in space}
+    if isinstance(space, spaces.Tuple):
+        return tuple(batch(own, [part[i] for part in parts]) for i, own in enumerate(space))
+    if not isinstance(space, _ARRAYS):
+        return tuple(parts)
+    given = np.array([np.reshape(part, space.shape or ()) for part in parts])
+    cast = given.astype(space.dtype)
+    return cast if cast.dtype.kind == "f" or (cast == given).all() else given
+
+
+def as_batched(space: Any, observation: Any) -> Any:
+    """An episode's last observation comes as the environment made it, and the others batched."""
+    return unbatch(space, batch(space, [observation]))[0]

@@ -17,7 +17,7 @@ from gym_loop._core.states import State, StateFn, StateIndex, has_fraction, to_s
 from gym_loop._core.steps import Steps
 from gym_loop._estimators.base import Estimator, kernel_of
 from gym_loop._interrupts import uninterrupted
-from gym_loop._sources.spaces import is_discrete, not_discrete
+from gym_loop._sources.envs import is_discrete, not_discrete
 
 # Stands for a last observation that could not be recovered. It is never left, so it has no value.
 UNKNOWN = "\0unknown"

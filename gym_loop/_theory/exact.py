@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from gym_loop._core.results import Details, Estimate, StateValues
 from gym_loop._core.states import to_state
 from gym_loop._estimators.choice import first_gamma
 from gym_loop._policies.choice import model_gamma
+from gym_loop._results import Details, Estimate, StateValues
 from gym_loop._text import plural
 from gym_loop._theory.process import MarkovRewardProcess, return_stds
 

@@ -9,7 +9,7 @@ from gym_loop._checks import Array, check_distributions
 from gym_loop._core.kernel import as_reward
 from gym_loop._policies.base import Setting
 from gym_loop._policies.choice import make_policy
-from gym_loop._policies.plain import MissingAction
+from gym_loop._policies.tables import MissingAction
 from gym_loop._sources.envs import layers, opened
 
 # Wrappers that step the environment, yet leave its observations, actions and rewards alone.

@@ -7,7 +7,7 @@ try:
 except ImportError as error:
     raise _checks.missing_extra("gym_loop.sb3", "stable-baselines3", "sb3") from error
 
-from gym_loop._evaluation.critic import CriticCheck, check_critic
+from gym_loop._critic import CriticCheck, check_critic
 from gym_loop.sb3._eval_callback import StateValueEvalCallback
 from gym_loop.sb3._training_callback import StateValueCallback
 

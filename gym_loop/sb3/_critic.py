@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from gym_loop._checks import Array
-from gym_loop._core.results import StateValues, details
 from gym_loop._core.states import State
 from gym_loop._policies.asking import observation_of
-from gym_loop.sb3._actor import (
+from gym_loop._results import StateValues, details
+from gym_loop.sb3._models import (
     action_values,
     inference,
     is_recurrent,

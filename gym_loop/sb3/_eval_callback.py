@@ -21,12 +21,12 @@ from gym_loop._checks import as_count, as_seeds, check_choice
 from gym_loop._core.states import StateFn
 from gym_loop._estimators.archive import write_npz
 from gym_loop._estimators.choice import EstimatorLike, make_estimator, refuse_instance
-from gym_loop._evaluation.evaluate import evaluate
-from gym_loop._evaluation.evaluation import Evaluation, sample_of
-from gym_loop._evaluation.seeding import borrowed_generators
+from gym_loop._evaluate import evaluate
+from gym_loop._measurement import Evaluation, sample_of
+from gym_loop._rollout.seeding import borrowed_generators
 from gym_loop._sources.envs import is_env, layers, sub_envs
 from gym_loop.sb3 import _logging
-from gym_loop.sb3._actor import normalizers_of
+from gym_loop.sb3._models import normalizers_of
 from gym_loop.sb3._raw import normalizers
 
 _GROUP = "eval_value"

@@ -5,8 +5,8 @@ from typing import Any
 
 from stable_baselines3.common.logger import Figure, Logger
 
-from gym_loop._core.results import StateValues, details
-from gym_loop._evaluation.critic import compared
+from gym_loop._critic import compared
+from gym_loop._results import StateValues, details
 from gym_loop.sb3._critic import beliefs_of, obstacle
 
 _NOT_FOR_FIGURES = ("stdout", "log", "csv", "json")

@@ -12,9 +12,8 @@ from stable_baselines3.common.vec_env import (
     VecTransposeImage,
 )
 
-from gym_loop._sources.envs import layers
+from gym_loop._sources.envs import as_batched, layers
 from gym_loop._sources.recorder import UNKNOWN
-from gym_loop._sources.spaces import as_batched
 
 
 def normalizers(env: Any) -> list[Any]:

@@ -9,17 +9,15 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from gym_loop._analysis.keeper import keeper_for
-from gym_loop._analysis.trajectory import Trajectory
 from gym_loop._checks import as_count
-from gym_loop._core.results import StateValues
 from gym_loop._core.states import StateFn, to_states
 from gym_loop._estimators.base import Estimator
 from gym_loop._estimators.choice import EstimatorLike, make_estimator
-from gym_loop._sources.envs import refuse_double_feed
+from gym_loop._results import StateValues
+from gym_loop._sources.envs import check_observations, refuse_double_feed
 from gym_loop._sources.recorder import Recorder
-from gym_loop._sources.recording import keep, kept
-from gym_loop._sources.spaces import check_observations
+from gym_loop._sources.wrapper import keep, kept
+from gym_loop._trajectory import Trajectory, keeper_for
 from gym_loop.sb3 import _logging
 from gym_loop.sb3._vec_env import VecEnvRecorder
 

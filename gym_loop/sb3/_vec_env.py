@@ -8,10 +8,10 @@ import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped
 
-from gym_loop._evaluation.drivers import BatchDriver
+from gym_loop._rollout.drivers import BatchDriver
+from gym_loop._sources.envs import unbatch
 from gym_loop._sources.recorder import UNKNOWN, Recorder
-from gym_loop._sources.spaces import unbatch
-from gym_loop._sources.vector_recorder import actions_for
+from gym_loop._sources.vector import actions_for
 from gym_loop.sb3._raw import RawObservations, normalizers
 
 

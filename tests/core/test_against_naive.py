@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gym_loop import LoopEstimator, MarkovRewardProcess, ModelBasedEstimator, TDEstimator
-from gym_loop._core.results import details
+from gym_loop._results import details
 from tests import naive
 from tests.support import (
     ESTIMATORS,

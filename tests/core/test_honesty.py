@@ -8,7 +8,7 @@ import pytest
 from benchmarks import costs, zoo
 from gym_loop import LoopEstimator, ModelBasedEstimator, Trajectory, compare, evaluate
 from gym_loop._core.equations import equations_of
-from gym_loop._core.sums import Sums
+from gym_loop._core.moments import Sums
 from gym_loop._estimators.base import kernel_of
 from tests.support import CLIFF, RIGHT, RIVER, SURE, assert_covers, assert_rate_at_most
 

@@ -203,7 +203,7 @@ def test_a_function_is_cached_only_on_request(cache_policy, calls):
 
 
 def test_the_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr("gym_loop._policies.cache._BUDGET", 1)
+    monkeypatch.setattr("gym_loop._policies.models._BUDGET", 1)
     asked = []
     evaluate(lambda s: asked.append(s) or 0, Chain(), n_steps=300, cache_policy=True)
     assert np.bincount(asked).tolist() == [1, 100, 100]

@@ -1,0 +1,180 @@
+"""Holds what a learner believes against measured values."""
+
+import math
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gym_loop._checks import as_number, is_from_sb3
+from gym_loop._core.packed import plain
+from gym_loop._core.states import State, short_name, to_state
+from gym_loop._results import Estimate, StateValues, as_json, details, row_estimate
+from gym_loop._stats.action_values import ActionValues
+from gym_loop._text import Page, Printable, format_number, plural
+
+_ROWS_SHOWN = 10
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CriticCheck(Printable):
+    """A critic beside measured values, in reward units. It prints the worst first.
+
+    Where Q-values are held against action values, the keys are pairs of state and action.
+
+    Attributes:
+        values: The critic's value of each state that has an estimate.
+        errors: Critic minus estimate, by state.
+        bias: The mean error, weighted by visits.
+        rmse: The root of the mean squared error, likewise, less the estimates' own variance.
+        worst: The state where the critic lies furthest outside the interval; None without data.
+        notes: What a reader must know; empty when all is well.
+    """
+
+    _rows: tuple[tuple[Any, str, Estimate], ...]
+    _title: str
+    values: Mapping[Any, float]
+    errors: Mapping[Any, float]
+    bias: float
+    rmse: float
+    worst: Any
+    notes: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON data, with None for NaN and lists for tuples."""
+        return {
+            **{name: x if (x := getattr(self, name)) == x else None for name in ("bias", "rmse")},
+            "worst": as_json(self.worst),
+            "errors": [
+                {"key": as_json(key), "critic": self.values[key], "error": error}
+                for key, error in self.errors.items()
+            ],
+            "notes": list(self.notes),
+        }
+
+    def _page(self) -> Page:
+        resolution = max(map(abs, self.errors.values()), default=0) / 10
+        table = [[self._title, "critic", "measured", "error"]]
+        for key, name, measured in self._rows:
+            critic, error = (format_number(x[key], resolution) for x in (self.values, self.errors))
+            table.append([name, critic, str(measured), error])
+        return Page([f"Critic bias {self.bias:.3g}, RMSE {self.rmse:.3g}"], table, [], self.notes)
+
+
+def check_critic(
+    model: Any, result: StateValues | ActionValues, *, deterministic: bool = True
+) -> CriticCheck:
+    """Compare a critic with measured values, state by state.
+
+    A PPO, A2C or TRPO critic describes the stochastic policy, so measure that one.
+
+    Args:
+        model: An SB3 model with a feed-forward value function or Q-network. Or a table: an array of
+            values (S,) or Q-values (S, A), with more axes for tuples; or a dict from a state to its
+            value or its Q-values, or from ``(state, action)`` to a Q-value.
+        result: From `evaluate`, `exact_values` or a callback, at the critic's gamma. With the
+            result of `evaluate_actions`, Q-values are compared action by action.
+        deterministic: For a Q-network: whether ``result`` is of the greedy policy, or else of the
+            ε-greedy one.
+    """
+    values = result.values if isinstance(result, ActionValues) else result
+    if not isinstance(values, StateValues):
+        raise TypeError(f"result must be what evaluate returns, got {reprlib.repr(result)}")
+    if not details(values).has_states:
+        raise ValueError("the critic cannot be checked: the result has no per-state values")
+    if not is_from_sb3(model):
+        return compared(_beliefs(model, values), result, 0)
+    from gym_loop.sb3._critic import beliefs_of, obstacle
+
+    if reason := obstacle(model, values):
+        raise ValueError(f"the critic cannot be checked: {reason}")
+    epsilon = 0 if deterministic else getattr(model, "exploration_rate", 0)
+    return compared(beliefs_of(model, details(values).states), result, epsilon)
+
+
+def _beliefs(table: Any, result: StateValues) -> dict[State, Any]:
+    """By state, a value or a dict of Q-values."""
+    if isinstance(table, Mapping):
+        entries: Any = table.items()
+    elif np.ndim(table):
+        first = next(
+            iter(result), 0
+        )  # States that are tuples index as many axes as they have parts.
+        array, n = np.asarray(table), len(first) if isinstance(first, tuple) else 1
+        places = np.ndindex(array.shape[:n]) if isinstance(first, tuple) else range(len(array))
+        entries = ((place, array[place]) for place in places)
+    else:
+        raise TypeError(
+            f"model must be an SB3 model, an array or a dict, got {reprlib.repr(table)}"
+        )
+    beliefs: dict[State, Any] = {to_state(key): entry for key, entry in entries}
+    known = details(result).positions.keys()
+    if not beliefs.keys() & known and all(type(key) is tuple and len(key) == 2 for key in beliefs):
+        by_pair: list[Any] = list(beliefs.items())
+        beliefs = {}
+        for (state, action), q in by_pair:
+            beliefs.setdefault(state, {})[action] = q
+    if known and not beliefs.keys() & known:
+        raise ValueError(
+            f"the table has none of the result's states, such as {short_name(next(iter(known)))}"
+        )
+    for state, entry in beliefs.items():
+        name = f"the table's entry for the state {short_name(state)}"
+        if isinstance(entry, Mapping) or np.ndim(entry):
+            pairs = entry.items() if isinstance(entry, Mapping) else enumerate(entry)
+            beliefs[state] = {to_state(action): as_number(name, q) for action, q in pairs}
+        else:
+            beliefs[state] = as_number(name, entry)
+    return beliefs
+
+
+def compared(
+    beliefs: dict[State, Any], result: StateValues | ActionValues, epsilon: float
+) -> CriticCheck:
+    """Against state values, Q-values are read for a policy that explores with ``epsilon``."""
+    values = result.values if isinstance(result, ActionValues) else result
+    own, lines = details(values), []
+    by_action = isinstance(result, ActionValues) and any(
+        isinstance(x, dict) for x in beliefs.values()
+    )
+    if isinstance(result, ActionValues) and by_action:
+        for pair in result:
+            belief = beliefs.get(to_state(pair[0]), {}).get(to_state(pair[1]), math.nan)
+            lines.append((pair, belief, result[pair]))
+    else:
+        for state, row in zip(own.states, own.table, strict=True):
+            if isinstance(belief := beliefs.get(state, math.nan), dict):
+                q = np.array([x for x in belief.values() if math.isfinite(x)] or [math.nan])
+                belief = float((1 - epsilon) * q.max() + epsilon * q.mean())
+            lines.append((plain(state), belief, row_estimate(row)))
+    measured = [line for line in lines if not math.isnan(line[2].value)]
+    lines = [line for line in measured if math.isfinite(line[1])]
+    notes = [
+        "The critic has no finite figure for "
+        f"{plural(len(measured) - len(lines), 'measured value')}."
+    ]
+
+    columns = [(belief - e.value, e.stderr, e.half_width, e.count) for _, belief, e in lines]
+    errors, stderr, half, count = np.nan_to_num(np.reshape(columns, (-1, 4))).T
+    bias = rmse = math.nan
+    if lines:
+        weights = count if count.any() else None  # Exact values come with no visits.
+        bias = float(np.average(errors, weights=weights))
+        rmse = math.sqrt(max(np.average(errors**2 - stderr**2, weights=weights), 0))
+    worst = [lines[i] for i in np.argsort(half - np.abs(errors), kind="stable")[:_ROWS_SHOWN]]
+
+    def name(key: Any) -> str:
+        return f"{own.names(key[0])}, {short_name(key[1])}" if by_action else own.names(key)
+
+    return CriticCheck(
+        tuple((key, name(key), estimate) for key, _, estimate in worst),
+        "state, action" if by_action else "state",
+        {key: belief for key, belief, _ in lines},
+        {key: belief - estimate.value for key, belief, estimate in lines},
+        bias,
+        rmse,
+        worst[0][0] if worst else None,
+        tuple(notes * (len(lines) < len(measured))),
+    )

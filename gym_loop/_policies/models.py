@@ -1,0 +1,159 @@
+"""Policies that have SB3's ``predict``."""
+
+import copy
+import inspect
+import pickle
+from bisect import bisect_right
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from gym_loop._checks import Array
+from gym_loop._core.states import to_state
+from gym_loop._policies.base import Batch, Policy, Setting
+from gym_loop._policies.tables import thresholds
+
+
+class PredictPolicy(Policy):
+    """Calls ``predict`` at every step, with its hidden state and the action masks.
+
+    Args:
+        model: Anything with ``predict``.
+        setting: Its environment.
+        prepare: Turns an observation into what the model takes.
+        noise: A context for each call that sets the model's noise, if it has any.
+    """
+
+    def __init__(
+        self, model: Any, setting: Setting, prepare: Callable[[Any], Any] | None, noise: Any
+    ) -> None:
+        super().__init__(setting)
+        for name in ("observation_space", "action_space"):
+            trained, given = getattr(model, name, None), getattr(setting, name)
+            if isinstance(trained, spaces.Space) and not _fits(trained, given):
+                raise ValueError(
+                    f"the policy was made for the {name} {trained}, but env has {given}"
+                )
+        self.model, self.prepare, self._noise = model, prepare, noise
+        self.has_memory = noise is not None and noise.period > 1
+        parameters = inspect.signature(model.predict).parameters
+        self.wants_masks = self.needs_masks = "action_masks" in parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        self._options = {*parameters, *["state", "episode_start", "deterministic"] * takes_any}
+        self._memory: Any = None
+
+    def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
+        return self.setting.clean_action(self._predict(observation, mask, [fresh]))
+
+    def act_all(self, batch: Batch) -> list[Any]:
+        actions = self._predict(batch.stacked, batch.masks, batch.fresh)
+        if np.shape(actions)[:1] != (len(batch.fresh),):
+            raise ValueError(
+                f"predict must give an action for each of {len(batch.fresh)} environments, got "
+                f"{actions!r}"
+            )
+        return list(actions)
+
+    def _predict(self, observation: Any, mask: Any, fresh: Any) -> Any:
+        options = {
+            "state": self._memory,
+            "episode_start": np.array(fresh),
+            "deterministic": self.setting.deterministic,
+            "action_masks": mask,
+        }
+        with self._noise(fresh) if self._noise else nullcontext():
+            answer = self.model.predict(
+                self.prepare(observation) if self.prepare else observation,
+                **{name: option for name, option in options.items() if name in self._options},
+            )
+        if not (isinstance(answer, tuple) and len(answer) == 2):
+            raise TypeError(f"predict must return (action, hidden state), got {answer!r}")
+        action, self._memory = answer
+        self.has_memory |= self._memory is not None
+        return action
+
+
+def _fits(trained: Any, given: Any) -> bool:
+    """Whether a model can tell the spaces apart by size. SB3 transposes images by itself."""
+    if isinstance(trained, spaces.Box) and isinstance(given, spaces.Box):
+        return sorted(trained.shape) == sorted(given.shape)
+    if isinstance(trained, spaces.Dict) and isinstance(given, spaces.Dict):
+        return trained.keys() == given.keys() and all(_fits(trained[k], given[k]) for k in given)
+    return bool(trained == given)
+
+
+_BUDGET = 2**24  # In bytes of pickled entries; they take a few times that in memory.
+_OVERHEAD = 100
+
+# From an observation and a mask, the probabilities of each independent part of the action.
+Distribution = Callable[[Any, Any], list[Array]]
+
+
+class Cache(Policy):
+    """Remembers actions. Once it is full, new observations are put to the policy every time."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__(policy.setting)
+        self.wants_masks = self.needs_masks = policy.wants_masks
+        self._policy = policy
+        self._answers: dict[Any, Any] = {}
+        self._room = _BUDGET
+
+    def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
+        key: Any = observation if type(observation) is int else to_state(observation)
+        if mask is not None:
+            key = key, np.asarray(mask, dtype=bool).tobytes()
+        answer = self._answers.get(key)
+        if answer is None:
+            answer = self._ask(observation, state, mask, fresh)
+            self.has_memory = self._policy.has_memory
+            if self._room > 0 and not self.has_memory:
+                self._answers[key] = answer = copy.deepcopy(answer)
+                self._room -= len(pickle.dumps((key, answer))) + _OVERHEAD
+                if type(key) is int and type(answer) is int:
+                    self.known[key] = answer
+        return answer if type(answer) is int else self._action(answer)
+
+    def act_all(self, batch: Batch) -> list[Any]:
+        if not self._answers and self._room > 0 and not self.has_memory:
+            # A hidden state is kept for all environments together, so find out with them all.
+            actions = self._policy.act_all(batch)
+            self.has_memory = self._policy.has_memory
+            if self.has_memory:
+                return actions
+        if self.has_memory or (self._room <= 0 and self.setting.deterministic):
+            return self._policy.act_all(batch)
+        return super().act_all(batch)
+
+    def _ask(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
+        return self._policy.act(observation, state, mask, fresh)
+
+    def _action(self, answer: Any) -> Any:
+        return copy.deepcopy(answer)  # An environment may change its action in place.
+
+
+class DistributionCache(Cache):
+    """Remembers distributions over actions, and draws from them."""
+
+    def __init__(self, policy: Policy, distribution: Distribution) -> None:
+        super().__init__(policy)
+        self._distribution = distribution
+        self._draw = self.setting.rng.random
+        self._one_number = self.setting.actions is not None
+
+    def probabilities(self, state: int, mask: Any) -> Array:
+        (chances,) = self._distribution(state, mask)
+        return chances / float(chances.sum())
+
+    def _ask(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
+        return [thresholds(part) for part in self._distribution(observation, mask)]
+
+    def _action(self, answer: Any) -> Any:
+        if self._one_number:
+            return bisect_right(answer[0], self._draw())
+        space = self.setting.action_space
+        parts = [bisect_right(part, self._draw()) for part in answer]
+        return np.array(parts, dtype=space.dtype).reshape(space.shape)
