@@ -1,7 +1,7 @@
 """Continuous observations, through `state_fn`.
 
 A cell of a grid is not a Markov state: what follows depends on where in the cell the pole is. So a
-cell's figure is an average over the ways in which this policy comes to it, and a time limit that
+cell's value is an average over the ways in which this policy comes to it, and a time limit that
 cuts many episodes biases it. The Markov check says so. The start value is sound here, because
 it comes from whole episodes, and all of them terminate.
 """

@@ -7,7 +7,7 @@ import numpy as np
 import gym_loop
 
 PLANS, FEES = ["trial", "basic", "plus"], [0, 10, 25]
-# From each plan to each plan in a month. What is missing to 1 is the chance of leaving.
+# From each plan to each plan in a month. What is missing to 1 is the probability of leaving.
 MOVES = np.array([[0.3, 0.4, 0.05], [0, 0.8, 0.1], [0, 0.05, 0.9]])
 
 rng = np.random.default_rng(0)

@@ -1,7 +1,7 @@
 """Three ways to treat sepsis, in a simulator fitted to intensive-care records.
 
 ICU-Sepsis is by Kartik Choudhary, Dhawal Gupta and Philip S. Thomas, who made it from the MIMIC-III
-dataset. A value is the chance of survival. They give 0.78 for random treatment, 0.78 for the
+dataset. A value is the probability of survival. They give 0.78 for random treatment, 0.78 for the
 clinicians' and 0.88 for the optimal one. It is a benchmark, not medical advice.
 
 Run `pip install icu-sepsis` first. That brings the old `gym` package and pandas.

@@ -4,14 +4,13 @@ from gym_loop import _envs, bounds, vector  # noqa: F401 (_envs registers the en
 from gym_loop._compare import Seeds, compare
 from gym_loop._comparison import Comparison
 from gym_loop._critic import CriticCheck, check_critic
-from gym_loop._estimators.base import Estimator
-from gym_loop._estimators.segment import LoopEstimator, ModelBasedEstimator
-from gym_loop._estimators.td import TDEstimator
+from gym_loop._estimators import Estimator, LoopEstimator, ModelBasedEstimator, TDEstimator
 from gym_loop._evaluate import evaluate, evaluate_actions
+from gym_loop._evaluation import Evaluation, Interrupted
 from gym_loop._io.logs import read_log
 from gym_loop._io.minari import from_minari, read_minari
 from gym_loop._io.saved import load
-from gym_loop._measurement import Evaluation, Interrupted
+from gym_loop._notes import Note
 from gym_loop._results import Estimate, StateValues
 from gym_loop._sources.wrapper import RecordStateValues
 from gym_loop._stats.action_values import ActionValues, Mistake
@@ -34,6 +33,7 @@ __all__ = [
     "MarkovRewardProcess",
     "Mistake",
     "ModelBasedEstimator",
+    "Note",
     "RecordStateValues",
     "Seeds",
     "StateValues",

@@ -4,7 +4,7 @@ import copy
 import math
 import numbers
 import reprlib
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -99,13 +99,25 @@ def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
-def is_from_sb3(thing: object) -> bool:
-    """Whether this is an SB3 object, without importing SB3."""
-    return any(kind.__module__.startswith("stable_baselines3.") for kind in type(thing).__mro__)
+class Bounds(NamedTuple):
+    low: float
+    high: float
+    whole: bool = False
 
 
-def missing_extra(feature: str, package: str, extra: str) -> ImportError:
-    return ImportError(
-        f"{feature} needs {package}: run `pip install {package}`, or install "
-        f'gym_loop[{extra}] from its checkout with `pip install ".[{extra}]"`'
-    )
+def as_table(name: str, given: Any, **columns: Bounds) -> Array:
+    """Part of a saved file, as a table whose columns are within their bounds."""
+    table = np.asarray(given, dtype=float)
+    if table.size and table.shape[1:] != (len(columns),) and (table.ndim, len(columns)) != (1, 1):
+        raise ValueError(f"{name} must have {len(columns)} columns, got the shape {table.shape}")
+    table = table.reshape(-1, len(columns))
+    for (title, bounds), column in zip(columns.items(), table.T, strict=True):
+        good = (bounds.low <= column) & (column <= bounds.high)
+        if bounds.whole:
+            good &= column.round() == column
+        if not good.all():
+            bad = f"{name} has the {title} {column[~good][0]:g}"
+            if title in ("row", "end"):
+                raise ValueError(f"{bad}, a state that the file does not have")
+            raise ValueError(f"{bad}, where {bounds.low:g} to {bounds.high:g} is possible")
+    return table

@@ -1,41 +1,24 @@
 """Runs several policies, to rank them."""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
-from itertools import permutations
-from typing import Any
-
-import numpy as np
-from scipy.special import stdtrit
+from typing import Any, NamedTuple
 
 from gym_loop._checks import as_seeds, check_choice
-from gym_loop._comparison import TITLES, Comparison, figure, runs_of
+from gym_loop._comparison import TITLES, Comparison
 from gym_loop._core.kernel import as_flag
 from gym_loop._core.states import to_states
-from gym_loop._estimators.base import kernel_of
-from gym_loop._estimators.choice import refuse_instance
+from gym_loop._estimators import refuse_instance
 from gym_loop._evaluate import evaluate
-from gym_loop._measurement import (
-    Evaluation,
-    Interrupted,
-    episodes_of,
-    figure_of,
-    sample_of,
-    start_of,
-)
-from gym_loop._policies.choice import model_gamma
-from gym_loop._results import NO_ESTIMATE, Estimate, details
-from gym_loop._rollout.rollout import MEMORY_NOTE
+from gym_loop._evaluation import Interrupted
+from gym_loop._policies import model_gamma
+from gym_loop._ranking import rank
 from gym_loop._rollout.seeding import PairedSeeds, next_seed
-from gym_loop._stats.episodes import mean_estimate
-from gym_loop._stats.intervals import Interval, normal_half_width, z_score
-from gym_loop._text import format_label, plural
+from gym_loop._stats.intervals import Interval
 
 
 class Seeds:
-    """One method, trained several times. In `compare` each of its models gives one figure.
+    """One method, trained several times. In `compare` each of its models gives one sample.
 
     Attributes:
         policies: The models, or policies of any other form.
@@ -47,6 +30,15 @@ class Seeds:
         self.policies = tuple(policies)
         if len(self.policies) < 2:
             raise ValueError(f"Seeds needs two or more policies, got {len(self.policies)}")
+
+
+class _Run(NamedTuple):
+    """One policy to evaluate: the how-manyth under its name, and what errors call it."""
+
+    name: Any
+    number: int
+    title: str
+    policy: Any
 
 
 def compare(
@@ -80,12 +72,15 @@ def compare(
     if (paired := as_flag("paired", paired)) and by == "value":
         raise ValueError("paired=True compares episodes: pass by='discounted_return', or another")
     refuse_instance(options.get("estimator", "loop"), "compare")
-    runs = [
-        (name, number, f"{name!r}{f', seed {number + 1}' * isinstance(given, Seeds)}", policy)
-        for name, given in policies.items()
-        for number, policy in enumerate(given.policies if isinstance(given, Seeds) else [given])
-    ]
-    options["gamma"] = _common_gamma({run[2]: run[3] for run in runs}, options.get("gamma"))
+    runs = []
+    for name, given in policies.items():
+        if isinstance(given, Seeds):
+            runs += [
+                _Run(name, i, f"{name!r}, seed {i + 1}", x) for i, x in enumerate(given.policies)
+            ]
+        else:
+            runs.append(_Run(name, 0, repr(name), given))
+    options["gamma"] = _common_gamma({run.title: run.policy for run in runs}, options.get("gamma"))
     if options.get("states") is not None:
         options["states"] = to_states(options["states"])
     wanted = (options.get("confidence", 0.95), options.get("interval", "normal"))
@@ -94,7 +89,9 @@ def compare(
     seeds: list[Any] = root.spawn(len(runs))
     if paired:
         shared = next_seed(root)
-        seeds = [PairedSeeds(own, (shared, run[1])) for own, run in zip(seeds, runs, strict=True)]
+        seeds = [
+            PairedSeeds(own, (shared, run.number)) for own, run in zip(seeds, runs, strict=True)
+        ]
 
     dry_run: dict[str, Any] = {**options, "n_steps": 0, "n_jobs": 1, "progress_bar": False}
     evaluate("random", env, seed=seeds[0] if paired else None, **dry_run)
@@ -137,128 +134,3 @@ def _common_gamma(policies: Mapping[str, Any], gamma: float | None) -> float | N
         listed = ", ".join(f"{name}: {g}" for name, g in own.items())
         raise ValueError(f"the models were trained at different gammas ({listed}): pass gamma")
     return next(iter(own.values()), None) if gamma is None else gamma
-
-
-_FEW_SEEDS = 5
-
-
-def rank(
-    results: dict[Any, Any], by: str, paired: bool, interval: Interval, finished: bool
-) -> Comparison:
-    runs = [run for own in results.values() for run in runs_of(own)]
-    notes = ["The comparison was interrupted."] * (not finished) + _obstacles(results, by)
-    # A policy whose figures never varied can still meet what the others did.
-    if by == "value":
-        span = max((details(run).span for run in runs), default=0)
-    else:
-        pooled = np.concatenate([[], *(sample_of(run, by) for run in runs)])
-        span = float(np.ptp(pooled)) if len(pooled) else 0.0
-    guaranteed = interval.guaranteed and by == "value"
-
-    def differences(risk: float) -> dict[tuple[Any, Any], Estimate]:
-        level = replace(interval, confidence=1 - risk / (1 + guaranteed), borrowed_span=span)
-        estimates, found = {name: _estimate(own, by, level) for name, own in results.items()}, {}
-        for a, b in permutations(results, 2):
-            kinds = {isinstance(results[name], Evaluation) for name in (a, b)}
-            if kinds == {False}:
-                found[a, b] = _welch(estimates[a], estimates[b], 1 - risk)
-            elif kinds == {True} and paired:
-                found[a, b] = mean_estimate(_pairs(results[a], results[b], by), 1 - risk, span)
-            else:
-                found[a, b] = _apart(estimates[a], estimates[b], guaranteed)
-        return found
-
-    best, risk = None, 1 - interval.confidence
-    if not notes:
-        # Each of m policies could be named wrongly, by a one-sided error against a true best.
-        strict = differences(risk * (1 if guaranteed else 2) / len(results))
-        wins = (a for a in results if all(strict[a, b].low > 0 for b in results if b is not a))
-        best = next(wins, None)
-    estimates = {
-        name: figure(own, by) if isinstance(own, Evaluation) else _estimate(own, by, interval)
-        for name, own in results.items()
-    }
-    fewest = min((len(x) for x in results.values() if isinstance(x, tuple)), default=_FEW_SEEDS)
-    if fewest < _FEW_SEEDS and finished:
-        notes.append(
-            f"With {plural(fewest, 'seed')}, the spread between seeds is hardly known, so only a "
-            f"large difference can show. Train {_FEW_SEEDS} or more."
-        )
-    return Comparison(results, estimates, differences(risk), paired, by, best, tuple(notes))
-
-
-def _obstacles(results: dict[Any, Any], by: str) -> list[str]:
-    def those(fault: Any) -> str:
-        return ", ".join(
-            format_label(x) for x, own in results.items() if any(map(fault, runs_of(own)))
-        )
-
-    if by != "value":
-        missing = those(lambda run: not figure(run, by).count)
-        cause = "told of is_success" if by == "success_rate" else "ended"
-        return [f"There is no {TITLES[by]} for {missing}: no episode {cause}."] * bool(missing)
-    notes = []
-    if those(lambda run: MEMORY_NOTE in run.notes):
-        notes.append("A policy has memory, so compare the episode averages instead, with by=.")
-    if doubtful := those(lambda run: details(run).doubts):
-        notes.append(f"The start value of {doubtful} is in doubt: see its notes, or use by=.")
-    runs = [x for own in results.values() for x in runs_of(own) if x.n_steps]
-    began = [
-        kernel_of(run.estimator).history.start_states() if details(run).has_states else ()
-        for run in runs
-    ]
-    if len({tuple(sorted(map(repr, states))) for states in began}) > 1:
-        notes.append(
-            "The runs began in different states, and had too few episodes to average that out. "
-            "Fix the start state, or add a time limit."
-        )
-    return notes
-
-
-def _estimate(result: Any, by: str, interval: Interval) -> Estimate:
-    if isinstance(result, Evaluation):
-        if by == "value":
-            return start_of(result, interval)
-        return figure_of(result, by, interval.confidence, interval.borrowed_span)
-    figures = np.array([figure(run, by).value for run in result])
-    if len(figures) < 2:
-        return NO_ESTIMATE
-    stderr = float(figures.std(ddof=1)) / math.sqrt(len(figures))
-    return _student(
-        float(figures.mean()), stderr, len(figures) - 1, interval.confidence, len(figures)
-    )
-
-
-def _student(value: float, stderr: float, freedom: float, confidence: float, n: int) -> Estimate:
-    """Figures that do not vary say nothing of their own noise."""
-    varies = stderr > 1e-9 * abs(value)
-    half = float(stdtrit(freedom, (1 + confidence) / 2)) * stderr if varies else math.nan
-    return Estimate(value, stderr, value - half, value + half, n)
-
-
-def _welch(x: Estimate, y: Estimate, confidence: float) -> Estimate:
-    stderr = math.hypot(x.stderr, y.stderr)
-    freedom = 1 / sum((z.stderr / stderr) ** 4 / (z.count - 1) for z in (x, y)) if stderr > 0 else 1
-    found = _student(x.value - y.value, stderr, freedom, confidence, min(x.count, y.count))
-    if math.isnan(found.low) and stderr >= 0:  # A further seed could still do as the others' did.
-        half = normal_half_width(z_score(confidence), 0, abs(found.value) / found.count) or math.nan
-        return replace(found, low=found.value - half, high=found.value + half)
-    return found
-
-
-def _apart(x: Estimate, y: Estimate, guaranteed: bool) -> Estimate:
-    value, low, high = x.value - y.value, x.low - y.high, x.high - y.low
-    if not guaranteed:  # Independent errors add in squares, on each side.
-        low = value - math.hypot(x.value - x.low, y.high - y.value)
-        high = value + math.hypot(x.high - x.value, y.value - y.low)
-    return Estimate(value, math.hypot(x.stderr, y.stderr), low, high, min(x.count, y.count))
-
-
-def _pairs(x: Evaluation, y: Evaluation, by: str) -> Any:
-    """The differences between episodes that had the same seed."""
-    samples = [sample_of(run, by) for run in (x, y)]
-    if not all(map(len, samples)):
-        return np.zeros(0)
-    keys = [own.run * 2**32 + own.place for own in map(episodes_of, (x, y))]
-    _, ours, theirs = np.intersect1d(keys[0], keys[1], return_indices=True)
-    return samples[0][ours] - samples[1][theirs]

@@ -4,14 +4,16 @@ import math
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gym_loop._checks import as_number, is_from_sb3
-from gym_loop._core.packed import plain
-from gym_loop._core.states import State, short_name, to_state
-from gym_loop._results import Estimate, StateValues, as_json, details, row_estimate
+from gym_loop._checks import as_number
+from gym_loop._core.packed import unpack
+from gym_loop._core.states import State, as_json, short_name, to_state
+from gym_loop._extras import is_from_sb3, sb3_adapter
+from gym_loop._notes import Note, notes_as_json
+from gym_loop._results import Estimate, StateValues, finite_or_none
 from gym_loop._stats.action_values import ActionValues
 from gym_loop._text import Page, Printable, format_number, plural
 
@@ -40,18 +42,19 @@ class CriticCheck(Printable):
     bias: float
     rmse: float
     worst: Any
-    notes: tuple[str, ...]
+    notes: tuple[Note, ...]
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data, with None for NaN and lists for tuples."""
         return {
-            **{name: x if (x := getattr(self, name)) == x else None for name in ("bias", "rmse")},
+            "bias": finite_or_none(self.bias),
+            "rmse": finite_or_none(self.rmse),
             "worst": as_json(self.worst),
             "errors": [
                 {"key": as_json(key), "critic": self.values[key], "error": error}
                 for key, error in self.errors.items()
             ],
-            "notes": list(self.notes),
+            **notes_as_json(self.notes),
         }
 
     def _page(self) -> Page:
@@ -82,16 +85,14 @@ def check_critic(
     values = result.values if isinstance(result, ActionValues) else result
     if not isinstance(values, StateValues):
         raise TypeError(f"result must be what evaluate returns, got {reprlib.repr(result)}")
-    if not details(values).has_states:
+    if not values._has_states:
         raise ValueError("the critic cannot be checked: the result has no per-state values")
     if not is_from_sb3(model):
         return compared(_beliefs(model, values), result, 0)
-    from gym_loop.sb3._critic import beliefs_of, obstacle
-
-    if reason := obstacle(model, values):
+    if reason := sb3_adapter().critic_obstacle(model, values):
         raise ValueError(f"the critic cannot be checked: {reason}")
     epsilon = 0 if deterministic else getattr(model, "exploration_rate", 0)
-    return compared(beliefs_of(model, details(values).states), result, epsilon)
+    return compared(sb3_adapter().critic_values(model, values._states), result, epsilon)
 
 
 def _beliefs(table: Any, result: StateValues) -> dict[State, Any]:
@@ -99,9 +100,7 @@ def _beliefs(table: Any, result: StateValues) -> dict[State, Any]:
     if isinstance(table, Mapping):
         entries: Any = table.items()
     elif np.ndim(table):
-        first = next(
-            iter(result), 0
-        )  # States that are tuples index as many axes as they have parts.
+        first = next(iter(result), 0)  # A tuple indexes as many axes as it has parts.
         array, n = np.asarray(table), len(first) if isinstance(first, tuple) else 1
         places = np.ndindex(array.shape[:n]) if isinstance(first, tuple) else range(len(array))
         entries = ((place, array[place]) for place in places)
@@ -110,7 +109,7 @@ def _beliefs(table: Any, result: StateValues) -> dict[State, Any]:
             f"model must be an SB3 model, an array or a dict, got {reprlib.repr(table)}"
         )
     beliefs: dict[State, Any] = {to_state(key): entry for key, entry in entries}
-    known = details(result).positions.keys()
+    known = result._positions.keys()
     if not beliefs.keys() & known and all(type(key) is tuple and len(key) == 2 for key in beliefs):
         by_pair: list[Any] = list(beliefs.items())
         beliefs = {}
@@ -130,31 +129,34 @@ def _beliefs(table: Any, result: StateValues) -> dict[State, Any]:
     return beliefs
 
 
+class _Line(NamedTuple):
+    key: Any
+    critic: float
+    measured: Estimate
+
+
 def compared(
     beliefs: dict[State, Any], result: StateValues | ActionValues, epsilon: float
 ) -> CriticCheck:
     """Against state values, Q-values are read for a policy that explores with ``epsilon``."""
-    values = result.values if isinstance(result, ActionValues) else result
-    own, lines = details(values), []
-    by_action = isinstance(result, ActionValues) and any(
-        isinstance(x, dict) for x in beliefs.values()
-    )
-    if isinstance(result, ActionValues) and by_action:
-        for pair in result:
-            belief = beliefs.get(to_state(pair[0]), {}).get(to_state(pair[1]), math.nan)
-            lines.append((pair, belief, result[pair]))
+    values, lines = result.values if isinstance(result, ActionValues) else result, []
+    has_q = any(isinstance(belief, dict) for belief in beliefs.values())
+    by_action = has_q and isinstance(result, ActionValues)
+    if by_action:
+        for state, action in result:
+            belief = beliefs.get(to_state(state), {}).get(to_state(action), math.nan)
+            lines.append(_Line((state, action), belief, result[state, action]))
     else:
-        for state, row in zip(own.states, own.table, strict=True):
+        for position, state in enumerate(values._states):
             if isinstance(belief := beliefs.get(state, math.nan), dict):
-                q = np.array([x for x in belief.values() if math.isfinite(x)] or [math.nan])
-                belief = float((1 - epsilon) * q.max() + epsilon * q.mean())
-            lines.append((plain(state), belief, row_estimate(row)))
-    measured = [line for line in lines if not math.isnan(line[2].value)]
-    lines = [line for line in measured if math.isfinite(line[1])]
-    notes = [
-        "The critic has no finite figure for "
-        f"{plural(len(measured) - len(lines), 'measured value')}."
-    ]
+                q = [x for x in belief.values() if math.isfinite(x)] or [math.nan]
+                belief = (1 - epsilon) * max(q) + epsilon * sum(q) / len(q)
+            lines.append(_Line(unpack(state), belief, values._estimates[position]))
+    measured = [line for line in lines if not math.isnan(line.measured.value)]
+    lines, notes = [line for line in measured if math.isfinite(line.critic)], []
+    if n_missing := len(measured) - len(lines):
+        text = f"The critic has no finite value for {plural(n_missing, 'measured value')}."
+        notes.append(Note("critic_incomplete", text))
 
     columns = [(belief - e.value, e.stderr, e.half_width, e.count) for _, belief, e in lines]
     errors, stderr, half, count = np.nan_to_num(np.reshape(columns, (-1, 4))).T
@@ -166,15 +168,15 @@ def compared(
     worst = [lines[i] for i in np.argsort(half - np.abs(errors), kind="stable")[:_ROWS_SHOWN]]
 
     def name(key: Any) -> str:
-        return f"{own.names(key[0])}, {short_name(key[1])}" if by_action else own.names(key)
+        return f"{values._names(key[0])}, {short_name(key[1])}" if by_action else values._names(key)
 
     return CriticCheck(
-        tuple((key, name(key), estimate) for key, _, estimate in worst),
+        tuple((line.key, name(line.key), line.measured) for line in worst),
         "state, action" if by_action else "state",
-        {key: belief for key, belief, _ in lines},
-        {key: belief - estimate.value for key, belief, estimate in lines},
+        {line.key: line.critic for line in lines},
+        {line.key: line.critic - line.measured.value for line in lines},
         bias,
         rmse,
-        worst[0][0] if worst else None,
-        tuple(notes * (len(lines) < len(measured))),
+        worst[0].key if worst else None,
+        tuple(notes),
     )

@@ -1,27 +1,28 @@
 """Runs a policy until its budget is spent or its value is known well enough."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from typing import Any
 
 from numpy.random import SeedSequence
 
 from gym_loop._checks import as_count, as_number, as_positive, as_probability
+from gym_loop._core.buffer import StepBuffer
 from gym_loop._core.kernel import as_flag
 from gym_loop._core.states import Names, StateFn, to_states
-from gym_loop._estimators.base import estimate_with, kernel_of, settings_of
-from gym_loop._estimators.choice import EstimatorLike, first_gamma, make_estimator, refuse_instance
-from gym_loop._estimators.td import TDEstimator
-from gym_loop._measurement import Evaluation, Interrupted, Measurement
-from gym_loop._policies.choice import model_gamma
-from gym_loop._results import details, with_notes
+from gym_loop._estimators import EstimatorLike, first_gamma, make_estimator, refuse_instance
+from gym_loop._evaluation import Evaluation, Interrupted
+from gym_loop._measurement import Measurement
+from gym_loop._notes import START_VALUE, Note, doubting, has_code
+from gym_loop._policies import model_gamma
+from gym_loop._policies.base import PolicyTable
 from gym_loop._rollout.parallel import as_workers, running
-from gym_loop._rollout.rollout import Plan, Stretch
+from gym_loop._rollout.rollout import Chunk, Plan
 from gym_loop._sources.envs import refuse_double_feed
 from gym_loop._stats.action_values import ActionValues
 from gym_loop._stats.actions import action_values
 from gym_loop._stats.intervals import Interval
-from gym_loop._trajectory import Keeper, steps_of
+from gym_loop._stats.model import Model
+from gym_loop._trajectory import Trajectory
 
 
 def evaluate(
@@ -54,7 +55,7 @@ def evaluate(
     Args:
         policy: Anything with SB3's ``predict``; a function from observation to action; an array of
             actions (S,) or probabilities (S, A); a dict from state to an action or to
-            their chances; or ``"random"``.
+            their probabilities; or ``"random"``.
         env: An id, an ``Env``, a ``VectorEnv``, an SB3 ``VecEnv``, or a function that makes one.
         gamma: The discount factor; by default the estimator's, else the SB3 model's, else 0.99.
         n_steps: The whole budget, over all sub-environments and workers.
@@ -92,11 +93,13 @@ def evaluate(
     n_episodes = None if n_episodes is None else as_count("n_episodes", n_episodes, 1)
     states = None if states is None else to_states(states)
     made = make_estimator(estimator, gamma, states, model_gamma=model_gamma(policy))
-    estimate_with(made, wanted)  # What it cannot give shows now, not after the run.
+    dry_run = made._estimate(wanted)  # What it cannot give shows now, not after the run.
     if precision is not None:
         precision = as_positive("precision", precision)
-        if isinstance(made, TDEstimator):
-            raise ValueError(f"TD has no intervals, so it cannot reach precision={precision}")
+        if has_code(dry_run.notes, "no_intervals"):
+            raise ValueError(
+                f"{type(made).__name__} has no intervals, so it cannot reach precision={precision}"
+            )
     if n_jobs > 1:
         refuse_instance(estimator, f"n_jobs={n_jobs}")
         try:  # The order in which the workers' steps come must not matter.
@@ -112,29 +115,36 @@ def evaluate(
         None if cache_policy is None else as_flag("cache_policy", cache_policy),
         n_steps,
         n_episodes,
-        needs_states=bool(settings_of(made).get("states")),
+        needs_states=bool(made._settings.get("states")),
     )
     first_look = min_steps if precision and not (n_episodes and n_jobs > 1) else n_steps
-    seen = Measurement(made, wanted, keep_steps, Names(label_fn))
+    measurement = Measurement(made, wanted, keep_steps, Names(label_fn))
     with running(plan, seed, n_jobs, progress_bar) as (run, progress):
         refuse_double_feed(run.env, made)
-        kernel_of(made).history.aliased |= state_fn is not None
+        made._kernel.history.aliased |= state_fn is not None
         try:
             for goal in _looks(n_steps, first_look, n_jobs):
-                run.run_to(goal, seen.consume, progress)
-                values, source = seen.values(run.notes())
-                converged = precision is not None and values.start.half_width <= precision
-                if run.finished or (converged and not details(values).doubts):
+                run.run_to(goal, measurement.consume, progress)
+                values, source = measurement.values(run.notes())
+                precise = precision is not None and values.start.half_width <= precision
+                if run.finished or (precise and not doubting(values.notes, START_VALUE)):
                     break
         except KeyboardInterrupt:
-            notes = [f"Interrupted after {run.n_steps:,} of {n_steps:,} steps.", *run.notes()]
-            raise Interrupted(seen.result(*seen.values(notes), False, notes)) from None
-    notes = run.notes()
-    if precision and not converged:
-        notes.append(f"The budget ran out before the precision {precision:g} was reached.")
-    if n_episodes and not (run.finished or converged):
-        notes.append(f"The budget ran out before {n_episodes:,} episodes had ended: raise n_steps.")
-    return seen.result(values, source, converged, notes)
+            values, source = measurement.values(run.notes())
+            notes = [_interrupted(run.n_steps, n_steps)]
+            raise Interrupted(measurement.result(values, source, run.notes(), notes)) from None
+    notes = []
+    if precision and not precise:
+        text = f"The budget ran out before the precision {precision:g} was reached: raise n_steps."
+        notes.append(Note("budget_spent", text))
+    if n_episodes and not (run.finished or precise):
+        text = f"The budget ran out before {n_episodes:,} episodes had ended: raise n_steps."
+        notes.append(Note("budget_spent", text))
+    return measurement.result(values, source, run.notes(), notes, precise)
+
+
+def _interrupted(n_taken: int, n_steps: int) -> Note:
+    return Note("interrupted", f"Interrupted after {n_taken:,} of {n_steps:,} steps.")
 
 
 def _looks(n_steps: int, first: int, n_jobs: int) -> Iterator[int]:
@@ -161,10 +171,10 @@ def evaluate_actions(
     label_fn: Callable[[Any], str] | None = None,
     progress_bar: bool = False,
 ) -> ActionValues:
-    """The value of each action, the policy's costliest mistakes, and what mending each would gain.
+    """The value of each action, the policy's costliest mistakes, and what correcting each gains.
 
-    Each step takes a random allowed action with the chance ``explore``. The results are those of
-    the policy itself. The other arguments are as for `evaluate`; actions must be discrete.
+    Each step takes a random allowed action with the probability ``explore``. The results are
+    those of the policy itself. The other arguments are as for `evaluate`; actions must be discrete.
 
     Raises:
         Interrupted: On Ctrl-C, with the result so far.
@@ -176,10 +186,10 @@ def evaluate_actions(
         (5, 1)
     """
     if not 0 <= as_number("explore", explore) <= 1:
-        raise ValueError(f"explore must be a chance from 0 to 1, got {explore!r}")
+        raise ValueError(f"explore must be a probability from 0 to 1, got {explore!r}")
     gamma, names = first_gamma(gamma, model_gamma(policy)), Names(label_fn)
     confidence, n_steps = as_probability("confidence", confidence), as_count("n_steps", n_steps)
-    deterministic, keeper = as_flag("deterministic", deterministic), Keeper(n_steps)
+    deterministic, buffer = as_flag("deterministic", deterministic), StepBuffer(n_steps)
     plan = Plan(
         policy,
         env,
@@ -191,28 +201,25 @@ def evaluate_actions(
         explore=float(explore),
     )
 
-    def consume(run: int, bunch: list[Stretch]) -> None:
-        for number, stretch in enumerate(bunch):
-            keeper.add(run, number, stretch.steps)
+    def consume(rollout: int, chunks: list[Chunk]) -> None:
+        for env, chunk in enumerate(chunks):
+            buffer.add(rollout, env, chunk.steps)
 
-    def result(*notes: str) -> ActionValues:
-        found = action_values(
-            steps_of(keeper.trajectory()),
-            gamma,
-            confidence,
-            names,
-            policy,
-            detours=run.detours,
-            state_fn=state_fn,
-            notes=(*notes, *run.notes()),
-        )
-        return replace(found, values=with_notes(found.values, [], aliased=state_fn is not None))
+    def result(*notes: Note) -> ActionValues:
+        of_steps, of_policy = run.notes()
+        steps = Trajectory._of(buffer.steps().with_origin(notes=(*notes, *of_steps)), names)._steps
+        # The policy is read from what it chose before exploring overruled it.
+        model = Model(steps)
+        chosen = model.tried()
+        for (state, action), n in run.detours.items():
+            if state in chosen:
+                chosen[state][action] = chosen[state].get(action, 0) + n
+        table = PolicyTable.from_counts(chosen)._replace(notes=of_policy)
+        return action_values(steps, model, table, policy, gamma, confidence)
 
     with running(plan, seed, as_workers(n_jobs), progress_bar) as (run, progress):
         try:
             run.run_to(n_steps, consume, progress)
         except KeyboardInterrupt:
-            raise Interrupted(
-                result(f"Interrupted after {run.n_steps:,} of {n_steps:,} steps.")
-            ) from None
+            raise Interrupted(result(_interrupted(run.n_steps, n_steps))) from None
     return result()

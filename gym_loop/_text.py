@@ -36,7 +36,8 @@ def plural(count: int, noun: str) -> str:
 
 def some(states: Sequence[Any], name: Callable[[Any], str]) -> str:
     """The first few states."""
-    return ", ".join([*map(name, states[:4]), *["..."] * (len(states) > 4)])
+    names = ", ".join(map(name, states[:4]))
+    return f"{names}, ..." if len(states) > 4 else names
 
 
 @dataclass(frozen=True)

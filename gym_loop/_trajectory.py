@@ -1,35 +1,38 @@
 """A kept run, which answers further questions with no further steps."""
 
 import warnings
-from collections import deque
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gym_loop._checks import Array, as_count, as_gamma, as_probability
+from gym_loop._core.buffer import StepBuffer
 from gym_loop._core.columns import read_columns
-from gym_loop._core.packed import plain
-from gym_loop._core.states import Names, StateIndex, has_fraction
-from gym_loop._core.steps import Steps, join
-from gym_loop._estimators.base import Estimator, estimate_with, settings_of
-from gym_loop._estimators.choice import EstimatorLike, make_estimator
+from gym_loop._core.packed import unpack
+from gym_loop._core.states import Names, has_fraction, to_state
+from gym_loop._core.steps import Steps, concatenate_steps
+from gym_loop._estimators import Estimator, EstimatorLike, make_estimator
+from gym_loop._notes import START_VALUE, STATE_VALUES, has_code
+from gym_loop._policies import policy_table
+from gym_loop._policies.base import PolicyTable
 from gym_loop._results import Estimate, StateValues
-from gym_loop._stats import markov
 from gym_loop._stats.action_values import ActionValues
 from gym_loop._stats.actions import action_values
 from gym_loop._stats.average import average_reward
 from gym_loop._stats.episodes import whole_episodes
 from gym_loop._stats.intervals import Interval
-from gym_loop._stats.stops import feed_run
-from gym_loop._text import plural
+from gym_loop._stats.markov import MarkovCheck, check_markov, thinned
+from gym_loop._stats.model import Model
+from gym_loop._stats.summary import SMALL_SHARE
+from gym_loop._text import plural, some
 
 
 class Trajectory:
     """Steps in the order taken, as columns that `Estimator.update_batch` would take.
 
     The first row begins an episode, and so does each row after an end. Several streams lie end to
-    end, with the last row of each marked as truncated. Where a log stops, a truncated row may
+    end, with the last row of each marked as truncated. Where a log is censored, a truncated row may
     have None for its next state.
 
     Example:
@@ -57,32 +60,39 @@ class Trajectory:
             truncated=truncated,
             actions=actions,
         )
-        self._names = Names()
-        self._steps = steps = join(list(chunks))
-        steps.begins[:1], steps.begins[1:] = True, steps.ended[:-1]
+        steps = concatenate_steps(list(chunks))
+        self._steps = replace(steps, begins=steps.follows_end)
+
+    @classmethod
+    def _of(cls, steps: Steps, names: Names | None = None) -> "Trajectory":
+        trajectory = cls.__new__(cls)
+        trajectory._steps = steps.with_origin(
+            names=(names or Names()).frozen(steps.state_names[1:])
+        )
+        return trajectory
 
     def __len__(self) -> int:
         return len(self._steps)
 
     def __repr__(self) -> str:
         steps = self._steps
-        counts = (len(steps), int(steps.ended.sum()), len(np.unique(steps.here)))
+        counts = (len(steps), int(steps.ended.sum()), len(np.unique(steps.state)))
         facts = ", ".join(map(plural, counts, ("step", "ended episode", "state")))
-        return f"<Trajectory of {facts}, with{'' if steps.taken.any() else 'out'} actions>"
+        return f"<Trajectory of {facts}, with{'' if steps.action.any() else 'out'} actions>"
 
     def columns(self) -> dict[str, Any]:
         """Columns of equal length, for ``pandas.DataFrame(trajectory.columns())``."""
         steps = self._steps
         columns = {
-            "state": _named(steps.states, steps.here),
-            "reward": steps.rewards.copy(),
-            "next_state": _named(steps.states, steps.there),
+            "state": _named(steps.state_names, steps.state),
+            "reward": steps.reward.copy(),
+            "next_state": _named(steps.state_names, steps.next_state),
             "terminated": steps.terminated.copy(),
             "truncated": steps.truncated | (steps.paused & ~steps.terminated),
         }
-        return columns | (
-            {"action": _named(steps.actions, steps.taken)} if steps.taken.any() else {}
-        )
+        if steps.action.any():
+            columns["action"] = _named(steps.action_names, steps.action)
+        return columns
 
     def estimate(
         self,
@@ -97,32 +107,40 @@ class Trajectory:
 
         The options are those of `evaluate`.
         """
-        wanted, made = (
-            Interval.parse(confidence, interval, return_range),
-            make_estimator(estimator, gamma),
-        )
-        feed_run(made, self._steps)
-        return markov.checked(
-            estimate_with(made, wanted, self._names), made, self._steps, self._names
-        )
+        wanted, steps = Interval.parse(confidence, interval, return_range), self._steps
+        made, origin = make_estimator(estimator, gamma), steps.origin
+        made._kernel.feed_run(steps)
+        values = made._estimate(wanted, origin.names)
+        values = replace(values, notes=(*origin.notes, *origin.policy_notes, *values.notes))
+        return with_markov_check(values, made, steps)
 
     def action_values(
         self, gamma: float, policy: Any = None, *, confidence: float = 0.95
     ) -> ActionValues:
         """The values and mistakes of ``policy``, whoever took these steps; by default, theirs.
 
-        This needs states that are Markov, and an actor who went by the state alone. A log whose
-        actor saw more can mislead, and no test can rule that out.
+        This needs states that are Markov, and a behaviour policy that went by the state alone.
+        One that saw more (unobserved confounding) can mislead, and no test can rule that out.
         """
-        if not self._steps.taken.all():
+        if not self._steps.action.all():
             raise ValueError(
                 "action values need discrete actions, and this trajectory has none: pass actions=, "
                 "or name their column in read_log. Continuous ones are not kept"
             )
-        if fractions := list(filter(has_fraction, self._steps.actions)):
+        if fractions := list(filter(has_fraction, self._steps.action_names)):
             raise ValueError(f"action values need discrete actions, got the action {fractions[0]}")
-        confidence = as_probability("confidence", confidence)
-        return action_values(self._steps, as_gamma(gamma), confidence, self._names, policy)
+        gamma, confidence = as_gamma(gamma), as_probability("confidence", confidence)
+        steps, model = self._steps, Model(self._steps)
+        if policy is None:
+            table = PolicyTable.from_counts(model.tried())._replace(notes=steps.origin.policy_notes)
+            return action_values(steps, model, table, table.as_dict(), gamma, confidence)
+        table, taken = policy_table(policy, steps.origin, model.tried()), set(steps.action_names)
+        if len(steps) and all(map(taken.isdisjoint, table.probabilities.values())):
+            raise ValueError(
+                f"none of the policy's actions, such as {table.likeliest(model.keys[0][0])!r}, is "
+                f"among those of the steps: {some(steps.action_names[1:], repr)}"
+            )
+        return action_values(steps, model, table, policy, gamma, confidence)
 
     def average_reward(self, *, confidence: float = 0.95) -> Estimate:
         """The reward per step in the long run, as if there were no time limit.
@@ -130,95 +148,54 @@ class Trajectory:
         Raises:
             ValueError: If the data splits into parts that never meet, and so has no one average.
         """
-        found = average_reward(self._steps, as_probability("confidence", confidence), self._names)
+        found = average_reward(self._steps, as_probability("confidence", confidence))
         if self._steps.truncated.any():  # Only what comes after a cut rests on the states.
-            check = markov.check_markov(markov.thinned(self._steps), 1, self._names)
+            check = check_markov(thinned(self._steps), 1)
             if not check.passed:
-                note = markov.markov_note(check, self._names)
-                warnings.warn(f"{note} The average reward may be biased.", stacklevel=2)
+                note = check._note(self._steps.origin.names, "The average reward may be biased.")
+                warnings.warn(note, stacklevel=2)
         return found
 
     def episodes(self, gamma: float = 1.0) -> dict[str, Array]:
         """Whole episodes as columns: return, discounted_return, length and terminated."""
         return whole_episodes(self._steps, as_gamma(gamma))
 
-    def check_markov(self, gamma: float = 0.99) -> markov.MarkovCheck:
+    def check_markov(self, gamma: float = 0.99) -> MarkovCheck:
         """Test whether what follows each state depends on the past, as far as gamma sees."""
-        return markov.check_markov(self._steps, as_gamma(gamma), self._names)
+        return check_markov(self._steps, as_gamma(gamma))
 
 
-def trajectory_of(steps: Steps, names: Names | None = None) -> Trajectory:
-    trajectory = Trajectory.__new__(Trajectory)
-    trajectory._steps, trajectory._names = steps, (names or Names()).frozen(steps.states[1:])
-    return trajectory
-
-
-def steps_of(trajectory: Trajectory) -> Steps:
-    return trajectory._steps
+def with_markov_check(values: StateValues, estimator: Estimator, steps: Steps) -> StateValues:
+    """``values``, which ``estimator`` has from ``steps``, with a note if those fail the check."""
+    check = check_markov(thinned(steps), values.gamma)
+    if check.passed:
+        return values
+    suspects = tuple(map(to_state, check.states))
+    share = 1.0 if has_code(check.notes, "drift") else estimator._start_weight_on(suspects)
+    doubts, text = [STATE_VALUES], "Their values are blends, with intervals that may miss."
+    if share > SMALL_SHARE:
+        doubts.insert(0, START_VALUE)
+        text += (
+            f" {min(share, 1):.0%} of the start value rests on them: read the episode averages, or "
+            "add what is missing to the state."
+        )
+    else:
+        text += (
+            " The start value does not rest on them. For the others, add what is missing to the "
+            "state."
+        )
+    note = check._note(steps.origin.names, text, tuple(doubts))
+    return replace(values, notes=(*values.notes, note), _suspects=suspects)
 
 
 def _named(names: list[Any], rows: Array) -> Array:
     """An array of integers if that is what they are, else one of objects."""
     if rows.all() and all(type(name) is int and abs(name) < 2**63 for name in names[1:]):
         return np.array([0, *names[1:]])[rows]
-    return np.fromiter(map(plain, names), dtype=object)[rows]
+    return np.fromiter(map(unpack, names), dtype=object)[rows]
 
 
-_SPARE_STATES = 1000
-
-
-def keeper_for(estimator: Estimator, keep_steps: int) -> "Keeper | None":
+def buffer_for(estimator: Estimator, keep_steps: int) -> StepBuffer | None:
     """None if nothing is to be kept. One who chose ``states`` wants constant memory."""
     keep_steps = as_count("keep_steps", keep_steps)
-    return Keeper(keep_steps) if keep_steps and not settings_of(estimator).get("states") else None
-
-
-class Keeper:
-    """Holds up to ``keep_steps`` steps: of the latest runs, and evenly of a run's environments."""
-
-    def __init__(self, keep_steps: int) -> None:
-        self._keep_steps = keep_steps
-        self._indices = StateIndex(), StateIndex()
-        # By run and environment. The runs are numbered in the order of time.
-        self._chunks: dict[tuple[int, int], deque[Steps]] = {}
-        self._lengths: dict[tuple[int, int], int] = {}
-
-    def add(self, run: int, env: int, steps: Steps) -> None:
-        if not len(steps):
-            return
-        self._chunks.setdefault((run, env), deque()).append(steps.renumbered(*self._indices))
-        self._lengths[run, env] = self._lengths.get((run, env), 0) + len(steps)
-        room = self._keep_steps
-        order = sorted(self._lengths, key=lambda key: (-key[0], self._lengths[key]))
-        left = dict.fromkeys((run for run, _ in order), 0)
-        for run, _ in order:
-            left[run] += 1
-        for key in order:
-            room -= self._shorten(key, room // left[key[0]])
-            left[key[0]] -= 1
-        if max(len(index.states) for index in self._indices) > 3 * self._keep_steps + _SPARE_STATES:
-            self._indices = StateIndex(), StateIndex()
-            for key, chunks in self._chunks.items():
-                self._chunks[key] = deque(chunk.renumbered(*self._indices) for chunk in chunks)
-
-    def trajectory(self, names: Names | None = None) -> Trajectory:
-        keys = sorted(self._chunks)
-        steps = join([chunk for key in keys for chunk in self._chunks[key]])
-        ended, paused = steps.ended, steps.paused
-        # After an end with no known reset, steps were lost: what follows begins no episode.
-        paused[:-1] = ended[:-1] & ~steps.begins[1:]
-        paused[np.cumsum([self._lengths[key] for key in keys], dtype=int)[:-1] - 1] = True
-        reset = np.roll(steps.begins, -1) & ~ended & ~paused
-        reset[-1:] = False
-        return trajectory_of(replace(steps, truncated=steps.truncated | reset), names)
-
-    def _shorten(self, key: tuple[int, int], most: int) -> int:
-        chunks = self._chunks[key]
-        while (excess := self._lengths[key] - most) > 0:
-            first = chunks.popleft()
-            self._lengths[key] -= min(len(first), excess)
-            if len(first) > excess:
-                chunks.appendleft(first[excess:])
-        if not chunks:
-            del self._chunks[key], self._lengths[key]
-        return self._lengths.get(key, 0)
+    return StepBuffer(keep_steps) if keep_steps and not estimator._settings.get("states") else None

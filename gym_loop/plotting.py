@@ -1,11 +1,11 @@
 """Pictures of results. Each function takes an ``ax``, or makes one, and returns it."""
 
-from gym_loop import _checks
+from gym_loop import _extras
 
 try:
     import matplotlib as _  # noqa: F401
 except ImportError as error:
-    raise _checks.missing_extra("Plotting", "matplotlib", "plot") from error
+    raise _extras.missing_extra("Plotting", "matplotlib", "plot") from error
 
 from gym_loop._plots.charts import plot_comparison, plot_history, plot_values
 

@@ -25,7 +25,7 @@ ESTIMATORS = {
 }
 CLONES = [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
 
-# A statistical test of correct code fails with at most about this chance, whatever its seed.
+# A statistical test of correct code fails with at most about this probability, whatever its seed.
 RISK = 1e-4
 SURE = 1 - RISK
 Z = stats.norm.isf(RISK / 2)
@@ -82,6 +82,25 @@ class Bandit(gym.Env):
         return 0, float(won), True, False, {"is_success": won}
 
 
+class Rule(gym.Env):
+    """``rule(state, action, rng)`` gives the next state, the reward, and whether it terminates."""
+
+    def __init__(self, rule, states=4, actions=2, first=lambda rng: 0, info=lambda reward: {}):
+        self.rule, self.first, self.info = rule, first, info
+        self.observation_space, self.action_space = (
+            gym.spaces.Discrete(x) if isinstance(x, int) else x for x in (states, actions)
+        )
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = self.first(self.np_random)
+        return self.state, {}
+
+    def step(self, action):
+        self.state, reward, terminated = self.rule(self.state, int(action), self.np_random)
+        return self.state, float(reward), bool(terminated), False, self.info(reward)
+
+
 class Spy(gym.Wrapper):
     """Keeps the transitions that pass through it."""
 
@@ -109,6 +128,10 @@ def play(estimator, events):
         else:
             estimator.begin_episode(stream)
     return estimator
+
+
+def codes(result):
+    return [note.code for note in result.notes]
 
 
 def values_of(source):
@@ -152,7 +175,7 @@ GAMMAS = st.sampled_from([0, 1e-9, 0.3, 0.6, 0.9, 0.99, 1])
 
 
 def assert_same(one, other, tolerance=1e-9):
-    """Two results agree in every figure."""
+    """Two results agree in every number."""
     assert list(one) == list(other)
     assert (one.n_steps, one.n_episodes, one.notes) == (
         other.n_steps,

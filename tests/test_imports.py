@@ -9,26 +9,21 @@ import gym_loop
 
 # A module may import from its own layer and from those above it in this list.
 LAYERS = [
-    "_version _checks _text _interrupts",
+    "_version _checks _text _interrupts _notes _extras",
     "_core bounds _envs",
-    "_results",
-    "_stats _estimators _policies",
+    "_results _policies",
+    "_stats",
+    "_estimators",
     "_trajectory",
     "_sources",
     "_io vector",
     "_rollout _theory",
-    "_measurement _evaluate _comparison _compare _critic",
+    "_evaluation _measurement _evaluate _comparison _ranking _compare _critic",
     "_plots plotting",
     "sb3",
     "_cli __init__ __main__",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
-# An SB3 object, once in hand, is passed to the adapters, which are imported only then.
-ADAPTERS = (
-    "gym_loop.sb3._models",
-    "gym_loop.sb3._critic",
-    "gym_loop.sb3._vec_env",
-)
 
 
 def python(script):
@@ -42,8 +37,7 @@ def test_imports_run_in_one_direction():
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("gym_loop"):
                 for name in (f"{node.module}.{alias.name}" for alias in node.names):
-                    adapter = node.col_offset and name.startswith(ADAPTERS)
-                    assert adapter or DEPTH[name.split(".")[1]] <= DEPTH[own], f"{path}: {name}"
+                    assert DEPTH[name.split(".")[1]] <= DEPTH[own], f"{path}: {name}"
 
 
 def test_the_core_loads_nothing_heavy():

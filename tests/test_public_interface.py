@@ -13,6 +13,7 @@ from gym_loop._cli.arguments import make_parser
 MODULES = ["gym_loop", *(f"gym_loop.{name}" for name in ("vector", "bounds", "plotting", "sb3"))]
 # Users get these, and do not make them.
 RESULTS = {
+    "Note",
     "MarkovCheck",
     "ActionValues",
     "StateValues",
@@ -69,10 +70,10 @@ def test_every_other_module_is_private():
 def test_the_keys_of_json():
     comparison = gym_loop.compare({"a": "random", "b": "random"}, "FrozenLake-v1", n_steps=9)
     data = comparison.to_dict()
-    assert " ".join(data) == "best results differences notes"
+    assert " ".join(data) == "best results differences notes note_codes"
     assert " ".join(data["differences"][0]) == "a b value stderr low high count"
     assert " ".join(data["results"]["a"]["states"][0]) == "state value stderr low high count"
     assert " ".join(data["results"]["a"]) == (
-        "start states gamma confidence n_steps n_episodes notes converged episode_return "
-        "discounted_return episode_length success_rate"
+        "start states gamma confidence n_steps n_episodes notes note_codes converged "
+        "episode_return discounted_return episode_length success_rate"
     )

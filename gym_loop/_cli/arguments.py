@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from gym_loop._comparison import TITLES
 from gym_loop._core import segments
-from gym_loop._estimators.choice import KINDS
+from gym_loop._estimators import KINDS
 from gym_loop._version import __version__
 
 _PICKLE_WARNING = "Loading an SB3 model runs its pickled code: load only files that you trust"
@@ -62,10 +62,10 @@ def make_parser() -> argparse.ArgumentParser:
     compare.add_argument("--by", choices=list(TITLES), default="value", help="(default: value)")
     compare.add_argument("--paired", action="store_true", help="the same seeds for all episodes")
 
-    mistakes = command("mistakes", "find where a policy goes wrong, and what mending that gains")
+    mistakes = command("mistakes", "find where a policy goes wrong, and what correcting that gains")
     mistakes.add_argument("--policy", action="append", help=f"{_POLICY} (default: random)")
     _add_run_options(mistakes)
-    explore = "the chance of a random action (default: 0.2)"
+    explore = "the probability of a random action (default: 0.2)"
     mistakes.add_argument("--explore", type=float, default=0.2, help=explore)
 
     log = command("log", "estimate values from a CSV, TSV, JSON Lines or Parquet log")

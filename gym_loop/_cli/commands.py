@@ -16,9 +16,8 @@ from gym_loop._checks import as_count, check_choice
 from gym_loop._cli.arguments import LOG_COLUMNS
 from gym_loop._compare import compare
 from gym_loop._evaluate import evaluate, evaluate_actions
+from gym_loop._evaluation import Interrupted
 from gym_loop._io.logs import read_log
-from gym_loop._measurement import Interrupted
-from gym_loop._results import text_beside
 from gym_loop._theory.exact import exact_values
 from gym_loop._theory.paper import reproduce
 
@@ -36,7 +35,7 @@ def run_evaluate(arguments: Namespace) -> None:
         if arguments.json:
             _print_json(result.to_dict() | ({} if exact is None else {"exact": exact.to_dict()}))
         else:
-            print(text_beside(result, exact))
+            print(result._page(exact).text())
 
     result = _run(partial(evaluate, policy, env, **options), show)
     _plot(canvas, arguments.plot, "plot_values", result, env, exact=exact)

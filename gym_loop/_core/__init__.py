@@ -1,1 +1,1 @@
-"""Steps -> segments -> sums -> solve -> results. docs/method.md defines the terms."""
+"""Steps -> segments -> moments -> equations. docs/method.md defines the terms."""

@@ -7,7 +7,7 @@ from scipy.sparse.csgraph import breadth_first_order
 from gym_loop._checks import Array
 
 
-def rank(keys: Array) -> tuple[Array, Array]:
+def factorize(keys: Array) -> tuple[Array, Array]:
     """``np.unique(keys, return_inverse=True)`` for integers, with no sort if they are dense."""
     if not len(keys) or int(keys.max()) - int(least := keys.min()) > 4 * len(keys):
         return np.unique(keys, return_inverse=True)

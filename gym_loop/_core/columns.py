@@ -10,12 +10,13 @@ import numpy as np
 from gym_loop._checks import Array
 from gym_loop._core.kernel import MAX_REWARD, as_flag, as_reward
 from gym_loop._core.states import StateIndex, to_state
-from gym_loop._core.steps import Steps
+from gym_loop._core.steps import Origin, Steps
 
 _CHUNK = 2**15
 _INTEGERS = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4"]))
 _NAMES = ("states", "next_states", "actions")
 _NOTHING = object()
+_NO_ORIGIN = Origin()
 _EXACT_IN_A_FLOAT = 2**53
 
 
@@ -33,13 +34,13 @@ def read_columns(*, may_stop: bool = False, **given: Any) -> Iterator[Steps]:
     if any(len(column) != n for column in columns.values()):
         lengths = {name: len(column) for name, column in columns.items()}
         raise ValueError(f"the columns must have one length, got {lengths}")
-    plain = all(_is_integers(columns[name]) for name in _NAMES if name in columns)
-    for first in range(_CHUNK, n, _CHUNK):
-        (
-            _Chunk(columns, first, may_stop).numbers
-            if plain
-            else _Chunk(columns, first, may_stop).steps
-        )()
+    all_integers = all(_is_integers(columns[name]) for name in _NAMES if name in columns)
+    for first in range(_CHUNK, n, _CHUNK):  # A dry run of all chunks but the first.
+        chunk = _Chunk(columns, first, may_stop)
+        if all_integers:
+            chunk.numbers()
+        else:
+            chunk.steps()
     for first in range(0, n, _CHUNK):
         yield _Chunk(columns, first, may_stop).steps()
 
@@ -57,11 +58,22 @@ class _Chunk:
                 after[row] = _NOTHING if is_missing(after[row]) else after[row]
         states, rows = self._states("states", "next_states")
         n = len(rewards)
-        actions, taken = [None], np.zeros(n, np.intc)
+        actions, action = [None], np.zeros(n, np.intc)
         if "actions" in self._columns:
-            actions, taken = self._states("actions")
-        flags = terminated, truncated, np.zeros(n, bool), np.zeros(n, bool)
-        return Steps(states, actions, rows[:n], rewards, rows[n:], *flags, taken)
+            actions, action = self._states("actions")
+        return Steps(
+            origin=_NO_ORIGIN,
+            state_names=states,
+            action_names=actions,
+            state=rows[:n],
+            action=action,
+            reward=rewards,
+            next_state=rows[n:],
+            terminated=terminated,
+            truncated=truncated,
+            begins=np.zeros(n, bool),
+            paused=np.zeros(n, bool),
+        )
 
     def numbers(self) -> list[Array]:
         rewards = self._numeric("rewards")

@@ -1,29 +1,39 @@
-"""The linear system A·v = b that sums define, and its solution."""
+"""The linear system A·v = b that segments define, and its solution."""
 
+from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from gym_loop._checks import Array
-from gym_loop._core.arrays import can_reach, rank
-from gym_loop._core.moments import Sums, concatenate
+from gym_loop._core.arrays import can_reach, factorize
+from gym_loop._core.moments import Moments, MomentTable, concatenate_moments
 from gym_loop._core.solver import Solver
 from gym_loop._core.states import CUTS
 
 EXACT_ERRORS_UP_TO = 1000
 _MOST_REFINEMENTS = 20
+_SEGMENTS_IN_A_TRAP = 20
+
+
+class Errors(NamedTuple):
+    """Of some estimates: the standard error, and the most that one sample moves each per unit."""
+
+    stderr: Array
+    leverage: Array
 
 
 class Equations:
-    """Sets ΣZ = 0 for each row, where Z = G + Γ·v(end) − v(row).
+    """Sets ΣZ = 0 for each row, where Z = G + Γ·v(end) − v(row) is a segment's TD error.
 
     An end that has no value is *lost*: the row's own value stands in for it.
 
     Args:
-        sums: The data.
-        prior: Made-up segments, which enter the solve but not `count`.
+        moments: The data.
+        prior: Pseudo-counts, which enter the solve but not `count`.
 
     Attributes:
         rows: The rows that have segments, ascending. Other arrays go by position in this one.
@@ -33,18 +43,18 @@ class Equations:
         unresolved: How much of each value rests on lost ends.
     """
 
-    def __init__(self, sums: Sums, prior: Sums | None = None) -> None:
-        n_real, self.has_prior = len(sums.row), prior is not None
-        self.sums = sums = sums if prior is None else concatenate([sums, prior])
-        self.rows, self.source = rank(sums.row)
-        self.count = np.bincount(self.source[:n_real], sums.size[:n_real], len(self.rows))
+    def __init__(self, moments: Moments, prior: Moments | None = None) -> None:
+        n_real, self.has_prior = len(moments.row), prior is not None
+        self.moments = moments = moments if prior is None else concatenate_moments([moments, prior])
+        self.rows, self.source = factorize(moments.row)
+        self.count = np.bincount(self.source[:n_real], moments.size[:n_real], len(self.rows))
 
-        positions = np.full(max(sums.row.max(initial=0), sums.end.max(initial=0)) + 2, -1)
+        positions = np.full(max(moments.row.max(initial=0), moments.end.max(initial=0)) + 2, -1)
         positions[self.rows] = np.arange(len(self.rows))
-        self.end = end = positions[sums.end]
+        self.end = end = positions[moments.end]
         self.cut = end != self.source
         self.linked = self.cut & (end >= 0)
-        self.valued = self.total(sums.decay) > 0
+        self.valued = self.total(moments.decay) > 0
         # One step back usually settles it, and saves the search.
         self.valued[self.source[self.linked & self.valued[end]]] = True
         if not self.valued.all():
@@ -53,8 +63,8 @@ class Equations:
         self.lost = self.cut & ~self.linked
         self.target = np.where(self.linked, end, self.source)
 
-        self.carried = sums.size * (1 - sums.decay)
-        self.diagonal = self.total(sums.size * np.where(self.linked, 1, sums.decay))
+        self.carried = moments.size * (1 - moments.decay)
+        self.diagonal = self.total(moments.size * np.where(self.linked, 1, moments.decay))
         self.diagonal[~self.valued] = 1
         self._solver = self._solver_of(self.linked)
 
@@ -83,19 +93,23 @@ class Equations:
         return self._solver.solve(rhs / self.diagonal)
 
     def _solve_values(self) -> Array:
-        sums = self.sums
-        paid = self.total(sums.size * sums.reward)
-        values = self.solve(paid)
-        if not paid.any():
+        moments = self.moments
+        rewards = self.total(moments.size * moments.reward)
+        values = self.solve(rewards)
+        if not rewards.any():
             return values
         if np.ptp(values) < 1e-3 * np.abs(values).max():
             # The differences that matter are small beside the values, so solve for the remainder.
             values += self.solve(self._remainder(values))
         # A solve is exact only beside the largest value, which must not drown the ordinary ones.
-        ordinary = np.sort(np.abs(paid / self.diagonal)[paid != 0])[np.count_nonzero(paid) // 10]
-        for _ in range(_MOST_REFINEMENTS * bool(np.abs(values).max() > 1e6 * ordinary)):
-            size = np.abs(sums.reward) + self.linked * np.abs(values[self.target]) + ordinary
-            slack = 1e-10 * (self.total(sums.size * size) + self.diagonal * np.abs(values))
+        ordinary = np.sort(np.abs(rewards / self.diagonal)[rewards != 0])[
+            np.count_nonzero(rewards) // 10
+        ]
+        if np.abs(values).max() <= 1e6 * ordinary:
+            return values
+        for _ in range(_MOST_REFINEMENTS):
+            size = np.abs(moments.reward) + self.linked * np.abs(values[self.target]) + ordinary
+            slack = 1e-10 * (self.total(moments.size * size) + self.diagonal * np.abs(values))
             remainder = self._remainder(values)
             if not (wrong := np.abs(remainder) > slack).any():
                 break
@@ -104,9 +118,9 @@ class Equations:
 
     def _remainder(self, values: Array) -> Array:
         """Each row's ΣZ."""
-        sums, at_end = self.sums, values[self.target]
-        mean = sums.reward - sums.decay * at_end + (at_end - values[self.source])
-        remainder: Array = self.total(sums.size * mean) * self.valued
+        moments, at_end = self.moments, values[self.target]
+        mean = moments.reward - moments.decay * at_end + (at_end - values[self.source])
+        remainder: Array = self.total(moments.size * mean) * self.valued
         return remainder
 
     @cached_property
@@ -119,15 +133,17 @@ class Equations:
     def squared_errors(self) -> Array:
         """Q = ΣZ² at the solution."""
         at_end = self.values[self.target]
-        return self.total(self.sums.squares(at_end, at_end - self.values[self.source]))
+        return self.total(self.moments.squares(at_end, at_end - self.values[self.source]))
 
-    def spreads(self, squares: Array) -> Array:
+    def return_stds(self, squares: Array) -> Array:
         """The return's standard deviation √w, from ΣZ²: Σ(Z² + Γ²·w(end) − w(row)) = 0."""
-        sums, links = self.sums, self.linked
-        decays = (sums.size * sums.decay * (2 - sums.decay) - sums.scatter).clip(0)  # Σ(1 − Γ²).
-        diagonal = self.total(np.where(links, sums.size, decays))
+        moments, links = self.moments, self.linked
+        decays = (moments.size * moments.decay * (2 - moments.decay) - moments.scatter).clip(
+            0
+        )  # Σ(1 − Γ²).
+        diagonal = self.total(np.where(links, moments.size, decays))
         diagonal[~self.valued | (diagonal == 0)] = 1
-        weights = (sums.size - decays)[links] / diagonal[self.source[links]]
+        weights = (moments.size - decays)[links] / diagonal[self.source[links]]
         solver = Solver(len(self.rows), self.source[links], self.end[links], weights)
         return np.asarray(np.sqrt(solver.solve(squares / diagonal).clip(0)))
 
@@ -141,6 +157,21 @@ class Equations:
         graph = sparse.csr_matrix(links, shape=(n, n))
         return np.asarray(connected_components(graph, connection="strong")[1])
 
+    def traps(self, terminated: bool, count: Array) -> Array:
+        """The mask of rows in traps: closed recurrent classes that the data has often looped in.
+
+        One such class is just a task that never ends, unless some episode has ``terminated``.
+        ``count`` is the number of real segments behind each row.
+        """
+        group = self.groups[self.source]
+        leaves = (self.moments.final > 0) | (self.end < 0) | (group != self.groups[self.end])
+        closed = np.bincount(group, leaves) == 0
+        closed &= np.bincount(self.groups, count) >= _SEGMENTS_IN_A_TRAP
+        if not terminated and np.count_nonzero(closed) == 1:
+            closed[:] = False
+        traps: Array = closed[self.groups]
+        return traps
+
     def leading_to(self, goals: Array) -> Array:
         """The mask of rows whose cuts lead into the mask ``goals``."""
         cuts = self.cut & (self.end >= 0)
@@ -150,7 +181,7 @@ class Equations:
         """How much of each value rests on the values of the mask ``goals``."""
         return self._solver_of(self.linked & ~goals[self.source]).solve(goals.astype(float))
 
-    def errors(self, overlap: int, focus: Array) -> tuple[Array, Array]:
+    def errors(self, overlap: int, focus: Array) -> Errors:
         """Each value's standard error, and its leverage: the most that one segment moves it.
 
         Both come from the value's row of A⁻¹. In a large system only the positions ``focus`` get
@@ -162,7 +193,7 @@ class Equations:
         """
         n, noise, own = len(self.rows), np.sqrt(self.squared_errors), 1 / self.diagonal
         if not self.linked.any():
-            return noise * own, own
+            return Errors(noise * own, own)
         stderr = np.maximum(self.solve(noise), noise * own)  # As if all errors were one.
         small = n <= EXACT_ERRORS_UP_TO
         focus, leverage = (np.arange(n), own) if small else (focus, self.rough_leverage())
@@ -171,7 +202,7 @@ class Equations:
             stderr[focus], overlap**0.5 * np.linalg.norm(rows * noise, axis=1)
         )
         leverage[focus] = rows.max(axis=1)
-        return stderr, leverage
+        return Errors(stderr, leverage)
 
     def inverse_rows(self, positions: Array) -> Array:
         """Some rows of A⁻¹."""
@@ -182,45 +213,35 @@ class Equations:
         rows = np.reshape([self._solver.solve(x, transposed=True) for x in units], (-1, n))
         return np.asarray(rows / self.diagonal)
 
+    def inverse_entries(self, rows: Array, columns: Array) -> Array:
+        """Some entries of A⁻¹, by position."""
+        entries: Array = self._solver.inverse_entries(rows, columns) / self.diagonal[columns]
+        return entries
+
     def rough_leverage(self, scale: Array | float = 1.0) -> Array:
         """A stand-in for the greatest entry in each row of A⁻¹·diag(scale), from one solve.
 
         Entries grow large where weight circles among a group of rows, and are then alike within
         it. So this takes the mean entry of each such group.
         """
-        sizes = self.total(self.sums.size)
+        sizes = self.total(self.moments.size)
         circles = (np.bincount(self.groups)[self.groups] > 1) | (2 * self.diagonal < sizes)
         shares = circles * self.valued * sizes / np.bincount(self.groups, sizes)[self.groups]
         leverage: Array = np.maximum(self.solve(shares * scale), scale / self.diagonal)
         return leverage
 
 
-def equations_of(sums: Sums, n_rows: int, gamma: float, smoothing: float) -> Equations:
-    """The system of an estimator's sums, with ``smoothing`` made-up steps from each state."""
-    if (sums.row == CUTS).any():
-        sums = sums.select(sums.row != CUTS)
+def equations_of(
+    tables: Sequence[MomentTable], n_rows: int, gamma: float, smoothing: float
+) -> Equations:
+    """The system of an estimator's segments, with ``smoothing`` pseudo-counts from each state."""
+    moments = Moments.of(tables)
+    if (moments.row == CUTS).any():
+        moments = moments.select(moments.row != CUTS)
     if not (smoothing and (n := n_rows - 1)):
-        return Equations(sums)
-    # Every made-up step goes through one extra row, which takes 2S cells instead of S².
-    states, hub = np.arange(1, n + 1), np.full(n, n + 1)
-    sizes, decays = np.repeat([smoothing, 1.0], n), np.repeat([1 - gamma, 0.0], n)
-    return Equations(
-        sums, Sums.alike(np.append(states, hub), np.append(hub, states), sizes, decays)
-    )
-
-
-_OFTEN = 20  # Segments.
-
-
-def find_traps(equations: Equations, terminated: bool, count: Array) -> Array:
-    """The mask of rows in traps. ``terminated``: whether any episode has.
-
-    One such set is just a task that never ends, unless other episodes terminate. ``count`` is the
-    number of real segments behind each row.
-    """
-    source, end, group = equations.source, equations.end, equations.groups
-    leaves = (equations.sums.final > 0) | (end < 0) | (group[source] != group[end])
-    closed = np.bincount(group[source], leaves) == 0
-    closed &= np.bincount(group, count) >= _OFTEN
-    traps: Array = closed[group] & (terminated or np.count_nonzero(closed) > 1)
-    return traps
+        return Equations(moments)
+    # Every pseudo-count goes through one extra row, which takes 2S cells instead of S².
+    states, hub = np.arange(1, n + 1), n + 1
+    to_hub = Moments.constant(states, hub, np.full(n, smoothing), reward=0, decay=1 - gamma)
+    from_hub = Moments.constant(hub, states, np.ones(n), reward=0, decay=0)
+    return Equations(moments, concatenate_moments([to_hub, from_hub]))

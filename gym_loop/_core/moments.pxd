@@ -4,23 +4,31 @@ cdef long long _GOLDEN, _MASK
 
 
 @cython.final
-cdef class SumTable:
+cdef class MomentTable:
     cdef public double least_reward, greatest_reward, least_return, greatest_return
     cdef public bint terminated
     cdef public long long most_open
-    cdef readonly Py_ssize_t size
+    cdef readonly Py_ssize_t n_cells
     cdef Py_ssize_t room
     cdef int shift, touched
-    cdef int[::1] keys, slots
-    cdef double[::1] figures
+    cdef object keys, numbers
+    cdef int[::1] slots
+    cdef int[:] row, end, next_in_slot
+    cdef double[:] size, reward, decay, scatter, slope, residual, final
 
-    @cython.locals(at=Py_ssize_t, had=double, share=double, rise=double, run=double)
+    @cython.locals(old_size=double, share=double, reward_gap=double, decay_gap=double)
     cdef int add(self, Py_ssize_t cell, double size, double reward, double decay) except -1
-    @cython.locals(had=double, slope=double, miss=double, scatter=double)
-    cdef inline int tilt(self, Py_ssize_t at, double weight, double run, double rise) except -1
+    @cython.locals(old_scatter=double, old_slope=double, error=double, scatter=double)
+    cdef inline int update_line(
+        self, Py_ssize_t cell, double weight, double decay_gap, double reward_gap
+    ) except -1
     cdef int add_loop(self, Py_ssize_t cell, double reward, double decay) except -1
-    @cython.locals(x="double[::1]", i=Py_ssize_t, cell=Py_ssize_t, at=Py_ssize_t)
-    cpdef add_all(self, sums)
+    @cython.locals(
+        i=Py_ssize_t, cell=Py_ssize_t, row="double[:]", end="double[:]", size="double[:]",
+        reward="double[:]", decay="double[:]", scatter="double[:]", slope="double[:]",
+        residual="double[:]", final="double[:]",
+    )
+    cpdef add_all(self, moments)
     @cython.locals(cell=Py_ssize_t)
     cdef Py_ssize_t cell(self, int row, int end) except -1
     cdef void prefetch(self, int row, int end) noexcept

@@ -1,8 +1,12 @@
 # cython: boundscheck=False
-"""Where segments are summed: a flat hash table, with one cell for each pair of row and end.
+"""The few numbers that stand for all segments with one start and one end.
 
-An object for each cell would cost more than the step that fills it. Cython compiles this file, with
-the types in table.pxd. Bounds go unchecked: every index is one that the table itself gave out.
+A segment has a discounted reward G and a discount Γ. We keep its *decay* U = 1 − Γ instead of Γ,
+and moments about the mean (Welford, 1962) instead of raw ones: either shortcut loses the variance
+to cancellation, the first with gamma near 1 and the second with rewards on a large offset.
+
+Cython compiles this file, with the types in moments.pxd. Bounds go unchecked: every index is one
+that the table itself gave out.
 """
 
 import math
@@ -12,126 +16,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gym_loop._checks import Array
+from gym_loop._core.states import CUTS, UNTRACKED
 
 _GOLDEN, _MASK = 2654435769, 2**32 - 1
 
 
-class SumTable:
-    """The cells of `Sums` for one block of steps, and the extremes seen in it.
-
-    Attributes:
-        size: The number of cells. They count from 1, and 0 is none.
-        keys: For each cell its row, its end, and the next cell in its slot.
-        figures: For each cell the other seven columns of `Sums`.
-        slots: The first cell in each slot.
-        least_return, greatest_return: Returns known to be possible: up to a termination, or round
-            one loop for ever.
-        most_open: The most segments that one stream has had open at once.
-    """
-
-    def __init__(self) -> None:
-        self.least_reward = self.least_return = math.inf
-        self.greatest_reward = self.greatest_return = -math.inf
-        self.terminated = False
-        self.size = self.most_open = self.room = 0
-        self.keys: Any = np.zeros(0, np.intc).data
-        self.figures: Any = np.zeros(0).data
-        self.grow()
-
-    def add(self, cell: int, size: float, reward: float, decay: float) -> None:
-        """Update a cell's means and its least-squares line with ``size`` equal segments."""
-        at = 7 * cell
-        had = self.figures[at]
-        share = size / (had + size)
-        rise, run = reward - self.figures[at + 1], decay - self.figures[at + 2]
-        self.figures[at] = had + size
-        self.figures[at + 1] += share * rise
-        self.figures[at + 2] += share * run
-        self.tilt(at, had * share, run, rise)
-
-    def tilt(self, at: int, weight: float, run: float, rise: float) -> None:
-        """Take a difference from the means into the line."""
-        had, slope = self.figures[at + 3], self.figures[at + 4]
-        miss, scatter = rise - slope * run, had + weight * run * run
-        if scatter > 0.0:
-            self.figures[at + 3] = scatter
-            self.figures[at + 4] = (had * slope + weight * run * rise) / scatter
-            weight *= had / scatter
-        self.figures[at + 5] += weight * miss * miss
-
-    def add_loop(self, cell: int, reward: float, decay: float) -> None:
-        """`add` one segment whose end is its own row, or does not count."""
-        self.add(cell, 1.0, reward, decay)
-        if decay == 1.0:
-            self.figures[7 * cell + 6] += 1.0
-        if decay > 0.0:
-            if reward < self.least_return * decay:
-                self.least_return = reward / decay
-            if reward > self.greatest_return * decay:
-                self.greatest_return = reward / decay
-
-    def add_all(self, sums: Any) -> None:
-        """Pool some `Sums` with ours."""
-        x = np.column_stack(sums).astype(float).ravel().data
-        for i in range(0, len(x), 9):
-            cell = self.cell(int(x[i]), int(x[i + 1]))
-            at = 7 * cell
-            if self.figures[at]:
-                self.tilt(at, x[i + 5], 1.0, x[i + 6])
-                self.add(cell, x[i + 2], x[i + 3], x[i + 4])
-                self.figures[at + 5] += x[i + 7]
-                self.figures[at + 6] += x[i + 8]
-            else:  # Bit for bit, so that a resumed run equals an uninterrupted one.
-                self.figures[at : at + 7] = x[i + 2 : i + 9]
-
-    def columns(self) -> list[Any]:
-        """The columns of `Sums`, as views that the next step may change."""
-        keys = np.asarray(self.keys).reshape(-1, 3)[1 : self.size + 1, :2]
-        return [*keys.T, *np.asarray(self.figures).reshape(-1, 7)[1 : self.size + 1].T]
-
-    def cell(self, row: int, end: int) -> int:
-        cell: int = self.slots[self.slot(row, end)]
-        while cell:
-            if self.keys[3 * cell] == row and self.keys[3 * cell + 1] == end:
-                return cell
-            cell = self.keys[3 * cell + 2]
-        if self.size + 1 == self.room:
-            self.grow()
-        cell = self.size = self.size + 1
-        self.keys[3 * cell], self.keys[3 * cell + 1] = row, end
-        self.link(cell)
-        return cell
-
-    def prefetch(self, row: int, end: int) -> None:
-        """Touch what `cell` will read, so that the waits for memory of many cells overlap."""
-        self.touched = self.keys[3 * self.slots[self.slot(row, end)]]
-
-    def slot(self, row: int, end: int) -> int:
-        # The segments of one cut share their end, and so stay near each other in memory.
-        return (row + ((end * _GOLDEN & _MASK) >> self.shift)) & (2 * self.room - 1)
-
-    def link(self, cell: int) -> None:
-        slot = self.slot(self.keys[3 * cell], self.keys[3 * cell + 1])
-        self.keys[3 * cell + 2] = self.slots[slot]
-        self.slots[slot] = cell
-
-    def grow(self) -> None:
-        room = max(4 * self.room, 4)  # The system gives memory only to the part that is used.
-        keys, figures = np.zeros(3 * room, np.intc), np.zeros(7 * room)
-        keys[: len(self.keys)], figures[: len(self.figures)] = self.keys, self.figures
-        self.slots: Any = np.zeros(2 * room, np.intc).data
-        self.keys, self.figures = keys.data, figures.data
-        self.room, self.shift = room, 32 - room.bit_length()
-        for cell in range(1, self.size + 1):
-            self.link(cell)
-
-
-class Sums(NamedTuple):
+class Moments(NamedTuple):
     """One cell per (row, end): a least-squares line of G on U. A pair may appear more than once."""
 
     row: Array
     end: Array
-    size: Array
+    size: Array  # The number of segments.
     reward: Array  # The mean of G.
     decay: Array  # The mean of U.
     scatter: Array  # Σ(U − mean U)².
@@ -140,24 +35,26 @@ class Sums(NamedTuple):
     final: Array  # How many have U = 1: they terminated, or faded. Their end is their own row.
 
     @classmethod
-    def of(cls, tables: Sequence[SumTable]) -> "Sums":
-        return concatenate([table.columns() for table in tables])
+    def of(cls, tables: Sequence["MomentTable"]) -> "Moments":
+        return concatenate_moments([table.columns() for table in tables])
 
     @classmethod
-    def alike(cls, row: Array, end: Array, size: Array, decay: Array) -> "Sums":
-        """Made-up segments that pay nothing."""
-        zeros = np.zeros(len(row))
-        return cls(row, end, size, zeros, decay, zeros, zeros, zeros, zeros)
+    def constant(cls, row: Any, end: Any, size: Array, *, reward: Any, decay: Any) -> "Moments":
+        """Cells whose segments are all alike. One number may stand for a column."""
+        zeros = np.zeros(len(size))
+        row, end = (np.broadcast_to(x, len(size)) for x in (row, end))
+        final = np.where(np.equal(decay, 1), size, zeros)
+        return cls(row, end, size, reward + zeros, decay + zeros, zeros, zeros, zeros, final)
 
-    def select(self, which: Array | slice) -> "Sums":
+    def select(self, which: Array | slice) -> "Moments":
         # A list: tuples unpacked from generators pile up in CPython's free list.
-        return Sums(*[column[which] for column in self])
+        return Moments(*[column[which] for column in self])
 
-    def renumbered(self, rows: Array) -> "Sums":
+    def renumbered(self, rows: Array) -> "Moments":
         """With ``rows[r]`` for each state's row r. The cells of a row that has none are dropped."""
-        rows = np.append(rows, [-2, -1])  # The rows below 0 stay as they are.
+        rows = np.append(rows, [CUTS, UNTRACKED])  # These two are below 0, and stay as they are.
         moved = self._replace(row=rows[self.row], end=rows[self.end])
-        return moved.select(moved.row != -1)
+        return moved.select(moved.row != UNTRACKED)
 
     def squares(self, per_decay: Array, constant: Array) -> Array:
         """Σ(G − U·per_decay + constant)² in each cell."""
@@ -167,26 +64,163 @@ class Sums(NamedTuple):
         return total
 
 
-def concatenate(parts: Sequence[Sequence[Array]]) -> Sums:
-    columns = enumerate(zip(*parts, strict=True))
-    return Sums(*[np.concatenate(x, dtype=np.intp if i < 2 else float) for i, x in columns])
+def concatenate_moments(parts: Sequence[Moments]) -> Moments:
+    row, end, *others = zip(*parts, strict=True)
+    return Moments(
+        np.concatenate(row, dtype=np.intp),
+        np.concatenate(end, dtype=np.intp),
+        *[np.concatenate(column, dtype=float) for column in others],
+    )
 
 
-class Seen(NamedTuple):
-    """The extremes in some tables, as `SumTable` has them."""
+class Extremes(NamedTuple):
+    """The extremes in some steps.
+
+    Attributes:
+        least_return, greatest_return: Returns known to be possible: up to a termination, or round
+            one loop for ever.
+        terminated: Whether any step did.
+        most_open: The most segments that one stream has had open at once.
+    """
 
     least_reward: float
     greatest_reward: float
-    least_return: float
-    greatest_return: float
-    terminated: bool
-    most_open: int
+    least_return: float = math.inf
+    greatest_return: float = -math.inf
+    terminated: bool = False
+    most_open: int = 1
 
     @classmethod
-    def of(cls, tables: Sequence[SumTable]) -> "Seen":
-        picks = ((min if name.startswith("least") else max, name) for name in cls._fields)
-        return cls(*[pick(getattr(table, name) for table in tables) for pick, name in picks])
+    def of(cls, tables: Sequence["MomentTable"]) -> "Extremes":
+        return cls(
+            least_reward=min([table.least_reward for table in tables]),
+            greatest_reward=max([table.greatest_reward for table in tables]),
+            least_return=min([table.least_return for table in tables]),
+            greatest_return=max([table.greatest_return for table in tables]),
+            terminated=any([table.terminated for table in tables]),  # noqa: C419
+            most_open=max([table.most_open for table in tables]),
+        )
 
-    def write(self, table: SumTable) -> None:
+    def write(self, table: "MomentTable") -> None:
         for name, extreme in zip(self._fields, self, strict=True):
             setattr(table, name, extreme)
+
+
+class MomentTable:
+    """The `Moments` and `Extremes` of one block of steps, field for field, as they grow.
+
+    It is a flat hash table, since an object for each cell would cost more than the step that fills
+    it. The columns are views of two arrays, so that a cell's numbers lie side by side in memory.
+
+    Attributes:
+        n_cells: Cells count from 1, and 0 is none.
+        slots: The first cell in each slot.
+        next_in_slot: For each cell.
+    """
+
+    def __init__(self) -> None:
+        self.least_reward = self.least_return = math.inf
+        self.greatest_reward = self.greatest_return = -math.inf
+        self.terminated = False
+        self.n_cells = self.most_open = self.room = 0
+        self.keys, self.numbers = np.zeros((0, 3), np.intc), np.zeros((0, 7))
+        self.grow()
+
+    def add(self, cell: int, size: float, reward: float, decay: float) -> None:
+        """Update a cell's means and its least-squares line with ``size`` equal segments."""
+        old_size = self.size[cell]
+        share = size / (old_size + size)
+        reward_gap, decay_gap = reward - self.reward[cell], decay - self.decay[cell]
+        self.size[cell] = old_size + size
+        self.reward[cell] += share * reward_gap
+        self.decay[cell] += share * decay_gap
+        self.update_line(cell, old_size * share, decay_gap, reward_gap)
+
+    def update_line(self, cell: int, weight: float, decay_gap: float, reward_gap: float) -> None:
+        """Take a weighted difference from the means into the line: recursive least squares."""
+        old_scatter, old_slope = self.scatter[cell], self.slope[cell]
+        error = reward_gap - old_slope * decay_gap
+        scatter = old_scatter + weight * decay_gap * decay_gap
+        if scatter > 0.0:
+            self.scatter[cell] = scatter
+            self.slope[cell] = (old_scatter * old_slope + weight * decay_gap * reward_gap) / scatter
+            weight *= old_scatter / scatter
+        self.residual[cell] += weight * error * error
+
+    def add_loop(self, cell: int, reward: float, decay: float) -> None:
+        """`add` one segment whose end is its own row, or does not count."""
+        self.add(cell, 1.0, reward, decay)
+        if decay == 1.0:
+            self.final[cell] += 1.0
+        if decay > 0.0:
+            if reward < self.least_return * decay:
+                self.least_return = reward / decay
+            if reward > self.greatest_return * decay:
+                self.greatest_return = reward / decay
+
+    def add_all(self, moments: Any) -> None:
+        """Pool some `Moments` with ours."""
+        row, end, size, reward, decay, scatter, slope, residual, final = [
+            np.array(column, dtype=float).data for column in moments
+        ]
+        for i in range(len(row)):
+            cell = self.cell(int(row[i]), int(end[i]))
+            if self.size[cell]:
+                self.update_line(cell, scatter[i], 1.0, slope[i])
+                self.add(cell, size[i], reward[i], decay[i])
+            else:  # Bit for bit, so that a resumed run equals an uninterrupted one.
+                self.size[cell], self.reward[cell], self.decay[cell] = size[i], reward[i], decay[i]
+                self.scatter[cell], self.slope[cell] = scatter[i], slope[i]
+            self.residual[cell] += residual[i]
+            self.final[cell] += final[i]
+
+    def columns(self) -> Moments:
+        """Views, which the next step may change."""
+        used = slice(1, self.n_cells + 1)
+        row, end, _ = self.keys[used].T
+        return Moments(row, end, *self.numbers[used].T)
+
+    def cell(self, row: int, end: int) -> int:
+        cell: int = self.slots[self.slot(row, end)]
+        while cell:
+            if self.row[cell] == row and self.end[cell] == end:
+                return cell
+            cell = self.next_in_slot[cell]
+        if self.n_cells + 1 == self.room:
+            self.grow()
+        cell = self.n_cells = self.n_cells + 1
+        self.row[cell], self.end[cell] = row, end
+        self.link(cell)
+        return cell
+
+    def prefetch(self, row: int, end: int) -> None:
+        """Touch what `cell` will read, so that the waits for memory of many cells overlap."""
+        self.touched = self.row[self.slots[self.slot(row, end)]]
+
+    def slot(self, row: int, end: int) -> int:
+        # The segments of one cut share their end, and so stay near each other in memory.
+        return (row + ((end * _GOLDEN & _MASK) >> self.shift)) & (2 * self.room - 1)
+
+    def link(self, cell: int) -> None:
+        slot = self.slot(self.row[cell], self.end[cell])
+        self.next_in_slot[cell] = self.slots[slot]
+        self.slots[slot] = cell
+
+    def grow(self) -> None:
+        room = max(4 * self.room, 4)  # The system gives memory only to the part that is used.
+        keys, numbers = np.zeros((room, 3), np.intc), np.zeros((room, 7))
+        keys[: self.room], numbers[: self.room] = self.keys, self.numbers
+        self.keys, self.numbers = keys, numbers
+        self.row, self.end, self.next_in_slot = _views(keys)
+        self.size, self.reward, self.decay, self.scatter, self.slope, self.residual, self.final = (
+            _views(numbers)
+        )
+        self.slots: Any = np.zeros(2 * room, np.intc).data
+        self.room, self.shift = room, 32 - room.bit_length()
+        for cell in range(1, self.n_cells + 1):
+            self.link(cell)
+
+
+def _views(table: Array) -> list[Any]:
+    """Of its columns. Their items are Python's numbers, which are quicker than NumPy's."""
+    return [column.data for column in table.T]

@@ -49,11 +49,11 @@ def pack(parts: tuple[Any, ...]) -> Any:
     return parts
 
 
-def plain(state: Any) -> Any:
+def unpack(state: Any) -> Any:
     """A state as users see it, with nothing packed."""
     if type(state) is Packed:
         return _tuples(state.array())
-    return tuple(map(plain, state)) if type(state) is tuple else state
+    return tuple(map(unpack, state)) if type(state) is tuple else state
 
 
 def _tuples(block: Array) -> tuple[Any, ...]:

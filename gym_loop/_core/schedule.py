@@ -5,16 +5,19 @@ When it falls due follows from the count of steps alone, so a file need not hold
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gym_loop._checks import Array
-from gym_loop._core.equations import Equations, equations_of
+from gym_loop._core.equations import equations_of
 from gym_loop._core.kernel import NEVER
-from gym_loop._core.moments import Seen, Sums, SumTable
-from gym_loop._core.segments import SegmentKernel
+from gym_loop._core.moments import Extremes, Moments, MomentTable
 from gym_loop._core.states import START, UNTRACKED
 from gym_loop._interrupts import uninterrupted
+
+if TYPE_CHECKING:
+    from gym_loop._core.segments import SegmentKernel
 
 BLOCKS_PER_WINDOW = 8
 _WORTH_FORGETTING = 1000  # States.
@@ -27,27 +30,28 @@ def block_size(window: int | None) -> int:
 class Schedule:
     """Solves whenever the data has grown by a share, the window has moved, or a batch has come."""
 
-    def __init__(self, smoothing: float) -> None:
-        self.smoothing = smoothing
+    def __init__(self) -> None:
         self._in_bulk = False
         self._refreshed: object = None
 
-    def run(self, kernel: SegmentKernel) -> None:
+    def run(self, kernel: "SegmentKernel") -> None:
         """The step that was due has been taken."""
-        horizon = kernel.horizon
+        window_start = kernel.window_start
         if self._in_bulk:
             move_window(kernel)
         else:
             with uninterrupted():
                 move_window(kernel)
-                sums = Sums.of(kernel.tables)
-                # Loops alone keep their tallies right by themselves.
-                if kernel.stale or kernel.horizon != horizon or (sums.row != sums.end).any():
-                    self._solve(kernel, sums)
+                has_cuts = any(
+                    (x.row != x.end).any() for x in map(MomentTable.columns, kernel.tables)
+                )
+                # Loops alone keep their running values right by themselves.
+                if kernel.stale or kernel.window_start != window_start or has_cuts:
+                    _solve(kernel)
                 kernel.stale = False
         self.plan(kernel)
 
-    def plan(self, kernel: SegmentKernel) -> None:
+    def plan(self, kernel: "SegmentKernel") -> None:
         now, size = kernel.n_steps, kernel.block_size
         due = (now // size + 1) * size
         if not self._in_bulk:
@@ -58,7 +62,7 @@ class Schedule:
         kernel.due = due
 
     @contextmanager
-    def bulk(self, kernel: SegmentKernel) -> Iterator[None]:
+    def bulk(self, kernel: "SegmentKernel") -> Iterator[None]:
         """Data comes with no one reading, so the solves can wait."""
         self._in_bulk = kernel.stale = True
         self.plan(kernel)
@@ -68,75 +72,70 @@ class Schedule:
             self._in_bulk = False
             self.plan(kernel)
 
-    def refresh(self, kernel: SegmentKernel) -> None:
-        """Stale tallies are read. They stay stale, so that reading changes no later value."""
+    def refresh(self, kernel: "SegmentKernel") -> None:
+        """Stale values are read. They stay stale, so that reading changes no later value."""
         if self._refreshed != (data := (kernel.n_steps, kernel.history.n_ended)):
-            self._solve(kernel, Sums.of(kernel.tables))
+            _solve(kernel)
             self._refreshed = data
 
-    def _solve(self, kernel: SegmentKernel, sums: Sums) -> None:
-        n_rows = len(kernel.tallies)
-        equations = equations_of(sums, n_rows, kernel.gamma, self.smoothing)
-        real = equations.rows < n_rows
-        figures = np.zeros((n_rows, 4))
-        figures[equations.rows[real]] = _tallies(equations)[real]
-        set_tallies(kernel, figures)
 
-
-def _tallies(equations: Equations) -> Array:
-    sums, valued = equations.sums, equations.valued
+def _solve(kernel: "SegmentKernel") -> None:
+    equations = equations_of(kernel.tables, len(kernel.values), kernel.gamma, kernel.smoothing)
+    cells, valued = equations.moments, equations.valued
     denominator = equations.diagonal * valued
-    numerator, guessed = (
-        np.where(valued, solved * denominator, equations.total(unsolved))
-        for solved, unsolved in (
-            (equations.values, sums.size * sums.reward),
-            (equations.unresolved, equations.carried * equations.cut),
-        )
-    )
-    return np.column_stack([equations.count, numerator, denominator, guessed])
+    rewards = equations.total(cells.size * cells.reward)
+    cuts = equations.total(equations.carried * equations.cut)
+    numerator = np.where(valued, equations.values * denominator, rewards)
+    unresolved = np.where(valued, equations.unresolved * denominator, cuts)
+    real = equations.rows < len(kernel.values)  # Smoothing adds a row.
+    columns = (equations.rows, equations.count, numerator, denominator, unresolved)
+    set_running_values(kernel, *[column[real] for column in columns])
 
 
-def set_tallies(kernel: SegmentKernel, figures: Array) -> None:
-    columns = figures[:, 0].astype(int).tolist(), *figures[:, 1:].T.tolist()
-    for tally, *entry in zip(kernel.tallies, *columns, strict=True):
-        tally.count, tally.numerator, tally.denominator, tally.guessed = entry
+def set_running_values(kernel: "SegmentKernel", rows: Array, *columns: Array) -> None:
+    """From the count, numerator, denominator and unresolved weight of ``rows``; 0 for the rest."""
+    table = np.zeros((len(columns), len(kernel.values)))
+    table[:, rows] = columns
+    counts, others = table[0].astype(int).tolist(), table[1:].tolist()
+    for value, *entry in zip(kernel.values, counts, *others, strict=True):
+        value.count, value.numerator, value.denominator, value.unresolved = entry
 
 
-def move_window(kernel: SegmentKernel, forget: bool = True) -> None:
+def move_window(kernel: "SegmentKernel", forget: bool = True) -> None:
     """Keep the block of the next step, and the eight before it."""
     size = kernel.block_size
-    had, latest = kernel.horizon // size, kernel.n_steps // size
+    had, latest = kernel.window_start // size, kernel.n_steps // size
     first = max(latest - BLOCKS_PER_WINDOW, 0)
     tables = kernel.tables[first - had :]
-    tables += [SumTable() for _ in range(latest + 1 - first - len(tables))]
-    kernel.tables, kernel.horizon = tables, first * size
-    kernel.table, kernel.block_began = tables[-1], latest * size
-    crowded = len(kernel.tallies) > min(kernel.max_states // 2, _WORTH_FORGETTING)
+    tables += [MomentTable() for _ in range(latest + 1 - first - len(tables))]
+    kernel.tables, kernel.window_start = tables, first * size
+    kernel.table, kernel.block_start = tables[-1], latest * size
+    crowded = len(kernel.values) > min(kernel.max_states // 2, _WORTH_FORGETTING)
     if forget and first > had and crowded:
         _forget_states(kernel)
 
 
-def _forget_states(kernel: SegmentKernel) -> None:
+def _forget_states(kernel: "SegmentKernel") -> None:
     """Free the rows that nothing in the window speaks of."""
-    cells = [Sums.of([table]) for table in kernel.tables]
-    used = [np.arange(START, kernel.chosen + 1), *(x for sums in cells for x in sums[:2])]
+    cells = [Moments.of([table]) for table in kernel.tables]
+    used = [np.arange(START, kernel.n_chosen + 1), *(x.row for x in cells), *(x.end for x in cells)]
     for stream in kernel.streams.values():
         for mark in stream.open:
-            mark.listed = mark.step >= kernel.horizon
+            mark.listed = mark.step >= kernel.window_start
         stream.open = [mark for mark in stream.open if mark.listed]
         kernel.drop_spare_marks(stream)
-        used.append(np.array([x.tally.row for x in (*stream.open, stream.mark) if x], dtype=int))
+        used.append(np.array([x.value.row for x in (*stream.open, stream.mark) if x], dtype=int))
     kept = np.unique(np.concatenate(used).clip(START))
-    if len(kept) == len(kernel.tallies):
+    if len(kept) == len(kernel.values):
         return
-    rows = np.full(len(kernel.tallies), UNTRACKED)
+    rows = np.full(len(kernel.values), UNTRACKED)
     rows[kept] = np.arange(len(kept))
     kernel.index.keep(kept[1:].tolist())
-    kernel.tallies = [kernel.tallies[row] for row in kept.tolist()]
-    for row, tally in enumerate(kernel.tallies):
-        tally.row = row
-    for position, sums in enumerate(cells):
-        seen, table = Seen.of([kernel.tables[position]]), SumTable()
-        seen.write(table)
-        table.add_all(sums.renumbered(rows))
+    kernel.values = [kernel.values[row] for row in kept.tolist()]
+    for row, value in enumerate(kernel.values):
+        value.row = row
+    for position, moments in enumerate(cells):
+        extremes, table = Extremes.of([kernel.tables[position]]), MomentTable()
+        extremes.write(table)
+        table.add_all(moments.renumbered(rows))
         kernel.table = kernel.tables[position] = table

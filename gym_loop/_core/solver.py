@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 from scipy.sparse.linalg import LinearOperator, bicgstab, splu
 
@@ -16,6 +16,8 @@ _TOLERANCE = 1e-12
 _QUICK_ITERATIONS = 60
 _PATIENT_ITERATIONS = 2000
 _AFFORDABLE_FLOPS = 1e10
+_INVERTIBLE_UP_TO = 5000
+_COLUMNS_AT_ONCE = 64
 
 
 class Solver:
@@ -35,7 +37,8 @@ class Solver:
         """(I − P)⁻¹ as a dense matrix."""
         weights, (rows, columns) = self._entries
         links = np.bincount(rows * self._size + columns, weights, self._size**2)
-        return np.linalg.inv(np.eye(self._size) - links.reshape(self._size, self._size))
+        matrix = np.eye(self._size) - links.reshape(self._size, self._size)
+        return np.asarray(linalg.inv(matrix, overwrite_a=True, check_finite=False))
 
     @cached_property
     def _matrix(self) -> Any:
@@ -69,6 +72,24 @@ class Solver:
             if (found := method()) is not None and _is_solution(matrix, found, rhs):
                 return np.asarray(found * scale)
         raise ArithmeticError(f"the equations of {self._size:,} states could not be solved")
+
+    def inverse_entries(self, rows: Array, columns: Array) -> Array:
+        """Some entries of (I − P)⁻¹, which may lie in nearly all of its columns."""
+        n, wanted = self._size, np.unique(columns)
+        if not len(self._entries[0]) or not len(wanted):
+            return np.asarray(rows == columns, dtype=float)
+        banded = _elimination_flops(self._matrix) < n**3 / 100
+        if not banded and n <= min(10 * len(wanted), _INVERTIBLE_UP_TO):
+            return np.asarray(self.inverse[rows, columns])
+        factors = splu(self._matrix.tocsc()) if banded else None
+        entries = np.empty(len(rows))
+        for first in range(0, len(wanted), _COLUMNS_AT_ONCE):
+            some = wanted[first : first + _COLUMNS_AT_ONCE]
+            units = (some[:, None] == np.arange(n)).astype(float)
+            solved = factors.solve(units.T).T if factors else np.array(list(map(self.solve, units)))
+            here = (some[0] <= columns) & (columns <= some[-1])
+            entries[here] = solved[np.searchsorted(some, columns[here]), rows[here]]
+        return entries
 
 
 def _is_solution(matrix: Any, solution: Array, rhs: Array) -> bool:

@@ -3,14 +3,15 @@
 import hashlib
 import math
 import reprlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium.spaces import GraphInstance
 
-from gym_loop._core.packed import LEAST_SIZE, Packed, pack, plain
-from gym_loop._text import format_label
+from gym_loop._core.packed import LEAST_SIZE, Packed, pack, unpack
+from gym_loop._notes import Note
+from gym_loop._text import format_label, some
 
 State: TypeAlias = "int | float | str | Packed | tuple[State, ...]"
 StateFn: TypeAlias = Callable[[Any], Any]
@@ -18,7 +19,7 @@ StateFn: TypeAlias = Callable[[Any], Any]
 START = 0  # The row of the start value. States have the rows from 1 on.
 UNTRACKED = -1  # The row of a state that has none.
 CUTS = -2  # The row whose cells count where runs of steps were cut.
-AFTER = "\0after"  # Begins the made-up states that stand for what follows where a log stops.
+AFTER = "\0after"  # Begins the pseudo-states that stand for what follows a censored step.
 
 
 class StateIndex:
@@ -98,6 +99,16 @@ def sort_order(states: list[State]) -> list[int]:
         return sorted(range(len(states)), key=lambda position: repr(states[position]))
 
 
+def is_pseudo_state(state: State) -> bool:
+    return type(state) is tuple and state[:1] == (AFTER,)
+
+
+def as_json(state: Any) -> Any:
+    """A state or an action, with lists for tuples."""
+    state = unpack(state)
+    return [as_json(part) for part in state] if isinstance(state, tuple) else state
+
+
 def has_fraction(state: State) -> bool:
     return any(map(has_fraction, state)) if isinstance(state, tuple) else isinstance(state, float)
 
@@ -132,7 +143,7 @@ class Names:
             raise TypeError(f"label_fn must be a function of the state, got {label_fn!r}")
         self._label_fn = label_fn
         self.labels: dict[State, str] = {}
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
 
     def __call__(self, observation: Any) -> str:
         """A name for one line."""
@@ -140,14 +151,21 @@ class Names:
         return format_label(self.labels[state]) if state in self.labels else short_name(state)
 
     def learn(self, states: Iterable[State]) -> "Names":
-        for state in states if self._label_fn else ():
-            if self._label_fn and state not in self.labels:
+        if self._label_fn is None:
+            return self
+        for state in states:
+            if state not in self.labels:
                 try:
-                    self.labels[state] = str(self._label_fn(plain(state)))
+                    self.labels[state] = str(self._label_fn(unpack(state)))
                 except Exception as error:
                     self.labels[state] = name = short_name(state)
-                    self.notes = self.notes or [f"label_fn failed for the state {name}: {error!r}"]
+                    failure = f"label_fn failed for the state {name}: {error!r}"
+                    self.notes = self.notes or [Note("label_failed", failure)]
         return self
+
+    def some(self, states: Sequence[Any]) -> str:
+        """The first few."""
+        return some(states, self)
 
     def frozen(self, states: Iterable[State]) -> "Names":
         """With the labels of ``states``, and no function that could change or fail to pickle."""

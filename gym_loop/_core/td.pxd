@@ -1,6 +1,12 @@
 cimport cython
 
-from gym_loop._core.kernel cimport Kernel, Stream, Tally
+from gym_loop._core.kernel cimport Kernel, RunningValue, Stream, as_reward, row_of
+
+
+@cython.final
+cdef class TDStream(Stream):
+    cdef public RunningValue value
+    cdef public list waiting, rewards
 
 
 cdef class TDKernel(Kernel):
@@ -8,9 +14,10 @@ cdef class TDKernel(Kernel):
     cdef readonly double step_exponent
     cdef public dict start_counts
 
-    @cython.locals(tally=Tally)
-    cdef open(self, Stream stream, state)
-    cdef int advance(self, Stream stream, double reward, next_state, bint terminated) except -1
-    cdef cut(self, Stream stream)
-    @cython.locals(target=double, reward=double, tally=Tally)
-    cdef learn(self, Stream stream)
+    @cython.locals(value=RunningValue)
+    cpdef start_run(self, stream, state)
+    @cython.locals(own=TDStream)
+    cpdef advance(self, stream, double reward, next_state, bint terminated)
+    cpdef cut(self, stream)
+    @cython.locals(target=double, reward=double, step_size=double, value=RunningValue)
+    cdef learn(self, TDStream stream)

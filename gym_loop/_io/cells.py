@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from gym_loop._checks import Array
-from gym_loop._core.arrays import rank
+from gym_loop._core.arrays import factorize
 from gym_loop._core.columns import is_missing
 from gym_loop._core.kernel import MAX_REWARD
 from gym_loop._core.states import StateIndex, to_state
@@ -167,7 +167,7 @@ class Cells:
 
 def _unique(array: Array) -> tuple[Array, Array]:
     return (
-        rank(array.astype(np.int64))
+        factorize(array.astype(np.int64))
         if array.dtype.kind in "bi"
         else np.unique(array, return_inverse=True)
     )
@@ -198,7 +198,7 @@ def rows_of(parts: list[list[Cells]], untyped: bool) -> tuple[list[Any], list[Ar
         codes = np.concatenate([x.distinct[1] + at for x, at in zip(alike, firsts, strict=False)])
         if untyped:
             values = _typed(alike[0], values)
-        pairs, keys = rank(keys * len(values) + codes)
+        pairs, keys = factorize(keys * len(values) + codes)
         names = [
             (*names[pair // len(values)], values[pair % len(values)]) for pair in pairs.tolist()
         ]

@@ -8,11 +8,11 @@ import numpy as np
 
 from gym_loop._checks import Array
 from gym_loop._core.states import sort_order
-from gym_loop._core.steps import Steps
+from gym_loop._core.steps import Origin, Steps
 from gym_loop._io.cells import Cells, rows_of
 from gym_loop._io.minari import read_minari
 from gym_loop._io.sources import Source, open_source
-from gym_loop._trajectory import Trajectory, trajectory_of
+from gym_loop._trajectory import Trajectory
 
 _Names: TypeAlias = str | Sequence[str]
 _SEVERAL = ("state", "episode", "next_state")
@@ -85,19 +85,30 @@ def read_log(
         warnings.warn("With no episode column, the whole log is one episode.", stacklevel=2)
     over = ended | cut | lasts
 
-    states, (here, *given) = _names(log, opened.untyped, "state", "next_state")
-    here = here[order]
-    there = given[0][order] if given else np.roll(here, -1) * ~over
-    if (bad := (there == 0) & ~over).any():
+    states, (state_rows, *given) = _names(log, opened.untyped, "state", "next_state")
+    state_rows = state_rows[order]
+    next_rows = given[0][order] if given else np.roll(state_rows, -1) * ~over
+    if (bad := (next_rows == 0) & ~over).any():
         _refuse_missing(log["next_state"], order[bad.argmax()])
-    actions, taken = [None], np.zeros(len(order), np.intc)
+    actions, action_rows = [None], np.zeros(len(order), np.intc)
     if "action" in log:
-        actions, (taken,) = _names(log, opened.untyped, "action")
-    if "episode" in log or not there[-1]:
+        actions, (action_rows,) = _names(log, opened.untyped, "action")
+    if "episode" in log or not next_rows[-1]:
         cut |= lasts & ~ended
-    rewards, never = log["reward"][0].numbers()[order], np.zeros(len(order), dtype=bool)
-    flagged = ended, cut, np.roll(over, 1), never
-    return trajectory_of(Steps(states, actions, here, rewards, there, *flagged, taken[order]))
+    steps = Steps(
+        origin=Origin(),
+        state_names=states,
+        action_names=actions,
+        state=state_rows,
+        action=action_rows[order],
+        reward=log["reward"][0].numbers()[order],
+        next_state=next_rows,
+        terminated=ended,
+        truncated=cut,
+        begins=np.roll(over, 1),
+        paused=np.zeros(len(order), dtype=bool),
+    )
+    return Trajectory._of(steps)
 
 
 def _fetch(source: Source, wanted: dict[str, Any]) -> dict[str, list[Cells]]:
@@ -167,7 +178,7 @@ def _order(log: dict[str, list[Cells]], untyped: bool) -> tuple[Array, Array]:
     n = len(log["reward"][0].data)
     episodes = np.zeros(n, np.intc)
     if "episode" in log:
-        # By name: in a shuffled log the long episodes show up first, as if there were a trend.
+        # By name: in a shuffled log the long episodes show up first, as if next_rows were a trend.
         names, (rows,) = _names(log, untyped, "episode")
         episodes = np.argsort(sort_order(names[1:]))[rows - 1]
     times = log["time"][0].order() if "time" in log else np.arange(n)

@@ -7,15 +7,13 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from gym_loop._checks import missing_extra
 from gym_loop._core.states import StateFn, StateIndex
-from gym_loop._core.steps import Steps, join
-from gym_loop._estimators.base import Estimator, kernel_of
-from gym_loop._estimators.choice import EstimatorLike, make_estimator
+from gym_loop._core.steps import Origin, Steps, concatenate_steps
+from gym_loop._estimators import Estimator, EstimatorLike, make_estimator
+from gym_loop._extras import missing_extra
 from gym_loop._sources.envs import check_observations, unbatch
 from gym_loop._sources.recorder import Recorder
-from gym_loop._stats.stops import feed_run
-from gym_loop._trajectory import Trajectory, steps_of, trajectory_of
+from gym_loop._trajectory import Trajectory
 
 
 def read_minari(dataset_or_id: Any, *, state_fn: StateFn | None = None) -> Trajectory:
@@ -42,13 +40,11 @@ def read_minari(dataset_or_id: Any, *, state_fn: StateFn | None = None) -> Traje
             "jpeg_encoding=False, or pass a state_fn that bears the changes.",
             stacklevel=2,
         )
-    recorder, indices = (
-        Recorder(state_fn, None, dataset.observation_space),
-        (StateIndex(), StateIndex()),
-    )
-    recorder.hold(dataset.action_space)
+    recorder = Recorder(Origin(dataset.observation_space, dataset.action_space, state_fn), None)
+    recorder.hold()
+    indices = StateIndex(), StateIndex()
     episodes = (_steps(recorder, dataset, episode) for episode in dataset.iterate_episodes())
-    return trajectory_of(join([steps.renumbered(*indices) for steps in episodes]))
+    return Trajectory._of(concatenate_steps([steps.renumbered(*indices) for steps in episodes]))
 
 
 def from_minari(
@@ -63,8 +59,7 @@ def from_minari(
     The arguments are those of `read_minari` and `evaluate`.
     """
     made = make_estimator(estimator, gamma)
-    feed_run(made, steps_of(read_minari(dataset_or_id, state_fn=state_fn)))
-    kernel_of(made).history.aliased |= state_fn is not None
+    made._kernel.feed_run(read_minari(dataset_or_id, state_fn=state_fn)._steps)
     return made
 
 
@@ -82,15 +77,19 @@ def _steps(recorder: Recorder, dataset: Any, episode: Any) -> Steps:
             episode.terminations[row],
             episode.truncations[row],
         )
-        onto = observations[min(row + 1, len(observations) - 1)]
+        observation = observations[min(row + 1, len(observations) - 1)]
         try:
-            recorder.step(actions[row], onto, reward, ended, cut or (row == n - 1 and not ended))
+            recorder.step(
+                actions[row], observation, reward, ended, cut or (row == n - 1 and not ended)
+            )
         except ValueError as error:
             raise ValueError(f"episode {episode.id}, row {row}: {error}") from error
         if recorder.over:
             break
     steps = recorder.take()  # Some datasets lack an episode's last observation.
-    return replace(steps, there=steps.there * (np.arange(len(steps)) + 1 < len(observations)))
+    return replace(
+        steps, next_state=steps.next_state * (np.arange(len(steps)) + 1 < len(observations))
+    )
 
 
 def _has_image(space: Any) -> bool:

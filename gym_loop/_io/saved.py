@@ -6,11 +6,10 @@ import zipfile
 import numpy as np
 
 from gym_loop._checks import as_count
+from gym_loop._core.archive import ArchiveError, read_archive
+from gym_loop._core.kernel import Snapshot
 from gym_loop._core.schedule import BLOCKS_PER_WINDOW, block_size
-from gym_loop._estimators.archive import ArchiveError, Snapshot, read_archive
-from gym_loop._estimators.base import Estimator, kernel_of
-from gym_loop._estimators.choice import KINDS
-from gym_loop._estimators.restore import restore
+from gym_loop._estimators import KINDS, Estimator
 
 
 def load(path: str | os.PathLike[str], *, max_bytes: int = 2**30) -> Estimator:
@@ -30,7 +29,7 @@ def load(path: str | os.PathLike[str], *, max_bytes: int = 2**30) -> Estimator:
             estimator = KINDS[saved["kind"]](**saved["settings"])
             if saved["version"] == 1 and saved["kind"] != "td":
                 saved = _from_version_1(saved)
-            restore(kernel_of(estimator), saved)
+            estimator._kernel.restore(saved)
         except ArchiveError as error:
             raise ValueError(f"cannot load {path}: {error}") from None
         except Exception as error:  # Damage surfaces as nearly any type, from zipfile on.

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gym_loop._checks import Array, missing_extra
+from gym_loop._checks import Array
 from gym_loop._core.columns import as_column
+from gym_loop._extras import missing_extra
 
 # Each takes the paths as its one parameter. Text is typed later, so no date's form is guessed here.
 _TEXT = """read_csv($1, header = true, all_varchar = true, quote = '"', comment = '',

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from gym_loop._core.states import Names
 from gym_loop._plots import BLUE, ORANGE, PLAIN, RED, points, shortened
-from gym_loop._results import StateValues, details
+from gym_loop._results import StateValues
 from gym_loop._text import format_label
 
 MOST_NAMED = 30
@@ -24,7 +24,7 @@ def name_of(state: Any, names: Names) -> str:
 
 def lies_down(result: StateValues, names: Names) -> bool:
     """Whether the names are too long to stand side by side."""
-    states = details(result).states
+    states = result._states
     lengths = [len(name_of(state, names)) + 2 for state in states[:MOST_NAMED]]
     return len(states) <= MOST_NAMED and max(lengths, default=0) * len(states) > 64
 
@@ -32,32 +32,32 @@ def lies_down(result: StateValues, names: Names) -> bool:
 def draw_bars(
     ax: Axes, result: StateValues, names: Names, others: Mapping[str, Mapping[Any, Any]]
 ) -> None:
-    own, few, flat = details(result), len(result) <= MOST_NAMED, lies_down(result, names)
+    estimates, few, flat = result._estimates, len(result) <= MOST_NAMED, lies_down(result, names)
     shown = np.arange(len(result))
     if not few:
-        known = np.flatnonzero(~np.isnan(own.table[:, 0]))
-        shown = known[np.argsort(-own.table[known, 4], kind="stable")[:_MOST_DRAWN]]
-        shown = shown[np.argsort(own.table[shown, 0])]
-    states, places = [own.states[position] for position in shown], np.arange(len(shown))
-    values, _, low, high, _ = own.table[shown].T
+        known = np.flatnonzero(~np.isnan(estimates.value))
+        shown = known[np.argsort(-estimates.count[known], kind="stable")[:_MOST_DRAWN]]
+        shown = shown[np.argsort(estimates.value[shown])]
+    states, places = [result._states[position] for position in shown], np.arange(len(shown))
+    values, low, high = estimates.value[shown], estimates.low[shown], estimates.high[shown]
 
     def dots(
-        figures: Any, marker: str, colour: str, size: float, label: str, at: Any = places
+        numbers: Any, marker: str, colour: str, size: float, label: str, at: Any = places
     ) -> None:
         marker = "|" if flat and marker == "_" else marker
         ax.plot(
-            *(figures, at) if flat else (at, figures), marker, color=colour, ms=size, label=label
+            *(numbers, at) if flat else (at, numbers), marker, color=colour, ms=size, label=label
         )
 
-    label = "" if own.exact else f"{result.confidence * 100:g}% interval"
+    label = "" if result._exact else f"{result.confidence * 100:g}% interval"
     style = {"alpha": 0.6 if few else 0.25, "linewidth": 2 if few else 1, "label": label}
     (ax.hlines if flat else ax.vlines)(places, low, high, BLUE, **style)  # type: ignore[arg-type]
     dots(values, "o", BLUE, 5 if few else 1.5, "estimate")
     for name, other in others.items():
-        figures = [float(other.get(state, np.nan)) for state in states]
-        dots(figures, *_MARKERS[name], 10 if few else 2, name)
+        numbers = [float(other.get(state, np.nan)) for state in states]
+        dots(numbers, *_MARKERS[name], 10 if few else 2, name)
     drawn = np.concatenate([line.get_ydata() for line in ax.lines[-len(others) - 1 :]])
-    if suspects := [i for i, state in enumerate(states) if state in own.suspects]:
+    if suspects := [i for i, state in enumerate(states) if state in result._suspects]:
         dots(values[suspects], "o", RED, 5 if few else 2.5, "fails the Markov check", suspects)
 
     across, along = (ax.yaxis, ax.xaxis) if flat else (ax.xaxis, ax.yaxis)

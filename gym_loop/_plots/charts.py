@@ -8,16 +8,17 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from gym_loop._comparison import TITLES, Comparison, figure, verdict
+from gym_loop._comparison import TITLES, Comparison, verdict
 from gym_loop._core.states import Names, to_state
+from gym_loop._core.steps import Origin
 from gym_loop._critic import CriticCheck
 from gym_loop._plots import BLUE, GREEN, PALETTE, PLAIN, shortened, tuples
 from gym_loop._plots.bars import MOST_NAMED, draw_bars, lies_down
 from gym_loop._plots.grid import attribute, draw_grid, map_of
-from gym_loop._policies.asking import ask
-from gym_loop._results import StateValues, details
+from gym_loop._policies import policy_table
+from gym_loop._results import StateValues
 from gym_loop._sources.envs import opened
-from gym_loop._stats.action_values import ActionValues, choices_of
+from gym_loop._stats.action_values import ActionValues
 from gym_loop._text import format_label
 
 
@@ -47,11 +48,12 @@ def plot_values(
     actions: dict[str, Any] = {}
     if isinstance(result, ActionValues):
         better = {mistake.state: mistake.better for mistake in result.mistakes}
-        actions, result = {"policy": choices_of(result), "better action": better}, result.values
+        usual = {state: result._table.likeliest(state) for state in result.values._states}
+        actions, result = {"policy": usual, "better action": better}, result.values
     if not isinstance(result, StateValues):
         raise TypeError(f"result must be a StateValues, such as evaluate returns, got {result!r}")
-    own, critic = details(result), critic.values if isinstance(critic, CriticCheck) else critic
-    names = own.names if label_fn is None else Names(label_fn).learn(own.states)
+    critic = critic.values if isinstance(critic, CriticCheck) else critic
+    names = result._names if label_fn is None else Names(label_fn).learn(result._states)
     others = {
         name: {
             to_state(s): x
@@ -61,7 +63,7 @@ def plot_values(
         if given is not None
     }
     letters, blackjack = None, False
-    if env is not None and not own.aliased:
+    if env is not None and not result._aliased:
         with opened(env) as env:
             letters, blackjack = map_of(env), attribute(env, "sab") is not None
     title = f"Start value {result.start} at γ = {result.gamma}"
@@ -80,15 +82,15 @@ def plot_values(
         height, width = letters.shape
         ax = _axes(ax, (11, 4) if width > 2 * height else (8, 7.2) if width > 5 else None)
         if policy is not None:
-            weights = ask(policy, {state: [0, 1, 2, 3] for state in own.states}).weights
-            actions["policy"] = dict(sorted(weights, key=weights.__getitem__))
+            chosen = policy_table(policy, Origin(), dict.fromkeys(result._states, range(4)))
+            actions["policy"] = {state: chosen.likeliest(state) for state in result._states}
         draw_grid(ax, result, letters, names, others, actions)
     ax.set_title(title, **PLAIN)
     return ax
 
 
 def plot_comparison(comparison: Comparison, *, ax: Axes | None = None) -> Axes:
-    """Each policy's figure with its interval, each of its seeds, and the verdict."""
+    """Each policy's estimate with its interval, each of its seeds, and the verdict."""
     estimates = comparison.estimates
     ax = _axes(ax, (6.4, 1.3 + 0.65 * len(estimates)))
     for position, (name, estimate) in enumerate(estimates.items()):
@@ -96,7 +98,7 @@ def plot_comparison(comparison: Comparison, *, ax: Axes | None = None) -> Axes:
         ax.hlines(position, estimate.low, estimate.high, colour, linewidth=2)
         ax.plot(estimate.value, position, "o", color=colour)
         if isinstance(seeds := comparison.results[name], tuple):
-            values = [figure(run, comparison.by).value for run in seeds]
+            values = [run._metric(comparison.by).value for run in seeds]
             ax.plot(values, [position + 0.15] * len(values), "|", color="0.3", label="one seed")
     if seed_marks := [line for line in ax.lines if line.get_label() == "one seed"]:
         ax.legend(handles=seed_marks[:1])

@@ -13,7 +13,7 @@ from matplotlib.patches import Patch, Rectangle
 from gym_loop._checks import Array
 from gym_loop._core.states import Names
 from gym_loop._plots import ORANGE, PINK, PLAIN, RED, points
-from gym_loop._results import StateValues, details
+from gym_loop._results import StateValues
 from gym_loop._text import format_number
 
 _STYLES: dict[str, dict[str, Any]] = {
@@ -76,7 +76,7 @@ def draw_grid(
         letter, value = str(letters[row, column]), float(values[row, column])
         if letter == "S":
             ax.add_patch(_cell(row, column, 1, zorder=3, **_OUTLINES["start"]))
-        if state in details(result).suspects:
+        if state in result._suspects:
             kinds.add(kind := "fails the Markov check")
             ax.add_patch(_cell(row, column, 0.9, zorder=3, **_OUTLINES[kind]))
         if math.isnan(value):
@@ -84,16 +84,16 @@ def draw_grid(
             ax.add_patch(_cell(row, column, 1, linewidth=0, **_STYLES[kind]))
         elif width <= _MOST_COLUMNS_WITH_TEXT:
             label, room = names(state), int(1.6 * cell / size)
-            lines = [label[: room - 1] + "…" if len(label) > room else label] * (
-                state in names.labels
-            )
+            lines = []
+            if state in names.labels:
+                lines.append(label[: room - 1] + "…" if len(label) > room else label)
             lines.append(format_number(value, resolution))
             if (half := max(result[state].high - value, value - result[state].low)) > 0:
                 lines.append(f"±{format_number(half, resolution)}")
             for name, other in others.items():
                 if state in other:
-                    figure = format_number(float(other[state]), resolution)
-                    lines.append(f"{name} {figure}" if width <= 5 else f"{name[0]} {figure}")
+                    number = format_number(float(other[state]), resolution)
+                    lines.append(f"{name} {number}" if width <= 5 else f"{name[0]} {number}")
             colour = "black" if brightness[row, column] > 0.55 else "white"
             style = {"ha": "center", "va": "center", "color": colour, "size": size, **PLAIN}
             ax.text(column, row, "\n".join(lines), **style)
@@ -130,7 +130,8 @@ def _draw_arrows(
             ):
                 (row, column), (dx, dy) = divmod(state, letters.shape[1]), _SHIFTS[moves[action]]
                 ax.plot(column + 0.4 * dx, row + 0.39 * dy, marker=moves[action], zorder=4, **style)
-        keys += [Line2D([], [], marker=">", label=name, **style)] * bool(chosen)
+        if chosen:
+            keys.append(Line2D([], [], marker=">", label=name, **style))
     return keys
 
 

@@ -10,14 +10,14 @@ from matplotlib.ticker import MaxNLocator
 
 from gym_loop._checks import Array
 from gym_loop._plots import RED
-from gym_loop._results import StateValues, details
+from gym_loop._results import StateValues
 
 _MOST_CELLS, _MOST_PANELS, _PER_LINE = 100, 8, 4
 
 
 def coordinates(result: StateValues) -> Array | None:
     """A row, a column and a panel for each state, if they fill a good part of such a grid."""
-    states: tuple[Any, ...] = details(result).states
+    states: tuple[Any, ...] = result._states
     if not all(type(s) is tuple and all(type(x) is int for x in s) for s in states):
         return None
     if set(map(len, states)) not in ({2}, {3}) or max(abs(x) for s in states for x in s) > 10**6:
@@ -35,8 +35,8 @@ def layout(table: Array) -> tuple[int, int]:
 
 def draw_tuples(ax: Axes, result: StateValues, table: Array, blackjack: bool, title: str) -> None:
     """``ax`` becomes the first panel."""
-    own, figure, parts = details(result), ax.figure, np.unique(table[:, 2]).tolist()
-    values, least, greatest = own.table[:, 0], table.min(axis=0), table.max(axis=0)
+    figure, parts = ax.figure, np.unique(table[:, 2]).tolist()
+    values, least, greatest = result._estimates.value, table.min(axis=0), table.max(axis=0)
     low, high = np.nanmin(values, initial=np.inf), np.nanmax(values, initial=-np.inf)
     reach, signed = max(-low, high), low < 0 < high
     scale = Normalize(-reach, reach) if signed else Normalize(min(low, high), max(low, high))
@@ -46,15 +46,15 @@ def draw_tuples(ax: Axes, result: StateValues, table: Array, blackjack: bool, ti
         ax.set_subplotspec(grid[0])
         panels += [figure.add_subplot(grid[i], sharex=ax, sharey=ax) for i in range(1, len(parts))]
     extent = (least[1] - 0.5, greatest[1] + 0.5, least[0] - 0.5, greatest[0] + 0.5)
-    suspects = np.array([state in own.suspects for state in own.states])
+    suspects = np.array([state in result._suspects for state in result._states])
     for panel, part in zip(panels, parts, strict=True):
-        here, cells = table[:, 2] == part, np.full(greatest[:2] - least[:2] + 1, np.nan)
-        cells[tuple((table[here, :2] - least[:2]).T)] = values[here]
+        inside, cells = table[:, 2] == part, np.full(greatest[:2] - least[:2] + 1, np.nan)
+        cells[tuple((table[inside, :2] - least[:2]).T)] = values[inside]
         colours = "RdBu" if signed else "viridis"
         image = panel.imshow(cells, colours, scale, origin="lower", extent=extent, aspect="auto")
         panel.set_facecolor("0.75")
-        if (here & suspects).any():
-            rows, columns = table[here & suspects, :2].T
+        if (inside & suspects).any():
+            rows, columns = table[inside & suspects, :2].T
             panel.plot(columns, rows, "x", color=RED, label="fails the Markov check")
             panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.15), frameon=False)
         for axis in (panel.xaxis, panel.yaxis):
@@ -63,13 +63,13 @@ def draw_tuples(ax: Axes, result: StateValues, table: Array, blackjack: bool, ti
         if blackjack:
             panel.set(xlabel="dealer showing", ylabel="player sum")
             panel.set_xticks(range(1, 11), ["A", *map(str, range(2, 11))])
-        if len(own.states[0]) == 3:  # type: ignore[arg-type]
+        if len(result._states[0]) == 3:  # type: ignore[arg-type]
             panel.set_title(
                 ("No usable ace", "Usable ace")[part] if blackjack else f"state[2] = {part}"
             )
         panel.label_outer()
     figure.colorbar(image, ax=panels, label="value (grey: no estimate)")
-    if len(own.states[0]) == 2:  # type: ignore[arg-type]
+    if len(result._states[0]) == 2:  # type: ignore[arg-type]
         ax.set_title(title)
     elif len(figure.axes) == len(panels) + 1:
         figure.suptitle(title)

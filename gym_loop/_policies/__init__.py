@@ -1,1 +1,93 @@
-"""Every kind of policy that users have, behind one interface."""
+"""Every form of policy that users have, behind one interface. `make_policy` tells them apart."""
+
+import random
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gym_loop._core.states import State
+from gym_loop._core.steps import Origin
+from gym_loop._extras import is_from_sb3, sb3_adapter
+from gym_loop._notes import Note
+from gym_loop._policies.altered import Corrected, ImprovedPolicy
+from gym_loop._policies.base import MissingAction, Policy, PolicyTable, Setting
+from gym_loop._policies.models import Cache, FunctionPolicy, PredictPolicy
+from gym_loop._policies.tables import DictPolicy, RandomPolicy, array_policy
+
+_MASKS_NOTE = Note(
+    "masks_guessed",
+    "The steps hold no action masks, so the policy was allowed the actions that were tried.",
+)
+_GROUPS_NOTE = Note(
+    "policy_given_groups",
+    "The policy reads observations, but these steps hold only the states that a state_fn made of "
+    "them, so it was given those. Unless it acts alike on both, these are the values of another "
+    "policy: pass a dict or an array, which go by state.",
+)
+
+
+def make_policy(policy: Any, setting: Setting) -> Policy:
+    if isinstance(policy, ImprovedPolicy):
+        return Corrected(policy, setting, make_policy)
+    if hasattr(policy, "predict"):
+        for name in ("observation_space", "action_space"):
+            if getattr(setting, name) is None:  # A log has none, but a model may know its own.
+                own: dict[str, Any] = {name: getattr(policy, name, None)}
+                setting = replace(setting, **own)
+        if is_from_sb3(policy):
+            adapted: Policy = sb3_adapter().policy_of(policy, setting)
+            return adapted
+        model = PredictPolicy(policy, setting)
+        return Cache(model) if setting.cache and setting.deterministic else model
+    if isinstance(policy, str):
+        if policy != "random":
+            raise ValueError(
+                f"the only policy with a name is 'random', got policy={policy!r}: load a file first"
+            )
+        return RandomPolicy(setting)
+    if isinstance(policy, Mapping):
+        return DictPolicy(policy, setting)
+    if is_from_sb3(getattr(policy, "__self__", None)) and policy.__name__ == "predict":
+        raise TypeError(f"policy must be the model itself, not its predict, got {policy!r}")
+    if callable(policy):
+        function = FunctionPolicy(policy, setting)
+        return Cache(function) if setting.cache else function
+    if isinstance(policy, list | tuple) or np.ndim(policy):
+        return array_policy(policy, setting)
+    raise TypeError(
+        "policy must be a model with predict, a function, an array, a dict or 'random', got "
+        f"{policy!r}"
+    )
+
+
+def policy_table(policy: Any, origin: Origin, tried: Mapping[State, Any]) -> PolicyTable:
+    """What ``policy`` would do in the states of some steps, given the actions ``tried`` in each."""
+    grouped = origin.state_fn is not None
+    setting = Setting(
+        None if grouped else origin.observation_space,
+        origin.action_space,
+        state_fn=origin.state_fn,
+        seen_actions=tuple(dict.fromkeys(action for own in tried.values() for action in own)),
+        rng=random.Random(0),
+    )
+    actor, notes = make_policy(policy, setting), []
+    masks = dict.fromkeys(tried)
+    if actor.wants_masks:
+        masks = {state: actor.setting.mask_of(actions) for state, actions in tried.items()}
+        notes.append(_MASKS_NOTE)
+    if grouped and actor.reads_observations:
+        notes.append(_GROUPS_NOTE)
+    table = actor.table(masks)
+    for state in tried:
+        if state not in table.probabilities:
+            raise MissingAction.at(state)
+    return table._replace(notes=(*actor.notes, *notes))
+
+
+def model_gamma(policy: Any) -> float | None:
+    """The discount factor that an SB3 model was trained with."""
+    if isinstance(policy, ImprovedPolicy):
+        return model_gamma(policy.policy)
+    return getattr(policy, "gamma", None) if is_from_sb3(policy) else None

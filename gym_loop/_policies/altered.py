@@ -2,8 +2,8 @@
 
 import copy
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ from gymnasium import spaces
 
 from gym_loop._checks import Array
 from gym_loop._core.states import StateFn, to_state
-from gym_loop._policies.base import Batch, Policy
+from gym_loop._core.steps import Origin, lost_state_fn
+from gym_loop._policies.base import Batch, Policy, Probabilities, Setting
 
 _DISCRETE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -24,7 +25,7 @@ class Altered(Policy):
         self.inner, self.notes = inner, inner.notes
         self.wants_masks, self.needs_masks = inner.wants_masks, inner.needs_masks
 
-    def alter(self, action: Any, observation: Any, state: Any, mask: Any) -> Any:
+    def alter(self, action: Any, state: Any, mask: Any) -> Any:
         raise NotImplementedError
 
     def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
@@ -32,7 +33,7 @@ class Altered(Policy):
         if type(observation) is not int or (action := inner.known.get(observation)) is None:
             action = inner.act(observation, state, mask if inner.wants_masks else None, fresh)
             self.has_memory = inner.has_memory
-        return self.alter(action, observation, state, mask)
+        return self.alter(action, state, mask)
 
     def act_all(self, batch: Batch) -> list[Any]:
         actions = self.inner.act_all(
@@ -40,12 +41,14 @@ class Altered(Policy):
         )
         self.has_memory = self.inner.has_memory
         masks = [None] * len(actions) if batch.masks is None else batch.masks
-        asked = zip(actions, batch.observations, batch.states, masks, strict=True)
-        return [None if one[2] is None else self.alter(*one) for one in asked]
+        return [
+            None if state is None else self.alter(action, state, mask)
+            for action, state, mask in zip(actions, batch.states, masks, strict=True)
+        ]
 
 
 class Exploring(Altered):
-    """Takes a random allowed action with the chance ``explore``.
+    """ε-greedy: takes a random allowed action with the probability ``explore``.
 
     Attributes:
         detours: By state and action, how much more often the policy chose it than it was taken.
@@ -61,7 +64,7 @@ class Exploring(Altered):
         self._space = copy.deepcopy(space)
         self._space.seed(self.setting.rng.getrandbits(31))
 
-    def alter(self, action: Any, observation: Any, state: Any, mask: Any) -> Any:
+    def alter(self, action: Any, state: Any, mask: Any) -> Any:
         if self._draw() >= self._explore:
             return action
         if actions := self.setting.actions:
@@ -96,14 +99,27 @@ class ImprovedPolicy:
     policy: Any
     corrections: Mapping[Any, Any]
     state_fn: StateFn | None = None
+    _from_log: bool = False  # Then nothing is known of how its states relate to observations.
+
+    @classmethod
+    def of(cls, policy: Any, corrections: Mapping[Any, Any], origin: Origin) -> "ImprovedPolicy":
+        return cls(policy, corrections, origin.state_fn, origin.observation_space is None)
 
 
 class Corrected(Altered):
-    def __init__(self, inner: Policy, improved: ImprovedPolicy) -> None:
-        super().__init__(inner)
+    """An `ImprovedPolicy`. It keeps to the states that it was found in, whatever the run's are."""
+
+    def __init__(
+        self, improved: ImprovedPolicy, setting: Setting, make: Callable[[Any, Setting], Policy]
+    ) -> None:
+        unknown = improved._from_log or (improved.state_fn is lost_state_fn and setting.state_fn)
+        self._same_states = bool(unknown) or improved.state_fn is setting.state_fn
+        self._state_fn = setting.state_fn if self._same_states else improved.state_fn
+        super().__init__(make(improved.policy, replace(setting, state_fn=self._state_fn)))
+        self.reads_states = self._same_states
+        self.reads_observations = self.inner.reads_observations or not self._same_states
+        self._same_states |= setting.observation_space is None  # There is nothing else to go by.
         space = self.setting.action_space
-        self._state_fn = None if self.setting.own_states else improved.state_fn
-        self.uses_states = inner.uses_states or self._state_fn is None
         self._corrections = {
             to_state(state): np.array(action, space.dtype)
             if isinstance(space, _DISCRETE[1:])
@@ -111,11 +127,22 @@ class Corrected(Altered):
             for state, action in improved.corrections.items()
         }
 
-    def alter(self, action: Any, observation: Any, state: Any, mask: Any) -> Any:
-        state = to_state(self._state_fn(observation)) if self._state_fn else state
+    def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
+        return super().act(observation, self._own_state(observation, state), mask, fresh)
+
+    def act_all(self, batch: Batch) -> list[Any]:
+        states = list(map(self._own_state, batch.raw, batch.states))
+        return super().act_all(batch._replace(states=states))
+
+    def alter(self, action: Any, state: Any, mask: Any) -> Any:
         return copy.copy(self._corrections.get(state, action))
 
-    def probabilities(self, state: int, mask: Any) -> Array:
-        if (action := self.alter(None, state, state, mask)) is None:
-            return self.inner.probabilities(state, mask)
-        return np.array([float(x == action) for x in self.setting.actions or ()])
+    def probabilities(self, observation: Any, state: Any, mask: Any) -> Probabilities | None:
+        if (state := self._own_state(observation, state)) in self._corrections:
+            return {to_state(self._corrections[state]): 1.0}
+        return self.inner.probabilities(observation, state, mask)
+
+    def _own_state(self, observation: Any, state: Any) -> Any:
+        if self._same_states or state is None:
+            return state
+        return to_state(observation if self._state_fn is None else self._state_fn(observation))

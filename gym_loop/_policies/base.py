@@ -1,36 +1,52 @@
 """The interface of a policy, and what it is told of its environment."""
 
 import random
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
 
 from gym_loop._checks import Array, as_number
+from gym_loop._core.packed import Packed, unpack
+from gym_loop._core.states import State, StateFn, short_name, to_state
+from gym_loop._notes import Note
 
-_QUESTIONS = 5000  # Over all states, to find out whether a policy is random.
+# To find out whether a policy is random: the draws over all states, and the least in each. If it
+# is random anywhere, it is drawn from many times everywhere.
+_DRAWS_IN_ALL, _FEW_DRAWS, _MANY_DRAWS = 5000, 4, 400
+
+Probabilities: TypeAlias = Mapping[State, float]  # By action. One that is left out has none.
+
+
+class MissingAction(ValueError):
+    @classmethod
+    def at(cls, state: object, cause: str = "") -> "MissingAction":
+        return cls(f"the policy has no action for the state {short_name(state)}{cause}")
 
 
 @dataclass(frozen=True)
 class Setting:
-    """Where and how a policy is to act.
+    """Where and how a policy is to act. A space is None where there are only steps to go by.
 
     Attributes:
-        own_states: Whether a ``state_fn`` makes the states.
+        state_fn: What makes states of the observations, if anything does.
         normalized: Whether the environment normalises its observations.
         repeats: Whether answers may be used again, unless ``cache`` says otherwise.
+        seen_actions: Those that were taken, if the policy is to be valued from steps.
     """
 
     observation_space: Any
     action_space: Any
     deterministic: bool = True
     cache: bool | None = None
-    own_states: bool = False
+    state_fn: StateFn | None = None
     normalized: bool = False
     repeats: bool = True
+    seen_actions: tuple[State, ...] = ()
     rng: random.Random = field(default_factory=random.Random)
 
     @cached_property
@@ -49,31 +65,69 @@ class Setting:
             raise ValueError(f"the policy's action must be in {self.action_space}, got {action!r}")
         return int(number)
 
+    def mask_of(self, allowed: Collection[State]) -> Array | None:
+        return None if self.actions is None else np.array([x in allowed for x in self.actions])
+
 
 class Batch(NamedTuple):
     """What the sub-environments of a vector environment show, each as a sequence over them."""
 
     stacked: Any  # The observations as the environment returned them.
     observations: Sequence[Any]
+    raw: Sequence[Any]  # The observations before any normalising.
     states: Sequence[Any]  # None where the episode is over, and the action will be ignored.
     masks: Any
     fresh: Sequence[bool]
 
 
+class PolicyTable(NamedTuple):
+    """A policy's action probabilities in some states.
+
+    Attributes:
+        n_samples: The draws behind a state's probabilities, unless those are exact.
+    """
+
+    probabilities: Mapping[State, Probabilities]
+    n_samples: Mapping[State, float]
+    notes: tuple[Note, ...] = ()
+
+    @classmethod
+    def from_counts(cls, counts: Mapping[State, Mapping[State, float]]) -> "PolicyTable":
+        totals = {state: sum(own.values()) for state, own in counts.items()}
+        probabilities = {
+            state: {action: n / totals[state] for action, n in own.items() if n > 0}
+            for state, own in counts.items()
+        }
+        return cls(probabilities, totals)
+
+    def likeliest(self, state: State, but: Any = None) -> State:
+        """Among the actions other than ``but``, if there are any."""
+        own = self.probabilities[state]
+        return max((action for action in own if action != but), key=own.__getitem__, default=but)
+
+    def as_dict(self) -> dict[State, Any]:
+        """As a policy that users could have given."""
+        return {
+            state: next(iter(own)) if len(own) == 1 else own
+            for state, own in self.probabilities.items()
+        }
+
+
 class Policy:
-    """Chooses actions.
+    """Chooses actions. A new form of policy defines `act`, and `probabilities` if it knows them.
 
     Attributes:
         wants_masks: Whether it takes action masks.
         needs_masks: Whether it is another policy without them.
-        uses_states: Whether it goes by states, and not by observations.
+        reads_states, reads_observations: What it goes by.
         has_memory: Whether it has been seen to carry a hidden state.
         known: For some int observations, the one action that `act` would give without a mask.
         notes: What a reader of its values must know.
     """
 
-    wants_masks = needs_masks = has_memory = uses_states = False
-    notes: tuple[str, ...] = ()
+    wants_masks = needs_masks = has_memory = reads_states = False
+    reads_observations = True
+    notes: tuple[Note, ...] = ()
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
@@ -86,19 +140,62 @@ class Policy:
     def act_all(self, batch: Batch) -> list[Any]:
         masks = [None] * len(batch.states) if batch.masks is None else batch.masks
         asked = zip(batch.observations, batch.states, masks, batch.fresh, strict=True)
-        return [None if one[1] is None else self.act(*one) for one in asked]
+        return [
+            None if state is None else self.act(observation, state, mask, fresh)
+            for observation, state, mask, fresh in asked
+        ]
 
-    def probabilities(self, state: int, mask: Any) -> Array:
-        """The chance of each action, where both spaces are Discrete."""
-        space = self.setting.action_space
-        times = max(_QUESTIONS // int(self.setting.observation_space.n), 10)
-        actions = {self.act(state, state, mask, True) for _ in range(times)}
+    def probabilities(self, observation: Any, state: Any, mask: Any) -> Probabilities | None:
+        """Those of `act`'s actions; None if only drawing some can tell."""
+        return None
+
+    def table(self, masks: Mapping[State, Any]) -> PolicyTable:
+        """For each state in ``masks``, unless the policy is a dict that leaves it out."""
+        exact, counts = {}, {}
+        for state, mask in masks.items():
+            try:
+                found = self.probabilities(self._observation(state), state, mask)
+                if found is None:
+                    counts[state] = self._draws(
+                        state, mask, max(_DRAWS_IN_ALL // len(masks), _FEW_DRAWS)
+                    )
+                else:
+                    exact[state] = found
+            except MissingAction:
+                continue
+            except Exception as error:  # A user's function can fail in any way.
+                raise MissingAction.at(state, f" ({error!r})") from error
         if self.has_memory:
-            raise ValueError("a policy with memory has no exact state values")
-        if len(actions) > 1:
             raise ValueError(
-                f"the policy gave the actions {sorted(actions)} in state {state}: for exact "
-                "values, pass a random policy as an (S, A) array of probabilities"
+                "a policy with memory has no exact state values, and cannot be valued from the "
+                "steps of another"
             )
-        chances: Array = (np.arange(space.n) + space.start == actions.pop()).astype(float)
-        return chances
+        is_random = any(len(own) > 1 for own in counts.values())
+        if is_random:
+            for state, own in counts.items():
+                own.update(self._draws(state, masks[state], _MANY_DRAWS))
+        drawn = PolicyTable.from_counts(counts)
+        return PolicyTable({**exact, **drawn.probabilities}, drawn.n_samples if is_random else {})
+
+    def _draws(self, state: State, mask: Any, n: int) -> Counter[State]:
+        return Counter(
+            to_state(self.act(self._observation(state), state, mask, True)) for _ in range(n)
+        )
+
+    def _observation(self, state: State) -> Any:
+        return observation_of(self.setting.observation_space, state)
+
+
+def observation_of(space: Any, state: Any) -> Any:
+    """The observation in ``space`` that a state names; with no space, the state as users see it."""
+    if type(state) is int and not getattr(space, "shape", ()):
+        return state
+    if isinstance(space, spaces.Dict):
+        return {key: observation_of(space[key], part) for key, part in state}
+    if isinstance(space, spaces.Tuple):
+        return tuple(map(observation_of, space, unpack(state)))
+    if isinstance(space, spaces.Box | spaces.MultiDiscrete | spaces.MultiBinary):
+        array = np.array(state.array() if isinstance(state, Packed) else state)
+        cast = array.astype(space.dtype)  # A space may be that of normalised observations.
+        return cast if (cast == array).all() else array
+    return unpack(state)

@@ -1,4 +1,4 @@
-"""Policies that have SB3's ``predict``."""
+"""Policies that read observations: functions and models, and a cache of their answers."""
 
 import copy
 import inspect
@@ -13,8 +13,17 @@ from gymnasium import spaces
 
 from gym_loop._checks import Array
 from gym_loop._core.states import to_state
-from gym_loop._policies.base import Batch, Policy, Setting
+from gym_loop._policies.base import Batch, Policy, Probabilities, Setting
 from gym_loop._policies.tables import thresholds
+
+
+class FunctionPolicy(Policy):
+    def __init__(self, function: Callable[[Any], Any], setting: Setting) -> None:
+        super().__init__(setting)
+        self._function = function
+
+    def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
+        return self.setting.clean_action(self._function(observation))
 
 
 class PredictPolicy(Policy):
@@ -28,7 +37,11 @@ class PredictPolicy(Policy):
     """
 
     def __init__(
-        self, model: Any, setting: Setting, prepare: Callable[[Any], Any] | None, noise: Any
+        self,
+        model: Any,
+        setting: Setting,
+        prepare: Callable[[Any], Any] | None = None,
+        noise: Any = None,
     ) -> None:
         super().__init__(setting)
         for name in ("observation_space", "action_space"):
@@ -41,8 +54,9 @@ class PredictPolicy(Policy):
         self.has_memory = noise is not None and noise.period > 1
         parameters = inspect.signature(model.predict).parameters
         self.wants_masks = self.needs_masks = "action_masks" in parameters
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        self._options = {*parameters, *["state", "episode_start", "deterministic"] * takes_any}
+        self._options = set(parameters)
+        if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            self._options |= {"state", "episode_start", "deterministic"}
         self._memory: Any = None
 
     def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
@@ -144,9 +158,11 @@ class DistributionCache(Cache):
         self._draw = self.setting.rng.random
         self._one_number = self.setting.actions is not None
 
-    def probabilities(self, state: int, mask: Any) -> Array:
-        (chances,) = self._distribution(state, mask)
-        return chances / float(chances.sum())
+    def probabilities(self, observation: Any, state: Any, mask: Any) -> Probabilities | None:
+        if not self._one_number:
+            return None
+        (row,) = self._distribution(observation, mask)
+        return dict(enumerate((row / float(row.sum())).tolist()))
 
     def _ask(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
         return [thresholds(part) for part in self._distribution(observation, mask)]

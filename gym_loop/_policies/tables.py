@@ -1,9 +1,11 @@
-"""Policies given as a function, a table, a dict or ``"random"``."""
+"""Policies that go by state: an array, a dict, or ``"random"``."""
 
 import copy
+import math
 import reprlib
 from bisect import bisect_right
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,13 +13,7 @@ from gymnasium import spaces
 
 from gym_loop._checks import Array, as_numbers, check_distributions
 from gym_loop._core.states import State, short_name, to_state
-from gym_loop._policies.base import Policy, Setting
-
-
-class MissingAction(ValueError):
-    @classmethod
-    def at(cls, state: object) -> "MissingAction":
-        return cls(f"the policy has no action for the state {short_name(state)}")
+from gym_loop._policies.base import MissingAction, Policy, Probabilities, Setting
 
 
 def thresholds(probabilities: Array) -> Any:
@@ -26,102 +22,95 @@ def thresholds(probabilities: Array) -> Any:
     return (totals / totals[..., -1:]).tolist()
 
 
-class FunctionPolicy(Policy):
-    def __init__(self, function: Callable[[Any], Any], setting: Setting) -> None:
-        super().__init__(setting)
-        self._function = function
-
-    def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
-        return self.setting.clean_action(self._function(observation))
-
-
 class RandomPolicy(Policy):
+    reads_observations = False
+
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
-        self._space = copy.deepcopy(setting.action_space)
-        self._space.seed(setting.rng.getrandbits(31))
-        self._actions = setting.actions
+        self._space, self._actions = copy.deepcopy(setting.action_space), setting.actions
+        if self._space is not None:
+            self._space.seed(setting.rng.getrandbits(31))
 
     def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
         return self.setting.rng.choice(self._actions) if self._actions else self._space.sample()
 
-    def probabilities(self, state: int, mask: Any) -> Array:
-        return np.full(self._space.n, 1 / self._space.n)
+    def probabilities(self, observation: Any, state: Any, mask: Any) -> Probabilities:
+        return self._uniform
+
+    @cached_property
+    def _uniform(self) -> Probabilities:
+        """One for all states. To value steps, it need list only the actions that they took."""
+        listed = self.setting.seen_actions or self._actions or ()
+        return dict.fromkeys(listed, 1 / (_n_actions(self._space) or len(listed)))
+
+
+def _n_actions(space: Any) -> int:
+    """0 if that is not known."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return math.prod(
+            map(_n_actions, space.values() if isinstance(space, spaces.Dict) else space)
+        )
+    if isinstance(space, spaces.MultiBinary):
+        return int(2 ** math.prod(space.shape))
+    return math.prod(np.ravel(getattr(space, "nvec", getattr(space, "n", 0))).tolist())
 
 
 class DictPolicy(Policy):
-    uses_states = True
+    """In each state one action, or a mixture: some actions and their `thresholds`."""
+
+    reads_states, reads_observations = True, False
 
     def __init__(self, actions: Mapping[Any, Any], setting: Setting) -> None:
         super().__init__(setting)
-        self._actions: dict[State, Any] = {}
-        self._mixtures: dict[State, tuple[list[Any], list[float]]] = {}
+        self.actions: dict[State, Any] = {}
+        self.mixtures: dict[State, tuple[Any, list[float]]] = {}
         for key, entry in actions.items():
             if isinstance(entry, Mapping) and not isinstance(setting.action_space, spaces.Dict):
-                chances = as_numbers("policy", list(entry.values()))
-                check_distributions(f"policy, for the state {short_name(key)}", chances[None])
-                choices = list(map(setting.clean_action, entry))
-                self._mixtures[to_state(key)] = choices, thresholds(chances)
+                row = as_numbers("policy", list(entry.values()))
+                check_distributions(f"policy, for the state {short_name(key)}", row[None])
+                self.mixtures[to_state(key)] = (
+                    list(map(setting.clean_action, entry)),
+                    thresholds(row),
+                )
             else:
-                self._actions[to_state(key)] = setting.clean_action(entry)
+                self.actions[to_state(key)] = setting.clean_action(entry)
 
     def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
-        if state in self._actions:
-            return self._actions[state]
-        if state not in self._mixtures:
+        if state in self.actions:
+            return self.actions[state]
+        if state not in self.mixtures:
             raise MissingAction.at(state)
-        actions, bounds = self._mixtures[state]
+        actions, bounds = self.mixtures[state]
         return actions[bisect_right(bounds, self.setting.rng.random())]
 
-    def chances(self, state: State) -> list[tuple[Any, float]]:
-        if state not in self._mixtures:
-            return [(self.act(state, state, None, True), 1.0)]
-        actions, bounds = self._mixtures[state]
-        return list(zip(actions, np.diff(bounds, prepend=0).tolist(), strict=True))
-
-    def probabilities(self, state: int, mask: Any) -> Array:
-        chances = dict(self.chances(state))
-        return np.array([chances.get(action, 0.0) for action in self.setting.actions or ()])
+    def probabilities(self, observation: Any, state: Any, mask: Any) -> Probabilities:
+        if state not in self.mixtures:
+            return {to_state(self.act(observation, state, mask, True)): 1.0}
+        actions, bounds = self.mixtures[state]
+        pairs = zip(actions, [0.0, *bounds], bounds, strict=False)
+        return {to_state(action): high - low for action, low, high in pairs if high > low}
 
 
-class ProbabilityTable(Policy):
-    uses_states = True
-
-    def __init__(self, table: Array, first_state: int, setting: Setting) -> None:
-        super().__init__(setting)
-        check_distributions("policy (for a Q-table, pass its argmax(1))", table)
-        self._rows: dict[State, list[float]] = dict(enumerate(thresholds(table), first_state))
-        self._first_action = int(setting.action_space.start)
-
-    def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
-        try:
-            return self._first_action + bisect_right(self._rows[state], self.setting.rng.random())
-        except KeyError:
-            raise MissingAction.at(state) from None
-
-    def probabilities(self, state: int, mask: Any) -> Array:
-        return np.diff(self._rows[state], prepend=0)
-
-
-def table_policy(policy: Any, setting: Setting) -> Policy:
+def array_policy(policy: Any, setting: Setting) -> Policy:
     """The policy of an (S,) array of actions or an (S, A) array of probabilities."""
-    table, states, actions = (
-        as_numbers("policy", policy),
-        setting.observation_space,
-        setting.action_space,
-    )
-    indexable = setting.own_states or isinstance(states, spaces.Discrete)
-    if not (indexable and isinstance(actions, spaces.Discrete)):
+    table, space = as_numbers("policy", policy), setting.observation_space
+    own_states = setting.state_fn is not None or space is None
+    has_actions = setting.actions is not None or setting.action_space is None
+    if not (has_actions and (own_states or isinstance(space, spaces.Discrete))):
         raise ValueError(
-            f"a policy array needs Discrete spaces, got {states} and {actions}: pass a dict or a "
-            f"function instead of {reprlib.repr(policy)}"
+            f"a policy array needs Discrete spaces, got {space} and {setting.action_space}: pass a "
+            f"dict or a function instead of {reprlib.repr(policy)}"
         )
-    first, n = (0, len(table)) if setting.own_states else (int(states.start), int(states.n))
+    first, n = (0, len(table)) if own_states else (int(space.start), int(space.n))
+    actions = setting.actions or range(table.shape[-1])
     if table.shape == (n,):
         return DictPolicy(dict(enumerate(table.tolist(), first)), setting)
-    if table.shape == (n, actions.n):
-        return ProbabilityTable(table, first, setting)
-    raise ValueError(
-        f"policy must have the shape ({n},) for actions or ({n}, {actions.n}) for probabilities, "
-        f"got the shape {table.shape}"
-    )
+    if table.shape != (n, len(actions)):
+        raise ValueError(
+            f"policy must have the shape ({n},) for actions or ({n}, {len(actions)}) for "
+            f"probabilities, got the shape {table.shape}"
+        )
+    check_distributions("policy (for a Q-table, pass its argmax(1))", table)
+    mixed = DictPolicy({}, setting)
+    mixed.mixtures = {state: (actions, row) for state, row in enumerate(thresholds(table), first)}
+    return mixed

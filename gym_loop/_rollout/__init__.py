@@ -1,1 +1,1 @@
-"""Runs policies: `evaluate` and `compare`."""
+"""Runs a policy in an environment, and produces its steps and episodes."""

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -18,6 +18,22 @@ from gym_loop._sources.vector import VectorRecorder, info_of
 _OF_A_MONITOR = "get_episode_rewards"
 
 
+UNDER_WAY = 0  # The number of a game that began before the rollout did.
+
+
+class Report(NamedTuple):
+    """What an environment said at the end of one of the agent's episodes; NaN for what it did not.
+
+    Attributes:
+        game: The number of the Monitor's episode that this was all or part of.
+    """
+
+    success: float
+    monitor_reward: float
+    monitor_length: float
+    game: int
+
+
 class Driver:
     """One kind of environment.
 
@@ -27,10 +43,10 @@ class Driver:
         normalized: Whether the environment normalises observations.
         monitored: Whether an SB3 ``Monitor`` says where episodes really end.
         has_masks: Whether it gives action masks. Known after `start`.
-        reports: For each environment and each end of an episode, its ``is_success`` and the
-            Monitor's return and length, with NaN for what was not given.
-        wanted: How many more episodes each environment is to finish.
-        seeds: A seed for each episode, if they are to have one.
+        reports: For each environment, those that have not been passed on.
+        games: The number of the game that each environment is in.
+        wanted: How many more games each environment is to finish.
+        seeds: A seed for each game, if they are to have one.
     """
 
     normalized = monitored = has_masks = False
@@ -39,16 +55,26 @@ class Driver:
     def __init__(self, env: Any, n_envs: int, observation_space: Any, action_space: Any) -> None:
         self.env, self.n_envs, self.action_space = env, n_envs, action_space
         self.observation_space = self.raw_space = observation_space
-        self.reports: list[list[float]] = [[] for _ in range(n_envs)]
+        self.reports: list[list[Report]] = [[] for _ in range(n_envs)]
+        self.games = [UNDER_WAY + 1] * n_envs
         self.wanted: list[float] = [math.inf] * n_envs
         self._seed: int | None = None
+        self._game_starts: list[int | None] = [None] * n_envs
+        self._awaiting_reset: dict[int, bool] = {}  # Whether the end was reported as a game's.
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         yield
 
     def start(self, recorders: list[Recorder], policy: Policy, seed: int | None) -> None:
-        raise NotImplementedError
+        """Reset. Under a wrapper that takes each life for an episode, a game outlasts that."""
+        self._recorders, self._policy = recorders, policy
+        before = [self._monitor_clock(env) for env in range(self.n_envs)]
+        self._reset(seed)
+        for env, clock in enumerate(before):
+            self._game_starts[env] = self._monitor_clock(env).game_start
+            if clock.steps_in_game and clock.game_start == self._game_starts[env]:
+                self.games[env] = UNDER_WAY
 
     def run(self, n_calls: int) -> None:
         """Call ``step`` this many times, or until no episode is wanted."""
@@ -56,12 +82,54 @@ class Driver:
 
     def _note_end(self, env: int, info: Any) -> None:
         success = info.get("is_success")
-        game = info.get("episode", {}) if self.monitored else {}
-        report = math.nan if success is None else bool(success), game.get("r"), game.get("l")
-        self.reports[env] += [math.nan if x is None else float(x) for x in report]
-        if game or not self.monitored:  # Otherwise only a life was lost.
+        monitor = info.get("episode", {}) if self.monitored else {}
+        self.reports[env].append(
+            Report(
+                math.nan if success is None else float(bool(success)),
+                float(monitor.get("r", math.nan)),
+                float(monitor.get("l", math.nan)),
+                self.games[env],
+            )
+        )
+        if monitor or not self.monitored:
+            self._next_game(env)
+        if self.monitored:
+            self._awaiting_reset[env] = bool(monitor)
+
+    def _note_reset(self, env: int) -> None:
+        """An end that the Monitor did not see was a life's, unless the reset has restarted it."""
+        reported, game_start = self._awaiting_reset.pop(env), self._monitor_clock(env).game_start
+        if not reported and game_start != self._game_starts[env]:
+            self._next_game(env)
+        self._game_starts[env] = game_start
+
+    def _next_game(self, env: int) -> None:
+        if self.games[env] != UNDER_WAY:
             self.wanted[env] -= 1
-            self._seed = next(self.seeds) if self.seeds else None
+        self.games[env] += 1
+        self._seed = next(self.seeds) if self.seeds else None
+
+    def _monitor_clock(self, env: int) -> "MonitorClock":
+        if self.monitored:
+            with suppress(AttributeError, NotImplementedError):  # An adapter may hide its envs.
+                in_game = len(self._attribute(env, "rewards"))
+                return MonitorClock(self._attribute(env, "total_steps") - in_game, in_game)
+        return MonitorClock(None, 0)
+
+    def _attribute(self, env: int, name: str) -> Any:
+        """That of one environment, or of a wrapper round it."""
+        raise NotImplementedError
+
+    def _reset(self, seed: int | None) -> None:
+        """Reset all environments, and report that."""
+        raise NotImplementedError
+
+
+class MonitorClock(NamedTuple):
+    """The steps that a Monitor had seen when its present game began, and those since."""
+
+    game_start: int | None
+    steps_in_game: int
 
 
 class EnvDriver(Driver):
@@ -69,16 +137,18 @@ class EnvDriver(Driver):
         super().__init__(env, 1, env.observation_space, env.action_space)
         self.monitored = env.has_wrapper_attr(_OF_A_MONITOR)
 
-    def start(self, recorders: list[Recorder], policy: Policy, seed: int | None) -> None:
-        (self._recorder,), self._policy = recorders, policy
+    def _attribute(self, env: int, name: str) -> Any:
+        return self.env.get_wrapper_attr(name)
+
+    def _reset(self, seed: int | None) -> None:
         self._observation, self._info = self.env.reset(seed=seed)
-        self._recorder.reset(self._observation)
+        self._recorders[0].reset(self._observation)
         by_method = self.env.has_wrapper_attr("action_masks")
         self._masks = self.env.get_wrapper_attr("action_masks") if by_method else None
         self.has_masks = by_method or "action_mask" in self._info
 
     def run(self, n_calls: int) -> None:
-        recorder, act, step = self._recorder, self._policy.act, self.env.step
+        recorder, act, step = self._recorders[0], self._policy.act, self.env.step
         observation, info = self._observation, self._info
         mask, masked = None, self._policy.wants_masks and self.has_masks
         known = ({} if masked else self._policy.known).get
@@ -92,6 +162,11 @@ class EnvDriver(Driver):
             if terminated or truncated:
                 self._note_end(0, info)
                 (observation, info), self._seed = self.env.reset(seed=self._seed), None
+                if self.monitored:
+                    self._note_reset(0)
+                if self._seed is not None:  # Only the reset has shown that a game begins.
+                    (observation, info), self._seed = self.env.reset(seed=self._seed), None
+                    self._game_starts[0] = self._monitor_clock(0).game_start
                 recorder.reset(observation)
                 if not self.wanted[0]:
                     break
@@ -101,29 +176,36 @@ class EnvDriver(Driver):
 class BatchDriver(Driver):
     """What Gymnasium's and SB3's vector environments have in common."""
 
+    _observations: Any
+
     def start(self, recorders: list[Recorder], policy: Policy, seed: int | None) -> None:
-        self._recorders, self._policy = recorders, policy
         self._idle = self.action_space.sample()
-        self._observations = self._reset(seed)
+        super().start(recorders, policy, seed)
 
     def run(self, n_calls: int) -> None:
         for _ in range(n_calls):
+            observations = unbatch(self.observation_space, self._observations)
             shown = Batch(
                 self._observations,
-                unbatch(self.observation_space, self._observations),
+                observations,
+                self._raw(observations),
                 [None if recorder.over else recorder.state for recorder in self._recorders],
                 self._masks() if self._policy.wants_masks and self.has_masks else None,
                 [recorder.fresh for recorder in self._recorders],
             )
             actions = [self._idle if a is None else a for a in self._policy.act_all(shown)]
             self._observations = self._step(batch(self.action_space, actions))
+            for env in [env for env in self._awaiting_reset if not self._recorders[env].over]:
+                self._note_reset(env)
             if self._seed is not None:
-                self._observations, self._seed = self._reset(self._seed), None
+                self._reset(self._seed)
+                self._seed, self._game_starts[0] = None, self._monitor_clock(0).game_start
             if max(self.wanted) <= 0:
                 break
 
-    def _reset(self, seed: int | None) -> Any:
-        raise NotImplementedError
+    def _raw(self, observations: list[Any]) -> list[Any]:
+        """As the environments made them."""
+        return observations
 
     def _step(self, actions: Any) -> Any:
         raise NotImplementedError
@@ -145,14 +227,17 @@ class VectorEnvDriver(BatchDriver):
         own = isinstance(self.env.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
         return own and all(self.env.unwrapped.call("has_wrapper_attr", name))
 
-    def _reset(self, seed: int | None) -> Any:
+    def _attribute(self, env: int, name: str) -> Any:
+        return self.env.unwrapped.get_attr(name)[env]
+
+    def _reset(self, seed: int | None) -> None:
         self._recorder = VectorRecorder(self.env, self._recorders)
         observations, infos = self.env.reset(seed=seed)
         self._recorder.reset(observations)
         self._info_masks = infos.get("action_mask")
         self._by_method = self._policy.wants_masks and self._all_have("action_masks")
         self.has_masks = self._by_method or self._info_masks is not None
-        return observations
+        self._observations = observations
 
     def _step(self, actions: Any) -> Any:
         idle = [recorder.over for recorder in self._recorders]
@@ -171,7 +256,8 @@ class VectorEnvDriver(BatchDriver):
         """Where the environment can only be reset as a whole, they wait for the others."""
         over = np.array([recorder.over for recorder in self._recorders])
         if over.all():
-            return self._reset(None)
+            self._reset(None)
+            return self._observations
         if not (over.any() and self._takes_reset_masks):
             return observations
         try:

@@ -1,181 +1,173 @@
-"""Measures the episodes of a run, and chooses those that count.
+"""Measures the episodes of a rollout, and chooses those that count.
 
 When the budget runs out, the episodes still under way are the long ones, and an environment with
 short episodes has finished many. So every environment gives the same number: its first ones.
+
+An SB3 ``Monitor`` may take several of the agent's episodes, such as the lives of an Atari game, for
+one. We call what it sees a *game*. Without a Monitor, every episode is a game.
 """
 
 import math
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtrc
 
 from gym_loop._checks import Array
-from gym_loop._core.moments import Seen
-from gym_loop._estimators.base import estimate_with
-from gym_loop._estimators.segment import LoopEstimator
-from gym_loop._results import NO_ESTIMATE, Estimate
-from gym_loop._rollout.rollout import Stretch
-from gym_loop._stats.episodes import mean_estimate, run_sums
-from gym_loop._stats.intervals import Interval, possible_returns
-from gym_loop._stats.values import SMALL_SHARE
+from gym_loop._rollout.drivers import UNDER_WAY
+from gym_loop._rollout.rollout import Chunk
+from gym_loop._stats.episodes import Totals, run_totals
 
-_UNLIKE = 1e-5  # The chance of taking like environments for unlike ones.
+_UNLIKE = 1e-5  # The probability of taking like environments for unlike ones.
 
 
 class Episodes(NamedTuple):
-    """Episodes as columns.
+    """Episodes as columns: their `Totals`, their `Report`, and where they came from.
 
     Attributes:
-        sums: The return, the discounted return and the length.
-        success: 1, 0, or NaN where it was not told.
-        run, place: Which run's, and the how-manyth of its environment.
+        rollout, place: Which rollout's, and the how-manyth of its environment.
     """
 
-    sums: Array
+    reward: Array
+    discounted_reward: Array
+    length: Array
     terminated: Array
     success: Array
-    run: Array
+    monitor_reward: Array
+    monitor_length: Array
+    game: Array
+    rollout: Array
     place: Array
 
-    def select(self, which: Array) -> "Episodes":
+    def select(self, which: Array | slice) -> "Episodes":
         return Episodes(*[column[which] for column in self])
 
+    @property
+    def n(self) -> int:
+        return len(self.length)
 
-def together(parts: list[Episodes]) -> Episodes:
-    empty = [np.zeros((0, 3)), *np.zeros((4, 0))]
-    return Episodes(*[np.concatenate(column) for column in zip(empty, *parts, strict=True)])
+    @property
+    def totals(self) -> Totals:
+        return Totals(self.reward, self.discounted_reward, self.length)
+
+
+NO_EPISODES = Episodes(*np.zeros((len(Episodes._fields), 0)))
+
+
+def concatenate_episodes(parts: list[Episodes]) -> Episodes:
+    return Episodes(*[np.concatenate(column) for column in zip(NO_EPISODES, *parts, strict=True)])
+
+
+class _EnvLog:
+    """The episodes of one environment.
+
+    Attributes:
+        open: The totals of the episode that is under way.
+    """
+
+    def __init__(self, rollout: int, gamma: float) -> None:
+        self._rollout, self._gamma = rollout, gamma
+        self._parts = [NO_EPISODES]
+        self.open: tuple[float, float, int] = (0.0, 0.0, 0)
+        self.quota, self._current_game = math.inf, UNDER_WAY
+
+    def add(self, chunk: Chunk) -> None:
+        steps, self.quota, self._current_game = chunk.steps, chunk.quota, chunk.current_game
+        if not len(steps):
+            return
+        before = (0.0, 0.0, 0) if steps.begins[0] else self.open  # A reset drops what did not end.
+        totals = run_totals(steps.reward, steps.begins, self._gamma, before)
+        ended = steps.ended[np.append(steps.begins[1:], True)]
+        self.open = (0.0, 0.0, 0)
+        if not ended[-1]:
+            self.open = totals.reward[-1], totals.discounted_reward[-1], totals.length[-1]
+        if n := len(chunk.reports):
+            columns = [*(x[ended] for x in totals), steps.terminated[steps.ended], *chunk.reports.T]
+            self._parts.append(Episodes._make([*columns, np.full(n, self._rollout), np.zeros(n)]))
+
+    def episodes(self) -> Episodes:
+        """As the agent met them."""
+        if len(self._parts) > 1:
+            self._parts = [concatenate_episodes(self._parts)]
+        return self._parts[0]
+
+    def games(self) -> Episodes:
+        """Those that both began and ended in the rollout, with the agent's totals."""
+        lives = self.episodes()
+        lives = lives.select((lives.game != UNDER_WAY) & (lives.game < self._current_game))
+        _, firsts, game = np.unique(lives.game, return_index=True, return_inverse=True)
+        if len(firsts) == lives.n:
+            return lives
+        start = np.cumsum(lives.length) - lives.length
+        discount = self._gamma ** (start - start[firsts][game])
+        last_lives = lives.select(np.append(firsts[1:], lives.n) - 1)
+        return last_lives._replace(
+            reward=np.bincount(game, lives.reward),
+            discounted_reward=np.bincount(game, discount * lives.discounted_reward),
+            length=np.bincount(game, lives.length),
+        )
 
 
 class EpisodeLog:
-    """Those of one run."""
+    """Those of one rollout."""
 
-    def __init__(self, run: int, n_envs: int, gamma: float) -> None:
-        self._run, self._gamma, self._monitored = run, gamma, False
-        self._quotas = np.full(n_envs, math.inf)
-        self._open = np.zeros((n_envs, 3))
-        # By environment: the three sums, whether it terminated, and the three figures reported.
-        self._ended = [[np.zeros((0, 7))] for _ in range(n_envs)]
+    def __init__(self, rollout: int, n_envs: int, gamma: float) -> None:
+        self._envs = [_EnvLog(rollout, gamma) for _ in range(n_envs)]
 
-    def add(self, env: int, stretch: Stretch) -> None:
-        steps, self._monitored, self._quotas[env] = stretch.steps, stretch.monitored, stretch.quota
-        if len(steps):
-            carry = self._open[env] * (not steps.begins[0])  # A reset drops what did not end.
-            sums = run_sums(steps.rewards, steps.begins, self._gamma, carry)
-            ended = steps.ended[np.append(steps.begins[1:], True)]
-            self._open[env] = sums[-1] * (not ended[-1])
-            terminated = steps.terminated[steps.ended]
-            self._ended[env].append(np.column_stack([sums[ended], terminated, stretch.reports]))
+    def add(self, env: int, chunk: Chunk) -> None:
+        self._envs[env].add(chunk)
 
-    def counted(self, *, as_reported: bool) -> Episodes:
-        """In the order of their ends: as a Monitor reports them, or as the agent met them."""
-        tables = [np.vstack(parts) for parts in self._ended]
-        by_monitor = as_reported and self._monitored
-        ends = [np.cumsum(x[:, 2])[~np.isnan(x[:, 6]) | (not by_monitor)] for x in tables]
-        tables = [self._games(table) if by_monitor else table for table in tables]
-        counts = [min(map(len, tables))] * len(tables)
-        same_episodes = as_reported or not self.monitor_differs()
-        if same_episodes and (self._quotas <= list(map(len, tables))).all():
-            counts = self._quotas.astype(int).tolist()
-        table = np.vstack([table[:n] for table, n in zip(tables, counts, strict=True)])
-        place = np.concatenate([np.arange(n) for n in counts])
-        episodes = Episodes(
-            table[:, :3], table[:, 3], table[:, 4], np.full(len(table), self._run), place
-        )
-        order = np.concatenate([own[:n] for own, n in zip(ends, counts, strict=True)])
-        return episodes.select(np.argsort(order, kind="stable"))
+    def counted_games(self) -> Episodes:
+        """With the Monitor's returns and lengths, if it has given them for all."""
+        games = self._first_of_each([env.games() for env in self._envs], by_quota=True)
+        if np.isnan(games.monitor_length).any():
+            return games
+        return games._replace(reward=games.monitor_reward, length=games.monitor_length)
 
-    def _games(self, lives: Array) -> Array:
-        """A Monitor's episode may hold several of the agent's."""
-        lasts = np.flatnonzero(~np.isnan(lives[:, 6]))
-        games = lives[lasts]
-        if len(lasts):
-            lives = lives[: lasts[-1] + 1]
-            game = np.searchsorted(lasts, np.arange(len(lives)))
-            began = np.cumsum(lives[:, 2]) - lives[:, 2]
-            # A wrapper outside the Monitor may cut a game short, and the Monitor does not say so.
-            own = (began + lives[:, 2])[lasts][game] - began <= games[game, 6]
-            own[lasts] = True
-            first = np.full(len(lasts), math.inf)
-            np.minimum.at(first, game[own], began[own])
-            weights = self._gamma ** (began - first[game]).clip(0) * own
-            games[:, 1] = np.bincount(game, weights * lives[:, 1])
-            games[:, [0, 2]] = games[:, 5:]
-        return games
+    def counted_episodes(self) -> Episodes:
+        """As the agent met them."""
+        episodes = [env.episodes() for env in self._envs]
+        each_is_a_game = all(len(np.unique(own.game)) == own.n for own in episodes)
+        return self._first_of_each(episodes, by_quota=each_is_a_game)
+
+    def _first_of_each(self, by_env: list[Episodes], by_quota: bool) -> Episodes:
+        """In the order of their ends."""
+        counts = [min(own.n for own in by_env)] * len(by_env)
+        if by_quota and all(
+            own.n >= env.quota for own, env in zip(by_env, self._envs, strict=True)
+        ):
+            counts = [int(env.quota) for env in self._envs]
+        firsts = [
+            own.select(slice(n))._replace(place=np.arange(n))
+            for own, n in zip(by_env, counts, strict=True)
+        ]
+        ends = np.concatenate([np.cumsum(own.length) for own in firsts])
+        return concatenate_episodes(firsts).select(np.argsort(ends, kind="stable"))
 
     def monitor_differs(self) -> bool:
-        """Whether a Monitor's figures are not the agent's. SB3 adds rewards up in float32."""
-        table = np.vstack([part for parts in self._ended for part in parts])
-        return self._monitored and not np.allclose(table[:, [0, 2]], table[:, 5:], 1e-4, 1e-3)
+        """Whether a Monitor's totals are not the agent's. SB3 adds rewards up in float32."""
+        episodes = concatenate_episodes([env.episodes() for env in self._envs])
+        own = episodes.select(~np.isnan(episodes.monitor_length))
+        ours, theirs = (own.reward, own.length), (own.monitor_reward, own.monitor_length)
+        return not np.allclose(ours, theirs, rtol=1e-4, atol=1e-3)
 
     def unlike(self) -> bool:
-        """Whether the environments' episodes differ in length, by Kruskal and Wallis's test."""
-        lengths = [np.vstack(parts)[:, 2] for parts in self._ended]
-        pooled = np.sort(np.concatenate(lengths))
-        if len(lengths) < 2 or not all(map(len, lengths)) or not np.ptp(pooled):
+        """Whether the environments' episodes differ in length, by the Kruskal-Wallis test."""
+        lengths = [env.episodes().length for env in self._envs]
+        if len(lengths) < 2 or not all(map(len, lengths)) or not np.ptp(np.concatenate(lengths)):
             return False
-        ranks = [np.searchsorted(pooled, x) + np.searchsorted(pooled, x, "right") for x in lengths]
-        between = sum(len(own) * (own.mean() - len(pooled)) ** 2 for own in ranks)
-        return bool(chdtrc(len(ranks) - 1, between / np.concatenate(ranks).var(ddof=1)) < _UNLIKE)
+        from scipy.stats import kruskal  # scipy.stats takes half a second to import.
+
+        return bool(kruskal(*lengths).pvalue < _UNLIKE)
 
     def left_a_long_one(self) -> bool:
-        lengths = [np.vstack(parts)[:, 2] for parts in self._ended]
-        longest = max(own.max(initial=-math.inf) for own in lengths)
-        if np.isfinite(self._quotas).all() or longest < 0:
+        """Whether an episode that was wanted is still under way, and has outlasted all others."""
+        lengths = [env.episodes().length for env in self._envs]
+        longest = max(own.max(initial=0) for own in lengths)
+        waited_for = [env for env in self._envs if env.games().n < env.quota]
+        if not (waited_for and longest):
             return False
-        spent = np.array([own.sum() for own in lengths]) + self._open[:, 2]
-        too_long = self._open[:, 2] > np.maximum(longest, spent / 10)
-        return bool(too_long.any() or not len(self.counted(as_reported=True).run))
-
-
-@dataclass(frozen=True)
-class StartFromEpisodes:
-    """The interval spans all that the rewards could add up to after a cut."""
-
-    episodes: Episodes
-    gamma: float
-    reward_range: tuple[float, float]
-
-    @property
-    def _discounts(self) -> Array:
-        discounts: Array = self.gamma ** self.episodes.sums[:, 2] * (self.episodes.terminated == 0)
-        return discounts
-
-    def __call__(self, interval: Interval) -> Estimate:
-        returns, discounts = self.episodes.sums[:, 1], self._discounts
-        if not (decay := np.sum(1 - discounts)):
-            return NO_ESTIMATE
-        seen = Seen(*self.reward_range, 0, 0, bool(self.episodes.terminated.any()), 0)
-        rests = interval.return_range or possible_returns(seen, self.gamma)
-        likely = float(np.clip(returns.sum() / decay, *rests))  # As if it began again there.
-        middle, low, high = (
-            _mean(returns + np.where(discounts, rest, 0) * discounts, interval)
-            for rest in (likely, *rests)
-        )
-        if not high.value - low.value > 1e-9 * abs(middle.value):
-            return middle
-        # A constant sample has no interval of its own, but here the rest gives it one.
-        least, greatest = np.fmin(low.low, low.value), np.fmax(high.high, high.value)
-        return replace(middle, low=float(least), high=float(greatest))
-
-    def notes(self) -> list[str]:
-        if not len(discounts := self._discounts):
-            return ["No episode has ended, so there is no start value. Raise n_steps."]
-        share = discounts.mean()
-        return [
-            f"{share:.0%} of the start value lies beyond the time limit, with no states to go on "
-            "from. The interval spans all that the rewards could add up to there. Lower gamma, or "
-            "read discounted_return."
-        ] * bool(share > SMALL_SHARE or (share and self.gamma == 1))
-
-
-def _mean(sample: Array, interval: Interval) -> Estimate:
-    if not np.isfinite(sample).all():
-        return Estimate(float(sample.sum()), math.nan, math.nan, math.nan, len(sample))
-    if not interval.return_range:
-        return mean_estimate(sample, interval.confidence, interval.borrowed_span)
-    # As episodes of one step, they get the intervals that a declared range allows.
-    estimator, zeros = LoopEstimator(0), np.zeros(len(sample), dtype=int)
-    estimator.update_batch(zeros, sample, zeros, zeros + 1)
-    return estimate_with(estimator, interval)[0]
+        for env in waited_for:
+            _, _, running = env.open
+            if running > max(longest, (env.episodes().length.sum() + running) / 10):
+                return True
+        return not self.counted_games().n

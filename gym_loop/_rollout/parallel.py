@@ -6,19 +6,21 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import joblib
 from numpy.random import SeedSequence
 from tqdm import tqdm
 
-from gym_loop._checks import as_count, as_number, as_seeds, is_from_sb3
+from gym_loop._checks import as_count, as_number, as_seeds
 from gym_loop._core.steps import Steps
+from gym_loop._extras import is_from_sb3, sb3_adapter
 from gym_loop._interrupts import uninterrupted
+from gym_loop._notes import Note
 from gym_loop._policies.altered import ImprovedPolicy
-from gym_loop._rollout.rollout import Consumer, Plan, Rollout, shares
-from gym_loop._rollout.seeding import PairedSeeds, pack, unpack
+from gym_loop._rollout.rollout import Chunk, Consumer, Plan, Rollout, RunNotes, shares
+from gym_loop._rollout.seeding import PairedSeeds, deserialize, serialize
 from gym_loop._sources.envs import is_env
 
 # A worker keeps nothing between tasks, so each round starts new trajectories. Rounds must be long
@@ -29,10 +31,21 @@ _IN_PROCESS = ("SyncVectorEnv", "DummyVecEnv")
 # Threads of one process share the global random generators, so their runs take turns.
 _ONE_AT_A_TIME = threading.Lock()
 _OPENING = 1000
-_REPEATED_NOTE = (
+_REPEATED_NOTE = Note(
+    "repeated_steps",
     f"Two workers took the same first {_OPENING:,} steps. If the policy or the environment seeds a "
-    "generator of its own, they repeat each other and the intervals are too narrow."
+    "generator of its own, they repeat each other and the intervals are too narrow.",
 )
+
+
+class _Harvest(NamedTuple):
+    """What a worker brings back. ``passes`` has the chunks of each call of a `Consumer`."""
+
+    passes: list[list[Chunk]]
+    notes: RunNotes
+    n_steps: int
+    detours: Counter[Any]
+    finished: bool
 
 
 class ParallelRollout:
@@ -45,17 +58,16 @@ class ParallelRollout:
                 f"n_jobs={n_jobs} cannot copy env={plan.env!r} to its workers: pass a function "
                 "that makes it"
             )
-        if (
-            isinstance(plan.env, str) and plan.env in gym.registry
-        ):  # Workers have their own registry.
+        if isinstance(plan.env, str) and plan.env in gym.registry:
+            # Workers have their own registry.
             plan = replace(
                 plan, env=partial(gym.make, gym.spec(plan.env), disable_env_checker=True)
             )
         plan = replace(plan, policy=_portable(plan.policy))
         self.detours: Counter[Any] = Counter()
-        self._packed = pack(plan)  # In one piece, since the policy may refer to the environment.
+        self._job = serialize(plan)  # In one piece, since the policy may refer to the environment.
         self._seeds, self._parallel, self._n_jobs = seeds, parallel, n_jobs
-        self._notes: dict[str, None] = {}
+        self._notes, self._state_fn = RunNotes(), plan.state_fn
         self._openings: list[int] = []
         self._budget_spent = self._n_runs = self.n_steps = 0
         self.env, self._n_episodes, self.finished = plan.env, plan.n_episodes, False
@@ -76,55 +88,59 @@ class ParallelRollout:
         budgets = iter(shares(total, n_rounds * self._n_jobs))
         for _ in range(n_rounds):
             tasks = zip(self._seeds.spawn(self._n_jobs), budgets, quotas, strict=False)
-            harvest = self._parallel(
-                joblib.delayed(_work)(self._packed, number, *task)
+            harvests = self._parallel(
+                joblib.delayed(_work)(self._job, number, *task)
                 for number, task in enumerate(tasks, self._n_runs)
             )
             with uninterrupted():
-                self.finished = all(finished for *_, finished in harvest)
-                for bunches, notes, n_taken, detours, _ in harvest:
-                    self.detours.update(detours)
-                    self._openings += _opening(bunches[0][0].steps)
-                    self._n_runs += 1
-                    for bunch in bunches:
-                        consume(self._n_runs, bunch)
-                    self._notes |= dict.fromkeys(notes)
-                    self.n_steps += n_taken
-                    progress(n_taken)
+                self.finished = all(harvest.finished for harvest in harvests)
+                for harvest in harvests:
+                    self._take_in(harvest, consume)
+                    progress(harvest.n_steps)
 
-    def notes(self) -> list[str]:
-        repeated = len(set(self._openings)) < len(self._openings)
-        return [*[_REPEATED_NOTE] * repeated, *self._notes]
+    def _take_in(self, harvest: _Harvest, consume: Consumer) -> None:
+        self.detours.update(harvest.detours)
+        self._openings += _opening(harvest.passes[0][0].steps)
+        self._n_runs += 1
+        self.n_steps += harvest.n_steps
+        both = zip(self._notes, harvest.notes, strict=True)
+        self._notes = RunNotes(*[tuple(dict.fromkeys(ours + theirs)) for ours, theirs in both])
+        for chunks in harvest.passes:
+            chunks = [
+                x._replace(steps=x.steps.with_origin(state_fn=self._state_fn)) for x in chunks
+            ]
+            consume(self._n_runs, chunks)
+
+    def notes(self) -> RunNotes:
+        if len(set(self._openings)) == len(self._openings):
+            return self._notes
+        return self._notes._replace(of_steps=(_REPEATED_NOTE, *self._notes.of_steps))
 
 
 def _portable(policy: Any) -> Any:
     if isinstance(policy, ImprovedPolicy):
         return replace(policy, policy=_portable(policy.policy))
-    if not is_from_sb3(policy):
-        return policy
-    from gym_loop.sb3._models import portable
-
-    return portable(policy)
+    return sb3_adapter().portable(policy) if is_from_sb3(policy) else policy
 
 
 def _opening(steps: Steps) -> list[int]:
     """A fingerprint of a run's first steps, if it has enough."""
     first = steps[:_OPENING]
-    states = tuple(first.states[row] for row in first.there.tolist())
-    return [hash((states, first.rewards.tobytes()))] * bool(
-        len(first) == _OPENING and first.here.all()
-    )
+    if len(first) < _OPENING or not first.state.all():
+        return []
+    states = tuple(first.state_names[row] for row in first.next_state.tolist())
+    return [hash((states, first.reward.tobytes()))]
 
 
 def _work(
-    packed: bytes, number: int, seeds: SeedSequence, n_steps: int, n_episodes: int | None
-) -> tuple[list[Any], list[str], int, Any, bool]:
-    plan, bunches = unpack(packed, seeds), []
+    job: bytes, number: int, seeds: SeedSequence, n_steps: int, n_episodes: int | None
+) -> _Harvest:
+    plan, passes = deserialize(job, seeds), []
     episode_seed = plan.episode_seed and (*plan.episode_seed, number)
     plan = replace(plan, n_steps=n_steps, n_episodes=n_episodes, episode_seed=episode_seed)
     with _ONE_AT_A_TIME, Rollout.open(plan, seeds, seed_env=True) as rollout:
-        rollout.run_to(n_steps, lambda _, bunch: bunches.append(bunch), lambda _: None)
-    return bunches, rollout.notes(), rollout.n_steps, rollout.detours, rollout.finished
+        rollout.run_to(n_steps, lambda _, chunks: passes.append(chunks), lambda _: None)
+    return _Harvest(passes, rollout.notes(), rollout.n_steps, rollout.detours, rollout.finished)
 
 
 @contextmanager

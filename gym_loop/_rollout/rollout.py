@@ -16,46 +16,52 @@ from numpy.random import SeedSequence
 from gym_loop._checks import Array
 from gym_loop._core.packed import n_packed_bytes
 from gym_loop._core.states import StateFn
-from gym_loop._core.steps import Steps
+from gym_loop._core.steps import Origin, Steps
+from gym_loop._extras import sb3_adapter
 from gym_loop._interrupts import uninterrupted
+from gym_loop._notes import Note
+from gym_loop._policies import make_policy
 from gym_loop._policies.altered import Exploring
 from gym_loop._policies.base import Setting
-from gym_loop._policies.choice import make_policy
-from gym_loop._rollout.drivers import Driver, EnvDriver, VectorEnvDriver
+from gym_loop._rollout.drivers import Driver, EnvDriver, Report, VectorEnvDriver
 from gym_loop._rollout.seeding import borrowed_generators, next_seed
 from gym_loop._sources.envs import check_observations, is_discrete, opened
 from gym_loop._sources.recorder import Recorder
 
-MEMORY_NOTE = (
+_MEMORY_NOTE = Note(
+    "policy_memory",
     "The policy has memory, so a state's value depends on the way there. Only the episode "
-    "averages hold."
+    "averages hold: to compare policies, pass one of those as by=.",
 )
-NO_STATES_NOTES = tuple(
-    f"There are no per-state values, because {cause}. For those, pass a state_fn that groups them."
-    for cause in ("the observations are continuous", "nearly every observation was new")
-)
-_NO_MASKS_NOTE = "The policy takes action masks, but the environment gives none."
+_NO_MASKS_NOTE = Note("no_masks", "The policy takes action masks, but the environment gives none.")
 _STEPS_PER_TICK = 1000
-_STEPS_PER_BUNCH = 16_000
+_STEPS_PER_PASS = 16_000
 
 
-class Stretch(NamedTuple):
+class Chunk(NamedTuple):
     """The next steps of one environment. Where there are no states, their rows are 0.
 
     Attributes:
-        reports: A line of `Driver.reports` for each episode that they end.
-        monitored: As `Driver` has it.
-        quota: The episodes that this environment was asked for, if any number was.
+        reports: The numbers of a `Report` for each episode that they end.
+        current_game: The game that is under way after them.
+        quota: The games that this environment was asked for, if any number was.
     """
 
     steps: Steps
     reports: Array
-    monitored: bool
+    current_game: int
     quota: float
 
 
-# Takes the number of a run, and a stretch for each of its environments.
-Consumer: TypeAlias = Callable[[int, list[Stretch]], None]
+class RunNotes(NamedTuple):
+    """What was noticed of a run's steps, whoever took them; and of the policy that did."""
+
+    of_steps: tuple[Note, ...] = ()
+    of_policy: tuple[Note, ...] = ()
+
+
+# Takes the number of a rollout, and a chunk for each of its environments.
+Consumer: TypeAlias = Callable[[int, list[Chunk]], None]
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,7 @@ class Plan:
         n_episodes: Stop once this many have ended, spread evenly over the environments.
         needs_states: Whether a run is of no use without them.
         episode_seed: What each episode's own seed is made from, if they are to have one.
-        explore: The chance of a random action in place of the policy's, if it is to explore.
+        explore: The probability of a random action in place of the policy's, if it is to explore.
     """
 
     policy: Any
@@ -102,7 +108,7 @@ class Rollout:
             driver.action_space,
             plan.deterministic,
             plan.cache_policy,
-            own_states=plan.state_fn is not None,
+            state_fn=plan.state_fn,
             normalized=driver.normalized,
             # A network's output depends on the size of its batch, in the last digits.
             repeats=is_discrete(space) is not False
@@ -115,14 +121,15 @@ class Rollout:
         if plan.explore is not None:
             self._policy = Exploring(self._policy, plan.explore)
             self.detours = self._policy.detours
-        optional = not (plan.needs_states or self._policy.uses_states)
+        optional = not (plan.needs_states or self._policy.reads_states)
         if plan.state_fn is not None or not optional:
             check_observations(space, plan.state_fn)
         self._novelty = Novelty(plan.n_steps) if optional else None
-        self._recorders = [Recorder(plan.state_fn, None, space, optional) for _ in driver.wanted]
-        self._no_states = NO_STATES_NOTES[0]
+        origin = Origin(space, driver.action_space, plan.state_fn)
+        self._recorders = [Recorder(origin, None, optional) for _ in range(driver.n_envs)]
+        self._why_no_states = "the observations are continuous"
         for recorder in self._recorders:
-            recorder.hold(driver.action_space)
+            recorder.hold()
         if plan.n_episodes is not None:
             driver.wanted = [*shares(plan.n_episodes, driver.n_envs)]
         self._quotas = list(driver.wanted)
@@ -163,21 +170,29 @@ class Rollout:
                 before, held = held, sum(recorder.n_held for recorder in self._recorders)
                 progress(held - before)
                 self._watch_states(self.n_steps + held)
-                if held >= max(_STEPS_PER_BUNCH, _STEPS_PER_TICK * n_envs):
+                if held >= max(_STEPS_PER_PASS, _STEPS_PER_TICK * n_envs):
                     self._pass_on(consume)
                     held = 0
         finally:
             self._pass_on(consume)
 
-    def notes(self) -> list[str]:
-        unmasked = self._policy.needs_masks and not self._driver.has_masks
-        blind = any(recorder.blind for recorder in self._recorders)
-        notes = [MEMORY_NOTE] * self._policy.has_memory + [_NO_MASKS_NOTE] * unmasked
-        return [*notes, *self._policy.notes, *[self._no_states] * blind]
+    def notes(self) -> RunNotes:
+        of_steps, of_policy = [], list(self._policy.notes)
+        if self._policy.has_memory:
+            of_policy.append(_MEMORY_NOTE)
+        if self._policy.needs_masks and not self._driver.has_masks:
+            of_policy.append(_NO_MASKS_NOTE)
+        if any(recorder.blind for recorder in self._recorders):
+            text = (
+                f"There are no per-state values, because {self._why_no_states}. For those, pass a "
+                "state_fn that groups them."
+            )
+            of_steps.append(Note("no_states", text))
+        return RunNotes(tuple(of_steps), tuple(of_policy))
 
     def _watch_states(self, n_steps: int) -> None:
         if self._novelty and self._novelty.is_endless(self._recorders, n_steps):
-            self._no_states = NO_STATES_NOTES[1]
+            self._why_no_states = "nearly every observation was new"
         elif not any(recorder.blind for recorder in self._recorders):
             return
         self._novelty = None
@@ -186,18 +201,17 @@ class Rollout:
 
     def _pass_on(self, consume: Consumer) -> None:
         with uninterrupted():
-            bunch = []
-            for recorder, told, quota in zip(
-                self._recorders, self._driver.reports, self._quotas, strict=True
-            ):
-                self.n_steps += len(steps := recorder.take())
+            chunks, driver = [], self._driver
+            for env, recorder in enumerate(self._recorders):
+                steps, reports = recorder.take(), driver.reports[env]
+                self.n_steps += len(steps)
                 # Ctrl-C can fall between an episode's last step and its report.
-                told += [math.nan] * (3 * np.count_nonzero(steps.ended) - len(told))
-                bunch.append(
-                    Stretch(steps, np.reshape(told, (-1, 3)), self._driver.monitored, quota)
-                )
-                told.clear()
-            consume(0, bunch)
+                if len(reports) < np.count_nonzero(steps.ended):
+                    reports.append(Report(math.nan, math.nan, math.nan, driver.games[env]))
+                table = np.reshape(reports, (-1, len(Report._fields)))
+                chunks.append(Chunk(steps, table, driver.games[env], self._quotas[env]))
+                reports.clear()
+            consume(0, chunks)
 
 
 def _driver(env: Any) -> Driver:
@@ -205,9 +219,8 @@ def _driver(env: Any) -> Driver:
         return EnvDriver(env)
     if isinstance(env, gym.vector.VectorEnv):
         return VectorEnvDriver(env)
-    from gym_loop.sb3._vec_env import VecEnvDriver
-
-    return VecEnvDriver(env)
+    driver: Driver = sb3_adapter().driver_of(env)
+    return driver
 
 
 _NEARLY_ALL = 0.9
@@ -216,7 +229,10 @@ _MOST_BYTES = 2**25
 
 
 class Novelty:
-    """A large world is all new at first too, so it gets half the budget, memory allowing."""
+    """Notices when nearly every observation is new, so that collecting states is of no use.
+
+    A large world is all new at first too, so it gets half the budget, memory allowing.
+    """
 
     def __init__(self, budget: int) -> None:
         self._patience = min(max(budget // 2, _LEAST_STEPS), _MOST_STEPS)

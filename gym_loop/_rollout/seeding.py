@@ -60,29 +60,29 @@ def _parts(candidates: Any) -> Iterator[Any]:
             yield space
 
 
-def pack(job: Any) -> bytes:
+def serialize(job: Any) -> bytes:
     """Pickle without random generators: copies of one would make all workers run alike."""
     held: dict[int, tuple[int, Any]] = {}
 
-    class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def persistent_id(self, thing: Any) -> Any:
             if type(thing) not in _GENERATORS:
                 return None
             number, _ = held.setdefault(id(thing), (len(held), thing))
             return number, _GENERATORS.index(type(thing))
 
-    Packer(file := io.BytesIO()).dump(job)
+    Pickler(file := io.BytesIO()).dump(job)
     return file.getvalue()
 
 
-def unpack(packed: bytes, seeds: SeedSequence) -> Any:
-    """What `pack` packed, with new generators."""
+def deserialize(data: bytes, seeds: SeedSequence) -> Any:
+    """What `serialize` was given, with new generators."""
     makers = (np.random.default_rng, *_GENERATORS[1:])
     made: dict[int, Any] = {}
 
-    class Unpacker(pickle.Unpickler):
+    class Unpickler(pickle.Unpickler):
         def persistent_load(self, key: Any) -> Any:
             number, kind = key
             return made.setdefault(number, makers[kind](next_seed(seeds)))
 
-    return Unpacker(io.BytesIO(packed)).load()
+    return Unpickler(io.BytesIO(data)).load()

@@ -1,4 +1,4 @@
-"""Making environments, and looking into them."""
+"""Making environments, and looking into them and their spaces."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -8,8 +8,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from gym_loop._checks import is_from_sb3
 from gym_loop._core.states import StateFn
+from gym_loop._extras import is_from_sb3
 
 
 def is_env(thing: object) -> bool:

@@ -7,25 +7,28 @@ import reprlib
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from gym_loop._core.kernel import as_flag, as_reward
-from gym_loop._core.states import State, StateFn, StateIndex, has_fraction, to_state
-from gym_loop._core.steps import Steps
-from gym_loop._estimators.base import Estimator, kernel_of
+from gym_loop._core.states import State, StateIndex, has_fraction, to_state
+from gym_loop._core.steps import Origin, Steps
+from gym_loop._estimators import Estimator
 from gym_loop._interrupts import uninterrupted
 from gym_loop._sources.envs import is_discrete, not_discrete
 
 # Stands for a last observation that could not be recovered. It is never left, so it has no value.
 UNKNOWN = "\0unknown"
 _TOO_MANY_COINCIDENCES = 8
-_WIDTH = 7
-_BUNCH = 1024
+# A held step is these numbers, side by side.
+_STATE, _ACTION, _REWARD, _NEXT_STATE, _TERMINATED, _TRUNCATED, _BEGINS, _WIDTH = range(8)
+_CHUNK = 1024
+_IGNORED = "Steps between an episode's end and a reset are ignored."
 _PICKLED = (
-    *("state_fn", "estimator", "name", "state", "over", "fresh", "suspects"),
+    *("origin", "state_fn", "estimator", "name", "state", "over", "fresh", "suspects"),
     *("judging", "optional", "blind"),
     *("holding", "with_actions", "sink", "n_held", "index", "actions"),
 )
@@ -33,6 +36,8 @@ _PICKLED = (
 
 class Recorder:
     """Passes each transition to ``estimator`` at once, if there is one, and can `hold` them too.
+
+    Its caller holds the estimator's lock, except for `watch`.
 
     Attributes:
         state: The state that the environment is in; None if that is not known.
@@ -44,16 +49,10 @@ class Recorder:
         n_held: The steps not yet taken. Each is `_WIDTH` numbers in ``held``.
     """
 
-    def __init__(
-        self,
-        state_fn: StateFn | None,
-        estimator: Estimator | None,
-        space: Any,
-        optional: bool = False,
-    ) -> None:
-        discrete = state_fn is not None or is_discrete(space)
+    def __init__(self, origin: Origin, estimator: Estimator | None, optional: bool = False) -> None:
+        discrete = origin.state_fn is not None or is_discrete(origin.observation_space)
         self.judging, self.blind, self.optional = discrete is None, discrete is False, optional
-        self.state_fn, self.estimator = state_fn, estimator
+        self.origin, self.state_fn, self.estimator = origin, origin.state_fn, estimator
         self.name = None if estimator is None else estimator.new_stream()
         self.state: Any = None
         self.over = self.fresh = False
@@ -65,17 +64,16 @@ class Recorder:
         self.suspects = 0  # Below 0 once `roll_over` has its answer.
         self.connect()
 
-    def hold(self, action_space: Any, sink: Callable[[Steps], None] | None = None) -> None:
-        """Hold steps from now on, with discrete actions: for `take`, or in bunches for ``sink``."""
+    def hold(self, sink: Callable[[Steps], None] | None = None) -> None:
+        """Hold steps from now on, with discrete actions: for `take`, or in chunks for ``sink``."""
+        space = self.origin.action_space
         self.holding, self.sink = True, sink
-        self.with_actions = bool(is_discrete(action_space)) and not isinstance(
-            action_space, spaces.Box
-        )
+        self.with_actions = bool(is_discrete(space)) and not isinstance(space, spaces.Box)
 
     def connect(self) -> None:
         self.kernel: Any = None
         if self.estimator is not None:
-            self.kernel = kernel_of(self.estimator)
+            self.kernel = self.estimator._kernel
             self.kernel.history.aliased |= self.state_fn is not None
             self.stream = self.kernel.stream(self.name)
 
@@ -91,17 +89,17 @@ class Recorder:
         """Report a step. If the last state is not known, this one only tells where we are."""
         state, self.state = self.state, None  # It stays unknown if anything below raises.
         begins, self.fresh = self.fresh, False
-        paid = as_reward(reward)
+        checked = as_reward(reward)
         ended, cut = as_flag("terminated", terminated), as_flag("truncated", truncated)
-        onto = self.final_state(observation) if ended else self.to_state(observation)
+        next_state = self.final_state(observation) if ended else self.to_state(observation)
         if state is not None:
             if self.kernel is not None:
-                self.kernel.step(self.stream, state, paid, onto, ended, cut)
+                self.kernel.step(self.stream, state, checked, next_state, ended, cut)
             if self.holding:
-                self.write(state, action, paid, onto, ended, cut, begins)
+                self.write(state, action, checked, next_state, ended, cut, begins)
         elif self.kernel is not None:
             self.stream.at_reset = False  # A step was missed, so the next begins no episode.
-        self.state = None if ended else onto
+        self.state = None if ended else next_state
         self.over = ended or cut
 
     def watch(
@@ -109,14 +107,18 @@ class Recorder:
     ) -> tuple[Any, Any, Any, Any, Any]:
         """Report what ``env.step`` returned, and return it with the reading in its info."""
         observation, reward, terminated, truncated, info = outcome
-        if not self.over:
-            self.step(action, observation, reward, terminated, truncated)
-        elif resets_itself:
-            self.reset(observation)
-        else:
-            warnings.warn("Steps between an episode's end and a reset are ignored.", stacklevel=2)
-            self.state = None if terminated else self.to_state(observation)
-        return observation, reward, terminated, truncated, {**info, key: self.reading()}
+        self.kernel.acquire()
+        try:
+            if not self.over:
+                self.step(action, observation, reward, terminated, truncated)
+            elif resets_itself:
+                self.reset(observation)
+            else:
+                warnings.warn(_IGNORED, stacklevel=2)
+                self.state = None if terminated else self.to_state(observation)
+            return observation, reward, terminated, truncated, {**info, key: self.reading()}
+        finally:
+            self.kernel.release()
 
     def roll_over(
         self, action: Any, last: Any, reward: Any, terminated: Any, truncated: Any, first: Any
@@ -151,24 +153,28 @@ class Recorder:
         self,
         state: Any,
         action: Any,
-        paid: float,
-        onto: Any,
-        ended: bool,
-        cut: bool,
+        reward: float,
+        next_state: Any,
+        terminated: bool,
+        truncated: bool,
         begins: bool,
     ) -> None:
-        at, taken = _WIDTH * self.n_held, 0
+        at, action_row = _WIDTH * self.n_held, 0
         if at == len(self.held):
             self.held = np.concatenate([self.held, np.zeros(at + _WIDTH)]).data
         if self.with_actions:
-            taken = self.row(self.actions, action if type(action) is int else to_state(action))
+            action_row = self.row(self.actions, action if type(action) is int else to_state(action))
         if self.blind:
-            state = onto = None
-        self.held[at], self.held[at + 1] = self.row(self.index, state), self.row(self.index, onto)
-        self.held[at + 2], self.held[at + 3] = taken, paid
-        self.held[at + 4], self.held[at + 5], self.held[at + 6] = ended, cut, begins
+            state = next_state = None
+        self.held[at + _STATE] = self.row(self.index, state)
+        self.held[at + _ACTION] = action_row
+        self.held[at + _REWARD] = reward
+        self.held[at + _NEXT_STATE] = self.row(self.index, next_state)
+        self.held[at + _TERMINATED] = terminated
+        self.held[at + _TRUNCATED] = truncated
+        self.held[at + _BEGINS] = begins
         self.n_held += 1
-        if self.n_held >= _BUNCH:
+        if self.n_held >= _CHUNK:
             self.flush()
 
     def flush(self) -> None:
@@ -178,14 +184,22 @@ class Recorder:
 
     def take(self) -> Steps:
         """The steps held so far, which are then held no longer."""
-        table = np.asarray(self.held).reshape(-1, _WIDTH)[: self.n_held].T
-        here, there, taken = (column.astype(np.intc) for column in table[:3])
-        flags = [*table[4:].astype(bool), np.zeros(self.n_held, dtype=bool)]
-        names = self.index.states, self.actions.states
-        self.n_held, self.index, self.actions = 0, StateIndex(), StateIndex()
-        return Steps(
-            *names, here, table[3].copy(), there, flags[0], flags[1], flags[2], flags[3], taken
+        columns = np.asarray(self.held).reshape(-1, _WIDTH)[: self.n_held].T
+        steps = Steps(
+            origin=self.origin,
+            state_names=self.index.states,
+            action_names=self.actions.states,
+            state=columns[_STATE].astype(np.intc),
+            action=columns[_ACTION].astype(np.intc),
+            reward=columns[_REWARD].copy(),
+            next_state=columns[_NEXT_STATE].astype(np.intc),
+            terminated=columns[_TERMINATED].astype(bool),
+            truncated=columns[_TRUNCATED].astype(bool),
+            begins=columns[_BEGINS].astype(bool),
+            paused=np.zeros(self.n_held, dtype=bool),
         )
+        self.n_held, self.index, self.actions = 0, StateIndex(), StateIndex()
+        return steps
 
     def row(self, index: StateIndex, state: State) -> int:
         return 0 if state is None else index.rows.get(state) or index.add(state)
@@ -203,7 +217,7 @@ class Recorder:
 
     def go_blind(self) -> None:
         self.blind, self.index = True, StateIndex()
-        np.asarray(self.held).reshape(-1, _WIDTH)[:, :2] = 0
+        np.asarray(self.held).reshape(-1, _WIDTH)[:, [_STATE, _NEXT_STATE]] = 0
 
     def to_state(self, observation: Any) -> Any:
         if self.blind:
@@ -225,10 +239,11 @@ class Recorder:
 
     def __reduce__(self) -> Any:
         fields = [getattr(self, name) for name in _PICKLED]
-        return Recorder, (None, None, None), (fields, np.array(self.held))
+        return Recorder, (Origin(), None), (fields, np.array(self.held))
 
     def __setstate__(self, state: Any) -> None:
         for name, value in zip(_PICKLED, state[0], strict=True):
             setattr(self, name, value)
+        self.origin = replace(self.origin, state_fn=self.state_fn)
         self.held = np.array(state[1]).data
         self.connect()

@@ -1,4 +1,4 @@
-"""The wrapper for vector environments."""
+"""Gymnasium's vector environments, in any autoreset mode: recording them, and their wrapper."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.wrappers.vector import DictInfoToList
 
 from gym_loop._core.states import StateFn
-from gym_loop._estimators.choice import EstimatorLike
+from gym_loop._estimators import EstimatorLike
 from gym_loop._sources.envs import as_batched, layers, single_spaces, unbatch
 from gym_loop._sources.recorder import UNKNOWN, Recorder
 from gym_loop._sources.wrapper import Recording
@@ -132,7 +132,8 @@ class RecordStateValues(VectorWrapper, Recording):
         """Reset all sub-environments, or those in ``options["reset_mask"]``."""
         mask = (options or {}).get("reset_mask")  # The environment removes it.
         observations, infos = self.env.reset(seed=seed, options=options)
-        mask = self._recorder.reset(observations, mask)
+        with self.estimator._kernel.lock:
+            mask = self._recorder.reset(observations, mask)
         self._check_key(infos)
         return observations, self._with_values(infos, mask)
 
@@ -140,23 +141,22 @@ class RecordStateValues(VectorWrapper, Recording):
         """Step all sub-environments, and learn from their transitions."""
         try:
             observations, rewards, terminated, truncated, infos = self.env.step(actions)
-            self._recorder.step(actions, observations, rewards, terminated, truncated, infos)
+            with self.estimator._kernel.lock:
+                self._recorder.step(actions, observations, rewards, terminated, truncated, infos)
         except BaseException:
-            for recorder in self._recorders:
-                recorder.state, recorder.over = (
-                    None,
-                    False,
-                )  # Some have moved, and we cannot tell which.
+            for recorder in self._recorders:  # Some have moved, and we cannot tell which.
+                recorder.state, recorder.over = None, False
             raise
         return observations, rewards, terminated, truncated, self._with_values(infos, None)
 
     def _with_values(self, infos: dict[str, Any], mask: Any) -> dict[str, Any]:
-        values, counts = zip(*(each.reading().values() for each in self._recorders), strict=True)
+        with self.estimator._kernel.lock:
+            readings = [recorder.reading() for recorder in self._recorders]
         mask = np.ones(self.num_envs, dtype=bool) if mask is None else mask
         stats = {
-            "value": np.array(values),
+            "value": np.array([reading["value"] for reading in readings]),
             "_value": mask.copy(),
-            "count": np.array(counts),
+            "count": np.array([reading["count"] for reading in readings]),
             "_count": mask.copy(),
         }
         return {**infos, self._stats_key: stats, f"_{self._stats_key}": mask.copy()}

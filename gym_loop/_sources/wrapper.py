@@ -1,4 +1,4 @@
-"""The wrapper for one environment."""
+"""The wrapper for one environment, and what it shares with the vector one and the callback."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -7,9 +7,10 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 from gymnasium.core import ActType, ObsType
 
+from gym_loop._core.buffer import StepBuffer
 from gym_loop._core.states import StateFn, to_states
-from gym_loop._estimators.base import Estimator
-from gym_loop._estimators.choice import EstimatorLike, make_estimator
+from gym_loop._core.steps import Origin
+from gym_loop._estimators import Estimator, EstimatorLike, make_estimator
 from gym_loop._results import StateValues
 from gym_loop._sources.envs import (
     check_observations,
@@ -19,7 +20,7 @@ from gym_loop._sources.envs import (
     single_spaces,
 )
 from gym_loop._sources.recorder import Recorder
-from gym_loop._trajectory import Keeper, Trajectory, keeper_for
+from gym_loop._trajectory import Trajectory, buffer_for
 
 
 class Recording(gym.utils.RecordConstructorArgs):
@@ -44,16 +45,16 @@ class Recording(gym.utils.RecordConstructorArgs):
         self.estimator = make_estimator(*(options[name] for name in names))
         refuse_double_feed(env, self.estimator)
         n_envs = env.num_envs if is_vector else 1
-        self._recorders = [Recorder(state_fn, self.estimator, space) for _ in range(n_envs)]
-        self._keeper = keeper_for(self.estimator, options["keep_steps"])
-        keep(self._keeper, 0, self._recorders, action_space)
+        self._buffer = buffer_for(self.estimator, options["keep_steps"])
+        origin = Origin(space, action_space, state_fn)
+        self._recorders = recorders_for(origin, n_envs, self.estimator, self._buffer)
         # An estimator that is given must be the one that is fed, not a copy.
         gym.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **options)
 
     @property
     def trajectory(self) -> Trajectory | None:
         """The latest ``keep_steps`` steps; None if nothing is kept."""
-        return kept(self._keeper, self._recorders)
+        return kept(self._buffer, self._recorders, self.estimator)
 
     def estimate(
         self,
@@ -74,16 +75,26 @@ class Recording(gym.utils.RecordConstructorArgs):
             )
 
 
-def keep(keeper: Keeper | None, run: int, recorders: list[Recorder], action_space: Any) -> None:
-    for env, recorder in enumerate(recorders):
-        if keeper:
-            recorder.hold(action_space, partial(keeper.add, run, env))
+def recorders_for(
+    origin: Origin, n_envs: int, estimator: Estimator, buffer: StepBuffer | None, rollout: int = 0
+) -> list[Recorder]:
+    """One for each environment, which feeds ``estimator`` and fills ``buffer``."""
+    recorders = [Recorder(origin, estimator) for _ in range(n_envs)]
+    if buffer:
+        for env, recorder in enumerate(recorders):
+            recorder.hold(partial(buffer.add, rollout, env))
+    return recorders
 
 
-def kept(keeper: Keeper | None, recorders: list[Recorder]) -> Trajectory | None:
-    for recorder in recorders:
-        recorder.flush()
-    return keeper.trajectory() if keeper else None
+def kept(
+    buffer: StepBuffer | None, recorders: list[Recorder], estimator: Estimator
+) -> Trajectory | None:
+    if buffer is None:
+        return None
+    with estimator._kernel.lock:
+        for recorder in recorders:
+            recorder.flush()
+        return Trajectory._of(buffer.steps())
 
 
 class RecordStateValues(gym.Wrapper[ObsType, ActType, ObsType, ActType], Recording):
@@ -150,10 +161,12 @@ class RecordStateValues(gym.Wrapper[ObsType, ActType, ObsType, ActType], Recordi
     ) -> tuple[ObsType, dict[str, Any]]:
         """Reset the environment. What was learnt is kept."""
         observation, info = self.env.reset(seed=seed, options=options)
-        self._recorder.reset(observation)
+        with self.estimator._kernel.lock:
+            self._recorder.reset(observation)
+            reading = self._recorder.reading()
         if self._stats_key in info:
             self._check_key(info)
-        return observation, {**info, self._stats_key: self._recorder.reading()}
+        return observation, {**info, self._stats_key: reading}
 
     def step(self, action: ActType) -> tuple[ObsType, SupportsFloat, bool, bool, dict[str, Any]]:
         """Step the environment, and learn from the transition."""

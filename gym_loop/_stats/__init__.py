@@ -1,1 +1,1 @@
-"""Questions put to a kept run, each a pure function of its steps, and `Trajectory` on top."""
+"""From sums and steps to estimates with intervals and notes. docs/method.md derives them."""

@@ -1,15 +1,17 @@
 """What `evaluate_actions` and `Trajectory.action_values` return."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from gym_loop._checks import Array
-from gym_loop._core.packed import plain
-from gym_loop._core.states import State, short_name, to_state
+from gym_loop._core.packed import unpack
+from gym_loop._core.states import State, as_json, short_name, to_state
+from gym_loop._notes import Note, notes_as_json
 from gym_loop._policies.altered import ImprovedPolicy
-from gym_loop._results import FIELDS, Estimate, StateValues, as_json, details, row_estimate
+from gym_loop._policies.base import PolicyTable
+from gym_loop._results import Estimate, Estimates, StateValues, finite_or_none
 from gym_loop._text import Page, Printable, format_number, plural
 
 _ROWS_SHOWN = 15
@@ -24,7 +26,8 @@ class Mistake:
         action: What the policy does there; for a random one, the likeliest action but ``better``.
         better: The action that would gain most, among those that are surely better.
         advantage: What taking that once adds to the state's value.
-        gain: The rise in the start value if the policy always took it there.
+        gain: The rise in the start value if the policy always took it there. It is infinite
+            if, at gamma 1, episodes would then never end.
     """
 
     state: Any
@@ -36,8 +39,7 @@ class Mistake:
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data, with None for NaN and lists for tuples."""
         names = {name: as_json(getattr(self, name)) for name in ("state", "action", "better")}
-        gain = self.gain if abs(self.gain) < float("inf") else None
-        return {**names, "advantage": self.advantage.to_dict(), "gain": gain}
+        return {**names, "advantage": self.advantage.to_dict(), "gain": finite_or_none(self.gain)}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,38 +54,42 @@ class ActionValues(Printable):
         notes: What a reader must know; empty when all is well.
     """
 
-    _pairs: tuple[tuple[State, State], ...]
-    _q: Array
-    _advantages: Array
-    _choices: dict[State, State]
-    _missed: str
     values: StateValues
     mistakes: tuple[Mistake, ...]
     improved: ImprovedPolicy
-    notes: tuple[str, ...]
+    notes: tuple[Note, ...]
+    _pairs: tuple[tuple[State, State], ...]
+    _q: Estimates
+    _advantages: Estimates
+    _table: PolicyTable
+    _missed: str = ""  # How large a mistake could have gone unnamed.
 
     def __getitem__(self, pair: tuple[Any, Any]) -> Estimate:
-        return row_estimate(self._q[self._position(pair)])
+        return self._q[self._position(pair)]
 
     def advantage(self, state: Any, action: Any) -> Estimate:
         """The action's value minus the state's."""
-        return row_estimate(self._advantages[self._position((state, action))])
+        return self._advantages[self._position((state, action))]
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
-        return ((plain(state), plain(action)) for state, action in self._pairs)
+        return ((unpack(state), unpack(action)) for state, action in self._pairs)
 
     def __len__(self) -> int:
         return len(self._pairs)
 
     def columns(self) -> dict[str, Any]:
         """A row for each pair that was tried, for ``pandas.DataFrame(result.columns())``."""
-        pairs, labels = list(self), details(self.values).names.labels
-        columns: dict[str, Any] = {"state": [s for s, _ in pairs], "action": [a for _, a in pairs]}
-        columns |= dict(zip(FIELDS, self._q.T.copy(), strict=True))
-        names = ("advantage", "advantage_stderr", "advantage_low", "advantage_high")
-        columns |= dict(zip(names, self._advantages.T.copy(), strict=False))
-        columns["count"] = columns["count"].astype(int)
-        return columns | ({"label": [labels[state] for state, _ in self._pairs]} if labels else {})
+        advantages = self._advantages.columns()
+        columns = {
+            "state": [state for state, _ in self],
+            "action": [action for _, action in self],
+            **self._q.columns(),
+            "advantage": advantages["value"],
+            **{f"advantage_{name}": advantages[name] for name in ("stderr", "low", "high")},
+        }
+        if labels := self.values._names.labels:
+            columns["label"] = [labels[state] for state, _ in self._pairs]
+        return columns
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data, with None for NaN and lists for tuples."""
@@ -91,11 +97,15 @@ class ActionValues(Printable):
             "mistakes": [mistake.to_dict() for mistake in self.mistakes],
             "values": self.values.to_dict(),
             "actions": [
-                {"state": as_json(s), "action": as_json(a), **row_estimate(q).to_dict()}
-                | {"advantage": row_estimate(advantage).to_dict()}
-                for (s, a), q, advantage in zip(self, self._q, self._advantages, strict=True)
+                {
+                    "state": as_json(state),
+                    "action": as_json(action),
+                    **self._q[position].to_dict(),
+                    "advantage": self._advantages[position].to_dict(),
+                }
+                for position, (state, action) in enumerate(self._pairs)
             ],
-            "notes": list(self.notes),
+            **notes_as_json(self.notes),
         }
 
     @cached_property
@@ -110,22 +120,18 @@ class ActionValues(Printable):
         return self._positions[key]
 
     def _page(self) -> Page:
-        values, name, n = self.values, details(self.values).names, len(self.mistakes)
+        values, n = self.values, len(self.mistakes)
+        gains = [abs(one.gain) for one in self.mistakes if math.isfinite(one.gain)]
         table = [["state", "action", "better", "advantage", "gain"]]
         for one in self.mistakes[:_ROWS_SHOWN]:
-            gain = format_number(one.gain, abs(self.mistakes[0].gain) / 10)
+            gain = format_number(one.gain, max(gains) / 10) if one.gain < math.inf else "unbounded"
             actions = map(short_name, (one.action, one.better))
-            table.append([name(one.state), *actions, str(one.advantage), gain])
-        above = [f"{plural(n, 'mistake')}, by what mending each would add to the start value:"]
-        below = [f"And {n - _ROWS_SHOWN:,} more."] * (n > _ROWS_SHOWN)
+            table.append([values._names(one.state), *actions, str(one.advantage), gain])
+        above = [f"{plural(n, 'mistake')}, by what correcting each would add to the start value:"]
+        below = [f"And {n - _ROWS_SHOWN:,} more."] if n > _ROWS_SHOWN else []
         below += [
             f"Start value of the policy: {values.start}",
             f"gamma {values.gamma}, {values.confidence * 100:g}% intervals, "
             f"{plural(values.n_steps, 'step')}, {plural(len(values), 'state')}",
         ]
         return Page(above if n else ["No mistakes found.", self._missed], table, below, self.notes)
-
-
-def choices_of(result: ActionValues) -> dict[State, State]:
-    """The policy's likeliest action in each state."""
-    return result._choices

@@ -1,4 +1,4 @@
-"""The long-run reward per step, as the ratio of two values at gamma 1."""
+"""The long-run reward per step, as the ratio of two values at gamma 1: the regenerative method."""
 
 import math
 from dataclasses import replace
@@ -8,58 +8,54 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from gym_loop._checks import Array
-from gym_loop._core.states import Names
+from gym_loop._core.segments import SegmentKernel
 from gym_loop._core.steps import Steps
-from gym_loop._estimators.segment import LoopEstimator
-from gym_loop._results import NO_ESTIMATE, Estimate, StateValues, details
-from gym_loop._stats.stops import feed_run
-from gym_loop._stats.values import SMALL_SHARE
-from gym_loop._text import some
+from gym_loop._notes import has_code
+from gym_loop._results import NO_ESTIMATE, Estimate, StateValues
+from gym_loop._stats.intervals import Interval
+from gym_loop._stats.summary import SMALL_SHARE
+from gym_loop._stats.values import Solution
+
+
+def average_reward(steps: Steps, confidence: float) -> Estimate:
+    """Episodes are the loops if they terminate; else the returns to the most visited state are."""
+    if not len(steps):
+        return NO_ESTIMATE
+    names, home = steps.origin.names, None if steps.terminated.any() else _home(steps)
+
+    def loop_total(rewards: Array) -> tuple[Estimate, StateValues]:
+        kernel = SegmentKernel(gamma=1, max_states=3 * len(steps), loops=True)
+        kernel.feed_run(replace(steps, reward=rewards), terminal=home)
+        values = Solution(kernel).state_values(Interval(confidence), names)
+        return values.start if home is None else values[steps.state_names[home]], values
+
+    length, lengths = loop_total(np.ones(len(steps)))
+    apart, visits = np.flatnonzero(np.isnan(lengths._estimates.value)), lengths._estimates.count
+    never_back = visits[apart].sum() > SMALL_SHARE * len(steps) and length.value > 0
+    if has_code(lengths.notes, "trap") or never_back:
+        often = [lengths._states[i] for i in apart[np.argsort(-visits[apart], kind="stable")]]
+        goal = "a termination" if home is None else f"state {names(steps.state_names[home])}"
+        raise ValueError(
+            "the data has no one average reward: it splits into parts that never meet. From "
+            f"{names.some(often)} it shows no way to {goal}. Take each part by itself"
+        )
+    if math.isnan(rate := loop_total(steps.reward)[0].value / length.value):
+        return NO_ESTIMATE
+    least, greatest = steps.reward.min(), steps.reward.max()
+    if least == greatest:
+        return Estimate(rate, math.nan, math.nan, math.nan, length.count)
+    excess, _ = loop_total(steps.reward - rate)
+    low, high = np.clip(rate + np.array([excess.low, excess.high]) / length.value, least, greatest)
+    return Estimate(rate, excess.stderr / length.value, float(low), float(high), length.count)
 
 
 def _home(steps: Steps) -> int:
     """The most visited state, but not one that the data leaves for good."""
-    n = len(steps.states)
-    visits, here, there = np.bincount(steps.here, minlength=n), steps.here, steps.there
-    there = np.where(visits[there] > 0, there, here)
-    links = sparse.csr_matrix((np.ones(len(here), dtype=bool), (here, there)), shape=(n, n))
+    n, state = len(steps.state_names), steps.state
+    visits = np.bincount(state, minlength=n)
+    next_state = np.where(visits[steps.next_state] > 0, steps.next_state, state)
+    links = sparse.csr_matrix((np.ones(len(state), dtype=bool), (state, next_state)), shape=(n, n))
     group = connected_components(links, connection="strong")[1]
-    stays = ~np.isin(group, group[here][group[here] != group[there]])
-    often = visits * stays * (np.bincount(group, visits)[group] > SMALL_SHARE * len(steps))
-    return int((often if often.any() else visits).argmax())
-
-
-def average_reward(steps: Steps, confidence: float, names: Names) -> Estimate:
-    """Episodes are the loops if they terminate; else the returns to the most visited state are."""
-    if not len(steps):
-        return NO_ESTIMATE
-    episodic, home = bool(steps.terminated.any()), _home(steps)
-
-    def loop_total(rewards: Array) -> tuple[Estimate, StateValues]:
-        estimator = LoopEstimator(1, max_states=3 * len(steps))
-        feed_run(estimator, replace(steps, rewards=rewards), home=None if episodic else home)
-        values = estimator.estimate(confidence=confidence)
-        return values.start if episodic else values[steps.states[home]], values
-
-    length, values = loop_total(np.ones(len(steps)))
-    states, table = details(values).states, details(values).table
-    apart = np.flatnonzero(np.isnan(table[:, 0]))
-    never_back = table[apart, 4].sum() > SMALL_SHARE * len(steps) and length.value > 0
-    if details(values).trapped or never_back:
-        those = some([states[i] for i in apart[np.argsort(-table[apart, 4], kind="stable")]], names)
-        goal = "a termination" if episodic else f"state {names(steps.states[home])}"
-        raise ValueError(
-            "the data has no one average reward: it splits into parts that never meet. From "
-            f"{those} it shows no way to {goal}. Take each part by itself"
-        )
-    if math.isnan(rate := loop_total(steps.rewards)[0].value / length.value):
-        return NO_ESTIMATE
-    excess, least, greatest = (
-        loop_total(steps.rewards - rate)[0],
-        steps.rewards.min(),
-        steps.rewards.max(),
-    )
-    if least == greatest:
-        return Estimate(rate, math.nan, math.nan, math.nan, length.count)
-    low, high = np.clip(rate + np.array([excess.low, excess.high]) / length.value, least, greatest)
-    return Estimate(rate, excess.stderr / length.value, float(low), float(high), length.count)
+    closed = ~np.isin(group, group[state][group[state] != group[next_state]])
+    recurrent = closed & (np.bincount(group, visits)[group] > SMALL_SHARE * len(steps))
+    return int((visits * recurrent if recurrent.any() else visits).argmax())

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gym_loop._checks import Array, as_probability, as_range, check_choice
-from gym_loop._core.equations import Equations
-from gym_loop._core.moments import Seen
+from gym_loop._core.equations import Equations, Errors
+from gym_loop._core.moments import Extremes
 
 _BETS = 0.5 ** np.arange(1, 25)
 _BET_COSTS = -np.log1p(-_BETS) - _BETS
@@ -24,8 +24,8 @@ class Interval:
     """
 
     confidence: float
-    guaranteed: bool
-    return_range: tuple[float, float] | None
+    guaranteed: bool = False
+    return_range: tuple[float, float] | None = None
     borrowed_span: float = 0.0
 
     @classmethod
@@ -45,69 +45,77 @@ def z_score(confidence: float) -> float:
     return -NormalDist().inv_cdf((1 - confidence) / 2)
 
 
-def normal_half_width(z: float, stderr: Any, surprise: Any) -> Any:
-    """z standard errors, widened for an unseen outcome that moves the value by ``surprise``."""
-    return z * np.hypot(stderr, z * surprise)
+def widened(z: float, stderr: Any, unseen: Any) -> Any:
+    """z standard errors, widened for z² pseudo-counts that each move the estimate by ``unseen``."""
+    return z * np.hypot(stderr, z * unseen)
 
 
-class Reach(NamedTuple):
-    """How far an outcome that has not been seen yet is taken to reach.
+class Allowance(NamedTuple):
+    """What the intervals allow for an outcome that has not been seen yet.
 
     Attributes:
-        span: Its size; 0 if the data says nothing of it.
+        z: The standard errors on each side.
+        span: The size of such an outcome; 0 if the data says nothing of it.
         usual: The least and greatest value that it may lead to.
         possible: What the rewards could add up to.
     """
 
+    z: float
     span: float
     usual: tuple[float, float]
     possible: tuple[float, float]
 
     @classmethod
-    def of(cls, values: Array, seen: Seen, gamma: float, interval: Interval) -> "Reach":
+    def of(cls, values: Array, extremes: Extremes, gamma: float, interval: Interval) -> "Allowance":
+        z = z_score(interval.confidence)
         if declared := interval.return_range:
-            return cls(declared[1] - declared[0], declared, declared)
-        after_the_end, anything = [0.0] * seen.terminated, (-math.inf, math.inf)
-        rewards = [seen.least_reward, seen.greatest_reward, *after_the_end]
-        span = len(values) and float(max(np.ptp(rewards), np.ptp(np.append(values, after_the_end))))
+            return cls(z, declared[1] - declared[0], declared, declared)
+        rewards, reached = [extremes.least_reward, extremes.greatest_reward], values
+        if extremes.terminated:  # Then 0 is the reward and the value of what follows.
+            rewards, reached = [*rewards, 0.0], np.append(values, 0.0)
+        span = float(max(np.ptp(rewards), np.ptp(reached))) if len(values) else 0.0
         if not span > 1e-9 * np.abs(values).max(initial=0):
-            return cls(interval.borrowed_span, anything, anything)
+            anything = (-math.inf, math.inf)
+            return cls(z, interval.borrowed_span, anything, anything)
         usual = [values.min(), values.max(), *rewards]
-        if not seen.terminated:  # Then a reward is never a whole return: some value follows it.
-            usual += [rewards[0] + gamma * usual[0], rewards[1] + gamma * usual[1]]
-        return cls(span, (min(usual), max(usual)), possible_returns(seen, gamma))
+        if not extremes.terminated:  # Then a reward is never a whole return: some value follows it.
+            usual += [rewards[0] + gamma * values.min(), rewards[1] + gamma * values.max()]
+        return cls(z, span, (min(usual), max(usual)), possible_returns(extremes, gamma))
 
-    def bounds(
-        self, z: float, values: Array, errors: Any, unresolved: Array
-    ) -> tuple[Array, Array]:
-        stderr, leverage = errors
-        half = normal_half_width(z, stderr, self.span * leverage) + unresolved * self.span
-        down, up = (np.minimum(half, np.hypot(z * stderr, values - far)) for far in self.usual)
+    def half_width(self, errors: Errors, unresolved: Array, z: float | None = None) -> Array:
+        half: Array = widened(z or self.z, errors.stderr, self.span * errors.leverage)
+        return half + unresolved * self.span
+
+    def bounds(self, values: Array, errors: Errors, unresolved: Array) -> tuple[Array, Array]:
+        half, noise = self.half_width(errors, unresolved), self.z * errors.stderr
+        down, up = (np.minimum(half, np.hypot(noise, values - far)) for far in self.usual)
         low, high = np.clip([values - down, values + up], *self.possible)
         return np.minimum(low, values), np.maximum(high, values)
 
 
-def possible_returns(seen: Seen, gamma: float) -> tuple[float, float]:
+def possible_returns(extremes: Extremes, gamma: float) -> tuple[float, float]:
     """The least and greatest that the rewards seen could add up to."""
-    rewards = [seen.least_reward, seen.greatest_reward]
+    rewards = [extremes.least_reward, extremes.greatest_reward]
     horizon = 1 / (1 - gamma) if gamma < 1 else math.inf
-    totals = [reward * horizon if reward else 0.0 for reward in rewards] + rewards * seen.terminated
+    totals = [reward * horizon if reward else 0.0 for reward in rewards]
+    if extremes.terminated:
+        totals += rewards
     return min(totals), max(totals)
 
 
 def guaranteed_bounds(equations: Equations, interval: Interval, n_rows: int) -> tuple[Array, Array]:
-    """Bounds that hold for all ``n_rows`` rows and at all times at once."""
+    """An empirical-Bernstein confidence sequence: it holds for all rows and times at once."""
     assert interval.return_range is not None
     low, high = interval.return_range
-    width, sums = high - low, equations.sums
+    width, moments = high - low, equations.moments
     log_odds = np.log(2 * len(_BETS) * n_rows * (n_rows + 1) / (1 - interval.confidence))
     half: Array = np.maximum(equations.values - low, high - equations.values)
     for _ in range(100):
         # From the estimate to the truth, a segment's Z moves by at most U·own + Γ·onward.
         own = half[equations.source]
         onward = np.where(equations.linked, own + half[equations.target], width * equations.lost)
-        mean_move = sums.decay * own + (1 - sums.decay) * onward
-        moves = equations.total(sums.size * mean_move**2 + sums.scatter * (own - onward) ** 2)
+        mean_move = moments.decay * own + (1 - moments.decay) * onward
+        moves = equations.total(moments.size * mean_move**2 + moments.scatter * (own - onward) ** 2)
         variation = (np.sqrt(equations.squared_errors) + np.sqrt(moves)) ** 2
         bound = np.full(len(half), np.inf)
         for bet, cost in zip(_BETS, _BET_COSTS, strict=True):
@@ -120,14 +128,14 @@ def guaranteed_bounds(equations: Equations, interval: Interval, n_rows: int) -> 
 
 
 def check_return_range(
-    return_range: tuple[float, float], gamma: float, seen: Seen, values: Array
+    return_range: tuple[float, float], gamma: float, extremes: Extremes, values: Array
 ) -> None:
     """Raise if the data rules the range out. ``values`` must be means of possible returns."""
     low, high = return_range
     slack = 1e-6 * max(abs(low), abs(high))  # Loops and float32 rewards are rounded.
     evidence = (
-        ("a reward", seen.least_reward, seen.greatest_reward, gamma),
-        ("a discounted return", seen.least_return, seen.greatest_return, 0),
+        ("a reward", extremes.least_reward, extremes.greatest_reward, gamma),
+        ("a discounted return", extremes.least_return, extremes.greatest_return, 0),
         ("a value", values.min(initial=np.inf), values.max(initial=-np.inf), 0),
     )
     for what, least, greatest, rest in evidence:

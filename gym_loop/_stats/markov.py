@@ -1,38 +1,30 @@
-"""Tests whether what follows a state depends on the past. docs/method.md has the reasoning."""
+"""Tests whether what follows a state depends on the past. docs/method.md has the reasoning.
+
+Each test is a G-test of one event of a step against one context, with Bonferroni's correction.
+"""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import xlogy
 
 from gym_loop._checks import Array
-from gym_loop._core.arrays import rank
-from gym_loop._core.packed import plain
+from gym_loop._core.arrays import factorize
+from gym_loop._core.packed import unpack
 from gym_loop._core.segments import SegmentKernel
-from gym_loop._core.states import Names, State, to_state
+from gym_loop._core.states import Names, State, as_json
 from gym_loop._core.steps import Steps
-from gym_loop._estimators.base import Estimator, feed, kernel_of
-from gym_loop._estimators.segment import ModelBasedEstimator
-from gym_loop._results import StateValues, as_json, with_notes
-from gym_loop._stats.values import SMALL_SHARE, start_weight_on
-from gym_loop._text import Page, Printable, plural, some
+from gym_loop._notes import Note, notes_as_json
+from gym_loop._text import Page, Printable, plural
 
 _FALSE_ALARMS = 0.01
 _LEAST_STEPS = 5
 _GREATEST_GAMMA = 0.999  # At 1, a state may have no value to test with.
 _ROWS_SHOWN = 10
 _ENOUGH = 1_000_000
-_CHANGED = "changes over the run, as it does when the policy changes"
-_CONTEXTS = (
-    "depends on the state before it",
-    "depends on how long the episode has lasted",
-    "depends on what followed it last time in the episode",
-    _CHANGED,
-)
-_VAGUEST = 2  # This reason is given only if there is no other.
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,7 +38,7 @@ class MarkovCheck(Printable):
     """
 
     states: tuple[Any, ...]
-    notes: tuple[str, ...]
+    notes: tuple[Note, ...]
     n_steps: int
 
     @property
@@ -59,108 +51,146 @@ class MarkovCheck(Printable):
         return {
             "passed": self.passed,
             "states": list(map(as_json, self.states)),
-            "notes": list(self.notes),
+            **notes_as_json(self.notes),
             "n_steps": self.n_steps,
         }
+
+    def _note(self, names: Names, consequence: str, doubts: tuple[str, ...] | None = None) -> Note:
+        """One note for a result whose steps have failed the check."""
+        text = (
+            f"The Markov check fails for {plural(len(self.states), 'state')} "
+            f"({names.some(self.states)}): {self.notes[0]}. {consequence}"
+        )
+        return Note(self.notes[0].code, text, doubts)
 
     def _page(self) -> Page:
         verdict = "passed" if self.passed else f"failed for {plural(len(self.states), 'state')}"
         lines = [f"{note[0].upper()}{note[1:]}." for note in self.notes[:_ROWS_SHOWN]]
-        lines += [f"And {len(self.notes) - len(lines):,} more."] * (len(self.notes) > len(lines))
-        return Page(
-            [f"Markov check {verdict}, on {plural(self.n_steps, 'step')}."], [[]], lines, []
-        )
+        if len(self.notes) > _ROWS_SHOWN:
+            lines.append(f"And {len(self.notes) - _ROWS_SHOWN:,} more.")
+        headline = f"Markov check {verdict}, on {plural(self.n_steps, 'step')}."
+        return Page([headline], [[]], lines, [])
 
 
-def check_markov(steps: Steps, gamma: float, name: Names, by_action: bool = False) -> MarkovCheck:
-    """Test some events of each step against some contexts. ``by_action``: given the action too."""
-    found = [(np.zeros(0), np.zeros(0, int), 0, "")]
-    if len(steps) >= 2 * _LEAST_STEPS:
-        found += _tables(steps, min(gamma, _GREATEST_GAMMA), by_action)
-    threshold = math.log(max(sum(len(ratios) for ratios, *_ in found), 1) / _FALSE_ALARMS)
-    failures = [
-        (context == _VAGUEST, -ratio, row, f"{what} state {{}} {_CONTEXTS[context]}")
-        for ratios, rows, context, what in found
-        for ratio, row in zip(
-            *(x[ratios > threshold].tolist() for x in (ratios, rows)), strict=True
-        )
+class _Context(NamedTuple):
+    """Something of each step's past, which should make no difference to what follows.
+
+    Attributes:
+        vague: Whether it is given as the reason only if there is no other.
+    """
+
+    of_step: Array
+    finding: str
+    code: str = "not_markov"
+    vague: bool = False
+
+
+class _Outcome(NamedTuple):
+    """Some yes-or-no events, whose probability should be the same for all steps of a group."""
+
+    name: str
+    group: Array
+    counted: Array
+    events: list[Array]
+
+
+def check_markov(steps: Steps, gamma: float, by_action: bool = False) -> MarkovCheck:
+    """Test each step's outcome against its contexts. ``by_action``: given the action too."""
+    if len(steps) < 2 * _LEAST_STEPS:
+        return MarkovCheck((), (), len(steps))
+    outcomes = _outcomes(steps, min(gamma, _GREATEST_GAMMA), by_action)
+    tests = []
+    for context in _contexts(steps, outcomes[0].events[0]):
+        for outcome in outcomes:
+            events = [event & outcome.counted for event in outcome.events if event.any()]
+            cell = _pair_ids(outcome.group, context.of_step) if events else None
+            for event in events:
+                ratios, examples = _likelihood_ratios(outcome.group, cell, outcome.counted, event)
+                tests.append((ratios, steps.state[examples], outcome.name, context[1:]))
+
+    threshold = math.log(max(sum(len(ratios) for ratios, *_ in tests), 1) / _FALSE_ALARMS)
+    failures = []
+    for ratios, rows, name, (finding, code, vague) in tests:
+        failed = ratios > threshold
+        for ratio, row in zip(ratios[failed].tolist(), rows[failed].tolist(), strict=True):
+            failures.append((vague, -ratio, row, name, finding, code))
+    notes: dict[State, Note] = {}
+    for _, _, row, name, finding, code in sorted(failures):
+        if (state := steps.state_names[row]) not in notes:
+            notes[state] = Note(code, f"{name} state {steps.origin.names(state)} {finding}")
+    return MarkovCheck(tuple(map(unpack, notes)), tuple(notes.values()), len(steps))
+
+
+def thinned(steps: Steps) -> Steps:
+    """For a check that nobody asked for: of a very long run, four chunks from first to last."""
+    if len(steps) <= _ENOUGH:
+        return steps
+    firsts = np.linspace(0, len(steps) - _ENOUGH // 4, 4).astype(int)
+    return steps[(firsts[:, None] + np.arange(_ENOUGH // 4)).ravel()]
+
+
+def _outcomes(steps: Steps, gamma: float, by_action: bool) -> list[_Outcome]:
+    """The first event of the first is a TD error above 0."""
+    goes_on, censored, every = ~steps.terminated, steps.censored, np.ones(len(steps), dtype=bool)
+    group = _pair_ids(steps.state, steps.action) if by_action else factorize(steps.state)[1]
+    target = steps.reward + gamma * goes_on * _values(steps, gamma)[steps.next_state]
+    # Where a log is censored, only what terminates is known in full. So the other events are then
+    # tested on steps that go on, lest the place of the censoring pass for a context.
+    known = goes_on & ~censored if censored.any() else every
+    td_error = (target - _group_means(group, target, known)) * known
+    large = np.square(td_error) > 4 * _group_means(group, np.square(td_error), known)
+    transition = _pair_ids(group, (steps.next_state + 1) * goes_on)
+    generous = steps.reward > _group_means(transition, steps.reward, known | steps.terminated)
+    return [
+        _Outcome("what follows", group, known, [td_error > 0, large]),
+        _Outcome("what follows", group, every, [steps.terminated]),
+        _Outcome("the reward for leaving", transition, ~censored, [generous]),
     ]
-    reasons: dict[State, str] = {}
-    for *_, row, reason in sorted(failures):
-        reasons.setdefault(steps.states[row], reason)
-    notes = tuple(reason.format(name(state)) for state, reason in reasons.items())
-    return MarkovCheck(tuple(map(plain, reasons)), notes, len(steps))
-
-
-def _tables(steps: Steps, gamma: float, by_action: bool) -> Iterator[tuple[Array, Array, int, str]]:
-    """Log likelihood ratios and their states' rows, with the context and the event they test."""
-    going_on = ~steps.terminated
-    group = _pairs(steps.here, steps.taken * by_action)
-    outcome = steps.rewards + gamma * going_on * _values(steps, gamma)[steps.there]
-    # Where a log stops without a next state, only what terminates is known in full. So the other
-    # events are then tested on steps that go on, lest the place of the stops pass for a context.
-    stops = going_on & (steps.there == 0)
-    known = going_on & ~stops if stops.any() else np.ones(len(steps), dtype=bool)
-    surprise = (outcome - _means(group, outcome, known)) * known
-    large = np.square(surprise) > 4 * _means(group, np.square(surprise), known)
-    move = _pairs(group, (steps.there + 1) * going_on)
-    generous = steps.rewards > _means(move, steps.rewards, known | steps.terminated)
-
-    tests = [
-        ("what follows", group, known, [surprise > 0, large]),
-        ("what follows", group, known | True, [steps.terminated]),
-        ("the reward for leaving", move, ~stops, [generous]),
-    ]
-    for number, context in enumerate(_contexts(steps, surprise > 0)):
-        cells: dict[int, Array] = {}
-        for what, groups, counted, events in tests:
-            for event in (event & counted for event in events if event.any()):
-                if id(groups) not in cells:
-                    cells[id(groups)] = _pairs(groups, context)
-                ratios, examples = _likelihood_ratios(groups, cells[id(groups)], counted, event)
-                yield ratios, steps.here[examples], number, what
 
 
 def _values(steps: Steps, gamma: float) -> Array:
-    """The model's value of each row. Any function would do; this one matters most."""
-    model = ModelBasedEstimator(gamma, max_states=len(steps.states))
-    by_row = replace(steps, states=list(range(len(steps.states))))
-    feed(model, 0, by_row)
-    return np.nan_to_num([model.value(row) for row in by_row.states])
+    """The model-based value of each row. Any function would do; this one matters most."""
+    rows = list(range(len(steps.state_names)))
+    model = SegmentKernel(gamma, len(rows), loops=False)
+    model.feed(0, replace(steps, state_names=rows))
+    return np.nan_to_num([model.read(row)[0] for row in rows])
 
 
-def _contexts(steps: Steps, event: Array) -> Iterator[Array]:
-    firsts, time = steps.firsts, np.arange(len(steps))
-    arrivals = firsts | (steps.here != np.roll(steps.here, 1))
-    before = np.where(firsts, 0, np.roll(steps.here, 1))
-    yield before[np.maximum.accumulate(time * arrivals)]
+def _contexts(steps: Steps, went_well: Array) -> Iterator[_Context]:
+    starts_run, age, time = steps.starts_run, steps.age, np.arange(len(steps))
+    previous = np.where(starts_run, 0, np.roll(steps.state, 1))
+    arrival = np.maximum.accumulate(time * (previous != steps.state))
+    yield _Context(previous[arrival], "depends on the state before it")
 
-    began = np.maximum.accumulate(time * firsts)
-    yield np.frexp(time - began)[1]
+    yield _Context(np.frexp(age)[1], "depends on how long the episode has lasted")
 
     # NumPy sorts small integers by radix, in linear time.
-    order = np.argsort(steps.here.astype(np.min_scalar_type(len(steps.states))), kind="stable")
+    order = np.argsort(
+        steps.state.astype(np.min_scalar_type(len(steps.state_names))), kind="stable"
+    )
     earlier, later = order[:-1], order[1:]
-    again = (steps.here[earlier] == steps.here[later]) & (earlier >= began[later])
+    again = (steps.state[earlier] == steps.state[later]) & (earlier >= (time - age)[later])
     last_time = np.zeros(len(steps), dtype=np.intp)
-    last_time[later] = again * (1 + event[earlier])
-    yield last_time
+    last_time[later] = np.where(again, 1 + went_well[earlier], 0)
+    yield _Context(last_time, "depends on what followed it last time in the episode", vague=True)
 
-    yield np.concatenate([4 * np.arange(len(own)) // len(own) for own in steps.streams()])
+    quarter = np.concatenate([4 * np.arange(len(own)) // len(own) for own in steps.streams()])
+    finding = "changes over the run, as it does when the policy or the environment changes"
+    yield _Context(quarter, finding, code="drift")
 
 
-def _pairs(one: Array, other: Array) -> Array:
+def _pair_ids(one: Array, other: Array) -> Array:
     """A small number for each distinct pair."""
-    return rank(one.astype(np.int64) * (int(other.max()) + 1) + other)[1]
+    return factorize(one.astype(np.int64) * (int(other.max()) + 1) + other)[1]
 
 
-def _means(group: Array, figures: Array, counted: Array) -> Array:
-    means: Array = np.bincount(group, figures * counted) / np.bincount(group, counted).clip(1)
+def _group_means(group: Array, numbers: Array, counted: Array) -> Array:
+    means: Array = np.bincount(group, numbers * counted) / np.bincount(group, counted).clip(1)
     return means[group]
 
 
 def _likelihood_ratios(
-    group: Array, cell: Array, counted: Array, event: Array
+    group: Array, cell: Any, counted: Array, event: Array
 ) -> tuple[Array, Array]:
     """Of each cell against the rest of its group, where both could differ; and a step in it."""
     example = np.empty(cell.max() + 1, dtype=np.intp)
@@ -177,40 +207,3 @@ def _fit(k: Array, n: Array) -> Array:
     """The greatest log likelihood of k events in n steps."""
     fit: Array = xlogy(k, k / n) + xlogy(n - k, 1 - k / n)
     return fit
-
-
-def thinned(steps: Steps) -> Steps:
-    """For a check that nobody asked for: of a very long run, four stretches from first to last."""
-    if len(steps) <= _ENOUGH:
-        return steps
-    firsts = np.linspace(0, len(steps) - _ENOUGH // 4, 4).astype(int)
-    return steps[(firsts[:, None] + np.arange(_ENOUGH // 4)).ravel()]
-
-
-def markov_note(check: MarkovCheck, name: Names) -> str:
-    return (
-        f"The Markov check fails for {plural(len(check.states), 'state')} "
-        f"({some(check.states, name)}): {check.notes[0]}."
-    )
-
-
-def checked(values: StateValues, estimator: Estimator, steps: Steps, name: Names) -> StateValues:
-    """``values``, with a note if ``steps`` fail the check."""
-    check, kernel = check_markov(thinned(steps), values.gamma, name), kernel_of(estimator)
-    if check.passed:
-        return values
-    share = 1.0
-    if isinstance(kernel, SegmentKernel) and not any(x.endswith(_CHANGED) for x in check.notes):
-        share = start_weight_on(kernel, list(map(to_state, check.states)))
-    note = f"{markov_note(check, name)} Their values are blends, with intervals that may miss."
-    if share > SMALL_SHARE:
-        note += f" {min(share, 1):.0%} of the start value rests on them: read the episode averages,"
-    else:
-        note += " The start value does not rest on them. For the others,"
-    note += f" {'or ' * (share > SMALL_SHARE)}add what is missing to the state."
-    return with_notes(
-        values,
-        [note],
-        doubts=[note] * (share > SMALL_SHARE),
-        suspects=tuple(map(to_state, check.states)),
-    )

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from gym_loop._core.states import to_state
-from gym_loop._estimators.choice import first_gamma
-from gym_loop._policies.choice import model_gamma
-from gym_loop._results import Details, Estimate, StateValues
+from gym_loop._estimators import first_gamma
+from gym_loop._notes import Note
+from gym_loop._policies import model_gamma
+from gym_loop._results import Estimate, Estimates, StateValues
 from gym_loop._text import plural
-from gym_loop._theory.process import MarkovRewardProcess, return_stds
+from gym_loop._theory.process import MarkovRewardProcess
 
 
 def exact_values(
@@ -31,7 +32,7 @@ def exact_values(
     gamma = first_gamma(gamma, model_gamma(policy))
     process = MarkovRewardProcess.from_env(env, policy, deterministic=deterministic)
     values = process.values(gamma)
-    spreads = return_stds(process, values, gamma)
+    return_stds = process._return_stds(values, gamma)
     starts = np.flatnonzero(process.start)
     start = float(process.start[starts] @ values[starts])
 
@@ -41,18 +42,21 @@ def exact_values(
         values = values[states]
     notes = []
     if endless := int(np.isnan(values).sum()):
-        notes.append(
+        text = (
             f"No value for {plural(endless, 'state')}: gamma is 1, and from there the rewards may "
             "never cease."
         )
-    table = np.column_stack([values, 0 * values, values, values, np.zeros(len(values))])
-    start_states = tuple(starts.tolist()) if len(starts) == 1 else ()
+        notes.append(Note("no_termination", text))
     return StateValues(
-        Details.of(states, table, start_states=start_states, exact=True, spreads=spreads[states]),
-        Estimate(start, 0 * abs(start), start, start, 0),
-        gamma,
+        start=Estimate(start, 0 * abs(start), start, start, 0),
+        gamma=gamma,
         confidence=1.0,
         n_steps=0,
         n_episodes=0,
         notes=tuple(notes),
+        _states=tuple(states),
+        _estimates=Estimates(values, 0 * values, values, values, np.zeros(len(values), dtype=int)),
+        _return_stds=return_stds[states],
+        _start_states=tuple(starts.tolist()) if len(starts) == 1 else (),
+        _exact=True,
     )

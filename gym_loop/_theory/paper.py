@@ -12,9 +12,7 @@ from tqdm import tqdm
 
 from gym_loop._checks import Array, as_count, as_seeds
 from gym_loop._envs.river_swim import RIGHT, RiverSwim
-from gym_loop._estimators.base import Estimator
-from gym_loop._estimators.segment import LoopEstimator, ModelBasedEstimator
-from gym_loop._estimators.td import TDEstimator
+from gym_loop._estimators import Estimator, LoopEstimator, ModelBasedEstimator, TDEstimator
 from gym_loop._theory.process import MarkovRewardProcess
 
 GAMMAS = (0.9, 0.99)
@@ -58,10 +56,8 @@ class Reproduction:
         final = self.worst[..., -1]
         means, stderrs = final.mean(axis=0), final.std(axis=0, ddof=1) / np.sqrt(len(final))
         rows = [["gamma", *ESTIMATORS], ["---"] * (len(ESTIMATORS) + 1)]
-        for gamma, *figures in zip(GAMMAS, means, stderrs, strict=True):
-            rows.append(
-                [str(gamma), *(f"{m:.4f} ± {s:.4f}" for m, s in zip(*figures, strict=True))]
-            )
+        for gamma, *cells in zip(GAMMAS, means, stderrs, strict=True):
+            rows.append([str(gamma), *(f"{m:.4f} ± {s:.4f}" for m, s in zip(*cells, strict=True))])
         lines = [f"| {row[0]:5} | {' | '.join(f'{x:15}' for x in row[1:])} |" for row in rows]
         fits = [np.corrcoef(np.sqrt(self.taus), e)[0, 1] for e in self.loop_errors.mean(axis=0)]
         return "\n".join(

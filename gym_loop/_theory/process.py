@@ -21,7 +21,7 @@ class MarkovRewardProcess:
 
     Args:
         transitions: An (S, S) matrix, dense or sparse. A row may sum to under 1: the rest is the
-            chance of termination.
+            probability of termination.
         rewards: The S rewards.
         start: The start state, or the S probabilities of starting in each. By default, state 0.
 
@@ -164,6 +164,18 @@ class MarkovRewardProcess:
             np.zeros(n_steps, dtype=bool),
         )
 
+    def _return_stds(self, values: Array, gamma: float) -> Array:
+        """The variance w solves w = E[Z²] + γ²Pw, where Z is a step's TD error."""
+        steps, values = self._outcomes, np.nan_to_num(values)
+        td_errors = (
+            steps.reward
+            + gamma * ~steps.terminated * values[steps.next_state]
+            - values[steps.state]
+        )
+        squares = np.bincount(steps.state, steps.probability * td_errors**2, len(values))
+        variances = MarkovRewardProcess(self.transitions, squares).values(gamma**2)
+        return np.asarray(np.sqrt(variances.clip(0)))
+
     def _accumulate(self, inside: Array, gains: Array, gamma: float = 1.0) -> Array:
         """The expected discounted sum of ``gains`` until the chain leaves the mask ``inside``."""
         links = self.transitions[inside][:, inside].tocoo()
@@ -171,14 +183,3 @@ class MarkovRewardProcess:
         solver = Solver(links.shape[0], links.row, links.col, gamma * links.data)
         sums[inside] = solver.solve(gains[inside])
         return sums
-
-
-def return_stds(process: MarkovRewardProcess, values: Array, gamma: float) -> Array:
-    """The variance w solves w = E[Z²] + γ²Pw, where Z is a step's surprise."""
-    steps, values = process._outcomes, np.nan_to_num(values)
-    surprises = (
-        steps.reward + gamma * ~steps.terminated * values[steps.next_state] - values[steps.state]
-    )
-    squares = np.bincount(steps.state, steps.probability * surprises**2, len(values))
-    variances = MarkovRewardProcess(process.transitions, squares).values(gamma**2)
-    return np.asarray(np.sqrt(variances.clip(0)))

@@ -7,9 +7,8 @@ import numpy as np
 
 from gym_loop._checks import Array, check_distributions
 from gym_loop._core.kernel import as_reward
-from gym_loop._policies.base import Setting
-from gym_loop._policies.choice import make_policy
-from gym_loop._policies.tables import MissingAction
+from gym_loop._policies import make_policy
+from gym_loop._policies.base import MissingAction, Setting
 from gym_loop._sources.envs import layers, opened
 
 # Wrappers that step the environment, yet leave its observations, actions and rewards alone.
@@ -42,33 +41,36 @@ def read_table(env: Any, policy: Any, deterministic: bool) -> tuple[Outcomes, Ar
     with opened(env) as env:
         core = _tabular_core(env)
         actor = make_policy(policy, Setting(env.observation_space, env.action_space, deterministic))
-        if (actions := actor.setting.actions) is None:
+        if actor.setting.actions is None:
             raise ValueError(f"exact values need Discrete actions, got {env.action_space}")
         starts = np.asarray(core.initial_state_distrib, dtype=float)
-        rows: list[tuple[int, float, int, float, bool]] = []
-        unplayed = {}
-        for state in range(int(env.observation_space.n)):
-            try:
-                odds = actor.probabilities(state, _mask(env, state) if actor.wants_masks else None)
-            except MissingAction as error:
-                unplayed[state] = error
-                continue
-            rows += [
-                (state, weight * probability, int(next_state), as_reward(reward), bool(terminated))
-                for action, weight in zip(actions, odds, strict=True)
-                if weight > 0
-                for probability, next_state, reward, terminated in core.P[state][action]
-                if probability > 0
-            ]
+        states = range(int(env.observation_space.n))
+        table = actor.table({x: _mask(env, x) if actor.wants_masks else None for x in states})
+        for state in table.n_samples:
+            if len(drawn := table.probabilities[state]) > 1:
+                raise ValueError(
+                    f"the policy gave the actions {sorted(drawn, key=repr)} in state {state!r}: "
+                    "for exact values, pass a random policy as an (S, A) array of probabilities"
+                )
+        rows = [
+            (state, weight * probability, int(next_state), as_reward(reward), bool(terminated))
+            for state, weights in table.probabilities.items()
+            for action, weight in weights.items()
+            if weight > 0
+            for probability, next_state, reward, terminated in core.P[state][action]
+            if probability > 0
+        ]
     # A dict may leave out the states that it never comes to. They end at once.
-    for state in [*np.flatnonzero(starts).tolist(), *(row[2] for row in rows if not row[4])]:
+    unplayed = set(states) - set(table.probabilities)
+    reached = [next_state for _, _, next_state, _, terminated in rows if not terminated]
+    for state in [*np.flatnonzero(starts).tolist(), *reached]:
         if state in unplayed:
-            raise unplayed[state]
-    rows += [(state, 1.0, state, 0.0, True) for state in unplayed]
+            raise MissingAction.at(state)
+    rows += [(state, 1.0, state, 0.0, True) for state in sorted(unplayed)]
     outcomes = Outcomes(*map(np.array, zip(*rows, strict=True)))
     totals = np.bincount(outcomes.state, outcomes.probability)
     check_distributions("env.P", totals[:, None])
-    # What rounding has taken must not pass for a chance of termination.
+    # What rounding has taken must not pass for a probability of termination.
     return outcomes._replace(probability=outcomes.probability / totals[outcomes.state]), starts
 
 

@@ -1,11 +1,11 @@
 """Stable-Baselines3: two callbacks, and a check of the critic."""
 
-from gym_loop import _checks
+from gym_loop import _extras
 
 try:
     import stable_baselines3 as _  # noqa: F401
 except ImportError as error:
-    raise _checks.missing_extra("gym_loop.sb3", "stable-baselines3", "sb3") from error
+    raise _extras.missing_extra("gym_loop.sb3", "stable-baselines3", "sb3") from error
 
 from gym_loop._critic import CriticCheck, check_critic
 from gym_loop.sb3._eval_callback import StateValueEvalCallback

@@ -18,11 +18,11 @@ from stable_baselines3.common.callbacks import (
 from stable_baselines3.common.vec_env import VecEnv
 
 from gym_loop._checks import as_count, as_seeds, check_choice
+from gym_loop._core.archive import write_npz
 from gym_loop._core.states import StateFn
-from gym_loop._estimators.archive import write_npz
-from gym_loop._estimators.choice import EstimatorLike, make_estimator, refuse_instance
+from gym_loop._estimators import EstimatorLike, make_estimator, refuse_instance
 from gym_loop._evaluate import evaluate
-from gym_loop._measurement import Evaluation, sample_of
+from gym_loop._evaluation import Evaluation
 from gym_loop._rollout.seeding import borrowed_generators
 from gym_loop._sources.envs import is_env, layers, sub_envs
 from gym_loop.sb3 import _logging
@@ -51,6 +51,7 @@ class StateValueEvalCallback(EventCallback):
         log_path: A folder for the history, ``evaluations.npz``.
         best_model_save_path: A folder for ``best_model.zip``.
         best_by: What makes a model the best: its start ``"value"`` or its ``"episode_return"``.
+            Where a note puts a start value in doubt, the discounted returns are compared instead.
         callback_on_new_best: Called after each new best model.
         callback_after_eval: Called after each evaluation.
         verbose: From 1 on, print each result.
@@ -122,6 +123,8 @@ class StateValueEvalCallback(EventCallback):
         self._best_by, self._plot = best_by, plot
         self._history: list[dict[str, float]] = []
         self.last_result: Evaluation | None = None
+        self._incumbent: Evaluation | None = None
+        self._record_in_doubt = False
         self.best_value = self.best_mean_reward = self.last_mean_reward = -math.inf
 
     def _init_callback(self) -> None:
@@ -171,7 +174,8 @@ class StateValueEvalCallback(EventCallback):
 
         value, mean_reward = result.start.value, result.episode_return.value
         by_value = self._best_by == "value"
-        is_best = value > self.best_value if by_value else mean_reward > self.best_mean_reward
+        is_best = self._beats_incumbent(result)
+        self._record_in_doubt |= bool(result._doubts(self._best_by))
         # NaN is never greater, so `max` keeps the first.
         self.best_value = max(self.best_value, value)
         self.best_mean_reward = max(self.best_mean_reward, mean_reward)
@@ -185,6 +189,7 @@ class StateValueEvalCallback(EventCallback):
 
         go_on = True
         if is_best:
+            self._incumbent = result
             if self.verbose >= 1:
                 print("New best model.")
             if self.best_model_save_path is not None:
@@ -195,12 +200,33 @@ class StateValueEvalCallback(EventCallback):
             _tell_of_improvement(self.callback, is_best)
         return go_on and self._on_event()
 
+    def _beats_incumbent(self, result: Evaluation) -> bool:
+        """By ``best_by``, unless a note puts that in doubt for either model."""
+        by, incumbent = self._best_by, self._incumbent
+        record = self.best_value if by == "value" else self.best_mean_reward
+        if incumbent is None:
+            return result._metric(by).value > record
+        both = (result, incumbent)
+        if not any(run._doubts(by) for run in both):
+            # A subclass may have set the record, but one that was in doubt does not count.
+            record = incumbent._metric(by).value if self._record_in_doubt else record
+            return result._metric(by).value > record
+        fallback = "discounted_return"
+        if by == "value" and all(
+            x._metric(fallback).count and not x._doubts(fallback) for x in both
+        ):
+            return result._metric(fallback).value > incumbent._metric(fallback).value
+        if not all(run._doubts(by) for run in both):
+            return not result._doubts(by) and not math.isnan(result._metric(by).value)
+        warnings.warn(f"The best model may not be the best. {result._doubts(by)[0]}", stacklevel=2)
+        return result._metric(by).value > incumbent._metric(by).value
+
     def _log(self, result: Evaluation) -> None:
         epsilon = 0.0 if self.deterministic else getattr(self.model, "exploration_rate", 0.0)
-        figures = _logging.figures_of(self.model, result, epsilon)
-        figures["episode_return"] = result.episode_return.value
-        figures["episode_length"] = result.episode_length.value
-        figures["success_rate"] = result.success_rate.value
+        metrics = _logging.metrics_of(self.model, result, epsilon)
+        metrics["episode_return"] = result.episode_return.value
+        metrics["episode_length"] = result.episode_length.value
+        metrics["success_rate"] = result.success_rate.value
         if self.verbose >= 1:
             print(
                 f"Evaluation at timestep {self.num_timesteps:,}: start value {result.start}, "
@@ -208,17 +234,18 @@ class StateValueEvalCallback(EventCallback):
                 *(f"Note: {note}" for note in result.notes),
                 sep="\n",
             )
-        _logging.record(self.logger, _GROUP, figures)
+        _logging.record(self.logger, _GROUP, metrics)
         if self._plot:
             with borrowed_generators(as_seeds(0), []):  # It may make the environment, for its map.
                 _logging.record_plot(self.logger, _GROUP, result, self.eval_env)
         _logging.write(self.logger, _GROUP, self.num_timesteps)
-        self._is_success_buffer = sample_of(result, "success_rate").astype(bool).tolist()
-        self.evaluations_successes += [self._is_success_buffer] * bool(self._is_success_buffer)
+        self._is_success_buffer = result._sample("success_rate").astype(bool).tolist()
+        if self._is_success_buffer:
+            self.evaluations_successes.append(self._is_success_buffer)
         self.evaluations_timesteps.append(self.num_timesteps)
         self.evaluations_results.append(result.episodes["return"].tolist())
         self.evaluations_length.append(result.episodes["length"].tolist())
-        self._history.append({"timesteps": self.num_timesteps, **figures})
+        self._history.append({"timesteps": self.num_timesteps, **metrics})
         if self.log_path is not None:
             columns = {
                 key: np.array([row[key] for row in self._history]) for key in self._history[0]

@@ -6,33 +6,33 @@ from typing import Any
 from stable_baselines3.common.logger import Figure, Logger
 
 from gym_loop._critic import compared
-from gym_loop._results import StateValues, details
-from gym_loop.sb3._critic import beliefs_of, obstacle
+from gym_loop._results import StateValues
+from gym_loop.sb3._adapter import critic_obstacle, critic_values
 
 _NOT_FOR_FIGURES = ("stdout", "log", "csv", "json")
 
 
-def figures_of(model: Any, result: StateValues, epsilon: float) -> dict[str, float]:
+def metrics_of(model: Any, result: StateValues, epsilon: float) -> dict[str, float]:
     """What both callbacks log, with NaN for what there is not."""
     critic = None
-    if not obstacle(model, result):
-        critic = compared(beliefs_of(model, details(result).states), result, epsilon)
+    if not critic_obstacle(model, result):
+        critic = compared(critic_values(model, result._states), result, epsilon)
     return {
         "start": result.start.value,
         "start_low": result.start.low,
         "start_high": result.start.high,
-        "n_states": int((details(result).table[:, -1] > 0).sum()),
+        "n_states": int((result._estimates.count > 0).sum()),
         "critic_bias": critic.bias if critic else math.nan,
         "critic_rmse": critic.rmse if critic else math.nan,
     }
 
 
-def record(logger: Logger, group: str, figures: dict[str, float]) -> None:
-    """Replace the group's unwritten figures. A NaN is left out: it would break the JSON log."""
+def record(logger: Logger, group: str, metrics: dict[str, float]) -> None:
+    """Replace the group's unwritten metrics. A NaN is left out: it would break the JSON log."""
     _take(logger, _keys(logger, group))
-    for name, figure in figures.items():
-        if math.isfinite(figure):
-            logger.record(f"{group}/{name}", figure)
+    for name, metric in metrics.items():
+        if math.isfinite(metric):
+            logger.record(f"{group}/{name}", metric)
 
 
 def record_plot(logger: Logger, group: str, result: StateValues, env: Any) -> None:
@@ -46,7 +46,7 @@ def record_plot(logger: Logger, group: str, result: StateValues, env: Any) -> No
 
 
 def write(logger: Logger, group: str, timesteps: int) -> None:
-    """Dump the group's unwritten figures alone, so that SB3's stay with their own timestep."""
+    """Dump the group's unwritten metrics alone, so that SB3's stay with their own timestep."""
     if not (ours := _keys(logger, group)):
         return
     others = _take(logger, [key for key in logger.name_to_value if key not in ours])

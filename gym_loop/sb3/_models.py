@@ -1,6 +1,5 @@
-"""What can be known of an SB3 model's actions, beyond calling ``predict``."""
+"""What can be known of an SB3 model, beyond calling ``predict``."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -112,9 +111,9 @@ def action_distribution(
             tensor, _ = network.obs_to_tensor(prepare(observation) if prepare else observation)
             if is_greedy:
                 epsilon = getattr(model, "exploration_rate", 0.0)
-                chances = np.full(space.n, epsilon / space.n)
-                chances[int(action_values(network, tensor).argmax())] += 1 - epsilon
-                return [chances]
+                probabilities = np.full(space.n, epsilon / space.n)
+                probabilities[int(action_values(network, tensor).argmax())] += 1 - epsilon
+                return [probabilities]
             outer = network.get_distribution(*(tensor,) if mask is None else (tensor, mask))
             inner = getattr(outer, "distributions", None) or outer.distribution
             if isinstance(inner, torch.distributions.Bernoulli):
@@ -123,16 +122,6 @@ def action_distribution(
             return [np.array(part.probs.flatten().tolist()) for part in parts]
 
     return distribution
-
-
-def portable(model: Any) -> Any:
-    """A shallow copy that can predict in another process: no environment, buffers or logger."""
-    if not isinstance(model, BaseAlgorithm):
-        return model
-    light = copy.copy(model)
-    vars(light).update(env=None, replay_buffer=None, rollout_buffer=None, _logger=None)
-    vars(light)["_normalizers"] = normalizers_of(model)  # A pickled one loses those inside it.
-    return light
 
 
 _FIELDS = ("weights_dist", "exploration_mat", "exploration_matrices")
@@ -144,7 +133,9 @@ def noise_of(model: Any) -> "Noise | None":
 
 
 class Noise:
-    """Draws as often as training does, and for each new episode, so that episodes are independent.
+    """The noise of state-dependent exploration (gSDE), which ``predict`` never draws again.
+
+    This draws as often as training does, and for each new episode, so that those are independent.
 
     Attributes:
         period: The steps that one draw lasts.

@@ -11,25 +11,31 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from gym_loop._checks import as_count
 from gym_loop._core.states import StateFn, to_states
-from gym_loop._estimators.base import Estimator
-from gym_loop._estimators.choice import EstimatorLike, make_estimator
+from gym_loop._core.steps import Origin
+from gym_loop._estimators import Estimator, EstimatorLike, make_estimator
 from gym_loop._results import StateValues
 from gym_loop._sources.envs import check_observations, refuse_double_feed
 from gym_loop._sources.recorder import Recorder
-from gym_loop._sources.wrapper import keep, kept
-from gym_loop._trajectory import Trajectory, keeper_for
+from gym_loop._sources.wrapper import kept, recorders_for
+from gym_loop._trajectory import Trajectory, buffer_for
 from gym_loop.sb3 import _logging
 from gym_loop.sb3._vec_env import VecEnvRecorder
 
 _GROUP = "state_value"
-_DEFAULT_WINDOW = 20_000
+
+
+class _Default(int):
+    """A default that can be told from the same number when a user gives it."""
+
+
+_DEFAULT_WINDOW = _Default(20_000)
 
 
 class StateValueCallback(BaseCallback):
     """Measures the policy that collects the training data, exploration included, at no extra steps.
 
     It logs ``state_value/start``, ``start_low``, ``start_high``, ``n_states``, ``critic_bias`` and
-    ``critic_rmse``, and leaves out a figure that it does not have.
+    ``critic_rmse``, and leaves out a metric that it does not have.
 
     Args:
         gamma: The discount factor; by default the estimator's, else the model's.
@@ -63,11 +69,11 @@ class StateValueCallback(BaseCallback):
             estimator,
             gamma,
             None if states is None else to_states(states),
-            None if window == _DEFAULT_WINDOW else window,
+            None if isinstance(window, _Default) else window,
             default_window=window,
         )
         self._keep_steps = keep_steps
-        self._keeper = keeper_for(self._new_estimator(), keep_steps)  # Contradictions show now.
+        self._buffer = buffer_for(self._new_estimator(), keep_steps)  # Contradictions show now.
         self._recorders: list[Recorder] = []
         self._n_runs = 0
         self._log_freq = as_count("log_freq", log_freq, 1)
@@ -90,7 +96,7 @@ class StateValueCallback(BaseCallback):
     @property
     def trajectory(self) -> Trajectory | None:
         """The latest ``keep_steps`` steps; None if nothing is kept."""
-        return kept(self._keeper, self._recorders)
+        return kept(self._buffer, self._recorders, self._estimator or self._new_estimator())
 
     def estimate(
         self,
@@ -113,7 +119,7 @@ class StateValueCallback(BaseCallback):
         if self.model is not self._watched:
             gamma = getattr(self.model, "gamma", None)
             self._estimator = self._new_estimator(model_gamma=gamma)
-            self._keeper = keeper_for(self._estimator, self._keep_steps)
+            self._buffer = buffer_for(self._estimator, self._keep_steps)
             self._watched, self._left_off = self.model, (None, 0, None)
         refuse_double_feed(self.training_env, self.estimator)
 
@@ -137,22 +143,23 @@ class StateValueCallback(BaseCallback):
             check_observations(space, self._state_fn)
             for recorder in self._recorders:
                 recorder.flush()
-            self._recorders = [
-                Recorder(self._state_fn, self.estimator, space) for _ in range(env.num_envs)
-            ]
-            self._recorder.recorders = self._recorders
             self._n_runs += 1
-            keep(self._keeper, self._n_runs, self._recorders, env.action_space)
+            origin = Origin(space, env.action_space, self._state_fn)
+            self._recorders = self._recorder.recorders = recorders_for(
+                origin, env.num_envs, self.estimator, self._buffer, self._n_runs
+            )
         if was_reset:
-            self._recorder.reset(model._last_obs)
+            with self.estimator._kernel.lock:
+                self._recorder.reset(model._last_obs)
         self._left_off = (None, 0, None)  # So it stays if training ends in an exception.
         self._next_log = self._first_log = self._after(model.num_timesteps)
 
     def _on_step(self) -> bool:
         step = self.locals
-        self._recorder.step(
-            step.get("actions"), step["new_obs"], step["rewards"], step["dones"], step["infos"]
-        )
+        with self.estimator._kernel.lock:
+            self._recorder.step(
+                step.get("actions"), step["new_obs"], step["rewards"], step["dones"], step["infos"]
+            )
         if self.num_timesteps >= self._next_log:
             self._record()
             # These dump only when an episode ends, which may be never.
@@ -175,7 +182,7 @@ class StateValueCallback(BaseCallback):
         result = self.estimate()
         warming_up = self.num_timesteps <= getattr(self.model, "learning_starts", 0)
         epsilon = 1.0 if warming_up else getattr(self.model, "exploration_rate", 0.0)
-        _logging.record(self.logger, _GROUP, _logging.figures_of(self.model, result, epsilon))
+        _logging.record(self.logger, _GROUP, _logging.metrics_of(self.model, result, epsilon))
         if self._plot:
             _logging.record_plot(self.logger, _GROUP, result, self.training_env)
         if self.verbose >= 1:

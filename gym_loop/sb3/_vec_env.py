@@ -21,11 +21,12 @@ class VecEnvRecorder:
     def __init__(self, env: VecEnv) -> None:
         self.recorders: list[Recorder] = []
         self.raw, self._action_space = RawObservations(env), env.action_space
+        self.observations: list[Any] = []  # The latest raw one of each environment.
         self._innermost = normalizers(env)[-1:]
 
     def reset(self, observations: Any) -> None:
-        parts = unbatch(self.raw.space, self.raw.reset(observations))
-        for recorder, observation in zip(self.recorders, parts, strict=True):
+        self.observations = unbatch(self.raw.space, self.raw.reset(observations))
+        for recorder, observation in zip(self.recorders, self.observations, strict=True):
             recorder.reset(observation)
 
     def step(self, actions: Any, observations: Any, rewards: Any, dones: Any, infos: Any) -> None:
@@ -40,6 +41,7 @@ class VecEnvRecorder:
                 if recorder.holding or info.get("TimeLimit.truncated")
             }
         observations = unbatch(self.raw.space, self.raw.step(observations, dones, lasts))
+        self.observations = observations
         taken = actions_for(self.recorders, self._action_space, actions)
         for i, recorder in enumerate(self.recorders):
             if dones[i]:
@@ -67,7 +69,15 @@ class VecEnvDriver(BatchDriver):
                 normalizer.training = False
             yield
 
-    def _reset(self, seed: int | None) -> Any:
+    def _raw(self, observations: list[Any]) -> list[Any]:
+        return self._recorder.observations
+
+    def _attribute(self, env: int, name: str) -> Any:
+        if is_vecenv_wrapped(self.env, VecMonitor):  # That sees every end, and has no such thing.
+            raise AttributeError(name)
+        return self.env.get_attr(name, env)[0]
+
+    def _reset(self, seed: int | None) -> None:
         if seed is not None:
             self.env.seed(seed)
         self._recorder.recorders = self._recorders
@@ -75,7 +85,7 @@ class VecEnvDriver(BatchDriver):
         self._infos = self.env.unwrapped.reset_infos
         self._by_method = self._policy.wants_masks and self.env.has_attr("action_masks")
         self.has_masks = self._by_method or "action_mask" in self._infos[0]
-        return observations
+        self._observations = observations
 
     def _step(self, actions: Any) -> Any:
         observations, rewards, dones, infos = self.env.step(actions)

@@ -218,9 +218,9 @@ def test_ctrl_c_keeps_the_result_so_far(capsys):
         (lambda: evaluate_actions(RIGHT, RIVER, explore=20), "explore.*20"),
         (lambda: Trajectory([0], [1], [1]).action_values(0.9), "actions="),
         (lambda: Trajectory([0], [1], [1], actions=[0.37]).action_values(0.9), "0.37"),
-        (lambda: SHOP.action_values(0.9, {"home": "walk"}), "logged state 'shop'"),
-        (lambda: SHOP.action_values(0.9, [0, 1]), "logged state 'home'"),
-        (lambda: SHOP.action_values(0.9, lambda s: int(s)), "logged state 'home'.*literal"),
+        (lambda: SHOP.action_values(0.9, {"home": "walk"}), "the state 'shop'"),
+        (lambda: SHOP.action_values(0.9, [0, 1]), "the state 'home'"),
+        (lambda: SHOP.action_values(0.9, lambda s: int(s)), "the state 'home'.*literal"),
         (lambda: SHOP.action_values(0.9, lambda _: "Buy"), "'Buy'.*'walk', 'buy'"),
         (lambda: check_critic({"x": 1}, SHOP.estimate(0.5)), "none of the result's states"),
     ],
@@ -245,7 +245,7 @@ def test_arrays_of_values_and_q_values():
     _, v, q, _ = exact.truth(LAKE, BEST)
     for table in (v, q, q.tolist(), dict(enumerate(q))):
         assert check_critic(table, exact_values(BEST, LAKE)).rmse < 1e-9
-    assert "no finite figure for 12" in check_critic(v[:4], exact_values(BEST, LAKE)).notes[0]
+    assert "no finite value for 12" in check_critic(v[:4], exact_values(BEST, LAKE)).notes[0]
 
 
 def test_an_array_has_an_axis_for_each_part_of_a_state():

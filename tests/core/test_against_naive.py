@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gym_loop import LoopEstimator, MarkovRewardProcess, ModelBasedEstimator, TDEstimator
-from gym_loop._results import details
 from tests import naive
 from tests.support import (
     ESTIMATORS,
@@ -61,7 +60,7 @@ def test_estimate_is_the_segment_by_segment_solve(events, gamma, loops, chosen, 
     result = estimator.estimate()
     assert set(result) == set(chosen or expected.keys() - {"start"})
     found = dict(result)
-    if not details(result).start_states and "unclear where" not in str(result.notes):
+    if not result._start_states and "unclear where" not in str(result.notes):
         found["start"] = result.start
     for state, estimate in found.items():
         value, stderr, count = expected.get(state, (math.nan, math.nan, 0))

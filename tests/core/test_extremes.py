@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from gym_loop import LoopEstimator, MarkovRewardProcess, ModelBasedEstimator
-from tests.support import RIGHT, RIVER, SURE, assert_covers, assert_same
+from tests.support import RIGHT, RIVER, SURE, assert_covers, assert_same, codes
 
 pytestmark = pytest.mark.parametrize("kind", [LoopEstimator, ModelBasedEstimator])
 RIVER_PROCESS = MarkovRewardProcess.from_env(RIVER, RIGHT)
@@ -90,7 +90,7 @@ def test_runs_of_one_and_two_steps(kind):
     estimator = kind(0.9)
     estimator.update(0, 1, 1)
     assert math.isnan(estimator.estimate().start.value)
-    assert "never leaves" in str(estimator.estimate())
+    assert "unresolved" in codes(estimator.estimate())
     estimator.update(1, 0, 0)
     start = estimator.estimate().start
     assert start.value == pytest.approx(1 / (1 - 0.81))

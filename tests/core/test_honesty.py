@@ -8,8 +8,6 @@ import pytest
 from benchmarks import costs, zoo
 from gym_loop import LoopEstimator, ModelBasedEstimator, Trajectory, compare, evaluate
 from gym_loop._core.equations import equations_of
-from gym_loop._core.moments import Sums
-from gym_loop._estimators.base import kernel_of
 from tests.support import CLIFF, RIGHT, RIVER, SURE, assert_covers, assert_rate_at_most
 
 each_kind = pytest.mark.parametrize("kind", ["loop", "model"])
@@ -26,13 +24,13 @@ PROBLEMS = {
 
 @each_kind
 @pytest.mark.parametrize("name", PROBLEMS)
-def test_silent_misses_are_rare(name, kind):
-    problem, silent = PROBLEMS[name], 0
-    for seed in range(40):
+def test_misses_are_rare_whatever_the_notes_say(name, kind):
+    problem, misses = PROBLEMS[name], 0
+    for seed in range(100):
         steps = problem.run(np.random.default_rng(seed))
         result = steps.estimate(problem.gamma, estimator=kind, return_range=problem.return_range)
-        silent += not (result.notes or result.start.low <= problem.start <= result.start.high)
-    assert_rate_at_most(silent, 40, 0.05)
+        misses += not result.start.low <= problem.start <= result.start.high
+    assert_rate_at_most(misses, 100, 0.05)
 
 
 def test_a_run_far_shorter_than_the_horizon_decides_nothing():
@@ -97,8 +95,8 @@ def many_small_loops():
 def test_the_stand_in_for_large_systems_is_near_the_exact_leverage(kind, gamma, data):
     estimator = kind(gamma)
     estimator.update_batch(*data)
-    kernel = kernel_of(estimator)
-    equations = equations_of(Sums.of(kernel.tables), len(kernel.tallies), gamma, 0)
+    kernel = estimator._kernel
+    equations = equations_of(kernel.tables, len(kernel.values), gamma, 0)
     ratios = (equations.rough_leverage() / equations.errors(1, np.zeros(0))[1])[1:]
     # An entry is a row's own part plus a group's. The stand-in takes the greater, or adds two.
     assert np.quantile(ratios, 0.05) >= 1 / 2 and ratios.max() <= 2

@@ -32,7 +32,7 @@ def test_a_few_endless_episodes_give_the_mean_of_their_start_states():
     assert result.start.value == pytest.approx((3 + 4 + 4) / 3)
     widths = [result[state].half_width for state in (0, 1, 1)]
     assert result.start.half_width == pytest.approx(np.mean(widths))
-    assert "mean value of the 3 start states" in str(result)
+    assert "3 episodes, which began in 2 start states" in result.notes[-1]
 
 
 @pytest.mark.parametrize("estimator", ["loop", "model"])

@@ -247,7 +247,7 @@ def test_the_command_line_takes_crossq(tmp_path, capsys):
     assert "Mean of 1 episode" in capsys.readouterr().out
 
 
-def test_a_game_that_is_cut_outside_its_monitor_is_left_out():
+def test_a_game_that_is_cut_outside_its_monitor_counts():
     env = gym.wrappers.TimeLimit(Monitor(gym.make("CartPole-v1")), 18)
     episodes = evaluate("random", env, gamma=1, n_episodes=20, seed=0).episodes
     assert episodes["discounted_return"].tolist() == episodes["return"].tolist()

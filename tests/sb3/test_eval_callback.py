@@ -78,6 +78,7 @@ def test_without_episodes_there_is_a_best_value_but_no_best_reward():
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)
+@pytest.mark.filterwarnings("ignore:The best model may not")  # The runs are very short.
 def test_evaluations_are_fresh_independent_and_repeatable(estimator):
     def starts():
         rows = watch_logs(model := make_model(A2C, RIVER, learning_rate=0))

@@ -1,31 +1,76 @@
-"""Reads an SB3 model's critic, in reward units."""
+"""Turns an SB3 object into what the core works with: a policy, a driver or a critic's values."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
 
 from gym_loop._checks import Array
 from gym_loop._core.states import State
-from gym_loop._policies.asking import observation_of
-from gym_loop._results import StateValues, details
+from gym_loop._notes import Note
+from gym_loop._policies.base import Policy, Setting, observation_of
+from gym_loop._policies.models import Cache, DistributionCache, PredictPolicy
+from gym_loop._results import StateValues
+from gym_loop._rollout.drivers import Driver
 from gym_loop.sb3._models import (
+    action_distribution,
     action_values,
+    depends_on_observation_alone,
     inference,
     is_recurrent,
     lost_normalizer,
+    lost_observation_normalizer,
     network_of,
+    noise_of,
     normalizers_of,
     observation_normalizer,
 )
+from gym_loop.sb3._vec_env import VecEnvDriver
 
 _STATES_PER_PASS = 4096
+_UNNORMALIZED_NOTE = Note(
+    "lost_normalizer",
+    "The model was trained under VecNormalize, whose statistics are not in its file. If that "
+    "normalised observations, these are the values of another policy: pass the saved VecNormalize "
+    "as env.",
+)
 
 
-def obstacle(model: Any, result: StateValues) -> str | None:
+def driver_of(env: Any) -> Driver:
+    return VecEnvDriver(env)
+
+
+def policy_of(model: Any, setting: Setting) -> Policy:
+    prepare = None if setting.normalized else observation_normalizer(model)
+    noise = None if setting.deterministic else noise_of(model)
+    policy: Policy = PredictPolicy(model, setting, prepare, noise)
+    stateless = depends_on_observation_alone(model)
+    cache = (stateless and setting.repeats) if setting.cache is None else setting.cache
+    if cache and setting.deterministic:
+        policy = Cache(policy)
+    elif cache and stateless and (distribution := action_distribution(model, prepare)):
+        policy = DistributionCache(policy, distribution)  # One draw must not stand for them all.
+    if not setting.normalized and lost_observation_normalizer(model):
+        policy.notes = (_UNNORMALIZED_NOTE,)
+    return policy
+
+
+def portable(model: Any) -> Any:
+    """A shallow copy that can predict in another process: no environment, buffers or logger."""
+    if not isinstance(model, BaseAlgorithm):
+        return model
+    light = copy.copy(model)
+    vars(light).update(env=None, replay_buffer=None, rollout_buffer=None, _logger=None)
+    vars(light)["_normalizers"] = normalizers_of(model)  # A pickled one loses those inside it.
+    return light
+
+
+def critic_obstacle(model: Any, result: StateValues) -> str | None:
     """Why the critic and ``result`` do not speak of the same thing, if they do not."""
     network = network_of(model)
-    if details(result).aliased:
+    if result._aliased:
         return "the states come from a state_fn, and the critic takes observations"
     if is_recurrent(model):
         return f"that of {type(model).__name__} is recurrent"
@@ -41,8 +86,8 @@ def obstacle(model: Any, result: StateValues) -> str | None:
     return None
 
 
-def beliefs_of(model: Any, states: Sequence[State]) -> dict[State, Any]:
-    """By state, the critic's value, or a dict of its Q-values."""
+def critic_values(model: Any, states: Sequence[State]) -> dict[State, Any]:
+    """By state, the critic's value or a dict of its Q-values, in reward units."""
     passes = (states[i : i + _STATES_PER_PASS] for i in range(0, len(states), _STATES_PER_PASS))
     found = [x for some in passes for x in _critic(model, some).tolist()]
     beliefs = (dict(enumerate(x)) if isinstance(x, list) else x for x in found)

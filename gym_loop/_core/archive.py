@@ -6,18 +6,16 @@ import os
 import uuid
 import zipfile
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from gym_loop._checks import Array
 from gym_loop._core import packed
+from gym_loop._core.kernel import Snapshot
 
 FORMAT = "gym_loop estimator"
 VERSION = 2
-
-# Arrays, and plain data that JSON can hold.
-Snapshot: TypeAlias = dict[str, Any]
 
 
 class ArchiveError(ValueError):

@@ -1,0 +1,185 @@
+"""What `evaluate` returns."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gym_loop._checks import Array
+from gym_loop._core.moments import Extremes
+from gym_loop._estimators import Estimator, LoopEstimator
+from gym_loop._notes import EPISODES, START_VALUE, Note, doubting
+from gym_loop._results import NO_ESTIMATE, Estimate, StateValues
+from gym_loop._rollout.episodes import Episodes
+from gym_loop._stats.episodes import mean_estimate, rate_estimate
+from gym_loop._stats.intervals import Interval, possible_returns
+from gym_loop._stats.summary import SMALL_SHARE
+from gym_loop._text import plural
+from gym_loop._trajectory import Trajectory
+
+# The averages over episodes, and the column of `Episodes` that each is of.
+AVERAGES = {
+    "episode_return": "reward",
+    "discounted_return": "discounted_reward",
+    "episode_length": "length",
+    "success_rate": "success",
+}
+
+
+@dataclass(frozen=True)
+class StartFromEpisodes:
+    """The Monte Carlo start value, for when there are no states to bootstrap from after a cut.
+
+    Its interval spans all that the rewards could add up to there.
+    """
+
+    episodes: Episodes
+    gamma: float
+    reward_range: tuple[float, float]
+
+    @property
+    def _discounts(self) -> Array:
+        """On what follows each episode."""
+        return np.where(self.episodes.terminated, 0, self.gamma**self.episodes.length)
+
+    def estimate(self, interval: Interval) -> Estimate:
+        returns, discounts = self.episodes.discounted_reward, self._discounts
+        if not (decay := np.sum(1 - discounts)):
+            return NO_ESTIMATE
+        extremes = Extremes(*self.reward_range, terminated=bool(self.episodes.terminated.any()))
+        rests = interval.return_range or possible_returns(extremes, self.gamma)
+        likely = float(np.clip(returns.sum() / decay, *rests))  # As if it began again there.
+        middle, low, high = (
+            _mean(returns + np.where(discounts, rest, 0) * discounts, interval)
+            for rest in (likely, *rests)
+        )
+        if not high.value - low.value > 1e-9 * abs(middle.value):
+            return middle
+        # A constant sample has no interval of its own, but here the rest gives it one.
+        least, greatest = np.fmin(low.low, low.value), np.fmax(high.high, high.value)
+        return replace(middle, low=float(least), high=float(greatest))
+
+    def notes(self) -> list[Note]:
+        if not self.episodes.n:
+            text = "No episode has ended, so there is no start value. Raise n_steps."
+            return [Note("no_episodes", text)]
+        share = self._discounts.mean()
+        if share <= (0 if self.gamma == 1 else SMALL_SHARE):
+            return []
+        text = (
+            f"{share:.0%} of the start value lies beyond the time limit, with no states to go on "
+            "from. The interval spans all that the rewards could add up to there. Lower gamma, or "
+            "read discounted_return."
+        )
+        return [Note("beyond_time_limit", text)]
+
+
+def _mean(sample: Array, interval: Interval) -> Estimate:
+    if not np.isfinite(sample).all():
+        return Estimate(float(sample.sum()), math.nan, math.nan, math.nan, len(sample))
+    if not interval.return_range:
+        return mean_estimate(sample, interval.confidence, interval.borrowed_span)
+    # As episodes of one step, they get the intervals that a declared range allows.
+    estimator, zeros = LoopEstimator(0), np.zeros(len(sample), dtype=int)
+    estimator.update_batch(zeros, sample, zeros, zeros + 1)
+    return estimator._estimate(interval)[0]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Evaluation(StateValues):
+    """`StateValues`, with the run's estimator and plain averages over its whole episodes.
+
+    The values ignore the time limit, as a critic's do. The averages stop at it. Where an SB3
+    ``Monitor`` reports episodes, their returns and lengths are the Monitor's.
+
+    Attributes:
+        converged: Whether ``precision`` was reached, with no note that doubts the start value.
+        estimator: The estimator, to save, to merge or to read at another confidence.
+        trajectory: The latest ``keep_steps`` steps; None if nothing was kept.
+    """
+
+    converged: bool
+    estimator: Estimator
+    trajectory: Trajectory | None
+    _episodes: Episodes
+    _start_from_episodes: StartFromEpisodes | None
+
+    @property
+    def episodes(self) -> dict[str, Array]:
+        """Those that count, as columns: return, discounted_return, length and terminated."""
+        return self._episodes.totals.columns(self._episodes.terminated)
+
+    @cached_property
+    def episode_return(self) -> Estimate:
+        """The undiscounted return, as SB3 reports it."""
+        return self._average("episode_return", Interval(self.confidence))
+
+    @cached_property
+    def discounted_return(self) -> Estimate:
+        """The discounted return, up to the episode's end."""
+        return self._average("discounted_return", Interval(self.confidence))
+
+    @cached_property
+    def episode_length(self) -> Estimate:
+        """The number of steps."""
+        return self._average("episode_length", Interval(self.confidence))
+
+    @cached_property
+    def success_rate(self) -> Estimate:
+        """The share of episodes that ended with a true ``info["is_success"]``."""
+        return self._average("success_rate", Interval(self.confidence))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON data, with None for NaN and lists for tuples."""
+        averages = {name: getattr(self, name).to_dict() for name in AVERAGES}
+        return {**super().to_dict(), "converged": self.converged, **averages}
+
+    def _metric(self, name: str) -> Estimate:
+        """The start ``"value"``, or one of `AVERAGES`."""
+        found: Estimate = getattr(self, "start" if name == "value" else name)
+        return found
+
+    def _doubts(self, metric: str) -> list[Note]:
+        return doubting(self.notes, START_VALUE if metric == "value" else EPISODES)
+
+    def _sample(self, name: str) -> Array:
+        """One of `AVERAGES`, for each episode."""
+        sample: Array = getattr(self._episodes, AVERAGES[name])
+        # Many environments say nothing of success when time runs out.
+        return sample[:0] if np.isnan(sample).all() else np.nan_to_num(sample)
+
+    def _average(self, name: str, interval: Interval) -> Estimate:
+        if name == "success_rate":
+            return rate_estimate(self._sample(name), interval.confidence)
+        return mean_estimate(self._sample(name), interval.confidence, interval.borrowed_span)
+
+    def _start(self, interval: Interval) -> Estimate:
+        """The start value with another interval, while the estimator is as the run left it."""
+        if self._start_from_episodes:
+            return self._start_from_episodes.estimate(interval)
+        return self.estimator._estimate(interval).start
+
+    def _headlines(self) -> list[str]:
+        lines = super()._headlines()
+        if count := self.episode_return.count:
+            success = f", success {self.success_rate}" if self.success_rate.count else ""
+            lines += [
+                f"Mean of {plural(count, 'episode')}: undiscounted return {self.episode_return}, "
+                f"length {self.episode_length.value:,.1f}{success}",
+                f"Mean discounted return, up to each episode's end: {self.discounted_return}",
+            ]
+        return lines
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C stopped `evaluate`, `evaluate_actions` or `compare`.
+
+    Attributes:
+        result: The result so far.
+    """
+
+    def __init__(self, result: Any) -> None:
+        super().__init__("the result so far is in this exception's .result")
+        self.result = result

@@ -1,0 +1,21 @@
+"""The optional dependencies, which are imported only when they are needed."""
+
+import importlib
+from typing import Any
+
+
+def missing_extra(feature: str, package: str, extra: str) -> ImportError:
+    return ImportError(
+        f"{feature} needs {package}: run `pip install {package}`, or install "
+        f'gym_loop[{extra}] from its checkout with `pip install ".[{extra}]"`'
+    )
+
+
+def is_from_sb3(thing: object) -> bool:
+    """Whether this is an SB3 object, without importing SB3."""
+    return any(kind.__module__.startswith("stable_baselines3.") for kind in type(thing).__mro__)
+
+
+def sb3_adapter() -> Any:
+    """The one way from the core to `gym_loop.sb3`, for use once an SB3 object is in hand."""
+    return importlib.import_module("gym_loop.sb3._adapter")

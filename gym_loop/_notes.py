@@ -1,0 +1,93 @@
+"""What a reader of a result must know. docs/notes.md explains each code."""
+
+from collections.abc import Iterable
+from typing import Any
+
+# What a note can put in doubt: the start value; the values of states and actions; the averages
+# over whole episodes.
+START_VALUE, STATE_VALUES, EPISODES = "start", "states", "episodes"
+_VALUES = (START_VALUE, STATE_VALUES)
+_EVERYTHING = (*_VALUES, EPISODES)
+
+# Every code, and what its note puts in doubt unless the note says otherwise. A code never changes.
+CODES: dict[str, tuple[str, ...]] = {
+    "beyond_time_limit": (),
+    "budget_spent": (),
+    "constant_rewards": (),
+    "critic_incomplete": (),
+    "cuts_at_groups": _VALUES,
+    "different_starts": (START_VALUE,),
+    "drift": _VALUES,
+    "few_seeds": (),
+    "few_segments": _VALUES,
+    "few_starts": (START_VALUE,),
+    "gaps": (),
+    "in_doubt": (),
+    "interrupted": (),
+    "label_failed": (),
+    "long_episode": (EPISODES,),
+    "lost_normalizer": _EVERYTHING,
+    "masks_guessed": (),
+    "monitor_differs": (),
+    "no_episodes": (),
+    "no_intervals": _VALUES,
+    "no_masks": (),
+    "no_reset_seen": (START_VALUE,),
+    "no_start_value": (),
+    "no_states": (),
+    "no_steps": (),
+    "no_termination": (),
+    "not_markov": _VALUES,
+    "policy_given_groups": _VALUES,
+    "policy_memory": _VALUES,
+    "repeated_steps": _EVERYTHING,
+    "short_run": _VALUES,
+    "smoothing": _VALUES,
+    "start_disagrees": (STATE_VALUES,),
+    "too_many_states": (),
+    "trap": (),
+    "undecided": (),
+    "unlike_envs": (STATE_VALUES,),
+    "unresolved": (),
+    "unvisited": (),
+}
+
+
+class Note(str):
+    """A sentence for people, whose wording may change, and what programs need to act on it.
+
+    Attributes:
+        code: Which kind of note it is. This stays the same from release to release.
+        doubts: The estimates whose intervals cannot be relied on: any of ``"start"``, ``"states"``
+            (actions too) and ``"episodes"``.
+
+    >>> note = Note("short_run", "The run is short.")
+    >>> note.code, note.doubts, note.upper()
+    ('short_run', ('start', 'states'), 'THE RUN IS SHORT.')
+    """
+
+    code: str
+    doubts: tuple[str, ...]
+
+    def __new__(cls, code: str, text: str, doubts: tuple[str, ...] | None = None) -> "Note":
+        note, usual = super().__new__(cls, text), CODES[code]
+        note.code, note.doubts = code, usual if doubts is None else doubts
+        return note
+
+    def __reduce__(self) -> Any:
+        return Note, (self.code, str(self), self.doubts)
+
+
+def doubting(notes: Iterable[Note], estimates: str) -> list[Note]:
+    """The notes that put ``estimates``, such as `START_VALUE`, in doubt."""
+    return [note for note in notes if estimates in note.doubts]
+
+
+def has_code(notes: Iterable[Note], code: str) -> bool:
+    assert code in CODES
+    return any(note.code == code for note in notes)
+
+
+def notes_as_json(notes: Iterable[Note]) -> dict[str, list[str]]:
+    notes = list(notes)
+    return {"notes": list(map(str, notes)), "note_codes": [note.code for note in notes]}
