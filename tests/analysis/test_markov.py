@@ -15,7 +15,7 @@ def checks(make, n_runs):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_planted_faults_are_caught(fault):
-    assert_rate_at_most(sum(check.passed for check in checks(FAULTS[fault], 6)), 6, 0.1)
+    assert_rate_at_most(sum(check.passed for check in checks(FAULTS[fault], 12)), 12, 0.01)
 
 
 def test_false_alarms_are_rare():
