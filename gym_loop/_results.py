@@ -125,7 +125,7 @@ class StateValues(Printable, Mapping[Any, Estimate]):
     _estimates: Estimates = NO_ESTIMATES
     _return_stds: Array | None = None
     _names: Names = field(default_factory=Names)
-    _start_states: tuple[State, ...] = ()  # None if `start` is of the whole start distribution.
+    _start_states: tuple[State, ...] = ()  # Empty if `start` is of the whole start distribution.
     _suspects: tuple[State, ...] = ()  # Those that fail the Markov check.
     _reward_range: tuple[float, float] | None = None
     _span: float = 0.0  # The size of an unseen outcome that the intervals allow for.

@@ -3,16 +3,15 @@
 It all begins with Algorithm 1 of Dai and Walter (2021), the loop estimator for one state:
 
 >>> def loop_estimator(states, rewards, gamma, s):
-...     sum_of_rewards = sum_of_decays = 0.0  # ΣG and Σ(1 − Γ), over the finished loops.
-...     loop_reward = discount = 0.0  # G and Γ of the loop under way, if there is one.
-...     for state, reward, next_state in zip(states, rewards, states[1:]):
+...     sum_g = sum_u = 0.0  # ΣG and Σ(1 − Γ), over the finished loops.
+...     first = states.index(s)  # No loop is under way before that.
+...     for state, reward, next_state in zip(states[first:], rewards[first:], states[first + 1 :]):
 ...         if state == s:
-...             loop_reward, discount = 0.0, 1.0
-...         loop_reward, discount = loop_reward + discount * reward, discount * gamma
-...         if next_state == s and discount:
-...             sum_of_rewards += loop_reward
-...             sum_of_decays += 1 - discount
-...     return sum_of_rewards / sum_of_decays
+...             g, discount = 0.0, 1.0  # G and Γ of the loop that begins.
+...         g, discount = g + discount * reward, discount * gamma
+...         if next_state == s:
+...             sum_g, sum_u = sum_g + g, sum_u + 1 - discount
+...     return sum_g / sum_u
 >>> loop_estimator("ABABA", [3, 0, 3, 0], gamma=0.5, s="A")
 4.0
 

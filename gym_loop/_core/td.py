@@ -1,4 +1,7 @@
-"""The rule for one step of TD(k) (Sutton, 1988). Cython compiles it, with the types in td.pxd."""
+"""The rule for one step of TD(k), the paper's name for (k + 1)-step TD.
+
+See Sutton and Barto (2018), section 7.1. Cython compiles this file, with the types in td.pxd.
+"""
 
 from typing import Any
 

@@ -93,7 +93,7 @@ def test_any_mix_of_batches_and_steps_is_the_same(
     events, gamma, kind, chosen, window, max_states, name, random
 ):
     options = {"max_states": max_states}
-    if kind != "td":
+    if kind in ("loop", "model"):
         options |= {"states": chosen and list(map(name, chosen)), "window": window}
     events = [(name(e[0]), e[1], name(e[2]), *e[3:]) if len(e) > 1 else e for e in events]
     stepped = play(ESTIMATORS[kind](gamma, **options), events)

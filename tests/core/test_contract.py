@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from gym_loop import LoopEstimator, ModelBasedEstimator, TDEstimator
+from tests.monte_carlo import MonteCarloEstimator
 from tests.support import (
     CHAIN_VALUES,
     CLONES,
@@ -21,11 +22,14 @@ from tests.support import (
 STEPS = ([0, 1, 2], [1, 1, 1], [1, 2, 3], [False, False, True])
 
 
-@pytest.fixture(params=ESTIMATORS)
+KINDS = {**ESTIMATORS, "monte carlo": MonteCarloEstimator}
+
+
+@pytest.fixture(params=KINDS)
 def make(request):
     if request.param == "td":  # With k past the episode's length, TD is exact on a chain.
         return lambda gamma, **options: TDEstimator(gamma, k=5, **options)
-    return ESTIMATORS[request.param]
+    return KINDS[request.param]
 
 
 def test_the_chain(make):

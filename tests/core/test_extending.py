@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 import gym_loop
 from gym_loop import LoopEstimator, RecordStateValues, evaluate
 from gym_loop._core import kernel
-from gym_loop._core.kernel import Kernel
-from gym_loop._estimators import KINDS, Estimator
-from gym_loop._stats.values import running_values
+from gym_loop._estimators import KINDS
+from tests.monte_carlo import MonteCarloEstimator
 from tests.support import CHAIN_VALUES, ESTIMATORS, Chain, act_randomly, values_of
 
 
@@ -33,58 +32,6 @@ def test_the_kernel_agrees_with_algorithm_1(seed, gamma):
         estimator.update(*step)
     for state in range(4):
         assert estimator.value(state) == pytest.approx(algorithm_1()(states, rewards, gamma, state))
-
-
-class MonteCarloKernel(Kernel):
-    """Every-visit Monte Carlo, which drops an episode that is cut."""
-
-    def start_run(self, stream, state):
-        stream.at, stream.visits = self.track(state), []
-
-    def advance(self, stream, reward, next_state, terminated):
-        stream.visits.append((stream.at, reward))
-        if not terminated:
-            stream.at = self.track(next_state)
-            return
-        total = 0.0
-        for value, reward in reversed(stream.visits):
-            total = reward + self.gamma * total
-            value.count += 1
-            value.numerator += total
-            value.denominator += 1
-
-    def cut(self, stream):
-        stream.visits = []
-
-    def make_stream(self):
-        return MonteCarloStream()
-
-    def snapshot(self):
-        sums = [(value.numerator, value.count) for value in self.values]
-        return super().snapshot() | {"returns": np.array(sums)}
-
-    def restore(self, saved):
-        super().restore(saved)
-        for value, (total, count) in zip(self.values, saved["returns"], strict=True):
-            value.numerator, value.denominator, value.count = total, count, int(count)
-
-
-class MonteCarloStream(kernel.Stream):
-    pass
-
-
-class MonteCarloEstimator(Estimator):
-    _KIND = "monte carlo"
-
-    def __init__(self, gamma, *, max_states=1000):
-        super().__init__(gamma=gamma, max_states=max_states)
-
-    @classmethod
-    def _new_kernel(cls, gamma, max_states):
-        return MonteCarloKernel(gamma, max_states)
-
-    def _summarize(self, interval, names):
-        return running_values(self._kernel, interval, names, {}, "It keeps no variances.")
 
 
 def test_a_new_estimator_works_everywhere(monkeypatch, tmp_path):
@@ -114,7 +61,7 @@ def in_threads(*jobs, meanwhile):
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 @pytest.mark.parametrize("kind", ESTIMATORS)
 def test_threads_feed_their_own_streams_while_another_reads(kind, tmp_path):
-    estimator = ESTIMATORS[kind](0.9, **({} if kind == "td" else {"window": 1000}))
+    estimator = ESTIMATORS[kind](0.9, **({"window": 1000} if kind in ("loop", "model") else {}))
 
     def by_hand(stream):
         path = np.random.default_rng(stream).integers(1500, size=4001).tolist()
