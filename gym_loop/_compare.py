@@ -13,7 +13,7 @@ from gym_loop._evaluate import evaluate
 from gym_loop._evaluation import Interrupted
 from gym_loop._policies import model_gamma
 from gym_loop._ranking import rank
-from gym_loop._rollout.seeding import PairedSeeds, next_seed
+from gym_loop._rollout.seeding import PairedSeeds, borrowed_generators, next_seed, run_seeds
 from gym_loop._stats.intervals import Interval
 
 
@@ -85,7 +85,7 @@ def compare(
         options["states"] = to_states(options["states"])
     wanted = (options.get("confidence", 0.95), options.get("interval", "normal"))
     interval = Interval.parse(*wanted, options.get("return_range"))
-    root = as_seeds(options.pop("seed", None))
+    root = run_seeds(options.pop("seed", None))
     seeds: list[Any] = root.spawn(len(runs))
     if paired:
         shared = next_seed(root)
@@ -94,10 +94,11 @@ def compare(
         ]
 
     dry_run: dict[str, Any] = {**options, "n_steps": 0, "n_jobs": 1, "progress_bar": False}
-    evaluate("random", env, seed=seeds[0] if paired else None, **dry_run)
-    for _, _, title, policy in runs:  # A bad policy should not cost the runs before it.
-        with _blaming(title):
-            evaluate(policy, env, **dry_run)
+    with borrowed_generators(as_seeds(0), []):
+        evaluate("random", env, seed=seeds[0] if paired else None, **dry_run)
+        for _, _, title, policy in runs:  # A bad policy should not cost the runs before it.
+            with _blaming(title):
+                evaluate(policy, env, **dry_run)
 
     results: dict[Any, Any] = {}
 

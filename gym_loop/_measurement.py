@@ -10,9 +10,10 @@ from gym_loop._estimators import Estimator
 from gym_loop._evaluation import Evaluation, StartFromEpisodes
 from gym_loop._notes import START_VALUE, Note, doubting, has_code
 from gym_loop._results import StateValues
-from gym_loop._rollout.episodes import EpisodeLog, concatenate_episodes
+from gym_loop._rollout.episodes import EpisodeLog, Tally, concatenate_episodes
 from gym_loop._rollout.rollout import Chunk, RunNotes
 from gym_loop._stats.intervals import Interval
+from gym_loop._text import plural
 from gym_loop._trajectory import Trajectory, buffer_for, with_markov_check
 
 _LONG_NOTE = Note(
@@ -24,6 +25,11 @@ _MONITOR_NOTE = Note(
     "monitor_differs",
     "Episode returns and lengths are the Monitor's, as in SB3. They differ from what the agent "
     "gets, whose rewards the values and the discounted return are of.",
+)
+_BLIND_MONITOR_NOTE = Note(
+    "monitor_differs",
+    "Episode returns and lengths are what the agent got. The Monitor's differ, but it did not see "
+    "every episode end: to have those, put the time limit inside it.",
 )
 _UNLIKE_NOTE = Note(
     "unlike_envs",
@@ -53,7 +59,7 @@ class Measurement:
             self._least_reward = float(steps.reward.min(initial=self._least_reward))
             self._greatest_reward = float(steps.reward.max(initial=self._greatest_reward))
             self._n_steps += len(steps)
-            self._n_ended += len(chunk.reports)
+            self._n_ended += int(np.count_nonzero(steps.ended))
             self._has_states &= bool(steps.state.all())
             if self._has_states:
                 self._estimator._kernel.feed(self._streams[rollout][env], steps)
@@ -100,7 +106,7 @@ class Measurement:
         """From what `values` gave. ``notes`` say how the run ended."""
         trajectory = None
         if self._buffer and values._has_states:
-            unlike = [note for note in values.notes if note is _UNLIKE_NOTE]
+            unlike = [note for note in values.notes if note.code == "unlike_envs"]
             steps = self._buffer.steps().with_origin(
                 notes=(*run_notes.of_steps, *unlike), policy_notes=run_notes.of_policy
             )
@@ -109,14 +115,37 @@ class Measurement:
         logs = self._logs.values()
         if any(log.left_a_long_one() for log in logs):
             notes = [*notes, _LONG_NOTE]
+        episodes = concatenate_episodes([log.counted_games() for log in logs])
         if any(log.monitor_differs() for log in logs):
-            notes = [*notes, _MONITOR_NOTE]
+            saw_all = not np.isnan(episodes.monitor_length).any()
+            notes = [*notes, _MONITOR_NOTE if saw_all else _BLIND_MONITOR_NOTE]
+        notes = [*notes, *self._left_out()]
         values = replace(values, notes=(*notes, *values.notes))
         return Evaluation(
             **{field.name: getattr(values, field.name) for field in fields(values)},
             converged=precise and not doubting(values.notes, START_VALUE),
             estimator=self._estimator,
             trajectory=trajectory,
-            _episodes=concatenate_episodes([log.counted_games() for log in logs]),
+            _episodes=episodes,
             _start_from_episodes=source,
         )
+
+    def _left_out(self) -> list[Note]:
+        """Every episode that ended is counted, or is left out by a rule that this states."""
+        tallies = [log.tally() for log in self._logs.values()]
+        tally = Tally(
+            *np.reshape(tallies, (-1, len(Tally._fields))).sum(axis=0, dtype=int).tolist()
+        )
+        if sum(tally) != self._n_ended:
+            raise RuntimeError(f"{self._n_ended} episodes ended, but gym_loop accounts for {tally}")
+        reasons = {
+            "came after the first ones, of which each sub-environment gives its share, since "
+            "those that end first are the short ones": tally.surplus,
+            "were lives of a game that was under way before the run": tally.under_way,
+            "were lives of a game that did not end": tally.unfinished,
+        }
+        if tally.counted == self._n_ended:
+            return []
+        listed = "; ".join(f"{n:,} {reason}" for reason, n in reasons.items() if n)
+        text = f"Of {plural(self._n_ended, 'episode')} that ended, the averages leave some out: "
+        return [Note("episodes_left_out", f"{text}{listed}.")]

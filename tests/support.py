@@ -177,11 +177,9 @@ GAMMAS = st.sampled_from([0, 1e-9, 0.3, 0.6, 0.9, 0.99, 1])
 def assert_same(one, other, tolerance=1e-9):
     """Two results agree in every number."""
     assert list(one) == list(other)
-    assert (one.n_steps, one.n_episodes, one.notes) == (
-        other.n_steps,
-        other.n_episodes,
-        other.notes,
-    )
+    assert (one.n_steps, one.n_episodes) == (other.n_steps, other.n_episodes)
+    notes = [[x for x in each.notes if x.code != "episodes_left_out"] for each in (one, other)]
+    assert notes[0] == notes[1]  # Only `evaluate` has episodes to leave out.
     tables = [
         [list(vars(estimate).values()) for estimate in (result.start, *result.values())]
         for result in (one, other)

@@ -34,6 +34,7 @@ class Origin:
         names: What the states are called.
         notes: What was noticed of the steps as they were taken.
         policy_notes: What was noticed of the behaviour policy, which took them.
+        slow_resets: Whether each reset took the place of a step, as in Gymnasium's NEXT_STEP mode.
     """
 
     observation_space: Any = None
@@ -42,6 +43,7 @@ class Origin:
     names: Names = field(default_factory=Names)
     notes: tuple[Note, ...] = ()
     policy_notes: tuple[Note, ...] = ()
+    slow_resets: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"state_fn": None if self.state_fn is None else lost_state_fn}

@@ -35,8 +35,10 @@ class Setting:
     Attributes:
         state_fn: What makes states of the observations, if anything does.
         normalized: Whether the environment normalises its observations.
+        wrappers: The kinds of wrapper by which it changes them in other ways.
         repeats: Whether answers may be used again, unless ``cache`` says otherwise.
         seen_actions: Those that were taken, if the policy is to be valued from steps.
+        rng: A ``random.Random``, or that module itself.
     """
 
     observation_space: Any
@@ -45,9 +47,10 @@ class Setting:
     cache: bool | None = None
     state_fn: StateFn | None = None
     normalized: bool = False
+    wrappers: tuple[type, ...] = ()
     repeats: bool = True
     seen_actions: tuple[State, ...] = ()
-    rng: random.Random = field(default_factory=random.Random)
+    rng: Any = field(default_factory=random.Random)
 
     @cached_property
     def actions(self) -> range | None:

@@ -1,17 +1,19 @@
 """Steps each kind of environment under a policy, and reports to recorders."""
 
+import copy
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
-from gymnasium.wrappers.vector import DictInfoToList
 
+from gym_loop._notes import Note
 from gym_loop._policies.base import Batch, Policy
-from gym_loop._sources.envs import batch, layers, single_spaces, unbatch
+from gym_loop._rollout.normalizers import freeze, freeze_in_workers
+from gym_loop._sources.envs import batch, single_spaces, unbatch
 from gym_loop._sources.recorder import Recorder
 from gym_loop._sources.vector import VectorRecorder, info_of
 
@@ -47,10 +49,13 @@ class Driver:
         games: The number of the game that each environment is in.
         wanted: How many more games each environment is to finish.
         seeds: A seed for each game, if they are to have one.
+        no_raw: Why the observations cannot be had as the environments made them, if so.
+        notes: What it has noticed of the environment.
     """
 
     normalized = monitored = has_masks = False
     seeds: Iterator[int] | None = None
+    no_raw = ""
 
     def __init__(self, env: Any, n_envs: int, observation_space: Any, action_space: Any) -> None:
         self.env, self.n_envs, self.action_space = env, n_envs, action_space
@@ -58,13 +63,14 @@ class Driver:
         self.reports: list[list[Report]] = [[] for _ in range(n_envs)]
         self.games = [UNDER_WAY + 1] * n_envs
         self.wanted: list[float] = [math.inf] * n_envs
+        self.notes: list[Note] = []
         self._seed: int | None = None
         self._game_starts: list[int | None] = [None] * n_envs
         self._awaiting_reset: dict[int, bool] = {}  # Whether the end was reported as a game's.
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        yield
+    def freeze(self, stack: ExitStack) -> None:
+        """Until ``stack`` closes: statistics that moved would change the policy meanwhile."""
+        self.notes += freeze(stack, self.env)
 
     def start(self, recorders: list[Recorder], policy: Policy, seed: int | None) -> None:
         """Reset. Under a wrapper that takes each life for an episode, a game outlasts that."""
@@ -179,7 +185,7 @@ class BatchDriver(Driver):
     _observations: Any
 
     def start(self, recorders: list[Recorder], policy: Policy, seed: int | None) -> None:
-        self._idle = self.action_space.sample()
+        self._idle = copy.deepcopy(self.action_space).sample()
         super().start(recorders, policy, seed)
 
     def run(self, n_calls: int) -> None:
@@ -216,12 +222,15 @@ class BatchDriver(Driver):
 
 class VectorEnvDriver(BatchDriver):
     def __init__(self, envs: Any) -> None:
-        if isinstance(envs, DictInfoToList):
-            envs = envs.env
-        if any(isinstance(layer, DictInfoToList) for layer in layers(envs)):
-            raise ValueError(f"DictInfoToList must be the outermost wrapper, got env={envs!r}")
         super().__init__(envs, envs.num_envs, *single_spaces(envs))
         self.monitored, self._takes_reset_masks = self._all_have(_OF_A_MONITOR), True
+
+    def freeze(self, stack: ExitStack) -> None:
+        super().freeze(stack)
+        if isinstance(envs := self.env.unwrapped, gym.vector.AsyncVectorEnv):
+            self.notes += freeze_in_workers(
+                stack, lambda name: self._all_have(name) and envs.get_attr(name), envs.set_attr
+            )
 
     def _all_have(self, name: str) -> bool:
         own = isinstance(self.env.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
@@ -234,7 +243,7 @@ class VectorEnvDriver(BatchDriver):
         self._recorder = VectorRecorder(self.env, self._recorders)
         observations, infos = self.env.reset(seed=seed)
         self._recorder.reset(observations)
-        self._info_masks = infos.get("action_mask")
+        self._info_masks = _masks_in(infos)
         self._by_method = self._policy.wants_masks and self._all_have("action_masks")
         self.has_masks = self._by_method or self._info_masks is not None
         self._observations = observations
@@ -243,11 +252,11 @@ class VectorEnvDriver(BatchDriver):
         idle = [recorder.over for recorder in self._recorders]
         observations, rewards, terminated, truncated, infos = self.env.step(actions)
         self._recorder.step(actions, observations, rewards, terminated, truncated, infos)
-        self._info_masks, mode = infos.get("action_mask"), self._recorder.mode
-        lasts = infos.get("final_info", infos) if mode is AutoresetMode.SAME_STEP else infos
+        self._info_masks, mode = _masks_in(infos), self._recorder.mode
         for i in np.flatnonzero(np.logical_or(terminated, truncated)).tolist():
             if not idle[i]:
-                self._note_end(i, info_of(lasts, i) if isinstance(lasts, dict) else lasts[i] or {})
+                info = info_of(infos, i)
+                self._note_end(i, info.get("final_info") or info)
         if mode is AutoresetMode.DISABLED:
             return self._reset_those_over(observations)
         return observations
@@ -270,10 +279,20 @@ class VectorEnvDriver(BatchDriver):
         if self._recorder.reset(after, over).all():
             self._takes_reset_masks, over = False, over | True
         if self._info_masks is not None:
-            self._info_masks = np.where(over[:, None], infos["action_mask"], self._info_masks)
+            self._info_masks = np.array(self._info_masks)
+            for i in np.flatnonzero(over).tolist():
+                self._info_masks[i] = info_of(infos, i)["action_mask"]
         return after
 
     def _masks(self) -> Any:
         if self._by_method:
             return np.stack(self.env.unwrapped.call("action_masks"))
         return self._info_masks
+
+
+def _masks_in(infos: Any) -> Any:
+    if isinstance(infos, dict):
+        return infos.get("action_mask")
+    if all("action_mask" in info for info in infos):
+        return np.stack([info["action_mask"] for info in infos])
+    return None

@@ -68,10 +68,10 @@ class _EnvLog:
         self._rollout, self._gamma = rollout, gamma
         self._parts = [NO_EPISODES]
         self.open: tuple[float, float, int] = (0.0, 0.0, 0)
-        self.quota, self._current_game = math.inf, UNDER_WAY
+        self.quota, self.current_game = math.inf, UNDER_WAY
 
     def add(self, chunk: Chunk) -> None:
-        steps, self.quota, self._current_game = chunk.steps, chunk.quota, chunk.current_game
+        steps, self.quota, self.current_game = chunk.steps, chunk.quota, chunk.current_game
         if not len(steps):
             return
         before = (0.0, 0.0, 0) if steps.begins[0] else self.open  # A reset drops what did not end.
@@ -93,7 +93,7 @@ class _EnvLog:
     def games(self) -> Episodes:
         """Those that both began and ended in the rollout, with the agent's totals."""
         lives = self.episodes()
-        lives = lives.select((lives.game != UNDER_WAY) & (lives.game < self._current_game))
+        lives = lives.select((lives.game != UNDER_WAY) & (lives.game < self.current_game))
         _, firsts, game = np.unique(lives.game, return_index=True, return_inverse=True)
         if len(firsts) == lives.n:
             return lives
@@ -105,6 +105,21 @@ class _EnvLog:
             discounted_reward=np.bincount(game, discount * lives.discounted_reward),
             length=np.bincount(game, lives.length),
         )
+
+
+class Tally(NamedTuple):
+    """What became of the agent's episodes that ended: counted, or left out by one of three rules.
+
+    Attributes:
+        under_way: Those in a game that began before the rollout.
+        unfinished: In one that did not end in it.
+        surplus: In one beyond the number that every environment gives.
+    """
+
+    counted: int
+    under_way: int
+    unfinished: int
+    surplus: int
 
 
 class EpisodeLog:
@@ -123,19 +138,35 @@ class EpisodeLog:
             return games
         return games._replace(reward=games.monitor_reward, length=games.monitor_length)
 
+    def tally(self) -> Tally:
+        all_games, total = [env.games() for env in self._envs], np.zeros(4, dtype=int)
+        counts = self._counts(all_games, by_quota=True)
+        for env, games, n in zip(self._envs, all_games, counts, strict=True):
+            game = env.episodes().game
+            kinds = Tally(
+                counted=np.isin(game, games.game[:n]).sum(),
+                under_way=(game == UNDER_WAY).sum(),
+                unfinished=((game != UNDER_WAY) & (game >= env.current_game)).sum(),
+                surplus=np.isin(game, games.game[n:]).sum(),
+            )
+            total += kinds
+        return Tally(*total.tolist())
+
     def counted_episodes(self) -> Episodes:
         """As the agent met them."""
         episodes = [env.episodes() for env in self._envs]
         each_is_a_game = all(len(np.unique(own.game)) == own.n for own in episodes)
         return self._first_of_each(episodes, by_quota=each_is_a_game)
 
+    def _counts(self, by_env: list[Episodes], by_quota: bool) -> list[int]:
+        pairs = zip(by_env, self._envs, strict=True)
+        if by_quota and all(own.n >= env.quota for own, env in pairs):
+            return [int(env.quota) for env in self._envs]
+        return [min(own.n for own in by_env)] * len(by_env)
+
     def _first_of_each(self, by_env: list[Episodes], by_quota: bool) -> Episodes:
         """In the order of their ends."""
-        counts = [min(own.n for own in by_env)] * len(by_env)
-        if by_quota and all(
-            own.n >= env.quota for own, env in zip(by_env, self._envs, strict=True)
-        ):
-            counts = [int(env.quota) for env in self._envs]
+        counts = self._counts(by_env, by_quota)
         firsts = [
             own.select(slice(n))._replace(place=np.arange(n))
             for own, n in zip(by_env, counts, strict=True)

@@ -14,13 +14,12 @@ from numpy.random import SeedSequence
 from tqdm import tqdm
 
 from gym_loop._checks import as_count, as_number, as_seeds
-from gym_loop._core.steps import Steps
 from gym_loop._extras import is_from_sb3, sb3_adapter
 from gym_loop._interrupts import uninterrupted
-from gym_loop._notes import Note
 from gym_loop._policies.altered import ImprovedPolicy
+from gym_loop._rollout.repeats import Openings
 from gym_loop._rollout.rollout import Chunk, Consumer, Plan, Rollout, RunNotes, shares
-from gym_loop._rollout.seeding import PairedSeeds, deserialize, serialize
+from gym_loop._rollout.seeding import PairedSeeds, deserialize, run_seeds, serialize
 from gym_loop._sources.envs import is_env
 
 # A worker keeps nothing between tasks, so each round starts new trajectories. Rounds must be long
@@ -30,12 +29,6 @@ _USUAL_ROUNDS = 8
 _IN_PROCESS = ("SyncVectorEnv", "DummyVecEnv")
 # Threads of one process share the global random generators, so their runs take turns.
 _ONE_AT_A_TIME = threading.Lock()
-_OPENING = 1000
-_REPEATED_NOTE = Note(
-    "repeated_steps",
-    f"Two workers took the same first {_OPENING:,} steps. If the policy or the environment seeds a "
-    "generator of its own, they repeat each other and the intervals are too narrow.",
-)
 
 
 class _Harvest(NamedTuple):
@@ -68,7 +61,7 @@ class ParallelRollout:
         self._job = serialize(plan)  # In one piece, since the policy may refer to the environment.
         self._seeds, self._parallel, self._n_jobs = seeds, parallel, n_jobs
         self._notes, self._state_fn = RunNotes(), plan.state_fn
-        self._openings: list[int] = []
+        self._openings = Openings()
         self._budget_spent = self._n_runs = self.n_steps = 0
         self.env, self._n_episodes, self.finished = plan.env, plan.n_episodes, False
 
@@ -100,7 +93,6 @@ class ParallelRollout:
 
     def _take_in(self, harvest: _Harvest, consume: Consumer) -> None:
         self.detours.update(harvest.detours)
-        self._openings += _opening(harvest.passes[0][0].steps)
         self._n_runs += 1
         self.n_steps += harvest.n_steps
         both = zip(self._notes, harvest.notes, strict=True)
@@ -109,12 +101,13 @@ class ParallelRollout:
             chunks = [
                 x._replace(steps=x.steps.with_origin(state_fn=self._state_fn)) for x in chunks
             ]
+            for env, chunk in enumerate(chunks):
+                self._openings.add(self._n_runs, env, chunk.steps)
             consume(self._n_runs, chunks)
 
     def notes(self) -> RunNotes:
-        if len(set(self._openings)) == len(self._openings):
-            return self._notes
-        return self._notes._replace(of_steps=(_REPEATED_NOTE, *self._notes.of_steps))
+        of_steps = dict.fromkeys([*self._openings.notes(), *self._notes.of_steps])
+        return self._notes._replace(of_steps=tuple(of_steps))
 
 
 def _portable(policy: Any) -> Any:
@@ -123,22 +116,13 @@ def _portable(policy: Any) -> Any:
     return sb3_adapter().portable(policy) if is_from_sb3(policy) else policy
 
 
-def _opening(steps: Steps) -> list[int]:
-    """A fingerprint of a run's first steps, if it has enough."""
-    first = steps[:_OPENING]
-    if len(first) < _OPENING or not first.state.all():
-        return []
-    states = tuple(first.state_names[row] for row in first.next_state.tolist())
-    return [hash((states, first.reward.tobytes()))]
-
-
 def _work(
     job: bytes, number: int, seeds: SeedSequence, n_steps: int, n_episodes: int | None
 ) -> _Harvest:
     plan, passes = deserialize(job, seeds), []
     episode_seed = plan.episode_seed and (*plan.episode_seed, number)
     plan = replace(plan, n_steps=n_steps, n_episodes=n_episodes, episode_seed=episode_seed)
-    with _ONE_AT_A_TIME, Rollout.open(plan, seeds, seed_env=True) as rollout:
+    with _ONE_AT_A_TIME, Rollout.open(plan, seeds) as rollout:
         rollout.run_to(n_steps, lambda _, chunks: passes.append(chunks), lambda _: None)
     return _Harvest(passes, rollout.notes(), rollout.n_steps, rollout.detours, rollout.finished)
 
@@ -148,11 +132,10 @@ def running(plan: Plan, seed: Any, n_jobs: int, progress_bar: bool) -> Iterator[
     """A run of ``plan`` in this process or in workers, and what moves its progress bar."""
     if isinstance(seed, PairedSeeds):
         plan, seed = replace(plan, episode_seed=seed.shared), seed.own
-    seeds = as_seeds(seed)
     opening: Any = (
-        Rollout.open(plan, seeds, seed_env=seed is not None)
+        Rollout.open(plan, None if seed is None else as_seeds(seed))
         if n_jobs == 1
-        else ParallelRollout.open(plan, seeds, n_jobs)
+        else ParallelRollout.open(plan, run_seeds(seed), n_jobs)
     )
     with opening as run, tqdm(total=plan.n_steps, unit="step", disable=not progress_bar) as bar:
         yield run, bar.update

@@ -5,7 +5,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -24,8 +24,16 @@ from gym_loop._policies import make_policy
 from gym_loop._policies.altered import Exploring
 from gym_loop._policies.base import Setting
 from gym_loop._rollout.drivers import Driver, EnvDriver, Report, VectorEnvDriver
+from gym_loop._rollout.normalizers import EMPTY_NOTE
+from gym_loop._rollout.repeats import Openings
 from gym_loop._rollout.seeding import borrowed_generators, next_seed
-from gym_loop._sources.envs import check_observations, is_discrete, opened
+from gym_loop._sources.envs import (
+    check_observations,
+    is_discrete,
+    observation_wrappers,
+    opened,
+    refuse_shared_env,
+)
 from gym_loop._sources.recorder import Recorder
 
 _MEMORY_NOTE = Note(
@@ -101,7 +109,7 @@ class Rollout:
         detours: Those of `Exploring`.
     """
 
-    def __init__(self, plan: Plan, driver: Driver, seeds: SeedSequence, seed_env: bool) -> None:
+    def __init__(self, plan: Plan, driver: Driver, seeds: SeedSequence | None) -> None:
         space = driver.raw_space
         setting = Setting(
             driver.observation_space,
@@ -110,19 +118,23 @@ class Rollout:
             plan.cache_policy,
             state_fn=plan.state_fn,
             normalized=driver.normalized,
+            wrappers=observation_wrappers(driver.env),
             # A network's output depends on the size of its batch, in the last digits.
             repeats=is_discrete(space) is not False
             and not (plan.n_episodes and isinstance(driver.action_space, gym.spaces.Box)),
-            rng=random.Random(next_seed(seeds)),
+            rng=random.Random(next_seed(seeds)) if seeds else random,
         )
         self.env, self.n_steps = driver.env, 0
         self._driver, self._policy = driver, make_policy(plan.policy, setting)
+        self._openings = Openings()
         self.detours: Counter[Any] = Counter()
         if plan.explore is not None:
             self._policy = Exploring(self._policy, plan.explore)
             self.detours = self._policy.detours
         optional = not (plan.needs_states or self._policy.reads_states)
         if plan.state_fn is not None or not optional:
+            if driver.no_raw:
+                raise ValueError(driver.no_raw)
             check_observations(space, plan.state_fn)
         self._novelty = Novelty(plan.n_steps) if optional else None
         origin = Origin(space, driver.action_space, plan.state_fn)
@@ -133,7 +145,7 @@ class Rollout:
         if plan.n_episodes is not None:
             driver.wanted = [*shares(plan.n_episodes, driver.n_envs)]
         self._quotas = list(driver.wanted)
-        seed = next_seed(seeds) if seed_env else None
+        seed = next_seed(seeds) if seeds else None
         if plan.episode_seed is not None:
             if driver.n_envs > 1:
                 raise ValueError(
@@ -146,15 +158,22 @@ class Rollout:
 
     @classmethod
     @contextmanager
-    def open(cls, plan: Plan, seeds: SeedSequence, seed_env: bool) -> Iterator["Rollout"]:
-        """A run that has been reset. On leaving, all that it borrowed is as it was."""
-        with (
-            borrowed_generators(seeds, [getattr(plan.policy, "action_space", None)]),
-            opened(plan.env) as env,
-        ):
+    def open(cls, plan: Plan, seeds: SeedSequence | None) -> Iterator["Rollout"]:
+        """A run that has been reset. On leaving, all that it borrowed is as it was.
+
+        Without ``seeds`` it draws from the shared generators as they stand, as SB3 does.
+        """
+        with ExitStack() as stack:
+            if seeds:
+                own_space = getattr(plan.policy, "action_space", None)
+                stack.enter_context(borrowed_generators(seeds, [own_space]))
+            env = stack.enter_context(opened(plan.env))
+            refuse_shared_env(env)
             driver = _driver(env)
-            with borrowed_generators(seeds, [driver.action_space]), driver.in_use():
-                yield cls(plan, driver, seeds, seed_env)
+            if seeds:
+                stack.enter_context(borrowed_generators(seeds, [driver.action_space]))
+            driver.freeze(stack)
+            yield cls(plan, driver, seeds)
 
     @property
     def finished(self) -> bool:
@@ -177,7 +196,10 @@ class Rollout:
             self._pass_on(consume)
 
     def notes(self) -> RunNotes:
-        of_steps, of_policy = [], list(self._policy.notes)
+        of_steps, of_policy = self._openings.notes(), list(self._policy.notes)
+        for note in dict.fromkeys(self._driver.notes):
+            if note is not EMPTY_NOTE or self._policy.reads_observations:
+                of_steps.append(note)
         if self._policy.has_memory:
             of_policy.append(_MEMORY_NOTE)
         if self._policy.needs_masks and not self._driver.has_masks:
@@ -205,6 +227,7 @@ class Rollout:
             for env, recorder in enumerate(self._recorders):
                 steps, reports = recorder.take(), driver.reports[env]
                 self.n_steps += len(steps)
+                self._openings.add(0, env, steps)
                 # Ctrl-C can fall between an episode's last step and its report.
                 if len(reports) < np.count_nonzero(steps.ended):
                     reports.append(Report(math.nan, math.nan, math.nan, driver.games[env]))

@@ -13,6 +13,8 @@ import numpy as np
 from gymnasium import spaces
 from numpy.random import SeedSequence
 
+from gym_loop._checks import as_seeds
+
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
@@ -21,6 +23,11 @@ class PairedSeeds(NamedTuple):
 
     own: SeedSequence
     shared: tuple[int, ...]
+
+
+def run_seeds(seed: object) -> SeedSequence:
+    """With no ``seed``, they come from Python's generator, so that the caller's seeding holds."""
+    return as_seeds(random.getrandbits(128) if seed is None else seed)
 
 
 def next_seed(seeds: SeedSequence) -> int:

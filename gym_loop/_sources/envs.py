@@ -48,6 +48,36 @@ def sub_envs(env: Any) -> list[Any]:
     return list(filter(is_env, found)) if isinstance(found, list | tuple) else []
 
 
+def stacks(env: Any) -> list[list[Any]]:
+    """From the outside in, the layers round each innermost environment that is in this process."""
+    outer = layers(env)
+    return [[*outer, *layers(sub_env)] for sub_env in sub_envs(env)] or [outer]
+
+
+def observation_wrappers(env: Any) -> tuple[type, ...]:
+    """The kinds of wrapper in this process that may change the observations."""
+    kinds = gym.ObservationWrapper | gym.vector.VectorObservationWrapper
+    return tuple(
+        type(layer)
+        for layer in stacks(env)[0][:-1]
+        if isinstance(layer, kinds) or (hasattr(layer, "venv") and not _is_stock(type(layer)))
+    )
+
+
+def _is_stock(kind: type) -> bool:
+    return kind.__module__.startswith("stable_baselines3.")
+
+
+def refuse_shared_env(env: Any) -> None:
+    """Its slots would each get the steps that the others had begun."""
+    cores = [layers(sub_env)[-1] for sub_env in sub_envs(env)]
+    if len(set(map(id, cores))) < len(cores):
+        raise ValueError(
+            f"one environment object is in several slots of {env!r}: have each function make its "
+            "own, as in `lambda: gym.make(...)`, not `lambda: env`"
+        )
+
+
 def resets_itself(env: Any) -> bool:
     """Whether the step after an episode's end is a reset."""
     return any(isinstance(layer, gym.wrappers.Autoreset) for layer in layers(env))

@@ -1,17 +1,19 @@
 """Gymnasium's vector environments, in any autoreset mode: recording them, and their wrapper."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
-from gymnasium.wrappers.vector import DictInfoToList
 
 from gym_loop._core.states import StateFn
 from gym_loop._estimators import EstimatorLike
-from gym_loop._sources.envs import as_batched, layers, single_spaces, unbatch
+from gym_loop._sources.envs import as_batched, single_spaces, unbatch
 from gym_loop._sources.recorder import UNKNOWN, Recorder
 from gym_loop._sources.wrapper import Recording
+
+_LAST_KEYS = ("final_obs", "final_observation", "terminal_observation")
 
 
 def actions_for(recorders: list[Recorder], space: Any, actions: Any) -> list[Any]:
@@ -21,6 +23,8 @@ def actions_for(recorders: list[Recorder], space: Any, actions: Any) -> list[Any
 
 def info_of(infos: Any, env: int) -> dict[str, Any]:
     """One sub-environment's part of ``infos``. Native environments may leave out the masks."""
+    if isinstance(infos, list | tuple | np.ndarray):
+        return infos[env] or {}
     return {
         key: info_of(x, env) if isinstance(x, dict) else x[env]
         for key, x in infos.items()
@@ -34,7 +38,13 @@ class VectorRecorder:
         self._space, self._action_space = single_spaces(envs)
         # Older Gymnasium shares one metadata dict among all vector environments of a kind.
         mode = getattr(envs.unwrapped, "autoreset_mode", envs.metadata.get("autoreset_mode"))
-        self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        self._mode_is_guessed = mode is None
+        self._set_mode(AutoresetMode(mode or AutoresetMode.NEXT_STEP))
+
+    def _set_mode(self, mode: AutoresetMode) -> None:
+        self.mode = mode
+        for recorder in self.recorders:
+            recorder.origin = replace(recorder.origin, slow_resets=mode is AutoresetMode.NEXT_STEP)
 
     def reset(self, observations: Any, mask: Any = None) -> Any:
         """Returns the mask of what was really reset: a native environment may ignore ``mask``."""
@@ -62,6 +72,10 @@ class VectorRecorder:
             self.recorders, taken, unbatch(self._space, observations), *columns, strict=True
         )
         for i, (recorder, action, observation, reward, ended, cut) in enumerate(steps):
+            if self._mode_is_guessed and (ended or cut):
+                self._mode_is_guessed = False
+                if self._last(infos, i) is not UNKNOWN:  # So the observation is the next one's.
+                    self._set_mode(AutoresetMode.SAME_STEP)
             if recorder.over:  # NEXT_STEP: this call was a reset, not a transition.
                 if self.mode is AutoresetMode.NEXT_STEP:
                     recorder.reset(observation)
@@ -71,9 +85,14 @@ class VectorRecorder:
                 recorder.step(action, observation, reward, ended, cut)
 
     def _last(self, infos: Any, env: int) -> Any:
-        lasts = infos.get("final_obs", infos.get("final_observation"))
+        """The last observation of an episode, where ``infos`` has it."""
+        listed = not isinstance(infos, dict)
+        holder = infos[env] if listed else infos
+        lasts = next((holder[key] for key in _LAST_KEYS if key in holder), None)
         if lasts is None:
             return UNKNOWN
+        if listed:
+            return as_batched(self._space, lasts)
         if isinstance(lasts, dict | tuple):
             return unbatch(self._space, lasts)[env]
         return as_batched(self._space, lasts[env])
@@ -83,7 +102,8 @@ class RecordStateValues(VectorWrapper, Recording):
     """`gym_loop.RecordStateValues` for a vector environment, with the same arguments.
 
     One estimator serves all sub-environments, in every autoreset mode. ``infos["state_value"]``
-    holds the arrays ``"value"`` and ``"count"``, with Gymnasium's masks.
+    holds the arrays ``"value"`` and ``"count"``, with Gymnasium's masks. Where ``infos`` is a
+    list, each has its own.
 
     Example:
         >>> import gymnasium as gym
@@ -110,8 +130,6 @@ class RecordStateValues(VectorWrapper, Recording):
                 f"envs must be a Gymnasium vector environment, got {envs!r}. For SB3's, use "
                 "gym_loop.sb3.StateValueCallback"
             )
-        if any(isinstance(layer, DictInfoToList) for layer in layers(envs)):
-            raise ValueError(f"DictInfoToList must go outside this wrapper, got envs={envs!r}")
         Recording.__init__(
             self,
             envs,
@@ -134,7 +152,7 @@ class RecordStateValues(VectorWrapper, Recording):
         observations, infos = self.env.reset(seed=seed, options=options)
         with self.estimator._kernel.lock:
             mask = self._recorder.reset(observations, mask)
-        self._check_key(infos)
+        self._check_key(infos if isinstance(infos, dict) else infos[0])
         return observations, self._with_values(infos, mask)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
@@ -149,10 +167,15 @@ class RecordStateValues(VectorWrapper, Recording):
             raise
         return observations, rewards, terminated, truncated, self._with_values(infos, None)
 
-    def _with_values(self, infos: dict[str, Any], mask: Any) -> dict[str, Any]:
+    def _with_values(self, infos: Any, mask: Any) -> Any:
         with self.estimator._kernel.lock:
             readings = [recorder.reading() for recorder in self._recorders]
         mask = np.ones(self.num_envs, dtype=bool) if mask is None else mask
+        if not isinstance(infos, dict):
+            return [
+                {**info, self._stats_key: reading} if is_new else info
+                for info, reading, is_new in zip(infos, readings, mask, strict=True)
+            ]
         stats = {
             "value": np.array([reading["value"] for reading in readings]),
             "_value": mask.copy(),

@@ -11,11 +11,13 @@ from gym_loop._core.buffer import StepBuffer
 from gym_loop._core.states import StateFn, to_states
 from gym_loop._core.steps import Origin
 from gym_loop._estimators import Estimator, EstimatorLike, make_estimator
+from gym_loop._notes import Note
 from gym_loop._results import StateValues
 from gym_loop._sources.envs import (
     check_observations,
     layers,
     refuse_double_feed,
+    refuse_shared_env,
     resets_itself,
     single_spaces,
 )
@@ -44,6 +46,7 @@ class Recording(gym.utils.RecordConstructorArgs):
         names = ("estimator", "gamma", "states", "window")
         self.estimator = make_estimator(*(options[name] for name in names))
         refuse_double_feed(env, self.estimator)
+        refuse_shared_env(env)
         n_envs = env.num_envs if is_vector else 1
         self._buffer = buffer_for(self.estimator, options["keep_steps"])
         origin = Origin(space, action_space, state_fn)
@@ -87,14 +90,17 @@ def recorders_for(
 
 
 def kept(
-    buffer: StepBuffer | None, recorders: list[Recorder], estimator: Estimator
+    buffer: StepBuffer | None,
+    recorders: list[Recorder],
+    estimator: Estimator,
+    notes: tuple[Note, ...] = (),
 ) -> Trajectory | None:
     if buffer is None:
         return None
     with estimator._kernel.lock:
         for recorder in recorders:
             recorder.flush()
-        return Trajectory._of(buffer.steps())
+        return Trajectory._of(buffer.steps().with_origin(notes=notes))
 
 
 class RecordStateValues(gym.Wrapper[ObsType, ActType, ObsType, ActType], Recording):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from gym_loop._checks import Array
 from gym_loop._core.states import State
@@ -14,6 +15,7 @@ from gym_loop._policies.base import Policy, Setting, observation_of
 from gym_loop._policies.models import Cache, DistributionCache, PredictPolicy
 from gym_loop._results import StateValues
 from gym_loop._rollout.drivers import Driver
+from gym_loop._sources.envs import layers, observation_wrappers
 from gym_loop.sb3._models import (
     action_distribution,
     action_values,
@@ -54,7 +56,22 @@ def policy_of(model: Any, setting: Setting) -> Policy:
         policy = DistributionCache(policy, distribution)  # One draw must not stand for them all.
     if not setting.normalized and lost_observation_normalizer(model):
         policy.notes = (_UNNORMALIZED_NOTE,)
+    if prepare and (extra := [x for x in setting.wrappers if not _trains_in(model, x)]):
+        text = (
+            f"The model's VecNormalize was applied to what {extra[0].__name__} gives, a wrapper "
+            "that it was not trained in. If that normalises too, these are the values of another "
+            "policy: leave it out."
+        )
+        policy.notes = (Note("normalized_twice", text),)
     return policy
+
+
+def _trains_in(model: Any, wrapper: Any) -> bool:
+    if (env := model.get_env()) is None:
+        return wrapper.__name__ in getattr(model, "_wrappers", ())
+    if wrapper in observation_wrappers(env):
+        return True
+    return isinstance(layers(env)[-1], SubprocVecEnv) and env.env_is_wrapped(wrapper)[0]
 
 
 def portable(model: Any) -> Any:
@@ -64,6 +81,8 @@ def portable(model: Any) -> Any:
     light = copy.copy(model)
     vars(light).update(env=None, replay_buffer=None, rollout_buffer=None, _logger=None)
     vars(light)["_normalizers"] = normalizers_of(model)  # A pickled one loses those inside it.
+    if model.get_env() is not None:
+        vars(light)["_wrappers"] = [x.__name__ for x in observation_wrappers(model.get_env())]
     return light
 
 

@@ -135,7 +135,8 @@ class StateValueEvalCallback(EventCallback):
                 "episode. Pass a separate one.",
                 stacklevel=2,
             )
-        self._run(n_steps=0)  # A mistake should show now, not at the first evaluation.
+        with borrowed_generators(as_seeds(0), []):
+            self._run(n_steps=0)  # A mistake should show now, not at the first evaluation.
         for folder in (self.log_path and os.path.dirname(self.log_path), self.best_model_save_path):
             if folder:
                 os.makedirs(folder, exist_ok=True)

@@ -1,5 +1,6 @@
 """What can be known of an SB3 model, beyond calling ``predict``."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -138,24 +139,25 @@ class Noise:
     This draws as often as training does, and for each new episode, so that those are independent.
 
     Attributes:
-        period: The steps that one draw lasts.
+        period: The steps that one draw lasts, unless a rollout of training would end first.
     """
 
     def __init__(self, model: Any, actor: Any) -> None:
         self._actor, self._calls = actor, 0
         self._matrices: Any = None
-        self.period = getattr(model, "sde_sample_freq", 1)
-        if self.period <= 0:  # Once a rollout.
-            every = getattr(model, "train_freq", None)
-            self.period = model.n_steps if every is None else every.frequency
-            self.period *= 10**9 if every and every.unit.value == "episode" else 1
+        self._rollout = getattr(model, "n_steps", 1)
+        if every := getattr(model, "train_freq", None):
+            self._rollout = every.frequency if every.unit.value == "step" else math.inf
+        frequency = getattr(model, "sde_sample_freq", -1)
+        self.period = min(frequency, self._rollout) if frequency > 0 else self._rollout
 
     @contextmanager
     def __call__(self, fresh: Sequence[bool]) -> Iterator[None]:
         """Within this, ``predict`` has our noise. Training's own is put back."""
         distribution = self._actor.action_dist
         theirs = [getattr(distribution, name) for name in _FIELDS]
-        due, self._calls = self._calls % self.period == 0, self._calls + 1
+        due = self._calls % self._rollout % self.period == 0
+        self._calls += 1
         if due or any(fresh):
             with torch.no_grad():
                 self._actor.reset_noise(len(fresh))

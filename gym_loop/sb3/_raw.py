@@ -36,6 +36,7 @@ class RawObservations:
     """Normalising and transposing are undone. Stacked frames stay, and are stacked raw.
 
     Attributes:
+        obstacle: Why that cannot be done, if so. Then the observations stay as they are.
         space: The space of one raw observation.
         normalized: Whether the environment normalises observations.
     """
@@ -44,7 +45,7 @@ class RawObservations:
         scalers = [layer for layer in normalizers(env) if layer.norm_obs]
         self.space, self.normalized = env.observation_space, bool(scalers)
         self._undone: list[Any] = []
-        stack = None
+        self.obstacle, stack = "", None
         for layer in layers(env)[:-1]:
             inner, shown = layer.venv.observation_space, layer.observation_space
             if layer in scalers:
@@ -57,10 +58,12 @@ class RawObservations:
             elif isinstance(layer, VecFrameStack) and not scalers:
                 continue
             elif changed := _changes(inner, shown, scalers):
-                raise ValueError(
+                self.obstacle = (
                     f"a wrapper outside VecNormalize turns {changed}, so the raw observations "
                     "cannot be recovered: put that wrapper inside VecNormalize"
                 )
+                self.space, self._undone, stack = env.observation_space, [], None
+                break
             elif inner != shown and not scalers:
                 break  # What it shows is taken for the observation.
             else:

@@ -1,6 +1,7 @@
 """The callback that measures the policy which collects the training data."""
 
 import importlib
+import warnings
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -13,8 +14,9 @@ from gym_loop._checks import as_count
 from gym_loop._core.states import StateFn, to_states
 from gym_loop._core.steps import Origin
 from gym_loop._estimators import Estimator, EstimatorLike, make_estimator
+from gym_loop._notes import Note
 from gym_loop._results import StateValues
-from gym_loop._sources.envs import check_observations, refuse_double_feed
+from gym_loop._sources.envs import check_observations, refuse_double_feed, refuse_shared_env
 from gym_loop._sources.recorder import Recorder
 from gym_loop._sources.wrapper import kept, recorders_for
 from gym_loop._trajectory import Trajectory, buffer_for
@@ -75,6 +77,7 @@ class StateValueCallback(BaseCallback):
         self._keep_steps = keep_steps
         self._buffer = buffer_for(self._new_estimator(), keep_steps)  # Contradictions show now.
         self._recorders: list[Recorder] = []
+        self._notes: list[Note] = []
         self._n_runs = 0
         self._log_freq = as_count("log_freq", log_freq, 1)
         self._state_fn, self._plot = state_fn, plot
@@ -96,7 +99,8 @@ class StateValueCallback(BaseCallback):
     @property
     def trajectory(self) -> Trajectory | None:
         """The latest ``keep_steps`` steps; None if nothing is kept."""
-        return kept(self._buffer, self._recorders, self._estimator or self._new_estimator())
+        estimator = self._estimator or self._new_estimator()
+        return kept(self._buffer, self._recorders, estimator, tuple(self._notes))
 
     def estimate(
         self,
@@ -106,9 +110,10 @@ class StateValueCallback(BaseCallback):
         return_range: tuple[float, float] | None = None,
     ) -> StateValues:
         """Every state's value with its interval: the estimator's own ``estimate``."""
-        return self.estimator.estimate(
+        values = self.estimator.estimate(
             confidence=confidence, interval=interval, return_range=return_range
         )
+        return values._with_notes(*self._notes)
 
     def _init_callback(self) -> None:
         if not isinstance(self.model, OnPolicyAlgorithm | OffPolicyAlgorithm):
@@ -120,8 +125,9 @@ class StateValueCallback(BaseCallback):
             gamma = getattr(self.model, "gamma", None)
             self._estimator = self._new_estimator(model_gamma=gamma)
             self._buffer = buffer_for(self._estimator, self._keep_steps)
-            self._watched, self._left_off = self.model, (None, 0, None)
+            self._watched, self._left_off, self._notes = self.model, (None, 0, None), []
         refuse_double_feed(self.training_env, self.estimator)
+        refuse_shared_env(self.training_env)
 
     def _on_training_start(self) -> None:
         if self.parent is not None:
@@ -139,6 +145,8 @@ class StateValueCallback(BaseCallback):
         if env is not last_env or not (was_reset or unmoved):
             # New recorders join at the first step, since `_last_obs` is stale after an early stop.
             self._recorder = VecEnvRecorder(env)
+            if self._recorder.raw.obstacle:
+                raise ValueError(self._recorder.raw.obstacle)
             space = self._recorder.raw.space
             check_observations(space, self._state_fn)
             for recorder in self._recorders:
@@ -160,6 +168,10 @@ class StateValueCallback(BaseCallback):
             self._recorder.step(
                 step.get("actions"), step["new_obs"], step["rewards"], step["dones"], step["infos"]
             )
+        for note in self._recorder.notes:
+            if note not in self._notes:  # The logger cannot show it.
+                self._notes.append(note)
+                warnings.warn(note, stacklevel=2)
         if self.num_timesteps >= self._next_log:
             self._record()
             # These dump only when an episode ends, which may be never.

@@ -1,18 +1,27 @@
 """Raw transitions from an SB3 ``VecEnv``, whatever wraps it."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecMonitor, is_vecenv_wrapped
 
+from gym_loop._notes import Note
 from gym_loop._rollout.drivers import BatchDriver
-from gym_loop._sources.envs import unbatch
+from gym_loop._rollout.normalizers import borrow, freeze_in_workers
+from gym_loop._sources.envs import layers, unbatch
 from gym_loop._sources.recorder import UNKNOWN, Recorder
 from gym_loop._sources.vector import actions_for
 from gym_loop.sb3._raw import RawObservations, normalizers
+
+_ENDS_NOTE = Note(
+    "ends_unclear",
+    "The VecEnv does not say whether episodes were truncated, so each end was taken for a "
+    "termination. If a time limit ends some, the values are wrong: have it set "
+    "info['TimeLimit.truncated'], or read the episode averages.",
+)
+_UNSEEDED_NOTE = Note("unseeded", "The VecEnv cannot be seeded, so the run is not repeatable.")
 
 
 class VecEnvRecorder:
@@ -22,6 +31,7 @@ class VecEnvRecorder:
         self.recorders: list[Recorder] = []
         self.raw, self._action_space = RawObservations(env), env.action_space
         self.observations: list[Any] = []  # The latest raw one of each environment.
+        self.notes: list[Note] = []
         self._innermost = normalizers(env)[-1:]
 
     def reset(self, observations: Any) -> None:
@@ -46,6 +56,8 @@ class VecEnvRecorder:
         for i, recorder in enumerate(self.recorders):
             if dones[i]:
                 cut = bool(infos[i].get("TimeLimit.truncated"))
+                if "TimeLimit.truncated" not in infos[i] and _ENDS_NOTE not in self.notes:
+                    self.notes.append(_ENDS_NOTE)
                 recorder.roll_over(
                     taken[i], lasts.get(i), rewards[i], not cut, cut, observations[i]
                 )
@@ -58,16 +70,22 @@ class VecEnvDriver(BatchDriver):
         super().__init__(env, env.num_envs, env.observation_space, env.action_space)
         self._recorder = VecEnvRecorder(env)
         self.raw_space, self.normalized = self._recorder.raw.space, self._recorder.raw.normalized
+        self.no_raw, self.notes = self._recorder.raw.obstacle, self._recorder.notes
         self.monitored = is_vecenv_wrapped(env, VecMonitor) or env.env_is_wrapped(Monitor)[0]
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Statistics that moved would change the policy while it is measured."""
-        with ExitStack() as stack:
-            for normalizer in normalizers(self.env):
-                stack.callback(setattr, normalizer, "training", normalizer.training)
-                normalizer.training = False
-            yield
+    def freeze(self, stack: ExitStack) -> None:
+        super().freeze(stack)
+        for normalizer in normalizers(self.env):
+            borrow(stack, normalizer, training=False)
+        if isinstance(envs := layers(self.env)[-1], SubprocVecEnv):
+
+            def put(name: str, values: list[Any]) -> None:
+                for i, value in enumerate(values):
+                    envs.env_method("set_wrapper_attr", name, value, indices=i)
+
+            self.notes += freeze_in_workers(
+                stack, lambda name: envs.has_attr(name) and envs.get_attr(name), put
+            )
 
     def _raw(self, observations: list[Any]) -> list[Any]:
         return self._recorder.observations
@@ -79,24 +97,54 @@ class VecEnvDriver(BatchDriver):
 
     def _reset(self, seed: int | None) -> None:
         if seed is not None:
-            self.env.seed(seed)
+            try:
+                self.env.seed(seed)
+            except (AttributeError, NotImplementedError):
+                self.notes.append(_UNSEEDED_NOTE)
         self._recorder.recorders = self._recorders
-        self._recorder.reset(observations := self.env.reset())
-        self._infos = self.env.unwrapped.reset_infos
-        self._by_method = self._policy.wants_masks and self.env.has_attr("action_masks")
-        self.has_masks = self._by_method or "action_mask" in self._infos[0]
-        self._observations = observations
+        self._observations = self.env.reset()
+        self._recorder.reset(self._observations)
+        if self._policy.wants_masks:
+            self._source = MaskSource(self.env)
+            self.has_masks = self._source.has_masks
 
     def _step(self, actions: Any) -> Any:
         observations, rewards, dones, infos = self.env.step(actions)
         self._recorder.step(actions, observations, rewards, dones, infos)
-        self._infos = list(infos)
+        if self.has_masks:
+            self._source.step(dones, infos)
         for i in np.flatnonzero(dones).tolist():
             self._note_end(i, infos[i])
-            self._infos[i] = self.env.unwrapped.reset_infos[i]
         return observations
 
     def _masks(self) -> Any:
+        return self._source.masks()
+
+
+class MaskSource:
+    """The action masks of a ``VecEnv`` that has just been reset: from a method, or from infos."""
+
+    def __init__(self, env: VecEnv) -> None:
+        self._env, self._by_method = env, False
+        with suppress(AttributeError, NotImplementedError):  # An adapter may hide its envs.
+            self._by_method = env.has_attr("action_masks")
+        self._infos = self._reset_infos()
+        self.has_masks = self._by_method or "action_mask" in self._infos[0]
+
+    def step(self, dones: Any, infos: Any) -> None:
+        self._infos = list(infos)
+        for i in np.flatnonzero(dones).tolist():
+            self._infos[i] = self._reset_infos(infos)[i]
+
+    def masks(self) -> Any:
         if self._by_method:
-            return np.stack(self.env.env_method("action_masks"))
+            return np.stack(self._env.env_method("action_masks"))
         return np.stack([info["action_mask"] for info in self._infos])
+
+    def _reset_infos(self, of_step: Any = None) -> Any:
+        """An adapter over another library has only the first, and puts later ones in the step's."""
+        chain = layers(self._env)
+        if isinstance(chain[-1], VecEnv):
+            return chain[-1].reset_infos
+        adapter = [layer for layer in chain if isinstance(layer, VecEnv)][-1]
+        return of_step or getattr(adapter, "reset_infos", None) or [{}]

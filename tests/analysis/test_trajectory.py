@@ -85,7 +85,10 @@ def test_streams_lie_end_to_end(mode):
     assert not again.notes
     lengths = np.cumsum([sum(map(bool, events)) for events in envs.unwrapped.get_attr("events")])
     latest = [row for end in lengths for row in rows(envs.trajectory)[end - 100 : end]]
-    assert rows(run(300).trajectory) == latest
+    kept = rows(run(300).trajectory)
+    assert len(kept) == 300
+    if mode is not AutoresetMode.NEXT_STEP:  # There, each gives the steps of its latest calls.
+        assert kept == latest
 
 
 def test_workers_steps_are_kept():

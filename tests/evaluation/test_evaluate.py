@@ -102,12 +102,14 @@ def test_a_policy_is_not_coupled_to_the_env_by_the_seed():
         assert runs[0].start == runs[1].start != runs[2].start
 
 
-def test_shared_generators_are_left_as_they_were():
+def test_with_a_seed_shared_generators_are_left_as_they_were():
     def draws(run):
         env = gym.make(RIVER)
         random.seed(0), np.random.seed(0), env.action_space.seed(0)
         if run:
-            evaluate(lambda _: env.action_space.sample() * np.random.randint(2), env, n_steps=99)
+            evaluate(
+                lambda _: env.action_space.sample() * np.random.randint(2), env, n_steps=99, seed=1
+            )
         return random.random(), np.random.random(), env.action_space.np_random.random()
 
     assert draws(run=True) == draws(run=False)

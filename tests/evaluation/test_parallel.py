@@ -45,7 +45,7 @@ def test_workers_that_repeat_each_other_anyway_earn_a_note():
         def reset(self, **options):
             return self.env.reset(seed=0)
 
-    assert "same first" in run(env=Stubborn(gym.make(RIVER))).notes[0]
+    assert "repeat each other" in run(env=Stubborn(gym.make(RIVER))).notes[0]
     assert run().notes == ()
 
 

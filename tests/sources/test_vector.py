@@ -111,12 +111,12 @@ def test_infos_have_steady_types_and_masks():
         assert shown.tolist() == [False, True]
 
 
-def test_dict_info_to_list_goes_on_top():
+def test_dict_info_to_list_goes_on_either_side():
     envs = DictInfoToList(RecordStateValues(SyncVectorEnv([Chain] * 2), 0.5))
     infos = run(envs, 5, AutoresetMode.NEXT_STEP)
     assert infos == [{"state_value": {"value": 1.5, "count": 2}}] * 2
-    with pytest.raises(ValueError, match="DictInfoToList must go outside"):
-        RecordStateValues(DictInfoToList(SyncVectorEnv([Chain])))
+    envs = RecordStateValues(DictInfoToList(SyncVectorEnv([Chain] * 2)), 0.5)
+    assert run(envs, 5, AutoresetMode.NEXT_STEP) == infos
 
 
 def test_vector_environments_in_different_modes_live_side_by_side():

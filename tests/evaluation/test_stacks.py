@@ -1,0 +1,196 @@
+"""Environments as people stack them. Every episode is counted, or left out with a note."""
+
+import functools
+import os
+import random
+import subprocess
+import sys
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import wrappers
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers.vector import DictInfoToList
+
+import gym_loop
+from gym_loop import compare, evaluate
+from tests.support import (
+    CHAIN_VALUES,
+    CLIFF,
+    LAKE,
+    RIVER,
+    SURE,
+    TAXI,
+    Bandit,
+    Chain,
+    Rule,
+    assert_covers,
+    assert_rate_at_most,
+    assert_same,
+    codes,
+    optimal,
+)
+
+POLE = "CartPole-v1"
+
+
+class OneSeed(gym.Wrapper):
+    def reset(self, *, seed=None, options=None):
+        return self.env.reset(seed=None if seed is None else 0)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "policy", "options"),
+    [
+        (LAKE, optimal(LAKE).argmax(1), {"n_episodes": 64}),
+        (RIVER, [1] * 6, {"n_steps": 8000}),
+        (POLE, lambda x: int(x[2] > 0), {"n_episodes": 48}),
+    ],
+)
+def test_sub_environments_with_one_seed_are_noticed(env_id, policy, options):
+    def run(wrap):
+        return evaluate(
+            policy, SyncVectorEnv([lambda: wrap(gym.make(env_id))] * 16), **options, seed=0
+        )
+
+    assert "repeated_steps" in codes(run(OneSeed))
+    assert "repeated_steps" not in codes(run(lambda env: env))
+
+
+def test_agreeing_by_chance_or_for_want_of_randomness_is_no_repeat():
+    steady = evaluate(optimal(CLIFF).argmax(1), gym.make_vec(CLIFF, 8), n_steps=2000, seed=0)
+    assert "repeated_steps" not in codes(steady)
+    envs = SyncVectorEnv([lambda: Bandit([0.05])] * 8)
+    runs = [evaluate([0], envs, n_episodes=80, seed=seed) for seed in range(100)]
+    assert_rate_at_most(sum("repeated_steps" in codes(run) for run in runs), 100, 0.01)
+
+
+def test_one_environment_in_several_slots_is_refused():
+    env = Chain()
+    envs = SyncVectorEnv([lambda: wrappers.TimeLimit(env, 5)] * 2)
+    for use in (functools.partial(evaluate, "random"), gym_loop.vector.RecordStateValues):
+        with pytest.raises(ValueError, match="several slots"):
+            use(envs)
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize("options", [{"n_episodes": 30}, {"n_steps": 2000}])
+def test_episodes_beyond_each_ones_share_are_told_of(mode, options):
+    envs = SyncVectorEnv([lambda: gym.make(LAKE)] * 8, autoreset_mode=mode)
+    result = evaluate("random", envs, seed=0, **options)
+    (note,) = [note for note in result.notes if note.code == "episodes_left_out"]
+    assert f"{result.n_episodes - result.episode_return.count} came after" in note
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_infos_may_be_a_list(mode):
+    class Masked:
+        def predict(self, observation, action_masks):
+            return np.argmax(action_masks * np.arange(1, 7), axis=-1), None
+
+    def run(wrap):
+        envs = SyncVectorEnv([lambda: gym.make(TAXI, max_episode_steps=9)] * 3, autoreset_mode=mode)
+        return evaluate(Masked(), wrap(envs), n_steps=300, seed=0)
+
+    assert_same(run(lambda envs: gym.vector.VectorWrapper(DictInfoToList(envs))), run(lambda x: x))
+
+
+class Pool(gym.vector.VectorEnv):
+    """As SuperSuit's: one environment's spaces, a list of infos, and an undeclared autoreset."""
+
+    def __init__(self):
+        self.num_envs, self.metadata = 2, {}
+        self.observation_space, self.action_space = gym.spaces.Discrete(4), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.at = 0
+        return np.zeros(2, int), [{}, {}]
+
+    def step(self, actions):
+        self.at = (self.at + 1) % 3
+        infos = [{} if self.at else {"terminal_observation": 3} for _ in range(2)]
+        return np.full(2, self.at), np.ones(2), np.full(2, self.at == 0, np.uint8), [0, 0], infos
+
+
+def test_an_undeclared_same_step_autoreset_loses_no_step():
+    result = evaluate("random", Pool(), gamma=0.5, n_episodes=6)
+    assert result.episodes["length"].tolist() == [3] * 6 and result.n_steps == 18
+    assert {state: estimate.value for state, estimate in result.items()} == CHAIN_VALUES
+
+
+def normalized(env_id=POLE):
+    env = wrappers.NormalizeObservation(wrappers.NormalizeReward(gym.make(env_id)))
+    env.reset(seed=0), env.step(0), env.step(1)
+    return env
+
+
+def vector_normalized():
+    envs = wrappers.vector.NormalizeReward(gym.make_vec(POLE, 2, vectorization_mode="sync"))
+    envs = wrappers.vector.NormalizeObservation(envs)
+    envs.reset(seed=0), envs.step(np.array([0, 1]))
+    return envs
+
+
+@pytest.mark.parametrize("make", [normalized, vector_normalized])
+@pytest.mark.parametrize("batched", [False, True])
+def test_normalizers_stand_still_and_rewards_are_the_tasks(make, batched):
+    inner = make()
+    env = SyncVectorEnv([lambda: inner]) if batched and make is normalized else inner
+    before = inner.obs_rms.count, inner.env.return_rms.count, inner.env.epsilon
+    result = evaluate(lambda x: int(x[2] > 0), env, n_episodes=4, seed=0)
+    assert result.episodes["return"].tolist() == result.episodes["length"].tolist()
+    assert (inner.obs_rms.count, inner.env.return_rms.count, inner.env.epsilon) == before
+    assert inner.update_running_mean and inner.env.update_running_mean
+
+
+def test_normalizers_in_workers_stand_still_too():
+    envs = AsyncVectorEnv([normalized] * 2)
+
+    def counts():
+        return [x.count for name in ("obs_rms", "return_rms") for x in envs.get_attr(name)]
+
+    before = counts()
+    assert "scaled_rewards" in codes(evaluate("random", envs, n_steps=50)) and counts() == before
+    envs.step(np.array([0, 0]))
+    assert np.greater(counts(), before).all()
+    envs.close()
+
+
+def test_what_normalizers_leave_in_doubt_is_said():
+    clipped = wrappers.ClipReward(normalized(), -10, 10)
+    assert "scaled_rewards" in codes(evaluate("random", clipped, n_steps=50))
+    empty = wrappers.NormalizeObservation(gym.make(POLE))
+    assert "lost_normalizer" in codes(evaluate(lambda x: 0, empty, n_steps=50))
+    assert "lost_normalizer" not in codes(evaluate("random", empty, n_steps=50))
+
+
+def test_a_kept_run_that_overflowed_is_not_biased_by_slow_resets():
+    envs = SyncVectorEnv([lambda: Rule(lambda x, a, rng: (0, 1, rng.random() < 0.5), 1)] * 1000)
+    run = evaluate([0], envs, gamma=1, n_steps=8000, keep_steps=2500, seed=0).trajectory
+    assert len(run) == 2500
+    assert_covers(run.estimate(1, estimator="model", confidence=SURE)[0], 2)
+
+
+def test_with_no_seed_the_callers_seeding_holds():
+    def returns():
+        random.seed(0), np.random.seed(0)
+        (env := gym.make(LAKE)).reset(seed=0)
+        both = {"table": optimal(LAKE, 0.5), "function": lambda _: np.random.randint(4)}
+        runs = [evaluate(policy, env, n_steps=500) for policy in both.values()]
+        runs += compare(both, LAKE, n_steps=500).results.values()
+        return [run.episodes["length"].tolist() for run in runs]
+
+    assert returns() == returns()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it needs sigaction")
+def test_a_handler_that_a_library_set_in_c_outlasts_a_run():
+    script = """
+import faulthandler, signal, gym_loop
+faulthandler.register(signal.SIGINT)  # In C and behind Python's back, as Polars does.
+gym_loop.evaluate("random", "FrozenLake-v1", n_steps=10)
+signal.raise_signal(signal.SIGINT)
+"""
+    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert ran.returncode == 0 and "most recent call first" in ran.stderr
