@@ -9,6 +9,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.vector.utils import batch_space
 
 import gym_loop
 
@@ -96,8 +97,7 @@ def update_batch(data, size=None):
 
 def whole_job(data):
     estimator = gym_loop.LoopEstimator(0.99)
-    estimator.update_batch(*data)
-    estimator.estimate()
+    return timed(lambda: (estimator.update_batch(*data), estimator.estimate()))
 
 
 def job_megabytes(make, n_batches, *arguments):
@@ -121,6 +121,49 @@ def many_actions():
     actions = np.random.default_rng(1).integers(4, size=10**6)
     run = gym_loop.Trajectory(states, rewards + 0.1 * actions, *rest, actions=actions)
     return timed(lambda: run.action_values(0.99, [0] * 10_000)), process_megabytes()
+
+
+class Walkers(gym.vector.VectorEnv):
+    """Random walks on a ring, all stepped at once, so that they cost next to nothing."""
+
+    def __init__(self, num_envs, n_states=50):
+        self.num_envs, self.n_states = num_envs, n_states
+        self.metadata = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}
+        self.single_observation_space = gym.spaces.Discrete(n_states)
+        self.single_action_space = gym.spaces.Discrete(2)
+        self.observation_space = batch_space(self.single_observation_space, num_envs)
+        self.action_space = batch_space(self.single_action_space, num_envs)
+
+    def reset(self, *, seed=None, options=None):
+        self.states = np.zeros(self.num_envs, dtype=int)
+        return self.states, {}
+
+    def step(self, actions):
+        self.states = (self.states + 2 * actions - 1) % self.n_states
+        never = np.zeros(self.num_envs, dtype=bool)
+        return self.states, self.states / self.n_states, never, never, {}
+
+
+def many_envs(keep_steps):
+    options = {"n_steps": 20_000, "keep_steps": keep_steps, "seed": 0}
+    return timed(lambda: gym_loop.evaluate("random", Walkers(4096), **options))
+
+
+def with_mistakes(n_mistakes, n_states=3000):
+    """Action 1 pays more in every state, and the policy takes 0 in the first ``n_mistakes``."""
+    states, rewards, *rest = random_walk(100 * n_states, n_states, 100)
+    actions = np.random.default_rng(1).integers(2, size=len(states))
+    run = gym_loop.Trajectory(states, 0.1 * rewards + actions, *rest, actions=actions)
+    policy, found = [int(state >= n_mistakes) for state in range(n_states)], []
+    seconds = timed(lambda: found.extend(run.action_values(0.9, policy).mistakes))
+    assert len(found) == n_mistakes, len(found)
+    return seconds
+
+
+def wide_actions(policy):
+    data = random_walk(30_000, 3000, 100)
+    run = gym_loop.Trajectory(*data, actions=np.random.default_rng(1).integers(3000, size=30_000))
+    return timed(lambda: run.action_values(0.99, policy))
 
 
 def write_log(path, n):

@@ -171,15 +171,26 @@ def estimator():
             ratio(f"{name}: {RELEASE} / {form}", then, partial(run_in, form, *job), pairs)
 
 
+def growth():
+    """Work that must not grow with the product of two sizes, over the same job without it."""
+    for name, cost, more, usual in (
+        ("4,096 sub-environments: evaluate / with keep_steps=0", costs.many_envs, 10**6, 0),
+        ("action_values: 3,000 mistakes / none", costs.with_mistakes, 3000, 0),
+        ('3,000 states and actions: "random" / policy=None', costs.wide_actions, "random", None),
+    ):
+        ratio(name, partial(cost, more), partial(cost, usual), 5, "s")
+    job = (costs.whole_job, random_walk(10**6, 5000, 100))
+    sides = (partial(run_in, form, *job) for form in (RELEASE, "compiled"))
+    ratio(f"update_batch and estimate, 5,000 states: {RELEASE} / compiled", *sides, 11, "s")
+
+
 def scaling():
     for name, more, usual in (
         ("100 states, 10 times the steps", (10**7, 100), (10**6, 100)),
         ("5,000 states, 10 times the steps", (10**7, 5000), (10**6, 5000)),
         ("5,000 states, 10 times the states", (10**6, 50_000), (10**6, 5000)),
     ):
-        jobs = (
-            partial(timed, partial(costs.whole_job, random_walk(*x, 100))) for x in (more, usual)
-        )
+        jobs = (partial(costs.whole_job, random_walk(*x, 100)) for x in (more, usual))
         ratio(name, *jobs, 3, "s")
 
 
@@ -258,6 +269,7 @@ ROWS = [
     against_sb3,
     training,
     estimator,
+    growth,
     scaling,
     solving,
     memory,

@@ -2,9 +2,17 @@
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.csgraph import breadth_first_order
+from scipy.sparse.csgraph import breadth_first_order, connected_components
 
 from gym_loop._checks import Array
+
+_FIT_IN_THE_CACHE = 8192
+_SAMPLED_EDGES_PER_NODE = 8
+
+
+def pieces(length: int) -> list[slice]:
+    """Of long arrays. Several passes over each piece in turn wait far less for memory."""
+    return [slice(i, i + _FIT_IN_THE_CACHE) for i in range(0, length, _FIT_IN_THE_CACHE)]
 
 
 def factorize(keys: Array) -> tuple[Array, Array]:
@@ -20,6 +28,20 @@ def factorize(keys: Array) -> tuple[Array, Array]:
         ranks[distinct] = np.arange(len(distinct))
         offsets = ranks.take(offsets)
     return distinct + least, offsets
+
+
+def strong_components(n_nodes: int, sources: Array, targets: Array) -> Array:
+    """A number for each set of nodes that edges ``sources -> targets`` lead around."""
+    merged = np.arange(n_nodes)
+    if (stride := len(sources) // (_SAMPLED_EDGES_PER_NODE * n_nodes)) > 1:
+        # A sample of the edges joins most nodes, and then few of the others matter.
+        merged = strong_components(n_nodes, sources[::stride], targets[::stride])
+        sources, targets = merged.take(sources), merged.take(targets)
+        between = sources != targets
+        n_nodes, sources, targets = merged.max() + 1, sources[between], targets[between]
+    edges = (np.ones(len(sources), dtype=bool), (sources, targets))
+    graph = sparse.csr_matrix(edges, shape=(n_nodes, n_nodes))
+    return np.asarray(connected_components(graph, connection="strong")[1][merged])
 
 
 def can_reach(goals: Array, sources: Array, targets: Array) -> Array:

@@ -5,11 +5,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 
 from gym_loop._checks import Array
-from gym_loop._core.arrays import can_reach, factorize
+from gym_loop._core.arrays import can_reach, factorize, pieces, strong_components
 from gym_loop._core.moments import Moments, MomentTable, concatenate_moments
 from gym_loop._core.solver import Solver
 from gym_loop._core.states import CUTS
@@ -55,8 +53,8 @@ class Equations:
         self.cut = end != self.source
         self.linked = self.cut & (end >= 0)
         self.valued = self.total(moments.decay) > 0
-        # One step back usually settles it, and saves the search.
-        self.valued[self.source[self.linked & self.valued[end]]] = True
+        if not self.valued.all():  # One step back usually settles it, and saves the search.
+            self.valued[self.source[self.linked & self.valued[end]]] = True
         if not self.valued.all():
             self.valued = can_reach(self.valued, self.source[self.linked], end[self.linked])
             self.linked &= self.valued[end]
@@ -66,14 +64,15 @@ class Equations:
         self.carried = moments.size * (1 - moments.decay)
         self.diagonal = self.total(moments.size * np.where(self.linked, 1, moments.decay))
         self.diagonal[~self.valued] = 1
-        self._solver = self._solver_of(self.linked)
+        self._solver = self._solver_of(self.linked, self.carried, self.diagonal)
 
         self.values = self._solve_values()
-        self.unresolved = np.maximum(self.solve(self.total(self.carried * self.lost)), 0)
+        on_lost_ends = np.bincount(self.source[self.lost], self.carried[self.lost], len(self.rows))
+        self.unresolved = np.maximum(self.solve(on_lost_ends), 0)
 
-    def _solver_of(self, links: Array) -> Solver:
-        sources = self.source[links]
-        weights = self.carried[links] / self.diagonal[sources]
+    def _solver_of(self, links: Array, carried: Array, diagonal: Array) -> Solver:
+        sources, weights = self.source[links], carried[links]
+        weights /= diagonal.take(sources)
         return Solver(len(self.rows), sources, self.end[links], weights)
 
     def positions(self, rows: Array) -> Array:
@@ -132,19 +131,20 @@ class Equations:
     @cached_property
     def squared_errors(self) -> Array:
         """Q = ΣZ² at the solution."""
-        at_end = self.values[self.target]
-        return self.total(self.moments.squares(at_end, at_end - self.values[self.source]))
+        squares = np.empty(len(self.source))
+        for cells in pieces(len(squares)):
+            at_end, at_start = self.values[self.target[cells]], self.values[self.source[cells]]
+            squares[cells] = self.moments.select(cells).squares(at_end, at_end - at_start)
+        return self.total(squares)
 
     def return_stds(self, squares: Array) -> Array:
         """The return's standard deviation √w, from ΣZ²: Σ(Z² + Γ²·w(end) − w(row)) = 0."""
         moments, links = self.moments, self.linked
-        decays = (moments.size * moments.decay * (2 - moments.decay) - moments.scatter).clip(
-            0
-        )  # Σ(1 − Γ²).
+        decays = (2 - moments.decay) * moments.decay * moments.size - moments.scatter  # Σ(1 − Γ²).
+        decays.clip(0, out=decays)
         diagonal = self.total(np.where(links, moments.size, decays))
         diagonal[~self.valued | (diagonal == 0)] = 1
-        weights = (moments.size - decays)[links] / diagonal[self.source[links]]
-        solver = Solver(len(self.rows), self.source[links], self.end[links], weights)
+        solver = self._solver_of(links, moments.size - decays, diagonal)
         return np.asarray(np.sqrt(solver.solve(squares / diagonal).clip(0)))
 
     @cached_property
@@ -153,9 +153,7 @@ class Equations:
         n, cuts = len(self.rows), self.cut & (self.end >= 0)
         if not cuts.any():
             return np.arange(n)
-        links = (np.ones(np.count_nonzero(cuts), dtype=bool), (self.source[cuts], self.end[cuts]))
-        graph = sparse.csr_matrix(links, shape=(n, n))
-        return np.asarray(connected_components(graph, connection="strong")[1])
+        return strong_components(n, self.source[cuts], self.end[cuts])
 
     def traps(self, terminated: bool, count: Array) -> Array:
         """The mask of rows in traps: closed recurrent classes that the data has often looped in.
@@ -165,8 +163,8 @@ class Equations:
         """
         group = self.groups[self.source]
         leaves = (self.moments.final > 0) | (self.end < 0) | (group != self.groups[self.end])
-        closed = np.bincount(group, leaves) == 0
-        closed &= np.bincount(self.groups, count) >= _SEGMENTS_IN_A_TRAP
+        closed = np.bincount(self.groups, count) >= _SEGMENTS_IN_A_TRAP
+        closed[group[leaves]] = False
         if not terminated and np.count_nonzero(closed) == 1:
             closed[:] = False
         traps: Array = closed[self.groups]
@@ -179,7 +177,8 @@ class Equations:
 
     def weight_on(self, goals: Array) -> Array:
         """How much of each value rests on the values of the mask ``goals``."""
-        return self._solver_of(self.linked & ~goals[self.source]).solve(goals.astype(float))
+        solver = self._solver_of(self.linked & ~goals[self.source], self.carried, self.diagonal)
+        return solver.solve(goals.astype(float))
 
     def errors(self, overlap: int, focus: Array) -> Errors:
         """Each value's standard error, and its leverage: the most that one segment moves it.
@@ -235,9 +234,7 @@ def equations_of(
     tables: Sequence[MomentTable], n_rows: int, gamma: float, smoothing: float
 ) -> Equations:
     """The system of an estimator's segments, with ``smoothing`` pseudo-counts from each state."""
-    moments = Moments.of(tables)
-    if (moments.row == CUTS).any():
-        moments = moments.select(moments.row != CUTS)
+    moments = Moments.of(tables, with_cut_counts=False)
     if not (smoothing and (n := n_rows - 1)):
         return Equations(moments)
     # Every pseudo-count goes through one extra row, which takes 2S cells instead of S².

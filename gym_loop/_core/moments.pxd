@@ -1,6 +1,6 @@
 cimport cython
 
-cdef long long _GOLDEN, _MASK
+cdef long long _GOLDEN, _MASK, _AT_ONCE
 
 
 @cython.final
@@ -9,10 +9,10 @@ cdef class MomentTable:
     cdef public bint terminated
     cdef public long long most_open
     cdef readonly Py_ssize_t n_cells
-    cdef Py_ssize_t room
-    cdef int shift, touched
+    cdef Py_ssize_t room, n_expected
+    cdef int shift
     cdef object keys, numbers
-    cdef int[::1] slots
+    cdef int[::1] slots, expected
     cdef int[:] row, end, next_in_slot
     cdef double[:] size, reward, decay, scatter, slope, residual, final
 
@@ -31,7 +31,9 @@ cdef class MomentTable:
     cpdef add_all(self, moments)
     @cython.locals(cell=Py_ssize_t)
     cdef Py_ssize_t cell(self, int row, int end) except -1
-    cdef void prefetch(self, int row, int end) noexcept
+    cdef void expect(self, int row, int end) noexcept
+    @cython.locals(i=Py_ssize_t)
+    cdef void prefetch(self) noexcept
     cdef inline Py_ssize_t slot(self, int row, int end) noexcept
     @cython.locals(slot=Py_ssize_t)
     cdef inline int link(self, Py_ssize_t cell) except -1

@@ -16,9 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gym_loop._checks import Array
+from gym_loop._core.arrays import pieces
 from gym_loop._core.states import CUTS, UNTRACKED
 
 _GOLDEN, _MASK = 2654435769, 2**32 - 1
+_AT_ONCE = 128
 
 
 class Moments(NamedTuple):
@@ -35,8 +37,18 @@ class Moments(NamedTuple):
     final: Array  # How many have U = 1: they terminated, or faded. Their end is their own row.
 
     @classmethod
-    def of(cls, tables: Sequence["MomentTable"]) -> "Moments":
-        return concatenate_moments([table.columns() for table in tables])
+    def of(cls, tables: Sequence["MomentTable"], with_cut_counts: bool = True) -> "Moments":
+        """A copy of their cells; without the row `CUTS`, unless ``with_cut_counts``."""
+        room, n = sum([table.n_cells for table in tables]), 0
+        keys, numbers = np.empty((2, room), np.intp), np.empty((7, room))
+        for table in tables:
+            own_keys, own_numbers = table.cells()
+            for piece in pieces(table.n_cells):
+                kept = np.flatnonzero((own_keys[piece, 0] != CUTS) | with_cut_counts)
+                keys[:, n : n + len(kept)] = own_keys[piece].T.take(kept, axis=1)
+                numbers[:, n : n + len(kept)] = own_numbers[piece].take(kept, axis=0).T
+                n += len(kept)
+        return cls(*keys[:, :n], *numbers[:, :n])
 
     @classmethod
     def constant(cls, row: Any, end: Any, size: Array, *, reward: Any, decay: Any) -> "Moments":
@@ -124,6 +136,8 @@ class MomentTable:
         self.terminated = False
         self.n_cells = self.most_open = self.room = 0
         self.keys, self.numbers = np.zeros((0, 3), np.intc), np.zeros((0, 7))
+        self.expected: Any = np.zeros(_AT_ONCE, np.intc).data
+        self.n_expected = 0
         self.grow()
 
     def add(self, cell: int, size: float, reward: float, decay: float) -> None:
@@ -176,9 +190,13 @@ class MomentTable:
 
     def columns(self) -> Moments:
         """Views, which the next step may change."""
+        keys, numbers = self.cells()
+        return Moments(*keys.T, *numbers.T)
+
+    def cells(self) -> tuple[Array, Array]:
+        """Views of their keys and their numbers, a line for each cell."""
         used = slice(1, self.n_cells + 1)
-        row, end, _ = self.keys[used].T
-        return Moments(row, end, *self.numbers[used].T)
+        return self.keys[used, :2], self.numbers[used]
 
     def cell(self, row: int, end: int) -> int:
         cell: int = self.slots[self.slot(row, end)]
@@ -193,9 +211,19 @@ class MomentTable:
         self.link(cell)
         return cell
 
-    def prefetch(self, row: int, end: int) -> None:
-        """Touch what `cell` will read, so that the waits for memory of many cells overlap."""
-        self.touched = self.row[self.slots[self.slot(row, end)]]
+    def expect(self, row: int, end: int) -> None:
+        """Note a cell that will soon be wanted, for `prefetch`."""
+        if self.n_expected < _AT_ONCE:
+            self.expected[self.n_expected] = self.slot(row, end)
+            self.n_expected += 1
+
+    def prefetch(self) -> None:
+        """Touch what `cell` will read. In loops this tight, the waits for memory overlap."""
+        for i in range(self.n_expected):
+            self.expected[i] = self.slots[self.expected[i]]
+        for i in range(self.n_expected):
+            self.expected[i] = self.row[self.expected[i]]
+        self.n_expected = 0
 
     def slot(self, row: int, end: int) -> int:
         # The segments of one cut share their end, and so stay near each other in memory.

@@ -215,7 +215,8 @@ class SegmentKernel(Kernel):
     def finish_all(self, stream: SegmentStream, end: RunningValue | None) -> None:
         if end is not None:
             for mark in stream.open:
-                self.table.prefetch(mark.value.row, end.row)
+                self.table.expect(mark.value.row, end.row)
+            self.table.prefetch()
         while stream.open:
             mark = stream.open.pop()
             mark.listed = False

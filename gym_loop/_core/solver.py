@@ -41,7 +41,15 @@ class Solver:
         return np.asarray(linalg.inv(matrix, overwrite_a=True, check_finite=False))
 
     @cached_property
+    def _links(self) -> Any:
+        """P, fit only for products: to sort its rows and add up repeats costs more than a solve."""
+        links = sparse.coo_matrix(self._entries, shape=(self._size, self._size))
+        links.has_canonical_format = True  # Then SciPy does neither.
+        return links.tocsr()
+
+    @cached_property
     def _matrix(self) -> Any:
+        """I − P."""
         links = sparse.csr_matrix(self._entries, shape=(self._size, self._size))
         return sparse.identity(self._size, format="csr") - links
 
@@ -53,7 +61,8 @@ class Solver:
             solution: Array = rhs @ self.inverse if transposed else self.inverse @ rhs
             return solution
         rhs = rhs / scale  # BiCGSTAB's tests for breakdown are absolute.
-        matrix = self._matrix.T if transposed else self._matrix
+        links = self._links.T if transposed else self._links
+        matrix = LinearOperator(links.shape, lambda x: x - links @ x, dtype=float)
 
         def quickly() -> Any:
             return None if self._factors else _iterate(matrix, rhs, _QUICK_ITERATIONS)
@@ -61,7 +70,8 @@ class Solver:
         def patiently() -> Any:
             if self._factors or _elimination_flops(self._matrix) < _AFFORDABLE_FLOPS:
                 return None
-            return _iterate(matrix, rhs, _PATIENT_ITERATIONS, _gauss_seidel(matrix))
+            sweeps = _gauss_seidel(self._matrix.T if transposed else self._matrix)
+            return _iterate(matrix, rhs, _PATIENT_ITERATIONS, sweeps)
 
         def directly() -> Any:
             self._factors = self._factors or splu(self._matrix.tocsc())
@@ -80,7 +90,7 @@ class Solver:
             return np.asarray(rows == columns, dtype=float)
         banded = _elimination_flops(self._matrix) < n**3 / 100
         if not banded and n <= min(10 * len(wanted), _INVERTIBLE_UP_TO):
-            return np.asarray(self.inverse[rows, columns])
+            return np.asarray(_inverse_by_halves(self._matrix)[rows, columns])
         factors = splu(self._matrix.tocsc()) if banded else None
         entries = np.empty(len(rows))
         for first in range(0, len(wanted), _COLUMNS_AT_ONCE):
@@ -90,6 +100,18 @@ class Solver:
             here = (some[0] <= columns) & (columns <= some[-1])
             entries[here] = solved[np.searchsorted(some, columns[here]), rows[here]]
         return entries
+
+
+def _inverse_by_halves(matrix: Any) -> Array:
+    """Blockwise inversion, in which half of the products are sparse. I − P needs no pivoting."""
+    half = matrix.shape[0] // 2
+    a, b = matrix[:half, :half], matrix[:half, half:]
+    c, d = matrix[half:, :half], matrix[half:, half:]
+    of_a = linalg.inv(a.toarray(), check_finite=False)
+    onward = of_a @ -b
+    of_schur = linalg.inv(d.toarray() + c @ onward, check_finite=False)
+    back = of_schur @ (-c @ of_a)
+    return np.block([[of_a + onward @ back, onward @ of_schur], [back, of_schur]])
 
 
 def _is_solution(matrix: Any, solution: Array, rhs: Array) -> bool:
