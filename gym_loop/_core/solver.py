@@ -16,6 +16,7 @@ _TOLERANCE = 1e-12
 _QUICK_ITERATIONS = 60
 _PATIENT_ITERATIONS = 2000
 _AFFORDABLE_FLOPS = 1e10
+_WHOLE_UP_TO = 1000
 _INVERTIBLE_UP_TO = 5000
 _COLUMNS_AT_ONCE = 64
 
@@ -90,7 +91,8 @@ class Solver:
             return np.asarray(rows == columns, dtype=float)
         banded = _elimination_flops(self._matrix) < n**3 / 100
         if not banded and n <= min(10 * len(wanted), _INVERTIBLE_UP_TO):
-            return np.asarray(_inverse_by_halves(self._matrix)[rows, columns])
+            inverse = self.inverse if n <= _WHOLE_UP_TO else _inverse_by_halves(self._matrix)
+            return np.asarray(inverse[rows, columns])
         factors = splu(self._matrix.tocsc()) if banded else None
         entries = np.empty(len(rows))
         for first in range(0, len(wanted), _COLUMNS_AT_ONCE):

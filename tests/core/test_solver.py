@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from gym_loop._core.arrays import strong_components
 from gym_loop._core.solver import Solver
 
 
@@ -27,3 +28,22 @@ def test_it_recovers_a_known_solution(shape, n, gamma, transposed):
     found = Solver(n, rows, columns, gamma * weights).solve(rhs, transposed=transposed)
     # The residual of 1e-12 can grow by 1/(1 − γ), in each of n entries when transposed.
     assert np.abs(found - truth).max() <= 1e-7 * np.abs(truth).max()
+
+
+@pytest.mark.parametrize("n", [201, 1201])
+def test_entries_of_the_inverse_undo_the_matrix(n):
+    rows, columns, weights = links("random", n)
+    matrix = np.eye(n)
+    np.subtract.at(matrix, (rows, columns), 0.99 * weights)
+    every_entry = np.indices((n, n)).reshape(2, -1)
+    inverse = Solver(n, rows, columns, 0.99 * weights).inverse_entries(*every_entry).reshape(n, n)
+    # Rounding grows by the condition number, 2/(1 − γ), in each of n terms.
+    assert np.abs(matrix @ inverse - np.eye(n)).max() <= 200 * n * np.finfo(float).eps
+
+
+def test_one_edge_among_many_joins_two_components():
+    rng, first = np.random.default_rng(0), np.repeat([0, 10, 20], 5000)
+    sources, targets = first + rng.integers(10, size=(2, len(first)))
+    sources[1:4], targets[1:4] = [0, 10, 10], [10, 0, 20]  # A sample of the edges misses these.
+    found, truth = strong_components(31, sources, targets), np.repeat([0, 1, 2], [20, 10, 1])
+    assert ((found == found[:, None]) == (truth == truth[:, None])).all()
