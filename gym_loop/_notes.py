@@ -51,6 +51,7 @@ CODES: dict[str, tuple[str, ...]] = {
     "too_many_states": (),
     "trap": (),
     "undecided": (),
+    "uneven_times": (),
     "unlike_envs": (STATE_VALUES,),
     "unresolved": (),
     "unseeded": (),

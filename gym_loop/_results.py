@@ -13,7 +13,7 @@ from gym_loop._checks import Array, as_count, check_choice
 from gym_loop._core.packed import unpack
 from gym_loop._core.states import Names, State, as_json, to_state
 from gym_loop._notes import Note, notes_as_json
-from gym_loop._text import Page, Printable, format_number, plural
+from gym_loop._text import Page, Printable, format_number, plural, table_resolution
 
 FIELDS = ("value", "stderr", "low", "high", "count")
 _ALL_SHOWN_UP_TO = 30
@@ -245,9 +245,9 @@ class StateValues(Printable, Mapping[Any, Estimate]):
     def _page(self, exact: "StateValues | None" = None) -> Page:
         shown = self._shown()
         rows = {self._states[position]: self._estimates[position] for position in shown}
-        widths = sorted(row.half_width for row in rows.values() if row.half_width > 0)
-        sizes = [abs(row.value) for row in rows.values() if math.isfinite(row.value)]
-        resolution = widths[len(widths) // 4] if widths else max(sizes, default=0) / 1000
+        resolution = table_resolution(
+            [row.value for row in rows.values()], [row.half_width for row in rows.values()]
+        )
         table = [["state", "value", "low", "high", "count"]]
         for state, row in rows.items():
             numbers = [format_number(x, resolution) for x in (row.value, row.low, row.high)]

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+_ROUNDING = 1e-9  # Differences under this share of a table's largest number are not shown.
+
 
 def format_number(number: float, resolution: float) -> str:
     """``number``, down to the second significant digit of ``resolution``.
@@ -23,6 +25,23 @@ def format_number(number: float, resolution: float) -> str:
     if number == 0:
         return "0"
     return f"{number:.{min(max(decimals + math.floor(math.log10(abs(number))), 0), 15)}e}"
+
+
+def table_resolution(values: Sequence[float], half_widths: Sequence[float]) -> float:
+    """For `format_number`: what suits most rows, or finer if some would then look alike.
+
+    >>> values = [1000.0, 1000.02]
+    >>> [format_number(x, table_resolution(values, [0, 0])) for x in values]
+    ['1000.00', '1000.02']
+    """
+    rows = [row for row in zip(values, half_widths, strict=True) if math.isfinite(row[0])]
+    largest = max((abs(value) for value, _ in rows), default=0)
+    widths = sorted(width for _, width in rows if width > 0)
+    usual = widths[len(widths) // 4] if widths else largest / 1000
+    # An interval shows how far a value is from others. With none, the value itself must.
+    gaps = [abs(x - other) for x, width in rows if not width > 0 for other, _ in rows]
+    details = [detail for detail in (*widths, *gaps) if detail > _ROUNDING * largest]
+    return min([usual, *(10 * detail for detail in details)])
 
 
 def format_label(label: object) -> str:

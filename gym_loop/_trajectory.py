@@ -76,9 +76,13 @@ class Trajectory:
 
     def __repr__(self) -> str:
         steps = self._steps
-        counts = (len(steps), int(steps.ended.sum()), len(np.unique(steps.state)))
-        facts = ", ".join(map(plural, counts, ("step", "ended episode", "state")))
-        return f"<Trajectory of {facts}, with{'' if steps.action.any() else 'out'} actions>"
+        ended, terminated = int(steps.ended.sum()), int(steps.terminated.sum())
+        episodes = plural(ended, "ended episode")
+        if ended:
+            episodes += f" ({terminated:,} terminated, {ended - terminated:,} cut)"
+        states = plural(len(np.unique(steps.state)), "state")
+        actions = "with actions" if steps.action.any() else "without actions"
+        return f"<Trajectory of {plural(len(steps), 'step')}, {episodes}, {states}, {actions}>"
 
     def columns(self) -> dict[str, Any]:
         """Columns of equal length, for ``pandas.DataFrame(trajectory.columns())``."""
@@ -111,7 +115,8 @@ class Trajectory:
         made, origin = make_estimator(estimator, gamma), steps.origin
         made._kernel.feed_run(steps)
         values = made._estimate(wanted, origin.names)
-        values = replace(values, notes=(*origin.notes, *origin.policy_notes, *values.notes))
+        notes = origin.notes_at(values.gamma)
+        values = replace(values, notes=(*notes, *origin.policy_notes, *values.notes))
         return with_markov_check(values, made, steps)
 
     def action_values(
@@ -175,10 +180,7 @@ def with_markov_check(values: StateValues, estimator: Estimator, steps: Steps) -
     doubts, text = [STATE_VALUES], "Their values are blends, with intervals that may miss."
     if share > SMALL_SHARE:
         doubts.insert(0, START_VALUE)
-        text += (
-            f" {min(share, 1):.0%} of the start value rests on them: read the episode averages, or "
-            "add what is missing to the state."
-        )
+        text += f" {min(share, 1):.0%} of the start value rests on them: {_remedy(check, steps)}"
     else:
         text += (
             " The start value does not rest on them. For the others, add what is missing to the "
@@ -186,6 +188,21 @@ def with_markov_check(values: StateValues, estimator: Estimator, steps: Steps) -
         )
     note = check._note(steps.origin.names, text, tuple(doubts))
     return replace(values, notes=(*values.notes, note), _suspects=suspects)
+
+
+def _remedy(check: MarkovCheck, steps: Steps) -> str:
+    """What can be done with these steps, when their start value is in doubt."""
+    remedy = "add what is missing to the state"
+    if check.notes[0].code == "drift":
+        return f"value each period by itself, or {remedy}."
+    # An environment's time limit is part of its task. Where a log stops is not.
+    is_log = steps.origin.observation_space is None
+    if is_log and (cut := np.count_nonzero(steps.truncated & ~steps.terminated)):
+        return (
+            f"{remedy}. A plain mean of the returns is biased too, since it takes the "
+            f"{plural(int(cut), 'cut episode')} for finished."
+        )
+    return f"read the episode averages, or {remedy}." if steps.ended.any() else f"{remedy}."
 
 
 def _named(names: list[Any], rows: Array) -> Array:

@@ -44,7 +44,8 @@ def test_the_core_loads_nothing_heavy():
     script = """
 import sys, gym_loop, gym_loop._cli
 gym_loop.evaluate("random", "FrozenLake-v1", n_steps=10)
-print({"torch", "matplotlib", "stable_baselines3", "pandas", "minari", "duckdb"} & set(sys.modules))
+heavy = {"torch", "matplotlib", "stable_baselines3", "pandas", "minari", "pyarrow"}
+print(heavy & set(sys.modules))
 """
     assert python(script).stdout == "set()\n"
 
@@ -54,7 +55,7 @@ print({"torch", "matplotlib", "stable_baselines3", "pandas", "minari", "duckdb"}
     [
         ("stable_baselines3", "import gym_loop.sb3", "sb3"),
         ("matplotlib", "import gym_loop.plotting", "plot"),
-        ("duckdb", "import gym_loop; gym_loop.read_log('a.csv')", "logs"),
+        ("pyarrow", "from gym_loop._io import tables; tables.read_parquet('a', 0, 0)", "logs"),
         ("minari", "import gym_loop; gym_loop.from_minari('a-v0', 1)", "minari"),
     ],
 )

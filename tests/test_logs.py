@@ -12,7 +12,7 @@ from gym_loop import LoopEstimator, read_log
 from gym_loop._cli import main
 from tests.support import SURE, assert_covers, values_of
 
-pytest.importorskip("duckdb")
+pytest.importorskip("pyarrow")
 
 CLEAN = """user,month,state,reward,left
 bob,2024-10-13,paid,9.5,false
@@ -98,7 +98,6 @@ def test_files_as_people_save_them(read, spelling):
         (CLEAN.replace("12.25", "1.250").replace("9.5", "9"), "row 2.*thousands.*'1.250'"),
         (CLEAN.replace("12.25", "12,25"), "too many fields|cannot read"),
         (CLEAN.replace("true", "maybe"), "column 'left', row 1.*'maybe'"),
-        (CLEAN.replace("02-29", "01-31"), "row 2 and column 'month', row 4: two rows"),
         (CLEAN.replace("02-29", "11-29"), "column 'left', row 1.*later step.*row 2"),
         (CLEAN.replace("2024-09-30", "Sept"), "column 'month', row 3.*'Sept'"),
         (dated("%m/0%w/%Y").replace("/00/", "/07/"), "day or the month"),
@@ -268,7 +267,7 @@ def test_the_order_of_the_rows_changes_nothing():
     log = pd.DataFrame(zoo.customers(np.random.default_rng(0), 3000))
     log = log.assign(time=log.groupby("user").cumcount(), user=log["user"].astype(str))
     runs = [
-        read_log(x, episode="user", terminated="left")
+        read_log(x, episode="user", time="time", terminated="left")
         for x in (log, log.sample(frac=1, random_state=0))
     ]
     assert runs[0].estimate(1).to_dict() == runs[1].estimate(1).to_dict()

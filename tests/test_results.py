@@ -3,12 +3,14 @@ import json
 import math
 import pickle
 import re
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from gym_loop import Estimate, LoopEstimator, evaluate
+from gym_loop._results import Estimates
 from tests.support import RIGHT, RIVER
 
 
@@ -135,3 +137,20 @@ def test_a_long_state_gets_a_short_name_that_is_always_the_same():
     names = [line.split("  ")[0] for line in str(one_step_episodes(images)).splitlines()[4:6]]
     assert names[0] != names[1] and all(re.fullmatch(r"9x9x3 array #\w{6}", x) for x in names)
     assert names[1] in str(one_step_episodes([images[1].tolist()]))
+
+
+def test_names_of_up_to_60_characters_are_whole():
+    names = ["x" * 59 + "a", "x" * 59 + "b", "y" * 61]
+    table = str(one_step_episodes(names))
+    assert [name in table for name in names] == [True, True, False]
+
+
+@pytest.mark.parametrize("noise", [0, 1e-3])
+def test_a_table_tells_its_rows_apart(noise):
+    """Two rows are small and close. The others are large, with wide intervals if there is noise."""
+    means = np.array([0.01, 0.02, *range(1000, 11_000, 1000)])
+    rows = Estimates(
+        means, means * noise, means * (1 - noise), means * (1 + noise), np.ones(12, int)
+    )
+    lines = str(replace(one_step_episodes(range(12)), _estimates=rows)).splitlines()[4:6]
+    assert [float(line.split()[1]) for line in lines] == [0.01, 0.02]

@@ -22,7 +22,7 @@ LOG_COLUMNS = {
     "reward": "what it pays",
     "action": "what was done",
     "episode": "what groups the rows",
-    "time": "what orders them",
+    "time": "what orders them; or false to keep their order",
     "next_state": "where the step leads, if not to the next row's state",
     "terminated": "whether nothing follows; or true if all episodes ended, false if none did",
     "truncated": "whether the episode was cut off",
@@ -69,11 +69,13 @@ def make_parser() -> argparse.ArgumentParser:
     mistakes.add_argument("--explore", type=float, default=0.2, help=explore)
 
     log = command("log", "estimate values from a CSV, TSV, JSON Lines or Parquet log")
-    log.add_argument("file", metavar="FILE", help="a path, or a glob in quotes")
+    log.add_argument("file", nargs="?", metavar="FILE", help="a path, or a glob in quotes")
     for name, meaning in LOG_COLUMNS.items():
-        nargs = "+" if name in ("state", "episode", "next_state") else None
+        nargs = "+" if name in ("state", "episode", "time", "next_state") else None
         option = "--" + name.replace("_", "-")
         log.add_argument(option, nargs=nargs, metavar="COLUMN", help=f"{meaning} (default: {name})")
+    log.add_argument("--time-format", metavar="FORMAT", help="as for strptime, such as %%d/%%m/%%Y")
+    log.add_argument("--encoding", default="utf-8", help="of a file of text (default: utf-8)")
     log.add_argument("--estimator", choices=list(KINDS), default="loop", help="(default: loop)")
     _add_result_options(log, "(default: 0.99)")
 

@@ -63,10 +63,19 @@ def run_compare(arguments: Namespace) -> None:
 
 def run_log(arguments: Namespace) -> None:
     canvas = _canvas(arguments.plot)
+    if arguments.file is None:
+        if len(arguments.time or ()) < 2:
+            raise ValueError("the following arguments are required: FILE")
+        arguments.file = arguments.time.pop()  # As in `--time month log.csv`.
     columns = {name: given for name in LOG_COLUMNS if (given := getattr(arguments, name))}
     if (word := columns.get("terminated", "").lower()) in ("true", "false"):
         columns["terminated"] = word == "true"
-    result = read_log(arguments.file, **columns).estimate(
+    if [name.lower() for name in columns.get("time", ())] == ["false"]:
+        columns["time"] = False
+    run = read_log(
+        arguments.file, **columns, time_format=arguments.time_format, encoding=arguments.encoding
+    )
+    result = run.estimate(
         arguments.gamma, estimator=arguments.estimator, confidence=arguments.confidence
     )
     _printer(arguments)(result)

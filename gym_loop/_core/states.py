@@ -113,14 +113,14 @@ def has_fraction(state: State) -> bool:
     return any(map(has_fraction, state)) if isinstance(state, tuple) else isinstance(state, float)
 
 
-_LONGEST = 32
+_LONGEST = 60
 
 
 def short_name(observation: Any) -> str:
     """A state as Python writes it. A long one gets its beginning, and a hash of the whole."""
     state = to_state(observation)
     whole, outline = repr(state), _outline(state)
-    if len(whole) <= _LONGEST:
+    if len(state if isinstance(state, str) else whole) <= _LONGEST:
         return whole
     tag = hashlib.blake2b(whole.encode(), digest_size=3).hexdigest()
     return f"{outline if len(outline) <= _LONGEST - 8 else outline[: _LONGEST - 11] + '...'} #{tag}"

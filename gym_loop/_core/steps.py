@@ -45,6 +45,10 @@ class Origin:
     policy_notes: tuple[Note, ...] = ()
     slow_resets: bool = False
 
+    def notes_at(self, gamma: float) -> tuple[Note, ...]:
+        """Those of ``notes`` that bear on values at this gamma."""
+        return tuple(note for note in self.notes if gamma < 1 or note.code != "uneven_times")
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"state_fn": None if self.state_fn is None else lost_state_fn}
 
@@ -68,6 +72,8 @@ class Steps:
         state, action, next_state: Rows in those, as C ints; 0 for what is not known.
         begins: Whether a reset is known to have come just before.
         paused: Whether the next step is another stream's.
+        time: For a log, the rank of each step's time, from 0; all 0 if it has none. None if the
+            steps' own order is that of time.
     """
 
     origin: Origin
@@ -81,12 +87,14 @@ class Steps:
     truncated: Array
     begins: Array
     paused: Array
+    time: Array | None = None
 
     def __len__(self) -> int:
         return len(self.reward)
 
     def __getitem__(self, which: Any) -> "Steps":
-        return replace(self, **{name: getattr(self, name)[which] for name in _COLUMNS})
+        columns = {name: getattr(self, name)[which] for name in _COLUMNS}
+        return replace(self, **columns, time=None if self.time is None else self.time[which])
 
     def with_origin(self, **changes: Any) -> "Steps":
         return replace(self, origin=replace(self.origin, **changes))

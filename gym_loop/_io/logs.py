@@ -2,20 +2,23 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from gym_loop._checks import Array
 from gym_loop._core.states import sort_order
 from gym_loop._core.steps import Origin, Steps
-from gym_loop._io.cells import Cells, rows_of
 from gym_loop._io.minari import read_minari
-from gym_loop._io.sources import Source, open_source
+from gym_loop._io.names import rows_of
+from gym_loop._io.parts import Wanted
+from gym_loop._io.sources import Log, read_source
+from gym_loop._io.times import read_times, uneven_times
+from gym_loop._notes import Note
+from gym_loop._text import plural
 from gym_loop._trajectory import Trajectory
 
 _Names: TypeAlias = str | Sequence[str]
-_SEVERAL = ("state", "episode", "next_state")
 _WHICH_END = (
     "the log has episodes, but nothing says how they ended, and a guess would change every value. "
     "Pass terminated=True if each ran to its end, so that nothing follows; terminated=False if all "
@@ -30,28 +33,36 @@ def read_log(
     reward: str = "reward",
     action: str | None = None,
     episode: _Names | None = None,
-    time: str | None = None,
+    time: _Names | Literal[False] | None = None,
     next_state: _Names | None = None,
     terminated: str | bool | None = None,
     truncated: str | None = None,
+    time_format: str | None = None,
+    encoding: str = "utf-8",
 ) -> Trajectory:
     """A `Trajectory` from a log with one row for each step.
 
     Each argument names a column, in any letter case. None takes the column that has the argument's
-    own name, if there is one. Errors count rows from 0, after the header.
+    own name, if there is one. Every row that is not blank becomes a step, or raises an error that
+    names its file and line. Gamma discounts by row, whatever time lies between rows.
 
     Args:
         source: A pandas, Polars or Arrow table, a dict of columns or a Minari dataset. Or the path
-            of a CSV, TSV, JSON Lines or Parquet file, or a glob of them, with the extra ``logs``.
+            of a CSV, TSV, JSON Lines or Parquet file, or a glob of them. Parquet needs the
+            extra ``logs``.
         state: The state that the step leaves; a list for several columns.
         reward: What the step pays.
         action: What was done.
         episode: What groups the rows, such as a customer; a list for several columns.
-        time: What orders an episode's rows. Without it they stay in their order.
+        time: What orders an episode's rows; a list for several columns, the coarsest first. Rows
+            stay in their order where times are equal, and without any or with False.
         next_state: Without it, that is the state of the episode's next row.
         terminated: Whether nothing follows the step. Or True if every episode ran to its end, or
             False if all were cut off.
         truncated: Whether the episode was cut off after the step.
+        time_format: How times are written, as for ``strptime``. With several columns, it is of
+            all with spaces between, or else of each that it fits.
+        encoding: That of a file of text.
 
     Example:
         >>> log = {"user": [1, 2, 1], "state": ["new", "new", "old"], "reward": [1, 3, 4]}
@@ -60,135 +71,155 @@ def read_log(
     """
     if hasattr(source, "iterate_episodes"):
         return read_minari(source)
+    _check_text_options(time_format, encoding)
     all_ended = bool(terminated) if isinstance(terminated, bool | np.bool_) else None
-    wanted = {"state": state, "reward": reward, "action": action, "episode": episode, "time": time}
-    wanted |= {"next_state": next_state, "truncated": truncated}
-    opened = open_source(source)
-    log = _fetch(opened, wanted | ({"terminated": terminated} if all_ended is None else {}))
+    wanted: dict[str, Any] = {"state": state, "reward": reward, "action": action}
+    wanted |= {"episode": episode, "next_state": next_state, "truncated": truncated}
+    if time is not False:
+        wanted["time"] = time
+    if all_ended is None:
+        wanted["terminated"] = terminated
+    log = read_source(source, Wanted(wanted), encoding)
+    if time_format is not None and "time" not in log.columns:
+        raise ValueError(f"time_format={time_format!r} needs a column of times: pass time=")
+
+    order = _order(log, time_format, time_was_named=time is not None)
+    steps = _steps(log, order, all_ended)
+    if len(steps) != log.n_rows:
+        raise RuntimeError(f"the log's {log.n_rows:,} rows became {len(steps):,} steps")
+    for remark in log.remarks:
+        warnings.warn(remark, stacklevel=2)
+    return Trajectory._of(steps)
+
+
+def _check_text_options(time_format: Any, encoding: Any) -> None:
+    if not isinstance(time_format, str | None):
+        raise TypeError(f"time_format must be text, such as '%d/%m/%Y', got {time_format!r}")
+    try:
+        "a".encode(encoding)
+    except (LookupError, TypeError):
+        raise ValueError(f"encoding must be one such as 'cp1252', got {encoding!r}") from None
+
+
+class _Order(NamedTuple):
+    """The log's rows by episode and time.
+
+    Attributes:
+        rows: Their positions in the log.
+        lasts: Whether each is the last of its episode.
+        time: As `Steps` has it.
+    """
+
+    rows: Array
+    lasts: Array
+    time: Array | None
+    notes: tuple[Note, ...] = ()
+
+
+def _order(log: Log, time_format: str | None, time_was_named: bool) -> _Order:
+    episodes = _episodes(log)
+    if "time" not in log.columns:
+        rows = np.argsort(episodes, kind="stable")
+        # Ids say nothing of when episodes were. Without ids, the rows' order is that of time.
+        time = np.zeros(log.n_rows, np.uint8) if "episode" in log.columns else None
+        return _Order(rows, _lasts(episodes[rows]), time)
+
+    where = log.columns["time"][0].where
+    times = read_times(log.columns.pop("time"), time_format)
+    latest = int(times.ranks.max())
+    keys = episodes.astype(np.int64) * (latest + 1) + times.ranks
+    rows = np.argsort(keys)
+    if (tied := ~_lasts(keys[rows])).any():
+        rows = np.argsort(keys, kind="stable")  # It is slower, and only ties need it.
+        count = np.count_nonzero(tied | np.roll(tied, 1))
+        log.remarks.append(
+            f"{plural(int(count), 'row')} share their time with another of their episode, and keep "
+            f"their order. One is at {where(rows[tied.argmax() + 1])}. If that is not the order of "
+            "the steps, name a finer time, or every column of the episode."
+        )
+    lasts = _lasts(episodes[rows])
+    if not time_was_named and (moved := (rows[1:] < rows[:-1]) & ~lasts[:-1]).any():
+        log.remarks.append(
+            f"The column called time changed the order of the rows, as at "
+            f"{where(rows[moved.argmax()])}. Pass time='time' if it should, or time=False to keep "
+            "their order."
+        )
+    time = times.ranks.astype(np.min_scalar_type(latest))[rows]
+    return _Order(rows, lasts, time, uneven_times(times, rows, lasts))
+
+
+def _episodes(log: Log) -> Array:
+    """The rank of each row's episode by name, so that the order of the rows changes nothing."""
+    if "episode" not in log.columns:
+        return np.zeros(log.n_rows, np.intc)
+    names, (rows,) = rows_of([log.columns["episode"]], log.remarks)
+    ranks: Array = np.argsort(sort_order(names[1:])).astype(np.intc)[rows - 1]
+    return ranks
+
+
+def _lasts(keys: Array) -> Array:
+    return np.append(keys[1:] != keys[:-1], True)
+
+
+def _ends(log: Log, order: _Order, all_ended: bool | None) -> tuple[Array, Array]:
+    """Whether the log says that each step terminated, and that it was truncated."""
+    columns, rows, lasts = log.columns, order.rows, order.lasts
 
     def flags(name: str) -> Array:
-        return log[name][0].flags()[order] if name in log else np.zeros(len(order), dtype=bool)
+        return columns[name][0].flags()[rows] if name in columns else np.zeros_like(lasts)
 
-    order, lasts = _order(log, opened.untyped)
     cut = flags("truncated")
     ended = lasts & ~cut if all_ended else flags("terminated")
-    if "episode" in log:
-        if all_ended is None and "terminated" not in log and (lasts & ~cut).any():
+    if "episode" in columns:
+        if all_ended is None and "terminated" not in columns and (lasts & ~cut).any():
             raise ValueError(_WHICH_END)
         if (early := ended & ~lasts).any():
             first = early.argmax()
             raise ValueError(
-                f"{log['terminated'][0].where(order[first])}: the episode has terminated, yet it "
-                f"has a later step at {log['episode'][0].where(order[first + 1])}"
+                f"{columns['terminated'][0].where(rows[first])}: the episode has terminated, yet "
+                f"it has a later step at {columns['episode'][0].where(rows[first + 1])}"
             )
     elif all_ended:
-        warnings.warn("With no episode column, the whole log is one episode.", stacklevel=2)
-    over = ended | cut | lasts
+        log.remarks.append("With no episode column, the whole log is one episode.")
+    return ended, cut
 
-    states, (state_rows, *given) = _names(log, opened.untyped, "state", "next_state")
-    state_rows = state_rows[order]
-    next_rows = given[0][order] if given else np.roll(state_rows, -1) * ~over
-    if (bad := (next_rows == 0) & ~over).any():
-        _refuse_missing(log["next_state"], order[bad.argmax()])
-    actions, action_rows = [None], np.zeros(len(order), np.intc)
-    if "action" in log:
-        actions, (action_rows,) = _names(log, opened.untyped, "action")
-    if "episode" in log or not next_rows[-1]:
-        cut |= lasts & ~ended
-    steps = Steps(
-        origin=Origin(),
+
+def _steps(log: Log, order: _Order, all_ended: bool | None) -> Steps:
+    columns, rows = log.columns, order.rows
+    rewards = columns["reward"][0].numbers()[rows]
+    ended, cut = _ends(log, order, all_ended)
+    over = ended | cut | order.lasts
+
+    if "next_state" in columns:
+        if len(columns["next_state"]) != len(columns["state"]):
+            raise ValueError(f"next_state must name {len(columns['state'])} columns, as state does")
+        goes_on = np.empty_like(over)
+        goes_on[rows] = ~over
+        states, both = rows_of(
+            [columns["state"], columns["next_state"]], log.remarks, required=goes_on
+        )
+        state, next_state = (column[rows] for column in both)
+    else:
+        states, (state,) = rows_of([columns["state"]], log.remarks)
+        state = state[rows]
+        next_state = np.roll(state, -1) * ~over
+    actions, action = [None], np.zeros(len(rows), np.intc)
+    if "action" in columns:
+        actions, (action,) = rows_of([columns["action"]], log.remarks)
+        action = action[rows]
+    if "episode" in columns or not next_state[-1]:
+        cut |= order.lasts & ~ended
+    return Steps(
+        origin=Origin(notes=order.notes),
         state_names=states,
         action_names=actions,
-        state=state_rows,
-        action=action_rows[order],
-        reward=log["reward"][0].numbers()[order],
-        next_state=next_rows,
+        state=state,
+        action=action,
+        reward=rewards,
+        next_state=next_state,
         terminated=ended,
         truncated=cut,
         begins=np.roll(over, 1),
-        paused=np.zeros(len(order), dtype=bool),
+        paused=np.zeros(len(rows), dtype=bool),
+        time=order.time,
     )
-    return Trajectory._of(steps)
-
-
-def _fetch(source: Source, wanted: dict[str, Any]) -> dict[str, list[Cells]]:
-    """By argument, the columns that it names, without the rows that are empty."""
-    places = {}
-    for argument, given in wanted.items():
-        several = isinstance(given, list | tuple)
-        if several and (not given or (argument not in _SEVERAL and len(given) > 1)):
-            raise ValueError(f"{argument} must name one column, got {given!r}")
-        names = given if several else [argument if given is None else given]
-        found = [_place(source.names, argument, name, given is None) for name in names]
-        if None not in found:
-            places[argument] = found
-    if len(places.get("next_state", places["state"])) != len(places["state"]):
-        raise ValueError(f"next_state must name {len(places['state'])} columns, as state does")
-    positions = sorted({place for found in places.values() for place in found if place is not None})
-    fetched = zip(positions, source.fetch(positions), strict=True)
-    columns = {i: Cells(source.names[i], data) for i, data in fetched}
-    if len({len(cells.data) for cells in columns.values()}) > 1:
-        lengths = {cells.name: len(cells.data) for cells in columns.values()}
-        raise ValueError(f"the columns must have one length, got {lengths}")
-    empty = np.logical_and.reduce([cells.missing for cells in columns.values()])
-    if empty.all():
-        raise ValueError("the log has no rows")
-    if empty.any():
-        columns = {i: cells[~empty] for i, cells in columns.items()}
-    return {
-        argument: [columns[i] for i in found if i is not None] for argument, found in places.items()
-    }
-
-
-def _place(names: list[Any], argument: str, name: Any, optional: bool) -> int | None:
-    found = [i for i, own in enumerate(names) if own == name] or [
-        i
-        for i, own in enumerate(names)
-        if str(own).strip().casefold() == str(name).strip().casefold()
-    ]
-    if len(found) > 1:
-        raise ValueError(f"{argument}={name!r} fits several columns: {[names[i] for i in found]}")
-    if not (found or optional):
-        raise ValueError(
-            f"the log has no column {name!r}: pass {argument}= one of {names}. If those are not "
-            "its columns, remove any title above the header, and any line with too few or too many "
-            "fields"
-        )
-    return found[0] if found else None
-
-
-def _names(
-    log: dict[str, list[Cells]], untyped: bool, *arguments: str
-) -> tuple[list[Any], list[Array]]:
-    """The first of ``arguments`` may have no missing value."""
-    parts = [log[argument] for argument in arguments if argument in log]
-    names, rows = rows_of(parts, untyped)
-    if not rows[0].all():
-        _refuse_missing(parts[0], rows[0].argmin())
-    return names, rows
-
-
-def _refuse_missing(group: list[Cells], position: Any) -> None:
-    cells = next((cells for cells in group if cells.missing[position]), group[0])
-    raise ValueError(f"{cells.where(position)}: the value is missing")
-
-
-def _order(log: dict[str, list[Cells]], untyped: bool) -> tuple[Array, Array]:
-    """The rows by episode and time, and the mask of each episode's last in that order."""
-    n = len(log["reward"][0].data)
-    episodes = np.zeros(n, np.intc)
-    if "episode" in log:
-        # By name: in a shuffled log the long episodes show up first, as if next_rows were a trend.
-        names, (rows,) = _names(log, untyped, "episode")
-        episodes = np.argsort(sort_order(names[1:]))[rows - 1]
-    times = log["time"][0].order() if "time" in log else np.arange(n)
-    span = int(times.max()) + 1
-    order = np.argsort(keys := episodes.astype(np.int64) * span + times)
-    keys = keys[order]
-    if (same := keys[1:] == keys[:-1]).any():
-        time, (one, other) = log["time"][0], sorted(order[same.argmax() :][:2])
-        raise ValueError(
-            f"{time.where(one)} and {time.where(other)}: two rows of one episode have the time "
-            f"{time.data[one]}. Name a finer time, or every column of the episode"
-        )
-    return order, np.append(np.diff(keys // span) != 0, True)

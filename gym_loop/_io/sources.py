@@ -1,114 +1,130 @@
-"""Gets columns out of a log: a table in memory, or files that DuckDB reads."""
+"""Gets the wanted columns of a log, from a table or from any number of files."""
 
-import glob
-import json
 import os
 import re
-import reprlib
-from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gym_loop._checks import Array
-from gym_loop._core.columns import as_column
-from gym_loop._extras import missing_extra
+from gym_loop._io.cells import Cells, as_coded
+from gym_loop._io.delimited import read_delimited
+from gym_loop._io.files import find_files
+from gym_loop._io.json_lines import read_json
+from gym_loop._io.parts import Coded, Column, Key, Part, Wanted, encode, length
+from gym_loop._io.tables import read_parquet, read_table
 
-# Each takes the paths as its one parameter. Text is typed later, so no date's form is guessed here.
-_TEXT = """read_csv($1, header = true, all_varchar = true, quote = '"', comment = '',
-    union_by_name = true, hive_partitioning = false)"""
-_JSON = """read_json($1, sample_size = -1, union_by_name = true, hive_partitioning = false,
-    dateformat = '%Y-%m-%d', timestampformat = '%Y-%m-%d %H:%M:%S')"""
-_PARQUET = "read_parquet($1, union_by_name = true)"
 _READERS = {
-    **dict.fromkeys([".csv", ".tsv", ".tab", ".txt"], _TEXT),
-    **dict.fromkeys([".jsonl", ".ndjson", ".json"], _JSON),
-    **dict.fromkeys([".parquet", ".pq"], _PARQUET),
+    **dict.fromkeys([".csv", ".tsv", ".tab", ".txt"], read_delimited),
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], read_json),
+    **dict.fromkeys([".parquet", ".pq"], read_parquet),
 }
-_OFFLINE: Any = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+_EXACT_IN_A_FLOAT = 2**53
 
 
-class Source(NamedTuple):
-    """A log that is open.
+class Log(NamedTuple):
+    """The rows of a log that are not blank.
 
     Attributes:
-        names: Those of its columns.
-        fetch: From positions in ``names`` to those columns.
-        untyped: Whether everything in it is text, numbers too.
+        columns: By argument of `read_log`, the columns that it names and the log has.
+        remarks: What to warn of.
     """
 
-    names: list[Any]
-    fetch: Callable[[list[int]], list[Array]]
-    untyped: bool = False
+    columns: dict[str, list[Cells]]
+    n_rows: int
+    remarks: list[str]
 
 
-def open_source(source: Any) -> Source:
+def read_source(source: Any, wanted: Wanted, encoding: str) -> Log:
     if isinstance(source, str | os.PathLike):
-        return _files(os.path.expanduser(source))
-    if hasattr(source, "collect_schema") and hasattr(source, "collect"):  # A lazy Polars frame.
-        source = source.collect()
-    if any(getattr(getattr(source, "index", None), "names", ())):  # pandas has columns there too.
-        source = source.reset_index([x for x in source.index.names if x and x not in source])
-    if isinstance(source, Mapping):
-        names = list(source)
-    elif hasattr(source, "columns"):
-        names = list(getattr(source, "column_names", source.columns))
+        parts = _read_files(os.path.expanduser(source), wanted, encoding)
     else:
-        raise TypeError(
-            f"source must be a path, a table or a dict of columns, got {reprlib.repr(source)}"
-        )
-    return Source(names, lambda positions: [_array(names[i], source[names[i]]) for i in positions])
+        parts = [read_table(source, wanted)]
+    for part in parts:
+        _check_account(part)
+    remarks = [remark for part in parts for remark in part.remarks]
+    if not (parts := [part for part in parts if len(part)]):
+        raise ValueError("the log has no rows")
+    columns: dict[str, list[Cells]] = {}
+    for key in wanted.keys:
+        if any(key in part.columns for part in parts):
+            untyped = all(key in part.untyped for part in parts if key in part.columns)
+            column = _join([_column_of(part, key) for part in parts])
+            cells = Cells(column, partial(_where, parts, key.name), untyped)
+            columns.setdefault(key.argument, []).append(cells)
+    for part in parts:
+        part.columns.clear()  # Only its lines are needed from here on.
+    return Log(columns, sum(map(len, parts)), remarks)
 
 
-def _array(name: Any, given: Any) -> Array:
-    column = as_column(f"the column {name!r}", given)
-    if isinstance(column, np.ndarray) and column.ndim == 1:
-        return column
-    return np.fromiter(column, dtype=object)
-
-
-def _files(pattern: str) -> Source:
-    try:
-        import duckdb
-    except ImportError as error:
-        raise missing_extra("Reading a log file", "duckdb", "logs") from error
-
-    # Only files of this machine get to DuckDB, which would otherwise take a URL for a download.
-    paths = [pattern] if os.path.isfile(pattern) else glob.glob(pattern, recursive=True)
-    if not (paths := sorted(filter(os.path.isfile, paths), key=_by_numbers)):
-        raise FileNotFoundError(f"no such file: {pattern}")
+def _read_files(pattern: str, wanted: Wanted, encoding: str) -> list[Part]:
+    paths = find_files(pattern)
     endings = {Path(re.sub(r"\.(gz|zst)$", "", path.lower())).suffix for path in paths}
-    if len(readers := {_READERS.get(ending) for ending in endings}) > 1 or None in readers:
+    readers = {_READERS.get(ending) for ending in endings}
+    if (read := readers.pop()) is None or readers:
         raise ValueError(
             f"cannot read {pattern}: files must be of one kind among {' '.join(_READERS)}, got "
             f"{' and '.join(map(repr, sorted(endings)))}"
         )
-    (reader,), exact = readers, [glob.escape(os.path.abspath(path)) for path in paths]
-
-    def query(sql: str) -> list[Array]:
-        try:
-            with duckdb.connect(config=_OFFLINE) as connection:
-                connection.execute("SET enable_progress_bar = false")
-                return list(
-                    connection.execute(f"{sql} FROM {reader}", [exact]).fetchnumpy().values()
-                )
-        except duckdb.Error as error:
-            cause = " ".join(str(error).split("Possible ")[0].split())[:400]
-            raise ValueError(f"cannot read {pattern} as a table in UTF-8: {cause}") from None
-
-    names, kinds = (column.tolist() for column in query("DESCRIBE")[:2])
-
-    def fetch(positions: list[int]) -> list[Array]:
-        columns = query("SELECT " + ", ".join(f"#{i + 1} AS c{i}" for i in positions))
-        # Where JSON's values differ in type, DuckDB leaves each as it is written.
-        loads = np.frompyfunc(json.loads, 1, 1)
-        pairs = zip(positions, columns, strict=True)
-        return [loads(np.ma.filled(x, "null")) if kinds[i] == "JSON" else x for i, x in pairs]
-
-    return Source(names, fetch, reader == _TEXT)
+    parts = [read(path, wanted, encoding) for path in paths]
+    if read is read_parquet:
+        _widen_to_text(parts, wanted)
+    return parts
 
 
-def _by_numbers(path: str) -> list[Any]:
-    """So that part-2 comes before part-10."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", path))]
+def _widen_to_text(parts: list[Part], wanted: Wanted) -> None:
+    """Each file has its own schema, so the id 7 may be a number in one and text in the next."""
+    for key in wanted.keys:
+        columns = [part.columns.get(key) for part in parts]
+        if any(isinstance(x, Coded) and str in map(type, x.values) for x in columns):
+            for part in parts:
+                if key in part.columns:
+                    values, codes = as_coded(part.columns[key])
+                    texts = [str(x) if type(x) is int else x for x in values]
+                    part.columns[key] = Coded(texts, codes)
+
+
+def _check_account(part: Part) -> None:
+    """Each record is blank or is in every column. A reader raises for any other."""
+    for key, column in part.columns.items():
+        if length(column) + part.n_blank != part.n_records:
+            raise RuntimeError(
+                f"{part.path or 'the table'} has {part.n_records:,} rows, {part.n_blank:,} of them "
+                f"blank, but {length(column):,} were read of the column {key.name!r}"
+            )
+
+
+def _where(parts: list[Part], name: Any, position: int) -> str:
+    for part in parts:
+        if position < len(part):
+            break
+        position -= len(part)
+    return part.where(position, name)
+
+
+def _column_of(part: Part, key: Key) -> Column:
+    if key in part.columns:
+        return part.columns[key]
+    return Coded([None], np.zeros(len(part), np.intc))
+
+
+def _join(columns: list[Column]) -> Column:
+    """End to end, with no digit lost where their types differ."""
+    if len(columns) == 1:
+        return columns[0]
+    arrays = [column for column in columns if not isinstance(column, Coded)]
+    kinds = {array.dtype.kind for array in arrays}
+    if len(arrays) == len(columns) and (len(kinds) == 1 or all(map(_fits_floats, arrays))):
+        return np.concatenate(arrays)
+    coded = list(map(as_coded, columns))
+    values, new = encode([value for column in coded for value in column.values])
+    firsts = np.cumsum([0, *(len(column.values) for column in coded[:-1])])
+    codes = [new[first + column.codes] for first, column in zip(firsts, coded, strict=True)]
+    return Coded(values, np.concatenate(codes))
+
+
+def _fits_floats(array: Any) -> bool:
+    if array.dtype.kind in "iu":
+        return max(-int(array.min()), int(array.max())) < _EXACT_IN_A_FLOAT
+    return array.dtype.kind in "bf"

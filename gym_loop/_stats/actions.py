@@ -27,7 +27,7 @@ def action_values(
 ) -> ActionValues:
     """Of ``policy``, whose action probabilities are ``table``, on the ``model`` of ``steps``."""
     origin = steps.origin
-    notes = [*origin.notes, *table.notes]
+    notes = [*origin.notes_at(gamma), *table.notes]
     if not len(steps):
         values = StateValues(
             start=NO_ESTIMATE,

@@ -22,6 +22,7 @@ from gym_loop._text import Page, Printable, plural
 
 _FALSE_ALARMS = 0.01
 _LEAST_STEPS = 5
+_LEAST_VISITS = 20  # For a state to have a value of its own in the test.
 _GREATEST_GAMMA = 0.999  # At 1, a state may have no value to test with.
 _ROWS_SHOWN = 10
 _ENOUGH = 1_000_000
@@ -149,11 +150,21 @@ def _outcomes(steps: Steps, gamma: float, by_action: bool) -> list[_Outcome]:
 
 
 def _values(steps: Steps, gamma: float) -> Array:
-    """The model-based value of each row. Any function would do; this one matters most."""
-    rows = list(range(len(steps.state_names)))
+    """The model-based value of each row. Any fixed function would do; this one matters most.
+
+    A rare state's own value is no fixed function. It is the future of the very step under test, and
+    so tells how near the time limit was. All rare states therefore share one value.
+    """
+    n = len(steps.state_names)
+    arrivals = np.append(steps.state[steps.starts_run], steps.next_state[~steps.terminated])
+    merged = np.arange(n, dtype=np.intc)
+    merged[1:][np.bincount(arrivals, minlength=n)[1:] < _LEAST_VISITS] = n
+    rows = list(range(n + 1))
     model = SegmentKernel(gamma, len(rows), loops=False)
-    model.feed(0, replace(steps, state_names=rows))
-    return np.nan_to_num([model.read(row)[0] for row in rows])
+    state, next_state = merged[steps.state], merged[steps.next_state]
+    model.feed(0, replace(steps, state_names=rows, state=state, next_state=next_state))
+    values: Array = np.nan_to_num([model.read(row)[0] for row in rows])[merged]
+    return values
 
 
 def _contexts(steps: Steps, went_well: Array) -> Iterator[_Context]:
@@ -174,9 +185,22 @@ def _contexts(steps: Steps, went_well: Array) -> Iterator[_Context]:
     last_time[later] = np.where(again, 1 + went_well[earlier], 0)
     yield _Context(last_time, "depends on what followed it last time in the episode", vague=True)
 
-    quarter = np.concatenate([4 * np.arange(len(own)) // len(own) for own in steps.streams()])
-    finding = "changes over the run, as it does when the policy or the environment changes"
-    yield _Context(quarter, finding, code="drift")
+    yield _quarters(steps)
+
+
+def _quarters(steps: Steps) -> _Context:
+    """Which quarter of the steps, in the order of time, each belongs to."""
+    cause = "as it does when the policy or the environment changes"
+    if steps.time is None:
+        quarter = np.concatenate([4 * np.arange(len(own)) // len(own) for own in steps.streams()])
+        return _Context(quarter, f"changes over the run, {cause}", code="drift")
+    counts = np.bincount(steps.time)
+    middles = np.cumsum(counts) - (counts + 1) // 2
+    # If all episodes begin at one time, then the time is only their age.
+    beginnings = steps.time[steps.begins]
+    is_age = len(beginnings) > 1 and beginnings.min() == beginnings.max()
+    quarter = (4 * middles // len(steps))[steps.time]
+    return _Context(quarter, f"changes over time, {cause}", code="drift", vague=bool(is_age))
 
 
 def _pair_ids(one: Array, other: Array) -> Array:

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from benchmarks import zoo
-from gym_loop import compare, evaluate
+from gym_loop import Trajectory, compare, evaluate
 from tests.support import RIVER, assert_rate_at_most
 
 FAULTS, SOUND = zoo.planted_faults(), zoo.markov_problems()
@@ -48,3 +48,15 @@ def test_a_start_value_that_rests_on_failed_states_is_not_relied_on(limit, estim
     assert any("Markov check fails" in note for note in result.notes) and result.converged == sound
     comparison = compare({"up": lambda _: 1, "any": "random"}, env, **options)
     assert comparison.best == ("up" if sound else None)
+
+
+def test_rare_states_near_a_time_limit_raise_no_alarm():
+    """Half the steps lead to state 0, and the others to a state that is seldom seen again."""
+
+    def make(rng, n=20_000):
+        next_states = rng.integers(1, n, n) * (rng.random(n) < 0.5)
+        cut = np.arange(n) % 5 == 4
+        states = np.roll(next_states * ~cut, 1)
+        return Trajectory(states, rng.random(n), next_states, truncated=cut)
+
+    assert_rate_at_most(sum(not check.passed for check in checks(make, 12)), 12, 0.01)
