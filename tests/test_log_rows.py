@@ -268,6 +268,18 @@ def test_digits_and_types_are_kept(read):
     assert states(read(lines, "log.jsonl")) == close
 
 
+def test_json_may_have_a_last_comma(read):
+    text = OBJECT + 2 * OBJECT.replace("1}", "1, }").replace('"a"', r'["\",]",]')
+    assert states(read(text, "log.jsonl")) == ["a", ('",]',), ('",]',)]
+
+
+def test_parquet_intervals_as_duckdb_writes_them(tmp_path):
+    rows = "(0, INTERVAL 256 DAY, 0), (1, INTERVAL 1 MONTH, 0), (2, INTERVAL 3 HOUR, 0)"
+    table = pytest.importorskip("duckdb").sql(f"FROM (VALUES {rows}) t(state, since, reward)")
+    table.write_parquet(path := str(tmp_path / "log.parquet"))
+    assert states(read_log(path, time="since")) == [2, 1, 0]
+
+
 def test_two_spellings_of_a_name(read, tmp_path):
     with pytest.warns(UserWarning, match="line 2.*both 1 and '1'"):
         read(OBJECT + OBJECT.replace("1,", '"1",', 1), "log.jsonl")

@@ -16,6 +16,7 @@ from gym_loop._io.files import open_text
 from gym_loop._io.parts import Encoder, Part, Wanted
 
 _CHUNK = 512
+_STRING_OR_LAST_COMMA = re.compile(r'("(?:[^"\\\n]|\\.)*")|,(?=\s*[]}])')
 _BETWEEN_OBJECTS = re.compile(r"[\s,]*")
 
 
@@ -65,19 +66,27 @@ def _objects(path: str, text: str, wanted: Wanted) -> Iterator[tuple[int, dict[s
     start, end = len(text) - len(text.lstrip()), len(text.rstrip())
     if text.startswith("[", start) and text.endswith("]", start, end):
         start, end = start + 1, end - 1
-    line, counted = 1, 0
+    line, counted, mended = 1, 0, False
     while (start := _BETWEEN_OBJECTS.match(text, start).end()) < end:  # type: ignore[union-attr]
         line += text.count("\n", counted, start)
         counted = start
         try:
             row, start = decode(text, start)
         except (ValueError, RecursionError) as error:
+            if isinstance(error, json.JSONDecodeError) and not mended:
+                text, mended = text[:start] + _without_last_commas(text[start:]), True
+                continue
             raise ValueError(f"{path}, line {line}: cannot read this as JSON: {error}") from None
         if not isinstance(row, dict | None):
             raise ValueError(
                 f"{path}, line {line}: a step must be a JSON object, got {reprlib.repr(row)}"
             )
         yield line, row or {}
+
+
+def _without_last_commas(text: str) -> str:
+    """With a space for each comma that ends a list or an object, as people leave them."""
+    return _STRING_OR_LAST_COMMA.sub(lambda found: found[1] or " ", text)
 
 
 def _number(text: str) -> float | Decimal:

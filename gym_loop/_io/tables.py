@@ -2,7 +2,9 @@
 
 import os
 import reprlib
+import struct
 from collections.abc import Callable, Mapping
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -55,8 +57,12 @@ def read_parquet(path: str, wanted: Wanted, encoding: str) -> Part:
 
 def _read_parquet(path: str, file: Any, wanted: Wanted) -> Part:
     def fetch(name: str) -> Column:
-        return _arrow_column(file.read([name], use_threads=False).column(name))
+        column = file.read([name], use_threads=False).column(name)
+        if name in intervals:
+            return encode([raw and _interval(raw) for raw in column.to_pylist()])
+        return _arrow_column(column)
 
+    intervals = {leaf.path for leaf in file.schema if leaf.converted_type == "INTERVAL"}
     own, n = file.schema_arrow.names, file.metadata.num_rows
     taken = {name.casefold() for name in own}
     pairs = [x.split("=", 1) for x in Path(os.path.abspath(path)).parent.parts if "=" in x]
@@ -72,6 +78,12 @@ def _read_parquet(path: str, file: Any, wanted: Wanted) -> Part:
             part.columns[key] = Coded([value], np.zeros(len(part), np.intc))
             part.untyped.add(key)
     return part
+
+
+def _interval(raw: bytes) -> timedelta:
+    """Arrow leaves this type of Parquet's as bytes."""
+    months, days, milliseconds = struct.unpack("<III", raw)
+    return timedelta(days=30 * months + days, milliseconds=milliseconds)
 
 
 def _without_blank_rows(part: Part, others: list[Any], fetch: Callable[[Any], Column]) -> Part:
