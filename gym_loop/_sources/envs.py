@@ -133,7 +133,11 @@ def single_spaces(envs: Any) -> tuple[Any, Any]:
 
 
 def unbatch(space: Any, batch: Any) -> list[Any]:
-    """Each environment's part of a batch, where ``space`` is that of one part."""
+    """Each environment's part of a batch, where ``space`` is that of one part.
+
+    Gymnasium's ``iterate`` needs the batched space, which a native environment may lack, and gives
+    NumPy's integers, which are slow as states.
+    """
     if type(batch) is not np.ndarray:
         if isinstance(space, spaces.Dict) and isinstance(batch, Mapping):
             parts = [unbatch(space[key], batch[key]) for key in space]
@@ -147,7 +151,11 @@ def unbatch(space: Any, batch: Any) -> list[Any]:
 
 
 def batch(space: Any, parts: list[Any]) -> Any:
-    """The opposite of `unbatch`, in the space's own type unless that would change a number."""
+    """The opposite of `unbatch`, in the space's own type unless that would change a number.
+
+    Gymnasium's ``concatenate`` refuses actions that one environment takes, such as a bare number
+    for a ``Box`` of one, and wraps integers round that do not fit.
+    """
     if isinstance(space, spaces.Dict):
         return {key: batch(space[key], [part[key] for part in parts]) for key in space}
     if isinstance(space, spaces.Tuple):
