@@ -5,7 +5,7 @@ import functools
 import gymnasium as gym
 import numpy as np
 
-from benchmarks.problems import repeat, table
+from benchmarks.problems import repeat, sharpness, table
 from gym_loop import Trajectory, evaluate_actions
 from tests.support import LAKE, RIVER, TAXI, dense_model, optimal
 
@@ -94,7 +94,7 @@ def coverage_run(env_id, explore, n_steps, rng):
         ),
     ):
         figures += [np.sum(low <= high), np.sum((true < low - 1e-9) | (true > high + 1e-9))]
-    return *figures, (found.value - start) ** 2, found.half_width
+    return *figures, found.half_width, found.value - start
 
 
 @functools.cache
@@ -114,9 +114,10 @@ def off_policy():
         ("Random MDP", RANDOM_MDP),
     ):
         for explore in (0.2, 1):
-            x = np.nanmean(repeat(300, coverage_run, env_id, explore, 30_000), axis=0)
+            runs = repeat(300, coverage_run, env_id, explore, 30_000)
+            x = runs.mean(axis=0)
             shares = [f"{1 - x[i + 1] / x[i]:.1%}" if x[i] else "none" for i in (0, 2, 4)]
-            row(name, f"{explore:.0%}", *shares, f"{x[7] / 1.96 / np.sqrt(x[6]):.2f}")
+            row(name, f"{explore:.0%}", *shares, sharpness(*runs[:, 6:].T))
 
 
 def planted(env_id, states):

@@ -1,5 +1,6 @@
 """Trajectories with known values, for the statistical benchmarks."""
 
+import os
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,8 +17,17 @@ def repeat(n_runs, run, *arguments):
     def some(seeds):
         return [run(*arguments, np.random.default_rng(seed)) for seed in seeds]
 
+    n_runs = max(int(n_runs * float(os.environ.get("SHARE", 1))), 2)  # For a quick look.
     parts = joblib.Parallel(-1)(map(joblib.delayed(some), np.array_split(range(n_runs), 10)))
     return np.array([found for part in parts for found in part])
+
+
+def sharpness(half_widths, errors):
+    """The median half-width, over the one that the real errors call for."""
+    known = np.isfinite(half_widths) & np.isfinite(errors)
+    if not known.any() or (rmse := np.sqrt(np.mean(np.square(errors[known])))) < 1e-9:
+        return "none"
+    return f"{np.median(half_widths[known]) / 1.96 / rmse:.2f}"
 
 
 def table(*heads):

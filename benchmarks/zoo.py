@@ -56,9 +56,9 @@ def rare_fall():
     return chain(transitions, np.arange(11) < 10, 2000, 0.999, 20, np.full(11, 1 / 11))
 
 
-def two_clusters():
+def two_clusters(n_steps=1000):
     transitions = np.kron([[0.999, 0.001], [0.001, 0.999]], np.full((5, 5), 0.2))
-    return chain(transitions, np.arange(10) // 5, 1000, 0.99, 5, np.full(10, 0.1), noise=0.3)
+    return chain(transitions, np.arange(10) // 5, n_steps, 0.99, 5, np.full(10, 0.1), noise=0.3)
 
 
 def limit_of_one():

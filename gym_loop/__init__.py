@@ -5,7 +5,8 @@ from gym_loop._compare import Seeds, compare
 from gym_loop._comparison import Comparison
 from gym_loop._critic import CriticCheck, check_critic
 from gym_loop._estimators import Estimator, LoopEstimator, ModelBasedEstimator, TDEstimator
-from gym_loop._evaluate import evaluate, evaluate_actions
+from gym_loop._evaluate import evaluate
+from gym_loop._evaluate_actions import evaluate_actions
 from gym_loop._evaluation import Evaluation, Interrupted
 from gym_loop._io.logs import read_log
 from gym_loop._io.minari import from_minari, read_minari

@@ -5,24 +5,18 @@ from typing import Any
 
 from numpy.random import SeedSequence
 
-from gym_loop._checks import as_count, as_number, as_positive, as_probability
-from gym_loop._core.buffer import StepBuffer
+from gym_loop._checks import as_count, as_positive
 from gym_loop._core.kernel import as_flag
 from gym_loop._core.states import Names, StateFn, to_states
-from gym_loop._estimators import EstimatorLike, first_gamma, make_estimator, refuse_instance
+from gym_loop._estimators import EstimatorLike, make_estimator, refuse_instance
 from gym_loop._evaluation import Evaluation, Interrupted
 from gym_loop._measurement import Measurement
 from gym_loop._notes import START_VALUE, Note, doubting, has_code
 from gym_loop._policies import model_gamma
-from gym_loop._policies.base import PolicyTable
 from gym_loop._rollout.parallel import as_workers, running
-from gym_loop._rollout.rollout import Chunk, Plan
+from gym_loop._rollout.rollout import Plan
 from gym_loop._sources.envs import refuse_double_feed
-from gym_loop._stats.action_values import ActionValues
-from gym_loop._stats.actions import action_values
 from gym_loop._stats.intervals import Interval
-from gym_loop._stats.model import Model
-from gym_loop._trajectory import Trajectory
 
 
 def evaluate(
@@ -47,6 +41,7 @@ def evaluate(
     n_episodes: int | None = None,
     keep_steps: int = 1_000_000,
     label_fn: Callable[[Any], str] | None = None,
+    n_envs: int = 1,
 ) -> Evaluation:
     """Run a policy, and estimate its discounted value in every state that it visits.
 
@@ -78,6 +73,8 @@ def evaluate(
             does. ``n_steps`` is still the cap.
         keep_steps: Keep this many of the latest steps, as ``trajectory`` and for the Markov check.
         label_fn: Names a state in tables, notes and plots. It changes no number.
+        n_envs: Step this many copies of an id or a function together, so that a network is asked
+            in batches.
 
     Raises:
         Interrupted: On Ctrl-C. It is a ``KeyboardInterrupt`` that holds the result so far.
@@ -116,6 +113,7 @@ def evaluate(
         n_steps,
         n_episodes,
         needs_states=bool(made._settings.get("states")),
+        n_envs=as_count("n_envs", n_envs, 1),
     )
     first_look = min_steps if precision and not (n_episodes and n_jobs > 1) else n_steps
     measurement = Measurement(made, wanted, keep_steps, Names(label_fn))
@@ -131,7 +129,7 @@ def evaluate(
                     break
         except KeyboardInterrupt:
             values, source = measurement.values(run.notes())
-            notes = [_interrupted(run.n_steps, n_steps)]
+            notes = [interrupted_note(run.n_steps, n_steps)]
             raise Interrupted(measurement.result(values, source, run.notes(), notes)) from None
     notes = []
     if precision and not precise:
@@ -143,7 +141,7 @@ def evaluate(
     return measurement.result(values, source, run.notes(), notes, precise)
 
 
-def _interrupted(n_taken: int, n_steps: int) -> Note:
+def interrupted_note(n_taken: int, n_steps: int) -> Note:
     return Note("interrupted", f"Interrupted after {n_taken:,} of {n_steps:,} steps.")
 
 
@@ -154,72 +152,3 @@ def _looks(n_steps: int, first: int, n_jobs: int) -> Iterator[int]:
         yield goal
         goal += max(goal // (10 if n_jobs == 1 else 2), 100)
     yield n_steps
-
-
-def evaluate_actions(
-    policy: Any,
-    env: Any,
-    *,
-    explore: float = 0.2,
-    gamma: float | None = None,
-    n_steps: int = 100_000,
-    deterministic: bool = True,
-    state_fn: StateFn | None = None,
-    confidence: float = 0.95,
-    seed: int | SeedSequence | None = None,
-    n_jobs: int = 1,
-    label_fn: Callable[[Any], str] | None = None,
-    progress_bar: bool = False,
-) -> ActionValues:
-    """The value of each action, the policy's costliest mistakes, and what correcting each gains.
-
-    Each step takes a random allowed action with the probability ``explore``. The results are
-    those of the policy itself. The other arguments are as for `evaluate`; actions must be discrete.
-
-    Raises:
-        Interrupted: On Ctrl-C, with the result so far.
-
-    Example:
-        >>> timid = [1, 1, 1, 1, 1, 0]
-        >>> result = evaluate_actions(timid, "gym_loop/RiverSwim-v0", seed=0)
-        >>> result.mistakes[0].state, result.mistakes[0].better
-        (5, 1)
-    """
-    if not 0 <= as_number("explore", explore) <= 1:
-        raise ValueError(f"explore must be a probability from 0 to 1, got {explore!r}")
-    gamma, names = first_gamma(gamma, model_gamma(policy)), Names(label_fn)
-    confidence, n_steps = as_probability("confidence", confidence), as_count("n_steps", n_steps)
-    deterministic, buffer = as_flag("deterministic", deterministic), StepBuffer(n_steps)
-    plan = Plan(
-        policy,
-        env,
-        state_fn,
-        deterministic,
-        None,
-        n_steps,
-        needs_states=True,
-        explore=float(explore),
-    )
-
-    def consume(rollout: int, chunks: list[Chunk]) -> None:
-        for env, chunk in enumerate(chunks):
-            buffer.add(rollout, env, chunk.steps)
-
-    def result(*notes: Note) -> ActionValues:
-        of_steps, of_policy = run.notes()
-        steps = Trajectory._of(buffer.steps().with_origin(notes=(*notes, *of_steps)), names)._steps
-        # The policy is read from what it chose before exploring overruled it.
-        model = Model(steps)
-        chosen = model.tried()
-        for (state, action), n in run.detours.items():
-            if state in chosen:
-                chosen[state][action] = chosen[state].get(action, 0) + n
-        table = PolicyTable.from_counts(chosen)._replace(notes=of_policy)
-        return action_values(steps, model, table, policy, gamma, confidence)
-
-    with running(plan, seed, as_workers(n_jobs), progress_bar) as (run, progress):
-        try:
-            run.run_to(n_steps, consume, progress)
-        except KeyboardInterrupt:
-            raise Interrupted(result(_interrupted(run.n_steps, n_steps))) from None
-    return result()

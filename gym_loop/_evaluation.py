@@ -10,15 +10,17 @@ import numpy as np
 from gym_loop._checks import Array
 from gym_loop._core.moments import Extremes
 from gym_loop._estimators import Estimator, LoopEstimator
-from gym_loop._notes import EPISODES, START_VALUE, Note, doubting
+from gym_loop._notes import EPISODES, START_VALUE, Note, doubting, has_code
 from gym_loop._results import NO_ESTIMATE, Estimate, StateValues
 from gym_loop._rollout.episodes import Episodes
-from gym_loop._stats.episodes import mean_estimate, rate_estimate
-from gym_loop._stats.intervals import Interval, possible_returns
+from gym_loop._stats.allowance import possible_returns
+from gym_loop._stats.episodes import mean_estimate, possible_totals, rate_estimate, within
+from gym_loop._stats.intervals import Interval
 from gym_loop._stats.summary import SMALL_SHARE
 from gym_loop._text import plural
 from gym_loop._trajectory import Trajectory
 
+_ENOUGH_FOR_EXTREMES = 8
 # The averages over episodes, and the column of `Episodes` that each is of.
 AVERAGES = {
     "episode_return": "reward",
@@ -50,16 +52,17 @@ class StartFromEpisodes:
             return NO_ESTIMATE
         extremes = Extremes(*self.reward_range, terminated=bool(self.episodes.terminated.any()))
         rests = interval.return_range or possible_returns(extremes, self.gamma)
+        possible = interval.return_range or possible_totals(self.reward_range, self.gamma, math.inf)
         likely = float(np.clip(returns.sum() / decay, *rests))  # As if it began again there.
         middle, low, high = (
             _mean(returns + np.where(discounts, rest, 0) * discounts, interval)
             for rest in (likely, *rests)
         )
         if not high.value - low.value > 1e-9 * abs(middle.value):
-            return middle
+            return within(middle, *possible)
         # A constant sample has no interval of its own, but here the rest gives it one.
         least, greatest = np.fmin(low.low, low.value), np.fmax(high.high, high.value)
-        return replace(middle, low=float(least), high=float(greatest))
+        return within(replace(middle, low=float(least), high=float(greatest)), *possible)
 
     def notes(self) -> list[Note]:
         if not self.episodes.n:
@@ -153,7 +156,25 @@ class Evaluation(StateValues):
     def _average(self, name: str, interval: Interval) -> Estimate:
         if name == "success_rate":
             return rate_estimate(self._sample(name), interval.confidence)
-        return mean_estimate(self._sample(name), interval.confidence, interval.borrowed_span)
+        mean = mean_estimate(self._sample(name), interval.confidence, interval.borrowed_span)
+        # A policy that is being compared may yet meet rewards that only the others have.
+        return mean if interval.borrowed_span else within(mean, *self._possible(name))
+
+    def _possible(self, name: str) -> tuple[float, float]:
+        """What an average could be, by the rewards seen and the time limit."""
+        episodes, longest = self._episodes, math.inf
+        cut = episodes.length[episodes.terminated == 0]
+        if len(cut) and cut.min() == episodes.length.max():
+            longest = float(cut.min())
+        if name == "episode_length":
+            return 1, longest
+        if self._reward_range is None or has_code(self.notes, "monitor_differs"):
+            return -math.inf, math.inf
+        # A few episodes may not have shown the extremes of rewards that vary continuously.
+        if episodes.n < _ENOUGH_FOR_EXTREMES and np.mod(self._reward_range, 1).any():
+            return -math.inf, math.inf
+        gamma = self.gamma if name == "discounted_return" else 1
+        return possible_totals(self._reward_range, gamma, longest)
 
     def _start(self, interval: Interval) -> Estimate:
         """The start value with another interval, while the estimator is as the run left it."""

@@ -13,6 +13,7 @@ from gym_loop._results import StateValues
 from gym_loop._rollout.episodes import EpisodeLog, Tally, concatenate_episodes
 from gym_loop._rollout.rollout import Chunk, RunNotes
 from gym_loop._stats.intervals import Interval
+from gym_loop._stats.tails import heavy_reward_notes, heavy_tail_notes
 from gym_loop._text import plural
 from gym_loop._trajectory import Trajectory, buffer_for, with_markov_check
 
@@ -116,6 +117,11 @@ class Measurement:
         if any(log.left_a_long_one() for log in logs):
             notes = [*notes, _LONG_NOTE]
         episodes = concatenate_episodes([log.counted_games() for log in logs])
+        if not self._interval.return_range:
+            if trajectory is None:
+                values = values._with_notes(*heavy_tail_notes("return", episodes.reward))
+            else:
+                values = values._with_notes(*heavy_reward_notes(trajectory._steps))
         if any(log.monitor_differs() for log in logs):
             saw_all = not np.isnan(episodes.monitor_length).any()
             notes = [*notes, _MONITOR_NOTE if saw_all else _BLIND_MONITOR_NOTE]

@@ -14,8 +14,9 @@ from gym_loop._comparison import TITLES, Comparison, runs_of
 from gym_loop._evaluation import Evaluation
 from gym_loop._notes import Note
 from gym_loop._results import NO_ESTIMATE, Estimate
+from gym_loop._stats.allowance import widened
 from gym_loop._stats.episodes import mean_estimate
-from gym_loop._stats.intervals import Interval, widened, z_score
+from gym_loop._stats.intervals import Interval, z_score
 from gym_loop._text import format_label, plural
 
 _FEW_SEEDS = 5

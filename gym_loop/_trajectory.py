@@ -9,23 +9,32 @@ import numpy as np
 from gym_loop._checks import Array, as_count, as_gamma, as_probability
 from gym_loop._core.buffer import StepBuffer
 from gym_loop._core.columns import read_columns
+from gym_loop._core.kernel import as_flag
 from gym_loop._core.packed import unpack
 from gym_loop._core.states import Names, has_fraction, to_state
 from gym_loop._core.steps import Steps, concatenate_steps
 from gym_loop._estimators import Estimator, EstimatorLike, make_estimator
-from gym_loop._notes import START_VALUE, STATE_VALUES, has_code
+from gym_loop._notes import START_VALUE, STATE_VALUES, Note, has_code
 from gym_loop._policies import policy_table
 from gym_loop._policies.base import PolicyTable
 from gym_loop._results import Estimate, StateValues
 from gym_loop._stats.action_values import ActionValues
-from gym_loop._stats.actions import action_values
+from gym_loop._stats.actions import action_values, steps_notes
 from gym_loop._stats.average import average_reward
 from gym_loop._stats.episodes import whole_episodes
 from gym_loop._stats.intervals import Interval
 from gym_loop._stats.markov import MarkovCheck, check_markov, thinned
 from gym_loop._stats.model import Model
 from gym_loop._stats.summary import SMALL_SHARE
+from gym_loop._stats.tails import heavy_reward_notes
+from gym_loop._stats.transitions import Transitions
 from gym_loop._text import plural, some
+
+_CONFOUNDED_NOTE = Note(
+    "policy_sees_more",
+    "The states are made by a state_fn. If the policy that took these steps went by more than that "
+    "shows, its steps flatter each action and mistakes may be false. evaluate_actions can tell.",
+)
 
 
 class Trajectory:
@@ -117,15 +126,20 @@ class Trajectory:
         values = made._estimate(wanted, origin.names)
         notes = origin.notes_at(values.gamma)
         values = replace(values, notes=(*notes, *origin.policy_notes, *values.notes))
+        if not wanted.return_range:
+            values = values._with_notes(*heavy_reward_notes(steps))
         return with_markov_check(values, made, steps)
 
     def action_values(
-        self, gamma: float, policy: Any = None, *, confidence: float = 0.95
+        self, gamma: float, policy: Any = None, *, confidence: float = 0.95, fitted: bool = False
     ) -> ActionValues:
         """The values and mistakes of ``policy``, whoever took these steps; by default, theirs.
 
         This needs states that are Markov, and a behaviour policy that went by the state alone.
         One that saw more (unobserved confounding) can mislead, and no test can rule that out.
+
+        ``fitted=True`` says that the policy was learnt from these very steps, and so favours
+        actions that were lucky in them. The intervals then reach further down.
         """
         if not self._steps.action.all():
             raise ValueError(
@@ -135,17 +149,22 @@ class Trajectory:
         if fractions := list(filter(has_fraction, self._steps.action_names)):
             raise ValueError(f"action values need discrete actions, got the action {fractions[0]}")
         gamma, confidence = as_gamma(gamma), as_probability("confidence", confidence)
-        steps, model = self._steps, Model(self._steps)
+        steps, model = self._steps, Model(Transitions.of(self._steps))
+        origin, tried, taken = steps.origin, model.tried(), set(steps.action_names)
         if policy is None:
-            table = PolicyTable.from_counts(model.tried())._replace(notes=steps.origin.policy_notes)
-            return action_values(steps, model, table, table.as_dict(), gamma, confidence)
-        table, taken = policy_table(policy, steps.origin, model.tried()), set(steps.action_names)
+            table = PolicyTable.from_counts(tried)._replace(notes=origin.policy_notes)
+            policy = table.as_dict()
+        else:
+            table = policy_table(policy, origin, tried)
         if len(steps) and all(map(taken.isdisjoint, table.probabilities.values())):
             raise ValueError(
                 f"none of the policy's actions, such as {table.likeliest(model.keys[0][0])!r}, is "
                 f"among those of the steps: {some(steps.action_names[1:], repr)}"
             )
-        return action_values(steps, model, table, policy, gamma, confidence)
+        if origin.state_fn and not origin.by_state and len(model.keys) > len(tried):
+            table = table._replace(notes=(*table.notes, _CONFOUNDED_NOTE))
+        checked, fitted = steps_notes(steps, gamma), as_flag("fitted", fitted)
+        return action_values(model, table, policy, gamma, confidence, checked, fitted)
 
     def average_reward(self, *, confidence: float = 0.95) -> Estimate:
         """The reward per step in the long run, as if there were no time limit.

@@ -3,6 +3,7 @@
 A new way in belongs in `ROADS`, and a new form of policy in `FORMS`.
 """
 
+import pickle
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -233,6 +234,17 @@ def test_a_kept_run_reads_a_policy_as_the_run_did(task):
     found, own = run.action_values(task.gamma, task.policy), run.action_values(task.gamma)
     assert_agree(found.values, own.values, {"masks_guessed"})
     assert not found.mistakes
+    fitted = run.action_values(task.gamma, task.policy, fitted=True)
+    assert_agree(fitted.values, found.values)  # With one action in each state, none was lucky.
+    assert_agree(
+        evaluate(
+            pickle.loads(pickle.dumps(found.improved)),
+            task.env(),
+            n_episodes=task.n_episodes,
+            **task.options,
+        ),
+        evaluated(task),
+    )
     online = run.estimate(task.gamma, estimator="model")
     np.testing.assert_allclose(
         found.values.columns()["value"], online.columns()["value"], atol=1e-7

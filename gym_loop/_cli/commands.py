@@ -15,7 +15,8 @@ import numpy as np
 from gym_loop._checks import as_count, check_choice
 from gym_loop._cli.arguments import LOG_COLUMNS
 from gym_loop._compare import compare
-from gym_loop._evaluate import evaluate, evaluate_actions
+from gym_loop._evaluate import evaluate
+from gym_loop._evaluate_actions import evaluate_actions
 from gym_loop._evaluation import Interrupted
 from gym_loop._io.logs import read_log
 from gym_loop._theory.exact import exact_values

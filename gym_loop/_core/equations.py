@@ -18,10 +18,19 @@ _SEGMENTS_IN_A_TRAP = 20
 
 
 class Errors(NamedTuple):
-    """Of some estimates: the standard error, and the most that one sample moves each per unit."""
+    """Of some estimates.
+
+    Attributes:
+        unseen: In two rows, the most that one pseudo-count moves each down, and up.
+    """
 
     stderr: Array
-    leverage: Array
+    unseen: Array
+
+
+def greatest_products(rows: Array, scales: Array) -> Array:
+    """For each of ``scales`` and each of ``rows``, the greatest product of their entries."""
+    return np.array([(rows * scale).max(axis=1, initial=0) for scale in scales])
 
 
 class Equations:
@@ -180,33 +189,45 @@ class Equations:
         solver = self._solver_of(self.linked & ~goals[self.source], self.carried, self.diagonal)
         return solver.solve(goals.astype(float))
 
-    def errors(self, overlap: int, focus: Array) -> Errors:
-        """Each value's standard error, and its leverage: the most that one segment moves it.
+    @property
+    def is_small(self) -> bool:
+        """Whether all of A⁻¹ can be afforded."""
+        return len(self.rows) <= EXACT_ERRORS_UP_TO
 
-        Both come from the value's row of A⁻¹. In a large system only the positions ``focus`` get
-        theirs, and the others a stand-in.
+    def errors(self, overlap: int, focus: Array, outcomes: Array) -> Errors:
+        """Each value's errors, from its row of A⁻¹.
+
+        In a large system only the positions ``focus`` get their rows, and the others a stand-in.
 
         Args:
             overlap: The most segments that share a step. With 1, their errors add in squares.
             focus: Positions.
+            outcomes: The TD error of a pseudo-count in each row, on each side.
         """
-        n, noise, own = len(self.rows), np.sqrt(self.squared_errors), 1 / self.diagonal
+        noise, own = np.sqrt(self.squared_errors), 1 / self.diagonal
         if not self.linked.any():
-            return Errors(noise * own, own)
+            return Errors(noise * own, outcomes * own)
         stderr = np.maximum(self.solve(noise), noise * own)  # As if all errors were one.
-        small = n <= EXACT_ERRORS_UP_TO
-        focus, leverage = (np.arange(n), own) if small else (focus, self.rough_leverage())
+        if self.is_small:
+            focus, unseen = np.arange(len(self.rows)), np.empty_like(outcomes)
+        else:
+            unseen = np.array([self.rough_leverage(side) for side in outcomes])
         rows = self.inverse_rows(focus)
         stderr[focus] = np.minimum(
             stderr[focus], overlap**0.5 * np.linalg.norm(rows * noise, axis=1)
         )
-        leverage[focus] = rows.max(axis=1)
-        return Errors(stderr, leverage)
+        unseen[:, focus] = greatest_products(rows, outcomes)
+        return Errors(stderr, unseen)
+
+    def inverse_diagonal(self) -> Array:
+        """That of A⁻¹. In a large system 1/Aⱼⱼ stands in, which is never greater."""
+        exact = self.is_small and self.linked.any()
+        return np.asarray((self._solver.inverse.diagonal() if exact else 1) / self.diagonal)
 
     def inverse_rows(self, positions: Array) -> Array:
         """Some rows of A⁻¹."""
         n = len(self.rows)
-        if len(positions) == n:
+        if self.is_small and self.linked.any():
             return np.asarray(self._solver.inverse[positions] / self.diagonal)
         units = (np.arange(n) == positions[:, None]).astype(float)
         rows = np.reshape([self._solver.solve(x, transposed=True) for x in units], (-1, n))

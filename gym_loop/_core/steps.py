@@ -34,6 +34,7 @@ class Origin:
         names: What the states are called.
         notes: What was noticed of the steps as they were taken.
         policy_notes: What was noticed of the behaviour policy, which took them.
+        by_state: Whether it is known to have gone by the state alone.
         slow_resets: Whether each reset took the place of a step, as in Gymnasium's NEXT_STEP mode.
     """
 
@@ -43,6 +44,7 @@ class Origin:
     names: Names = field(default_factory=Names)
     notes: tuple[Note, ...] = ()
     policy_notes: tuple[Note, ...] = ()
+    by_state: bool = False
     slow_resets: bool = False
 
     def notes_at(self, gamma: float) -> tuple[Note, ...]:

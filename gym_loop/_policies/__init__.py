@@ -11,8 +11,9 @@ from gym_loop._core.states import State
 from gym_loop._core.steps import Origin
 from gym_loop._extras import is_from_sb3, sb3_adapter
 from gym_loop._notes import Note
-from gym_loop._policies.altered import Corrected, ImprovedPolicy
+from gym_loop._policies.altered import Corrected
 from gym_loop._policies.base import MissingAction, Policy, PolicyTable, Setting
+from gym_loop._policies.improved import ImprovedPolicy
 from gym_loop._policies.models import Cache, FunctionPolicy, PredictPolicy
 from gym_loop._policies.tables import DictPolicy, RandomPolicy, array_policy
 

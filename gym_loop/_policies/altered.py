@@ -1,18 +1,19 @@
 """Policies made from another: one that explores, and one with its mistakes corrected."""
 
 import copy
-from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from gym_loop._checks import Array
-from gym_loop._core.states import StateFn, to_state
-from gym_loop._core.steps import Origin, lost_state_fn
+from gym_loop._core.states import to_state
+from gym_loop._core.steps import lost_state_fn
 from gym_loop._policies.base import Batch, Policy, Probabilities, Setting
+from gym_loop._policies.improved import ImprovedPolicy
 
 _DISCRETE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -25,7 +26,7 @@ class Altered(Policy):
         self.inner, self.notes = inner, inner.notes
         self.wants_masks, self.needs_masks = inner.wants_masks, inner.needs_masks
 
-    def alter(self, action: Any, state: Any, mask: Any) -> Any:
+    def alter(self, action: Any, state: Any, mask: Any, env: int) -> Any:
         raise NotImplementedError
 
     def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
@@ -33,7 +34,7 @@ class Altered(Policy):
         if type(observation) is not int or (action := inner.known.get(observation)) is None:
             action = inner.act(observation, state, mask if inner.wants_masks else None, fresh)
             self.has_memory = inner.has_memory
-        return self.alter(action, state, mask)
+        return self.alter(action, state, mask, 0)
 
     def act_all(self, batch: Batch) -> list[Any]:
         actions = self.inner.act_all(
@@ -42,8 +43,8 @@ class Altered(Policy):
         self.has_memory = self.inner.has_memory
         masks = [None] * len(actions) if batch.masks is None else batch.masks
         return [
-            None if state is None else self.alter(action, state, mask)
-            for action, state, mask in zip(actions, batch.states, masks, strict=True)
+            None if state is None else self.alter(action, state, masks[env], env)
+            for env, (action, state) in enumerate(zip(actions, batch.states, strict=True))
         ]
 
 
@@ -52,6 +53,7 @@ class Exploring(Altered):
 
     Attributes:
         detours: By state and action, how much more often the policy chose it than it was taken.
+        explored: By environment, whether each step since this was last emptied took a random one.
     """
 
     def __init__(self, inner: Policy, explore: float) -> None:
@@ -60,12 +62,14 @@ class Exploring(Altered):
             raise ValueError(f"action values need discrete actions, got the action space {space}")
         self.wants_masks, self._explore = True, explore
         self.detours: Counter[tuple[Any, Any]] = Counter()
+        self.explored: defaultdict[int, list[bool]] = defaultdict(list)
         self._draw = self.setting.rng.random
         self._space = copy.deepcopy(space)
         self._space.seed(self.setting.rng.getrandbits(31))
 
-    def alter(self, action: Any, state: Any, mask: Any) -> Any:
-        if self._draw() >= self._explore:
+    def alter(self, action: Any, state: Any, mask: Any, env: int) -> Any:
+        self.explored[env].append(explores := self._draw() < self._explore)
+        if not explores:
             return action
         if actions := self.setting.actions:
             allowed = actions if mask is None else np.flatnonzero(mask) + actions.start
@@ -86,33 +90,15 @@ class Exploring(Altered):
         return action
 
 
-@dataclass(frozen=True, eq=False)
-class ImprovedPolicy:
-    """A policy with some of its actions replaced, for `evaluate`, `compare` and `exact_values`.
-
-    Attributes:
-        policy: The policy as it was given.
-        corrections: The action to take instead, by state.
-        state_fn: What made those states, if anything did.
-    """
-
-    policy: Any
-    corrections: Mapping[Any, Any]
-    state_fn: StateFn | None = None
-    _from_log: bool = False  # Then nothing is known of how its states relate to observations.
-
-    @classmethod
-    def of(cls, policy: Any, corrections: Mapping[Any, Any], origin: Origin) -> "ImprovedPolicy":
-        return cls(policy, corrections, origin.state_fn, origin.observation_space is None)
-
-
 class Corrected(Altered):
     """An `ImprovedPolicy`. It keeps to the states that it was found in, whatever the run's are."""
 
     def __init__(
         self, improved: ImprovedPolicy, setting: Setting, make: Callable[[Any, Setting], Policy]
     ) -> None:
-        unknown = improved._from_log or (improved.state_fn is lost_state_fn and setting.state_fn)
+        unknown = improved._observation_space is None or (
+            improved.state_fn is lost_state_fn and setting.state_fn
+        )
         self._same_states = bool(unknown) or improved.state_fn is setting.state_fn
         self._state_fn = setting.state_fn if self._same_states else improved.state_fn
         super().__init__(make(improved.policy, replace(setting, state_fn=self._state_fn)))
@@ -134,7 +120,7 @@ class Corrected(Altered):
         states = list(map(self._own_state, batch.raw, batch.states))
         return super().act_all(batch._replace(states=states))
 
-    def alter(self, action: Any, state: Any, mask: Any) -> Any:
+    def alter(self, action: Any, state: Any, mask: Any, env: int) -> Any:
         return copy.copy(self._corrections.get(state, action))
 
     def probabilities(self, observation: Any, state: Any, mask: Any) -> Probabilities | None:

@@ -19,6 +19,9 @@ from gym_loop._notes import Note
 # is random anywhere, it is drawn from many times everywhere.
 _DRAWS_IN_ALL, _FEW_DRAWS, _MANY_DRAWS = 5000, 4, 400
 
+# Stands for an action where the policy chose it by more than the state shows.
+OWN_CHOICE = "\0own choice"
+
 Probabilities: TypeAlias = Mapping[State, float]  # By action. One that is left out has none.
 
 
@@ -88,11 +91,13 @@ class PolicyTable(NamedTuple):
 
     Attributes:
         n_samples: The draws behind a state's probabilities, unless those are exact.
+        choices: In states whose action is `OWN_CHOICE`, the probabilities of what that came to.
     """
 
     probabilities: Mapping[State, Probabilities]
     n_samples: Mapping[State, float]
     notes: tuple[Note, ...] = ()
+    choices: Mapping[State, Probabilities] = {}
 
     @classmethod
     def from_counts(cls, counts: Mapping[State, Mapping[State, float]]) -> "PolicyTable":
@@ -102,6 +107,9 @@ class PolicyTable(NamedTuple):
             for state, own in counts.items()
         }
         return cls(probabilities, totals)
+
+    def in_real_actions(self) -> "PolicyTable":
+        return self._replace(probabilities={**self.probabilities, **self.choices})
 
     def likeliest(self, state: State, but: Any = None) -> State:
         """Among the actions other than ``but``, if there are any."""

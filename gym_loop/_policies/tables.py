@@ -27,7 +27,8 @@ class RandomPolicy(Policy):
 
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
-        self._space, self._actions = copy.deepcopy(setting.action_space), setting.actions
+        self._space = copy.deepcopy(setting.action_space)
+        self._actions: Any = setting.seen_actions if self._space is None else setting.actions
         if self._space is not None:
             self._space.seed(setting.rng.getrandbits(31))
 

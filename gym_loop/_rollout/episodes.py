@@ -24,7 +24,7 @@ class Episodes(NamedTuple):
     """Episodes as columns: their `Totals`, their `Report`, and where they came from.
 
     Attributes:
-        rollout, place: Which rollout's, and the how-manyth of its environment.
+        rollout, place: Which rollout's, and a number for its environment and its turn there.
     """
 
     reward: Array
@@ -168,8 +168,8 @@ class EpisodeLog:
         """In the order of their ends."""
         counts = self._counts(by_env, by_quota)
         firsts = [
-            own.select(slice(n))._replace(place=np.arange(n))
-            for own, n in zip(by_env, counts, strict=True)
+            own.select(slice(n))._replace(place=np.arange(n) * len(by_env) + env)
+            for env, (own, n) in enumerate(zip(by_env, counts, strict=True))
         ]
         ends = np.concatenate([np.cumsum(own.length) for own in firsts])
         return concatenate_episodes(firsts).select(np.argsort(ends, kind="stable"))

@@ -14,9 +14,8 @@ from numpy.random import SeedSequence
 from tqdm import tqdm
 
 from gym_loop._checks import as_count, as_number, as_seeds
-from gym_loop._extras import is_from_sb3, sb3_adapter
 from gym_loop._interrupts import uninterrupted
-from gym_loop._policies.altered import ImprovedPolicy
+from gym_loop._policies.improved import portable
 from gym_loop._rollout.repeats import Openings
 from gym_loop._rollout.rollout import Chunk, Consumer, Plan, Rollout, RunNotes, shares
 from gym_loop._rollout.seeding import PairedSeeds, deserialize, run_seeds, serialize
@@ -45,7 +44,8 @@ class ParallelRollout:
     """The counterpart of `Rollout`."""
 
     def __init__(self, plan: Plan, seeds: SeedSequence, parallel: Any, n_jobs: int) -> None:
-        copyable = isinstance(plan.env, gym.Env) or type(plan.env).__name__ in _IN_PROCESS
+        is_one = isinstance(plan.env, gym.Env) and not isinstance(plan.env, gym.vector.VectorEnv)
+        copyable = is_one or type(plan.env).__name__ in _IN_PROCESS
         if is_env(plan.env) and not copyable:
             raise ValueError(
                 f"n_jobs={n_jobs} cannot copy env={plan.env!r} to its workers: pass a function "
@@ -56,7 +56,7 @@ class ParallelRollout:
             plan = replace(
                 plan, env=partial(gym.make, gym.spec(plan.env), disable_env_checker=True)
             )
-        plan = replace(plan, policy=_portable(plan.policy))
+        plan = replace(plan, policy=portable(plan.policy))
         self.detours: Counter[Any] = Counter()
         self._job = serialize(plan)  # In one piece, since the policy may refer to the environment.
         self._seeds, self._parallel, self._n_jobs = seeds, parallel, n_jobs
@@ -108,12 +108,6 @@ class ParallelRollout:
     def notes(self) -> RunNotes:
         of_steps = dict.fromkeys([*self._openings.notes(), *self._notes.of_steps])
         return self._notes._replace(of_steps=tuple(of_steps))
-
-
-def _portable(policy: Any) -> Any:
-    if isinstance(policy, ImprovedPolicy):
-        return replace(policy, policy=_portable(policy.policy))
-    return sb3_adapter().portable(policy) if is_from_sb3(policy) else policy
 
 
 def _work(

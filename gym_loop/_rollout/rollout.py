@@ -26,7 +26,7 @@ from gym_loop._policies.base import Setting
 from gym_loop._rollout.drivers import Driver, EnvDriver, Report, VectorEnvDriver
 from gym_loop._rollout.normalizers import EMPTY_NOTE
 from gym_loop._rollout.repeats import Openings
-from gym_loop._rollout.seeding import borrowed_generators, next_seed
+from gym_loop._rollout.seeding import SeedEachEpisode, borrowed_generators, episode_seeds, next_seed
 from gym_loop._sources.envs import (
     check_observations,
     is_discrete,
@@ -53,12 +53,14 @@ class Chunk(NamedTuple):
         reports: The numbers of a `Report` for each episode that they end.
         current_game: The game that is under way after them.
         quota: The games that this environment was asked for, if any number was.
+        explored: Whether each took a random action in place of the policy's; empty unless any may.
     """
 
     steps: Steps
     reports: Array
     current_game: int
     quota: float
+    explored: Array
 
 
 class RunNotes(NamedTuple):
@@ -82,6 +84,7 @@ class Plan:
         needs_states: Whether a run is of no use without them.
         episode_seed: What each episode's own seed is made from, if they are to have one.
         explore: The probability of a random action in place of the policy's, if it is to explore.
+        n_envs: The copies of ``env`` to step together.
     """
 
     policy: Any
@@ -94,6 +97,7 @@ class Plan:
     needs_states: bool = False
     episode_seed: tuple[int, ...] | None = None
     explore: float | None = None
+    n_envs: int = 1
 
 
 def shares(total: int, n: int) -> list[int]:
@@ -128,16 +132,18 @@ class Rollout:
         self._driver, self._policy = driver, make_policy(plan.policy, setting)
         self._openings = Openings()
         self.detours: Counter[Any] = Counter()
+        self._explored: dict[int, list[bool]] = {}
+        reads_observations = self._policy.reads_observations
         if plan.explore is not None:
             self._policy = Exploring(self._policy, plan.explore)
-            self.detours = self._policy.detours
+            self.detours, self._explored = self._policy.detours, self._policy.explored
         optional = not (plan.needs_states or self._policy.reads_states)
         if plan.state_fn is not None or not optional:
             if driver.no_raw:
                 raise ValueError(driver.no_raw)
             check_observations(space, plan.state_fn)
         self._novelty = Novelty(plan.n_steps) if optional else None
-        origin = Origin(space, driver.action_space, plan.state_fn)
+        origin = Origin(space, driver.action_space, plan.state_fn, by_state=not reads_observations)
         self._recorders = [Recorder(origin, None, optional) for _ in range(driver.n_envs)]
         self._why_no_states = "the observations are continuous"
         for recorder in self._recorders:
@@ -146,13 +152,13 @@ class Rollout:
             driver.wanted = [*shares(plan.n_episodes, driver.n_envs)]
         self._quotas = list(driver.wanted)
         seed = next_seed(seeds) if seeds else None
-        if plan.episode_seed is not None:
+        if plan.episode_seed is not None and plan.n_envs == 1:
             if driver.n_envs > 1:
                 raise ValueError(
                     "paired=True must seed each episode, which a vector environment does not "
-                    f"allow: pass one environment, and use n_jobs. Got {driver.n_envs} in env"
+                    f"allow: pass one environment, or use n_envs. Got {driver.n_envs} in env"
                 )
-            driver.seeds = map(next_seed, itertools.repeat(SeedSequence(plan.episode_seed)))
+            driver.seeds = episode_seeds(plan.episode_seed)
             seed = next(driver.seeds)
         driver.start(self._recorders, self._policy, seed)
 
@@ -167,7 +173,7 @@ class Rollout:
             if seeds:
                 own_space = getattr(plan.policy, "action_space", None)
                 stack.enter_context(borrowed_generators(seeds, [own_space]))
-            env = stack.enter_context(opened(plan.env))
+            env = stack.enter_context(opened(plan.env, plan.n_envs, _pairing(plan)))
             refuse_shared_env(env)
             driver = _driver(env)
             if seeds:
@@ -232,16 +238,25 @@ class Rollout:
                 if len(reports) < np.count_nonzero(steps.ended):
                     reports.append(Report(math.nan, math.nan, math.nan, driver.games[env]))
                 table = np.reshape(reports, (-1, len(Report._fields)))
-                chunks.append(Chunk(steps, table, driver.games[env], self._quotas[env]))
+                explored = np.array(self._explored.pop(env, [])[: len(steps)], dtype=bool)
+                chunks.append(Chunk(steps, table, driver.games[env], self._quotas[env], explored))
                 reports.clear()
             consume(0, chunks)
 
 
+def _pairing(plan: Plan) -> Callable[[Any], Any] | None:
+    """What gives each copy of the environment its own series of episode seeds."""
+    if (shared := plan.episode_seed) is None:
+        return None
+    numbers = itertools.count()
+    return lambda env: SeedEachEpisode(env, episode_seeds((*shared, next(numbers))))
+
+
 def _driver(env: Any) -> Driver:
+    if isinstance(env, gym.vector.VectorEnv):  # EnvPool's are both.
+        return VectorEnvDriver(env)
     if isinstance(env, gym.Env):
         return EnvDriver(env)
-    if isinstance(env, gym.vector.VectorEnv):
-        return VectorEnvDriver(env)
     driver: Driver = sb3_adapter().driver_of(env)
     return driver
 

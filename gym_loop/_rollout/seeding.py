@@ -1,6 +1,7 @@
 """Gives a run random numbers of its own, and leaves everyone else's as they were."""
 
 import io
+import itertools
 import pickle
 import random
 import sys
@@ -9,11 +10,13 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import cloudpickle
+import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from numpy.random import SeedSequence
 
 from gym_loop._checks import as_seeds
+from gym_loop._policies.improved import ImprovedPolicy
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
@@ -33,6 +36,21 @@ def run_seeds(seed: object) -> SeedSequence:
 def next_seed(seeds: SeedSequence) -> int:
     """A seed that is independent of all others from ``seeds``, and small enough for any library."""
     return int(seeds.spawn(1)[0].generate_state(1)[0]) >> 1
+
+
+def episode_seeds(shared: tuple[int, ...]) -> Iterator[int]:
+    return map(next_seed, itertools.repeat(SeedSequence(shared)))
+
+
+class SeedEachEpisode(gym.Wrapper[Any, Any, Any, Any]):
+    """For a copy in a vector environment, whose own resets take no seed."""
+
+    def __init__(self, env: gym.Env[Any, Any], seeds: Iterator[int]) -> None:
+        super().__init__(env)
+        self._seeds = seeds
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        return self.env.reset(seed=next(self._seeds), options=options)
 
 
 @contextmanager
@@ -72,6 +90,11 @@ def serialize(job: Any) -> bytes:
     held: dict[int, tuple[int, Any]] = {}
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, thing: Any) -> Any:
+            if isinstance(thing, ImprovedPolicy):  # Its own pickle would hide its generators.
+                return ImprovedPolicy, thing._parts()
+            return super().reducer_override(thing)
+
         def persistent_id(self, thing: Any) -> Any:
             if type(thing) not in _GENERATORS:
                 return None

@@ -1,7 +1,7 @@
 """Making environments, and looking into them and their spaces."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import gymnasium as gym
@@ -18,20 +18,41 @@ def is_env(thing: object) -> bool:
 
 
 @contextmanager
-def opened(env: Any) -> Iterator[Any]:
-    """``env`` itself; or the one that an id or a function makes, closed afterwards."""
-    if is_env(env):
+def opened(env: Any, n_envs: int = 1, wrap: Callable[[Any], Any] | None = None) -> Iterator[Any]:
+    """``env`` itself; or ``n_envs`` of what an id or a function makes, closed afterwards.
+
+    Each of several copies is given to ``wrap`` first.
+    """
+    if is_env(env) and n_envs == 1:
         yield env
         return
+    if is_env(env):
+        raise ValueError(
+            f"n_envs={n_envs} makes copies, so env must be an id or a function that makes one "
+            f"environment, got {env!r}"
+        )
+    with ExitStack() as stack:
+        copies = [stack.enter_context(closing(_made(env))) for _ in range(n_envs)]
+        if n_envs == 1:
+            yield copies[0]
+            return
+        if not isinstance(copies[0], gym.Env) or isinstance(copies[0], gym.vector.VectorEnv):
+            raise ValueError(f"n_envs={n_envs} needs single environments, got {copies[0]!r}")
+        makers: Any = [lambda copy=copy: copy for copy in map(wrap or (lambda x: x), copies)]
+        envs = gym.vector.SyncVectorEnv(makers, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
+        yield envs
+        envs.closed = True  # The stack closes each copy.
+
+
+def _made(env: Any) -> Any:
     if isinstance(env, str):
-        made = gym.make(env, disable_env_checker=True)
-    elif not (callable(env) and is_env(made := env())):
+        return gym.make(env, disable_env_checker=True)
+    if not (callable(env) and is_env(made := env())):
         raise TypeError(
             "env must be an id, a Gymnasium or SB3 environment, or a function that makes one, got "
             f"{env!r}"
         )
-    with closing(made):
-        yield made
+    return made
 
 
 def layers(env: Any) -> list[Any]:

@@ -142,7 +142,7 @@ class RecordStateValues(gym.Wrapper[ObsType, ActType, ObsType, ActType], Recordi
         stats_key: str = "state_value",
         keep_steps: int = 0,
     ) -> None:
-        if not isinstance(env, gym.Env):
+        if not isinstance(env, gym.Env) or isinstance(env, gym.vector.VectorEnv):
             raise TypeError(
                 f"env must be one environment, as gym.make returns, got {env!r}. For a vector "
                 "environment, use gym_loop.vector.RecordStateValues, or gym_loop.sb3 for SB3's"

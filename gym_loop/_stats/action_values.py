@@ -9,8 +9,8 @@ from typing import Any
 from gym_loop._core.packed import unpack
 from gym_loop._core.states import State, as_json, short_name, to_state
 from gym_loop._notes import Note, notes_as_json
-from gym_loop._policies.altered import ImprovedPolicy
 from gym_loop._policies.base import PolicyTable
+from gym_loop._policies.improved import ImprovedPolicy
 from gym_loop._results import Estimate, Estimates, StateValues, finite_or_none
 from gym_loop._text import Page, Printable, format_number, plural
 
@@ -49,8 +49,9 @@ class ActionValues(Printable):
     Attributes:
         values: The state values of the policy itself, whoever took the steps.
         mistakes: At most one for each state, the greatest gain first.
-        improved: The policy with its mistakes corrected, which `evaluate` takes. It was chosen from
-            these steps, so they would value it too highly: run it afresh.
+        improved: The policy with its mistakes corrected, to evaluate, to call, or to use as an
+            SB3 model. It was chosen from these steps, so they value it too highly: run it afresh,
+            or pass ``fitted=True``.
         notes: What a reader must know; empty when all is well.
     """
 

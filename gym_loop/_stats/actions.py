@@ -6,29 +6,54 @@ from typing import Any
 
 import numpy as np
 
+from gym_loop._checks import Array
+from gym_loop._core.equations import Errors
 from gym_loop._core.packed import unpack
 from gym_loop._core.states import START, State, sort_order, to_state
 from gym_loop._core.steps import Steps
 from gym_loop._notes import START_VALUE, Note, has_code
-from gym_loop._policies.altered import ImprovedPolicy
-from gym_loop._policies.base import PolicyTable
-from gym_loop._results import NO_ESTIMATE, NO_ESTIMATES, StateValues
+from gym_loop._policies.base import OWN_CHOICE, PolicyTable
+from gym_loop._policies.improved import ImprovedPolicy
+from gym_loop._results import NO_ESTIMATE, NO_ESTIMATES, Estimate, StateValues
 from gym_loop._stats.action_values import ActionValues, Mistake
+from gym_loop._stats.allowance import widened
 from gym_loop._stats.intervals import Interval, z_score
 from gym_loop._stats.markov import check_markov, thinned
-from gym_loop._stats.model import Model, PolicyModel, errors_of
+from gym_loop._stats.model import Model, PolicyModel
+from gym_loop._stats.model_errors import ModelErrors, optimism
 from gym_loop._stats.summary import NO_STEPS_NOTE, Summary, gaps_note
+from gym_loop._stats.tails import heavy_reward_notes
 
 _OFTEN = 0.9  # The share of the policy's time that the states it visits often make up.
 
 
+def steps_notes(steps: Steps, gamma: float) -> tuple[list[Note], tuple[State, ...]]:
+    """What the order of some steps shows, which their sums cannot; and the states that fail."""
+    notes = heavy_reward_notes(steps)
+    if n_gaps := steps.n_gaps:
+        consequence = " It is unclear where episodes begin, so the start value may be off."
+        notes.append(gaps_note(n_gaps, consequence, (START_VALUE,)))
+    check = check_markov(thinned(steps), gamma, by_action=True)
+    if not check.passed:
+        consequence = "What rests on them may be wrong: add what is missing to the state."
+        notes.append(check._note(steps.origin.names, consequence))
+    return notes, tuple(map(to_state, check.states))
+
+
 def action_values(
-    steps: Steps, model: Model, table: PolicyTable, policy: Any, gamma: float, confidence: float
+    model: Model,
+    table: PolicyTable,
+    policy: Any,
+    gamma: float,
+    confidence: float,
+    checked: tuple[list[Note], tuple[State, ...]],
+    fitted: bool = False,
 ) -> ActionValues:
-    """Of ``policy``, whose action probabilities are ``table``, on the ``model`` of ``steps``."""
-    origin = steps.origin
+    """Of ``policy``, whose probabilities are ``table``. ``checked`` is from `steps_notes`."""
+    origin, (later_notes, suspects) = model.origin, checked
     notes = [*origin.notes_at(gamma), *table.notes]
-    if not len(steps):
+    actions = [action for action in model.action_names[1:] if action != OWN_CHOICE]
+    if not model.n_steps:
         values = StateValues(
             start=NO_ESTIMATE,
             gamma=gamma,
@@ -37,22 +62,14 @@ def action_values(
             n_episodes=0,
             notes=(*notes, NO_STEPS_NOTE),
         )
-        improved = ImprovedPolicy.of(policy, {}, origin)
+        improved = ImprovedPolicy.of(policy, {}, origin, actions)
         return ActionValues(
             values, (), improved, values.notes, (), NO_ESTIMATES, NO_ESTIMATES, table
         )
 
-    findings = Findings(PolicyModel(model, table, gamma), Interval(confidence))
-    notes += findings.notes()
-    if n_gaps := steps.n_gaps:
-        consequence = " It is unclear where episodes begin, so the start value may be off."
-        notes.append(gaps_note(n_gaps, consequence, (START_VALUE,)))
-    check = check_markov(thinned(steps), gamma, by_action=True)
-    if not check.passed:
-        consequence = "What rests on them may be wrong: add what is missing to the state."
-        notes.append(check._note(origin.names, consequence))
-    values = replace(findings.state_values(notes), _suspects=tuple(map(to_state, check.states)))
-
+    findings = Findings(PolicyModel(model, table, gamma), Interval(confidence), fitted)
+    values = findings.state_values([*notes, *findings.notes(), *later_notes])
+    table = table.in_real_actions()
     mistakes = []
     for pair, gain in findings.mistakes():
         state, better = model.keys[pair]
@@ -60,11 +77,11 @@ def action_values(
         advantage = findings.advantages[pair]
         mistakes.append(Mistake(unpack(state), unpack(action), unpack(better), advantage, gain))
     corrections = {mistake.state: mistake.better for mistake in mistakes}
-    order = sort_order(list(model.keys))
+    order = [i for i in sort_order(list(model.keys)) if model.keys[i][1] != OWN_CHOICE]
     return ActionValues(
-        values=values,
+        values=replace(values, _suspects=suspects),
         mistakes=tuple(mistakes),
-        improved=ImprovedPolicy.of(policy, corrections, origin),
+        improved=ImprovedPolicy.of(policy, corrections, origin, actions),
         notes=values.notes,
         _pairs=tuple(model.keys[position] for position in order),
         _q=findings.q.take(order),
@@ -74,17 +91,17 @@ def action_values(
     )
 
 
-class Findings:
-    """The estimates of a solved model.
+class PolicyValue:
+    """The start value of a solved model, which costs far less than all its `Findings`.
 
     Attributes:
-        values: By position in its equations.
-        q, advantages: By pair.
+        luck: By state, how far the interval reaches further down since the policy was ``fitted``.
+        q_known: Whether each pair has a value.
     """
 
-    def __init__(self, solved: PolicyModel, interval: Interval) -> None:
-        self._solved, model, equations = solved, solved.model, solved.equations
-        self._summary = summary = Summary(
+    def __init__(self, solved: PolicyModel, interval: Interval, fitted: bool = False) -> None:
+        self.solved, model, equations = solved, solved.model, solved.equations
+        self.summary = summary = Summary(
             equations,
             model.state_names,
             model.extremes,
@@ -94,38 +111,89 @@ class Findings:
             count=solved.by_state(model.count * (solved.probabilities > 0)),
         )
         endless = model.onward[:, equations.rows[summary.endless]].getnnz(axis=1) > 0
-        q_known = (solved.q_unresolved < 1 - 1e-9) & ~endless
-        summary.allowance = allowance = summary.allowance_for(
-            np.append(equations.values[summary.known], solved.q[q_known])
-        )
-        self._errors = errors = errors_of(solved)
-        self.values = summary.estimates(errors.values)
-        bounds = allowance.bounds(solved.q, errors.q, solved.q_unresolved)
-        self.q = summary.tabulate(solved.q, errors.q.stderr, bounds, model.count, q_known)
+        self.q_known = (solved.q_unresolved < 1 - 1e-9) & ~endless
+        values = np.append(equations.values[summary.known], solved.q[self.q_known])
+        summary.allowance = summary.allowance_for(values)
+        if solved.has_untried and len(values):
+            # An action that was never tried may be worse than any that was, and better too.
+            least, greatest = model.possible_returns(solved.gamma)
+            sides = np.array([values.max() - least, greatest - values.min()])
+            down, up = np.where(np.isfinite(sides), sides, 0).clip(summary.allowance.span).tolist()
+            summary.allowance = summary.allowance._replace(unresolved=(down, up))
+        self.errors = ModelErrors(solved, summary.allowance, summary.known)
+        self.luck = optimism(solved) if fitted else np.zeros(len(equations.rows))
+
+    @property
+    def start(self) -> Estimate:
+        equations, at = self.solved.equations, [START]
+        errors, values = self.errors.of_start(), equations.values[at]
+        bounds = self._bounds(values, errors, equations.unresolved[at], self.luck[at])
+        known = self.summary.known[at]
+        return self.summary.tabulate(values, errors.stderr, bounds, equations.count[at], known)[0]
+
+    def _bounds(
+        self, values: Array, errors: Errors, unresolved: Array, luck: Array
+    ) -> tuple[Array, Array]:
+        allowance = self.summary.allowance
+        low, high = allowance.bounds(values, errors, unresolved)
+        return np.minimum(low, (low - luck).clip(allowance.possible[0])), high
+
+    def notes(self) -> list[Note]:
+        equations, summary = self.solved.equations, self.summary
+        notes = summary.notes(summary.shown()[1], self.solved.model.origin.names)
+        share = equations.unresolved[START] if equations.known[START] else 1
+        explained = not equations.known[START] and has_code(notes, "no_termination")
+        if share >= 0.001 and not explained:
+            text = (
+                f"{min(share, 1):.1%} of the start value is unresolved: it rests on actions that "
+                "were never tried, or on states that were never left. The intervals allow for "
+                "that. More steps, or more varied ones, would help."
+            )
+            notes.insert(0, Note("unresolved", text))
+        return notes
+
+
+class Findings(PolicyValue):
+    """All the estimates of a solved model.
+
+    Attributes:
+        values: By position in its equations.
+        q, advantages: By pair.
+    """
+
+    def __init__(self, solved: PolicyModel, interval: Interval, fitted: bool = False) -> None:
+        super().__init__(solved, interval, fitted)
+        summary, model, equations = self.summary, solved.model, solved.equations
+        of_values, of_q, self._spread = self.errors.of_all()
+        bounds = self._bounds(equations.values, of_values, equations.unresolved, self.luck)
+        self.values = summary.estimates(of_values, bounds)
+        bounds = self._bounds(solved.q, of_q, solved.q_unresolved, solved.onward @ self.luck)
+        self.q = summary.tabulate(solved.q, of_q.stderr, bounds, model.count, self.q_known)
 
         # A deterministic policy's own action has no advantage, by definition.
         self._other = other = solved.probabilities < 1
-        self._unresolved = np.maximum(solved.q_unresolved, equations.unresolved[solved.own])
         advantage = np.where(other, solved.q - equations.values[solved.own], 0)
-        half = np.where(other, allowance.half_width(errors.advantages, self._unresolved), 0)
+        unseen = self.errors.unseen_in(self._spread, solved.noise.greatest)
+        lost = max(summary.allowance.unresolved or [summary.allowance.span])
+        self._unresolved = lost * np.maximum(solved.q_unresolved, equations.unresolved[solved.own])
+        half = widened(summary.allowance.z, self._spread.stderr, unseen) + self._unresolved
         self.advantages = summary.tabulate(
             advantage,
-            np.where(other, errors.advantages.stderr, 0),
-            (advantage - half, advantage + half),
+            np.where(other, self._spread.stderr, 0),
+            (advantage - other * half, advantage + other * half),
             model.count,
-            q_known & summary.known[solved.own],
+            self.q_known & summary.known[solved.own],
         )
 
     def mistakes(self) -> list[tuple[int, float]]:
         """Their pairs and gains, by one-sided tests with Bonferroni's correction."""
-        solved, allowance, advantage = self._solved, self._summary.allowance, self.advantages.value
-        risk = (1 - self._summary.interval.confidence) / max(int(self._other.sum()), 2)
+        solved, allowance, advantage = self.solved, self.summary.allowance, self.advantages.value
+        risk = (1 - self.summary.interval.confidence) / max(int(self._other.sum()), 2)
         # An outcome that n steps never showed has a probability of at most ln(1/risk)/n. That of
         # the pair itself tells against a mistake only by as much as it lies below the pair's value.
-        fall = np.minimum(solved.q - allowance.usual[0], allowance.span) / solved.model.count
-        unseen = -math.log(risk) * np.maximum(fall, allowance.span * self._errors.via_policy)
-        margin = np.hypot(z_score(1 - 2 * risk) * self._errors.advantages.stderr, unseen)
-        margin += allowance.span * self._unresolved
+        fall = np.minimum(solved.q - allowance.usual[0], solved.noise.greatest)
+        unseen = -math.log(risk) * self.errors.unseen_in(self._spread, fall)
+        margin = np.hypot(z_score(1 - 2 * risk) * self._spread.stderr, unseen) + self._unresolved
         sure = np.flatnonzero((advantage > margin) & self._other & (allowance.span > 0))
 
         # The policy difference lemma: each visit gains the advantage, and changes how many follow.
@@ -140,7 +208,7 @@ class Findings:
 
     def missed(self) -> str:
         """How large a mistake could have gone unnamed."""
-        solved, visits = self._solved, np.append(0, self._solved.occupancy[1:])
+        solved, visits = self.solved, np.append(0, self.solved.occupancy[1:])
         order = np.argsort(-visits)
         often = order[np.cumsum(visits[order]) - visits[order] < _OFTEN * visits.sum()]
         highs = self.advantages.high
@@ -158,30 +226,16 @@ class Findings:
             f"its time, and {far} elsewhere. It cannot judge an action that was never tried."
         )
 
-    def notes(self) -> list[Note]:
-        equations, summary = self._solved.equations, self._summary
-        notes = summary.notes(summary.shown()[1], self._solved.model.origin.names)
-        share = equations.unresolved[START] if equations.known[START] else 1
-        explained = not equations.known[START] and has_code(notes, "no_termination")
-        if share >= 0.001 and not explained:
-            text = (
-                f"{min(share, 1):.1%} of the start value is unresolved: it rests on actions that "
-                "were never tried, or on states that were never left. The intervals allow for "
-                "that. More steps, or more varied ones, would help."
-            )
-            notes.insert(0, Note("unresolved", text))
-        return notes
-
     def state_values(self, notes: list[Note]) -> StateValues:
-        solved, model = self._solved, self._solved.model
-        states, shown = self._summary.shown()
+        solved, model = self.solved, self.solved.model
+        states, shown = self.summary.shown()
         starts: tuple[State, ...] = tuple(model.state_names[row] for row in model.starts[:2])
-        squares = model.count * solved.variances + np.nan_to_num(self.advantages.value) ** 2
+        squares = solved.noise.of_one + np.nan_to_num(self.advantages.value) ** 2
         squares = solved.by_state(solved.probabilities * squares) * solved.equations.count
         return StateValues(
             start=self.values[START],
             gamma=solved.gamma,
-            confidence=self._summary.interval.confidence,
+            confidence=self.summary.interval.confidence,
             n_steps=model.n_steps,
             n_episodes=model.n_episodes,
             notes=(*notes, *model.origin.names.notes),

@@ -1,6 +1,7 @@
 """Sums over whole episodes, and the means of such sums."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from scipy.special import stdtrit
 from gym_loop._checks import Array
 from gym_loop._core.steps import Steps
 from gym_loop._results import NO_ESTIMATE, Estimate
-from gym_loop._stats.intervals import widened
+from gym_loop._stats.allowance import widened
 
 
 class Totals(NamedTuple):
@@ -68,6 +69,23 @@ def mean_estimate(sample: Array, confidence: float, borrowed_span: float = 0.0) 
     stderr = float(sample.std(ddof=1)) / math.sqrt(n)
     half = float(widened(stdtrit(n - 1, (1 + confidence) / 2), stderr, span / n))
     return Estimate(mean, stderr, mean - half, mean + half, n)
+
+
+def within(estimate: Estimate, least: float, greatest: float) -> Estimate:
+    """With its interval kept to what is possible."""
+    if math.isnan(estimate.half_width):
+        return estimate
+    low, high = max(estimate.low, least), min(estimate.high, greatest)
+    return replace(estimate, low=min(low, estimate.value), high=max(high, estimate.value))
+
+
+def possible_totals(
+    rewards: tuple[float, float], gamma: float, longest: float
+) -> tuple[float, float]:
+    """What rewards in a range could add up to, in up to ``longest`` steps."""
+    horizon = longest if gamma == 1 else (1 - gamma**longest) / (1 - gamma)
+    least, greatest = rewards
+    return least * horizon if least < 0 else 0.0, greatest * horizon if greatest > 0 else 0.0
 
 
 def rate_estimate(sample: Array, confidence: float) -> Estimate:

@@ -1,14 +1,13 @@
-"""The two intervals. docs/method.md and docs/guarantee.md derive them."""
+"""Which interval is wanted, and the guaranteed one, which docs/guarantee.md derives."""
 
-import math
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gym_loop._checks import Array, as_probability, as_range, check_choice
-from gym_loop._core.equations import Equations, Errors
+from gym_loop._core.equations import Equations
 from gym_loop._core.moments import Extremes
 
 _BETS = 0.5 ** np.arange(1, 25)
@@ -43,64 +42,6 @@ class Interval:
 
 def z_score(confidence: float) -> float:
     return -NormalDist().inv_cdf((1 - confidence) / 2)
-
-
-def widened(z: float, stderr: Any, unseen: Any) -> Any:
-    """z standard errors, widened for z² pseudo-counts that each move the estimate by ``unseen``."""
-    return z * np.hypot(stderr, z * unseen)
-
-
-class Allowance(NamedTuple):
-    """What the intervals allow for an outcome that has not been seen yet.
-
-    Attributes:
-        z: The standard errors on each side.
-        span: The size of such an outcome; 0 if the data says nothing of it.
-        usual: The least and greatest value that it may lead to.
-        possible: What the rewards could add up to.
-    """
-
-    z: float
-    span: float
-    usual: tuple[float, float]
-    possible: tuple[float, float]
-
-    @classmethod
-    def of(cls, values: Array, extremes: Extremes, gamma: float, interval: Interval) -> "Allowance":
-        z = z_score(interval.confidence)
-        if declared := interval.return_range:
-            return cls(z, declared[1] - declared[0], declared, declared)
-        rewards, reached = [extremes.least_reward, extremes.greatest_reward], values
-        if extremes.terminated:  # Then 0 is the reward and the value of what follows.
-            rewards, reached = [*rewards, 0.0], np.append(values, 0.0)
-        span = float(max(np.ptp(rewards), np.ptp(reached))) if len(values) else 0.0
-        if not span > 1e-9 * np.abs(values).max(initial=0):
-            anything = (-math.inf, math.inf)
-            return cls(z, interval.borrowed_span, anything, anything)
-        usual = [values.min(), values.max(), *rewards]
-        if not extremes.terminated:  # Then a reward is never a whole return: some value follows it.
-            usual += [rewards[0] + gamma * values.min(), rewards[1] + gamma * values.max()]
-        return cls(z, span, (min(usual), max(usual)), possible_returns(extremes, gamma))
-
-    def half_width(self, errors: Errors, unresolved: Array, z: float | None = None) -> Array:
-        half: Array = widened(z or self.z, errors.stderr, self.span * errors.leverage)
-        return half + unresolved * self.span
-
-    def bounds(self, values: Array, errors: Errors, unresolved: Array) -> tuple[Array, Array]:
-        half, noise = self.half_width(errors, unresolved), self.z * errors.stderr
-        down, up = (np.minimum(half, np.hypot(noise, values - far)) for far in self.usual)
-        low, high = np.clip([values - down, values + up], *self.possible)
-        return np.minimum(low, values), np.maximum(high, values)
-
-
-def possible_returns(extremes: Extremes, gamma: float) -> tuple[float, float]:
-    """The least and greatest that the rewards seen could add up to."""
-    rewards = [extremes.least_reward, extremes.greatest_reward]
-    horizon = 1 / (1 - gamma) if gamma < 1 else math.inf
-    totals = [reward * horizon if reward else 0.0 for reward in rewards]
-    if extremes.terminated:
-        totals += rewards
-    return min(totals), max(totals)
 
 
 def guaranteed_bounds(equations: Equations, interval: Interval, n_rows: int) -> tuple[Array, Array]:

@@ -9,14 +9,20 @@ from scipy import sparse
 
 from gym_loop._checks import Array
 from gym_loop._core.arrays import factorize
-from gym_loop._core.equations import EXACT_ERRORS_UP_TO, Equations, Errors
+from gym_loop._core.equations import Equations
 from gym_loop._core.moments import Extremes, Moments, concatenate_moments
 from gym_loop._core.states import START, UNTRACKED, State
-from gym_loop._core.steps import Steps
 from gym_loop._policies.base import PolicyTable
+from gym_loop._stats.allowance import possible_returns
+from gym_loop._stats.transitions import CENSORED, TERMINATED, Transitions
 
-_PAIRS_AT_ONCE = 2048
-_PROBES = 100
+
+class Noise(NamedTuple):
+    """Each pair's variance: of its mean TD target, and of one. And the greatest TD error of all."""
+
+    of_mean: Array
+    of_one: Array
+    greatest: float
 
 
 class Model:
@@ -24,45 +30,58 @@ class Model:
 
     Attributes:
         state, action: Their rows.
-        keys: Their states and actions.
         count, reward, ending: Their steps, mean reward and probability of terminating.
         onward: By pair and row, the probability of going on to there. A censored step is taken to
             go where the pair's others went, or else to row 0.
+        reward_spread: The most that the rewards of one transition have varied.
+        n_repeats: The steps that were not their pair's first, and so could show it to vary.
         starts, start_counts: The rows where episodes began, and how many did in each.
     """
 
-    def __init__(self, steps: Steps) -> None:
-        self._steps, self.origin, self.state_names = steps, steps.origin, steps.state_names
-        self.n_steps, self.n_episodes = len(steps), int(steps.ended.sum())
+    def __init__(self, sums: Transitions) -> None:
+        self.origin, self.state_names, self._cells = sums.origin, sums.state_names, sums.cells
+        self.action_names, cells = sums.action_names, sums.cells
+        self.n_steps, self.n_episodes = sums.n_steps, sums.n_episodes
+        self._terminated, self._known = cells.next_state == TERMINATED, cells.next_state > 0
         self.extremes = Extremes(
-            float(steps.reward.min(initial=math.inf)),
-            float(steps.reward.max(initial=-math.inf)),
-            terminated=bool(steps.terminated.any()),
+            float(cells.least.min(initial=math.inf)),
+            float(cells.greatest.max(initial=-math.inf)),
+            terminated=bool(self._terminated.any()),
         )
-        began = steps.state[steps.begins] if steps.begins.any() else steps.state[:1]
-        self.starts, self.start_counts = np.unique(began, return_counts=True)
+        self.reward_spread = float((cells.greatest - cells.least).max(initial=0))
+        self.starts = np.flatnonzero(sums.start_counts)
+        self.start_counts = sums.start_counts[self.starts]
+        if not len(self.starts):
+            self.starts, self.start_counts = np.array([sums.first_state]), np.array([1])
 
-        n_actions = len(steps.action_names)
-        ids, self._pair = factorize(steps.state.astype(np.int64) * n_actions + steps.action)
+        n_actions = len(sums.action_names)
+        ids, self._pair = factorize(cells.state.astype(np.int64) * n_actions + cells.action)
         self.state, self.action = np.divmod(ids, n_actions)
-        self.keys: list[tuple[State, State]] = [
-            (steps.state_names[state], steps.action_names[action])
-            for state, action in zip(self.state.tolist(), self.action.tolist(), strict=True)
-        ]
-        self.count = self._total(None)
-        self.reward = self._total(steps.reward) / self.count
-        self.ending = self._total(steps.terminated) / self.count
+        self.count = self._total(1)
+        self.n_repeats = max(self.n_steps - len(ids), 1)
+        self.reward = self._total(cells.reward) / self.count
+        self.ending = self._total(self._terminated) / self.count
 
-        self._known = ~steps.terminated & ~steps.censored
         n_known = self._total(self._known)
         self._stands_for = (1 - self.ending) * self.count / n_known.clip(1)
-        only_censored = np.flatnonzero((n_known == 0) & (self.ending < 1))
-        pairs = np.append(self._pair[self._known], only_censored)
-        rows = np.append(steps.next_state[self._known], np.zeros_like(only_censored))
-        shape = len(ids), len(steps.state_names)
-        self.onward = sparse.csr_matrix((np.ones(len(pairs)), (pairs, rows)), shape)
-        own = np.repeat(np.arange(len(ids)), np.diff(self.onward.indptr))
-        self.onward.data *= (1 - self.ending[own]) / n_known.clip(1)[own]
+        only_censored = (cells.next_state == CENSORED) & (n_known == 0)[self._pair]
+        goes_on = self._known | only_censored
+        shares = cells.size * np.where(self._known, self._stands_for[self._pair], 1)
+        self.onward = sparse.csr_matrix(
+            (
+                (shares / self.count[self._pair])[goes_on],
+                (self._pair[goes_on], cells.next_state[goes_on]),
+            ),
+            shape=(len(ids), len(sums.state_names)),
+        )
+
+    @cached_property
+    def keys(self) -> list[tuple[State, State]]:
+        """Each pair's state and action."""
+        return [
+            (self.state_names[state], self.action_names[action])
+            for state, action in zip(self.state.tolist(), self.action.tolist(), strict=True)
+        ]
 
     def tried(self) -> dict[State, dict[State, float]]:
         """By state, how often each action was taken."""
@@ -71,20 +90,44 @@ class Model:
             counts.setdefault(state, {})[action] = count
         return counts
 
-    def variances(self, values: Array, gamma: float) -> Array:
-        """Of each pair's mean TD target. ``values`` go by row, with NaN where there is none."""
-        steps, pair, known = self._steps, self._pair, self._known
-        ahead = values[steps.next_state]
-        ahead = gamma * np.nan_to_num(np.where(np.isnan(ahead), values[steps.state], ahead))
-        mean = (self._total(ahead * known) / self._total(known).clip(1))[pair]
-        target = steps.reward + ~steps.terminated * mean
-        target += known * self._stands_for[pair] * (ahead - mean)
+    def noise(self, values: Array, gamma: float) -> Noise:
+        """Of each pair's TD target. ``values`` go by row, with NaN where there is none."""
+        cells, pair, known = self._cells, self._pair, self._known
+        ahead = values[cells.next_state]
+        ahead = gamma * np.nan_to_num(np.where(np.isnan(ahead), values[cells.state], ahead))
+        mean_ahead = (self._total(ahead * known) / self._total(known).clip(1))[pair]
+        gap = known * (ahead - mean_ahead)
+        target = cells.reward + ~self._terminated * mean_ahead
         target -= (self._total(target) / self.count)[pair]
-        variances: Array = self._total(target**2) / self.count / (self.count - 1).clip(1)
-        return variances
 
-    def _total(self, per_step: Array | None) -> Array:
-        return np.bincount(self._pair, per_step, len(self.state)).astype(float)
+        # A known step stands for those that were censored too: in the mean its gap counts more
+        # than once, and in the spread its square does.
+        stands_for, rewards = self._stands_for[pair], cells.scatter / cells.size
+        of_mean = self._total((target + stands_for * gap) ** 2 + rewards) / self.count
+        squares = self._total(target**2 + stands_for * gap * (gap + 2 * target) + rewards)
+        beyond = np.array([cells.least, cells.greatest]) - cells.reward
+        freedom = (self.count - 1).clip(1)
+        return Noise(
+            of_mean / freedom,
+            squares.clip(0) / freedom,
+            float(np.abs(target + gap + beyond).max(initial=0)),
+        )
+
+    def possible_returns(self, gamma: float) -> tuple[float, float]:
+        """What these rewards could add up to, given that some come only with a termination."""
+        cells = self._cells
+        totals: list[float] = []
+        for kind, discount in ((self._terminated, 0.0), (~self._terminated, gamma)):
+            if kind.any():
+                rewards = Extremes(
+                    float(cells.least[kind].min()), float(cells.greatest[kind].max())
+                )
+                totals += possible_returns(rewards, discount)
+        return min(totals), max(totals)
+
+    def _total(self, per_step: Array | float) -> Array:
+        """For each pair, the sum of a number that is given for the steps of each cell."""
+        return np.bincount(self._pair, self._cells.size * per_step, len(self.state)).astype(float)
 
 
 class PolicyModel:
@@ -97,6 +140,7 @@ class PolicyModel:
         own: The position of each pair's state.
         onward: By pair and position, γ times the probability of going on to a state with a value.
         q, q_unresolved: Each pair's value, and how much of it rests on what has none.
+        has_untried: Whether the policy ever takes an action that the steps did not take there.
     """
 
     def __init__(self, model: Model, table: PolicyTable, gamma: float) -> None:
@@ -121,6 +165,7 @@ class PolicyModel:
         visits = np.bincount(model.state, model.count, len(model.state_names))
         weights, left = self.probabilities * visits[model.state], np.flatnonzero(visits)
         untried = (1 - np.bincount(model.state, self.probabilities, len(visits))[left]).round(12)
+        self.has_untried = bool(untried.any())
         parts = [
             Moments.constant(START, model.starts, model.start_counts, reward=0, decay=0),
             Moments.constant(
@@ -138,11 +183,15 @@ class PolicyModel:
         return concatenate_moments([part.select(part.size > 0) for part in parts])
 
     @cached_property
-    def variances(self) -> Array:
-        """Of each pair's own noise."""
+    def noise(self) -> Noise:
         equations, by_row = self.equations, np.full(len(self.model.state_names), np.nan)
         by_row[equations.rows] = np.where(equations.known, equations.values, np.nan)
-        return self.model.variances(by_row, self.gamma)
+        return self.model.noise(by_row, self.gamma)
+
+    @property
+    def variances(self) -> Array:
+        """Of each pair's own noise."""
+        return self.noise.of_mean
 
     @cached_property
     def choice_variances(self) -> Array:
@@ -178,6 +227,10 @@ class PolicyModel:
     def by_state(self, per_pair: Array) -> Array:
         return np.bincount(self.own, per_pair, len(self.equations.rows)).astype(float)
 
+    def accumulated(self, per_state: Array) -> Array:
+        """N·x: the values that there would be, if each state paid this much at each visit."""
+        return self.equations.solve(per_state * self.equations.count)
+
     def escape_rates(self, pairs: Array) -> Array:
         """N(s, s) − γ·P(s, a)·N(·, s) for each of some pairs.
 
@@ -189,80 +242,3 @@ class PolicyModel:
         staying, returning = np.split(visits, [len(pairs)])
         rates: Array = staying - np.bincount(links.row, links.data * returning, len(pairs))
         return np.where(rates > 1e-9 * staying, rates, 0)
-
-
-class ModelErrors(NamedTuple):
-    """How each pair's own noise reaches values, action values and advantages.
-
-    Attributes:
-        via_policy: For each advantage, the most that a step of the policy's own actions weighs.
-    """
-
-    values: Errors
-    q: Errors
-    advantages: Errors
-    via_policy: Array
-
-
-def errors_of(solved: PolicyModel) -> ModelErrors:
-    """By the delta method: to first order, every estimate is linear in the pairs' noise."""
-    variances = (
-        solved.by_state(solved.probabilities**2 * solved.variances) + solved.choice_variances
-    )
-    small = len(variances) <= EXACT_ERRORS_UP_TO
-    errors = _exactly(solved, variances) if small else _by_probes(solved)
-    of_start = _through(solved.occupancy[None], variances, solved.weights)
-    errors.values.stderr[START], errors.values.leverage[START] = np.ravel(of_start)
-    return errors
-
-
-def _through(rows: Array, variances: Array, weights: Array) -> Errors:
-    """The errors of estimates that take in each state's noise with the factors in ``rows``."""
-    return Errors(np.sqrt(rows**2 @ variances), (np.abs(rows) * weights).max(axis=1))
-
-
-def _exactly(solved: PolicyModel, variances: Array) -> ModelErrors:
-    """An estimate's error is its own pair's noise, plus c times the policy's in each state."""
-    equations, n = solved.equations, len(solved.q)
-    visits = equations.inverse_rows(np.arange(len(variances))) * equations.count
-    q, advantages, via_policy = Errors(*np.empty((2, n))), Errors(*np.empty((2, n))), np.empty(n)
-    for first in range(0, n, _PAIRS_AT_ONCE):
-        some = slice(first, first + _PAIRS_AT_ONCE)
-        own, ahead = solved.own[some], solved.onward[some] @ visits
-        for found, c in ((q, ahead), (advantages, ahead - visits[own])):
-            indirect = _through(c, variances, solved.weights)
-            # If the policy takes this action, the pair's own noise comes that way too.
-            echo = c[np.arange(len(own)), own] * solved.probabilities[some]
-            variance = indirect.stderr**2 + (1 + 2 * echo) * solved.variances[some]
-            direct = np.abs(1 + echo) / solved.model.count[some]
-            found.stderr[some] = np.sqrt(variance.clip(0))
-            found.leverage[some] = np.maximum(indirect.leverage, direct)
-        via_policy[some] = indirect.leverage
-    return ModelErrors(_through(visits, variances, solved.weights), q, advantages, via_policy)
-
-
-def _by_probes(solved: PolicyModel) -> ModelErrors:
-    """In a large system, draws of the noise go through the equations instead of a dense inverse."""
-    equations, rng = solved.equations, np.random.default_rng(0)
-    n_pairs, n_states = len(solved.q), len(equations.rows)
-    squares = [np.zeros(size) for size in (n_states, n_pairs, n_pairs)]
-    for _ in range(_PROBES):
-        noise = np.sqrt(solved.variances) * rng.standard_normal(n_pairs)
-        choices = np.sqrt(solved.choice_variances) * rng.standard_normal(n_states)
-        of_policy = solved.by_state(solved.probabilities * noise) + choices
-        values = equations.solve(of_policy * equations.count)
-        q = noise + solved.onward @ values
-        for total, error in zip(squares, (values, q, q - values[solved.own]), strict=True):
-            total += error**2
-    # Two standard errors of the probes' own sampling are added.
-    values, q, advantages = (
-        np.sqrt(total / _PROBES * (1 + 2 * np.sqrt(2 / _PROBES))) for total in squares
-    )
-    leverage = equations.rough_leverage(solved.weights * equations.count)
-    direct, via_policy = 1 / solved.model.count, solved.weights[solved.own]
-    return ModelErrors(
-        Errors(values, leverage),
-        Errors(q, np.maximum(direct, solved.onward @ leverage)),
-        Errors(advantages, np.maximum(direct, via_policy)),
-        via_policy,
-    )

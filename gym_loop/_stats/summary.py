@@ -11,7 +11,8 @@ from gym_loop._core.moments import Extremes
 from gym_loop._core.states import START, Names, is_pseudo_state, sort_order
 from gym_loop._notes import Note
 from gym_loop._results import Estimates
-from gym_loop._stats.intervals import Allowance, Interval
+from gym_loop._stats.allowance import Allowance
+from gym_loop._stats.intervals import Interval
 from gym_loop._text import plural
 
 NO_STEPS_NOTE = Note("no_steps", "No steps have been seen.")
@@ -60,7 +61,8 @@ class Summary:
         self.allowance = self.allowance_for(equations.values[self.known])
 
     def allowance_for(self, values: Array) -> Allowance:
-        return Allowance.of(values, self._extremes, self._gamma, self.interval)
+        allowance = Allowance.of(values, self._extremes, self._gamma, self.interval)
+        return allowance._replace(saturates=not self.is_short)
 
     def estimates(self, errors: Errors, bounds: tuple[Array, Array] | None = None) -> Estimates:
         """Each row's value, with the usual interval unless ``bounds`` are given."""

@@ -68,7 +68,9 @@ class Solution:
         summary = Summary(
             equations, kernel.index.states, extremes, in_window, kernel.gamma, interval
         )
-        errors = equations.errors(max(extremes.most_open, 1), self.starts[:1])
+        echoes = summary.allowance.echoes(equations, summary.known)
+        outcomes = summary.allowance.outcomes(equations.values, equations.count, echoes)
+        errors = equations.errors(max(extremes.most_open, 1), self.starts[:1], outcomes)
         if interval.guaranteed:
             bounds = guaranteed_bounds(equations, interval, len(kernel.values))
             estimates = summary.estimates(errors, bounds)
@@ -169,7 +171,8 @@ class Solution:
         both = equations.positions(np.array([START, row]))
         if both.min() < 0 or not equations.known[both].all() or not allowance.span:
             return []
-        slack = allowance.half_width(errors, equations.unresolved, z=_BEYOND_CHANCE)[both].sum()
+        halves = allowance.half_widths(errors, equations.unresolved, z=_BEYOND_CHANCE)
+        slack = halves[:, both].max(axis=0).sum()
         if np.ptp(equations.values[both]) <= slack:
             return []
         text = (

@@ -97,7 +97,10 @@ def test_the_stand_in_for_large_systems_is_near_the_exact_leverage(kind, gamma, 
     estimator.update_batch(*data)
     kernel = estimator._kernel
     equations = equations_of(kernel.tables, len(kernel.values), gamma, 0)
-    ratios = (equations.rough_leverage() / equations.errors(1, np.zeros(0))[1])[1:]
+    ratios = (
+        equations.rough_leverage()
+        / equations.errors(1, [], np.ones((1, len(equations.rows)))).unseen[0]
+    )[1:]
     # An entry is a row's own part plus a group's. The stand-in takes the greater, or adds two.
     assert np.quantile(ratios, 0.05) >= 1 / 2 and ratios.max() <= 2
 

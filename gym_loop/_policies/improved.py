@@ -1,0 +1,125 @@
+"""A policy with its mistakes corrected, as users get it: to evaluate, to deploy and to pickle."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from gymnasium import spaces
+
+from gym_loop._core.states import StateFn, to_state
+from gym_loop._core.steps import Origin
+from gym_loop._extras import is_from_sb3, sb3_adapter
+from gym_loop._policies.base import Batch, Policy, Setting
+
+
+@dataclass(frozen=True, eq=False)
+class ImprovedPolicy:
+    """A policy with some of its actions replaced. Call it on an observation, or use `predict`.
+
+    It takes observations as the environment makes them: an SB3 model keeps its own normaliser.
+
+    Attributes:
+        policy: The policy as it was given.
+        corrections: The action to take instead, by state.
+        state_fn: What made those states, if anything did.
+    """
+
+    policy: Any
+    corrections: Mapping[Any, Any]
+    state_fn: StateFn | None = None
+    _observation_space: Any = None  # None for a log, whose states may be anything.
+    _action_space: Any = None
+    _actions: tuple[Any, ...] = ()  # Those that the steps took.
+    _deterministic: bool = True
+    _actors: dict[bool, Policy] = field(default_factory=dict, init=False, repr=False)
+
+    @classmethod
+    def of(
+        cls, policy: Any, corrections: Mapping[Any, Any], origin: Origin, actions: list[Any]
+    ) -> "ImprovedPolicy":
+        both_spaces = origin.observation_space, origin.action_space
+        return cls(policy, corrections, origin.state_fn, *both_spaces, tuple(actions))
+
+    def __call__(self, observation: Any) -> Any:
+        """The action for one observation."""
+        return self._actor(None).act(observation, self._state(observation), None, False)
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool | None = None,
+        action_masks: Any = None,
+    ) -> tuple[Any, None]:
+        """As SB3's, for one observation or a batch. A policy with memory keeps that itself.
+
+        By default ``deterministic`` is as it was when the mistakes were found.
+        """
+        actor = self._actor(deterministic)
+        if (parts := _split(actor.setting.observation_space, observation)) is None:
+            fresh = bool(np.any(episode_start))
+            return actor.act(observation, self._state(observation), action_masks, fresh), None
+        starts: Any = [False] * len(parts) if episode_start is None else episode_start
+        states = list(map(self._state, parts))
+        shown = Batch(observation, parts, parts, states, action_masks, starts)
+        return np.array(actor.act_all(shown)), None
+
+    def _state(self, observation: Any) -> Any:
+        return to_state(observation if self.state_fn is None else self.state_fn(observation))
+
+    def _actor(self, deterministic: bool | None) -> Policy:
+        from gym_loop._policies import make_policy  # Which has to know of this class.
+
+        deterministic = self._deterministic if deterministic is None else deterministic
+        if deterministic not in self._actors:
+            setting = Setting(
+                self._observation_space,
+                self._action_space,
+                deterministic,
+                cache=False,  # The model may go on learning.
+                state_fn=self.state_fn,
+                seen_actions=self._actions,
+            )
+            self._actors[deterministic] = make_policy(self, setting)
+        return self._actors[deterministic]
+
+    def _parts(self) -> tuple[Any, ...]:
+        light = replace(self, policy=portable(self.policy))
+        return tuple(getattr(light, own.name) for own in fields(self) if own.init)
+
+    def __reduce__(self) -> Any:
+        # Plain pickle refuses a lambda, which many a policy and state_fn is.
+        return _unpickle, (cloudpickle.dumps(self._parts()),)
+
+
+def _unpickle(parts: bytes) -> ImprovedPolicy:
+    return ImprovedPolicy(*cloudpickle.loads(parts))
+
+
+def portable(policy: Any) -> Any:
+    """Without what only training needs, and could not be sent to another process."""
+    return sb3_adapter().portable(policy) if is_from_sb3(policy) else policy
+
+
+def _split(space: Any, observation: Any) -> list[Any] | None:
+    """The parts of a batch of observations; None if this is one observation."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        keys: Any = list(space) if isinstance(space, spaces.Dict) else range(len(space))
+        columns: list[Any] = [_split(space[key], observation[key]) for key in keys]
+        if columns[0] is None:
+            return None
+        rows = list(zip(*columns, strict=True))
+        is_dict = isinstance(space, spaces.Dict)
+        return [dict(zip(keys, row, strict=True)) for row in rows] if is_dict else rows
+    if space is None:  # In a log, a tuple is one state.
+        return (
+            observation.tolist()
+            if isinstance(observation, np.ndarray) and observation.ndim
+            else None
+        )
+    if np.ndim(observation) <= len(space.shape or ()):
+        return None
+    return list(observation) if space.shape else np.asarray(observation).tolist()
