@@ -4,15 +4,17 @@
 """
 
 import sys
+import warnings
 from functools import partial
 
 import numpy as np
 
-from benchmarks import actions, zoo
-from benchmarks.problems import Problem, repeat, table
-from gym_loop import Seeds, Trajectory, compare, evaluate, read_log
+from benchmarks import actions, learning, zoo
+from benchmarks.problems import Problem, repeat, sharpness, table
+from gym_loop import MarkovRewardProcess, Seeds, Trajectory, compare, evaluate, read_log
 from tests.support import CLIFF, LAKE, RIVER, TAXI, Bandit, optimal
 
+SHARP = "half-width / 1.96 RMSE"
 KINDS, LENGTHS = ("loop", "model"), (2_000, 20_000)
 PROBLEMS = {
     "RiverSwim": Problem(RIVER),
@@ -35,6 +37,10 @@ def score(result, start, values):
     return np.array(figures, dtype=float)
 
 
+def errs(estimate, truth):
+    return estimate.half_width, estimate.value - truth
+
+
 def covered(intervals, misses, _=None):
     return f"{1 - misses / intervals:.1%}" if intervals else "none"
 
@@ -44,15 +50,29 @@ def usual():
         columns, values = problem.sample(max(LENGTHS), rng), dict(enumerate(problem.values))
         runs = [Trajectory(*(column[:n] for column in columns)) for n in LENGTHS]
         results = [run.estimate(problem.gamma, estimator=kind) for kind in KINDS for run in runs]
-        return [[*score(x, problem.start_value, values), bool(x.notes)] for x in results]
+        return [
+            [
+                *score(x, problem.start_value, values),
+                bool(x.notes),
+                *errs(x.start, problem.start_value),
+            ]
+            for x in results
+        ]
 
     heads = [f"{kind}, {length:,} steps" for kind in KINDS for length in LENGTHS]
-    row = table("states / start", *heads, "loop's mean width", "with a note")
+    row = table("states / start", *heads, "loop's mean width", "with a note", SHARP)
     for name, problem in PROBLEMS.items():
-        totals = repeat(1000, run, problem).mean(axis=0)
+        runs = repeat(1000, run, problem)
+        totals = runs.mean(axis=0)
         cells = [f"{covered(*x[3:6])} / {covered(*x[:3])}" for x in totals]
         long = totals[1]
-        row(name, *cells, f"{long[5] / long[3]:.3g} / {long[2] / long[0]:.3g}", f"{long[6]:.1%}")
+        row(
+            name,
+            *cells,
+            f"{long[5] / long[3]:.3g} / {long[2] / long[0]:.3g}",
+            f"{long[6]:.1%}",
+            sharpness(*runs[:, 1, 7:].T),
+        )
 
 
 def stopping():
@@ -61,9 +81,13 @@ def stopping():
         found = evaluate(
             policy, problem.env_id, precision=precision, min_steps=min_steps, seed=seed
         )
-        return found.converged, found.start.low <= problem.start_value <= found.start.high
+        return (
+            found.converged,
+            found.start.low <= problem.start_value <= found.start.high,
+            *errs(found.start, problem.start_value),
+        )
 
-    row = table("problem", "precision", "min_steps", "converged", "coverage")
+    row = table("problem", "precision", "min_steps", "converged", "coverage", SHARP)
     problems = PROBLEMS | {"RiverSwim, random": Problem(RIVER, epsilon=1)}
     for name, precision, min_steps in (
         ("RiverSwim", 1.0, 10_000),
@@ -71,8 +95,15 @@ def stopping():
         ("RiverSwim, random", 0.02, 1_000),
         ("RiverSwim, random", 0.02, 10_000),
     ):
-        shares = repeat(200, run, problems[name], precision, min_steps).mean(axis=0)
-        row(name, precision, f"{min_steps:,}", *(f"{share:.0%}" for share in shares))
+        runs = repeat(200, run, problems[name], precision, min_steps)
+        shares = runs[:, :2].mean(axis=0)
+        row(
+            name,
+            precision,
+            f"{min_steps:,}",
+            *(f"{share:.0%}" for share in shares),
+            sharpness(*runs[:, 2:].T),
+        )
 
 
 def hard():
@@ -81,14 +112,28 @@ def hard():
         for kind in KINDS:
             result = steps.estimate(problem.gamma, estimator=kind, return_range=declared)
             scores = score(result, problem.start, problem.values)
-            figures.append([*scores, *scores[[1, 4]] * (not result.notes), bool(result.notes)])
+            figures.append(
+                [
+                    *scores,
+                    *scores[[1, 4]] * (not result.notes),
+                    bool(result.notes),
+                    *errs(result.start, problem.start),
+                ]
+            )
         return figures
 
     row = table(
-        "loop / model", "coverage", "width", "with a note", "silent misses", "silent, of states"
+        "loop / model",
+        "coverage",
+        "width",
+        "with a note",
+        "silent misses",
+        "silent, of states",
+        SHARP,
     )
     for name, problem in zoo.hard_problems().items():
         for declared in dict.fromkeys([None, problem.return_range]):
+            runs = repeat(300, run, problem, declared).swapaxes(0, 1)
             cells = [
                 (
                     covered(*x[:3]),
@@ -96,8 +141,9 @@ def hard():
                     f"{x[8]:.0%}",
                     f"{x[6]:.1%}",
                     f"{x[7] / x[3]:.1%}" if x[3] else "none",
+                    sharpness(*own[:, 9:].T),
                 )
-                for x in repeat(300, run, problem, declared).mean(axis=0)
+                for own, x in zip(runs, runs.mean(axis=1), strict=True)
             ]
             title = "The same, with `return_range`" if declared else name
             row(title, *(" / ".join(pair) for pair in zip(*cells, strict=True)))
@@ -149,34 +195,64 @@ def comparing():
 
 
 def logs():
-    def average(problem, truth, rng):
-        found = Trajectory(*problem.sample(20_000, rng)).average_reward()
-        return found.value, found.low <= truth <= found.high
+    def average(make, truth, rng):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                found = make(rng).average_reward()
+            except ValueError:  # It says that the parts never meet.
+                return np.nan, np.nan, False, True
+        return *errs(found, truth), found.low > truth or found.high < truth, bool(caught)
 
-    row = table("average reward, 20,000 steps", "truth", "mean estimate", "coverage")
-    for name, problem in (
-        ("RiverSwim", Problem(RIVER)),
-        ("RiverSwim, limit 20", Problem(RIVER, limit=20)),
-        ("FrozenLake, limit 25", Problem(LAKE, limit=25)),
-        ("Taxi, ε = 0.1", PROBLEMS["Taxi, ε = 0.1"]),
-    ):
-        mean, share = repeat(500, average, problem, problem.average_reward).mean(axis=0)
-        row(name, f"{problem.average_reward:.4f}", f"{mean:.4f}", f"{share:.1%}")
+    def sampled(problem):
+        return lambda rng: Trajectory(*problem.sample(20_000, rng)), problem.average_reward
+
+    slow = MarkovRewardProcess(np.array([[0.99, 0.01], [0, 0.99]]), [0, 1])
+    row = table(
+        "average reward", "truth", "bias", "coverage", "with a note", "silent misses", SHARP
+    )
+    for name, (make, truth) in {
+        "RiverSwim": sampled(Problem(RIVER)),
+        "RiverSwim, limit 20": sampled(Problem(RIVER, limit=20)),
+        "FrozenLake, limit 25": sampled(Problem(LAKE, limit=25)),
+        "Taxi, ε = 0.1": sampled(PROBLEMS["Taxi, ε = 0.1"]),
+        "About five episodes": (lambda rng: Trajectory(*slow.sample(1000, rng)), 0.5),
+        "Two clusters that rarely meet": (zoo.two_clusters(5000).run, 0.5),
+    }.items():
+        halves, errors, missed, noted = repeat(500, average, make, truth).T
+        shares = 1 - missed[halves > 0].mean(), noted.mean(), np.mean(missed * (1 - noted))
+        cells = f"{truth:.4f}", f"{np.nanmean(errors):+.4f}", *(f"{x:.1%}" for x in shares)
+        row(name, *cells, sharpness(halves, errors))
 
     def stopped(rng):
         log = read_log(zoo.customers(rng, 2000), episode="user", terminated="left")
         starts = [log.estimate(1, estimator=kind).start for kind in KINDS]
         return [
-            (x.value / zoo.CUSTOMER_VALUES[0] - 1, x.low <= zoo.CUSTOMER_VALUES[0] <= x.high)
+            (
+                x.value / zoo.CUSTOMER_VALUES[0] - 1,
+                x.low <= zoo.CUSTOMER_VALUES[0] <= x.high,
+                *errs(x, zoo.CUSTOMER_VALUES[0]),
+            )
             for x in starts
         ]
 
-    row = table("2,000 customers, followed for 1 to 4 months", "bias", "coverage")
-    for kind, (bias, share) in zip(KINDS, repeat(500, stopped).mean(axis=0), strict=True):
-        row(kind, f"{bias:+.1%}", f"{share:.1%}")
+    row = table("2,000 customers, followed for 1 to 4 months", "bias", "coverage", SHARP)
+    for kind, runs in zip(KINDS, repeat(500, stopped).transpose(1, 2, 0), strict=True):
+        row(kind, f"{runs[0].mean():+.1%}", f"{runs[1].mean():.1%}", sharpness(*runs[2:]))
 
 
-TABLES = [usual, stopping, hard, markov, comparing, logs, actions.off_policy, actions.mistakes]
+TABLES = [
+    usual,
+    stopping,
+    hard,
+    markov,
+    comparing,
+    logs,
+    actions.off_policy,
+    actions.mistakes,
+    learning.fitted,
+    learning.improving,
+]
 
 if __name__ == "__main__":
     for make in TABLES:
