@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks import actions, learning, zoo
+from benchmarks import actions, learning, training, zoo
 from benchmarks.problems import Problem, repeat, sharpness, table
 from gym_loop import MarkovRewardProcess, Seeds, Trajectory, compare, evaluate, read_log
 from tests.support import CLIFF, LAKE, RIVER, TAXI, Bandit, optimal
@@ -252,6 +252,8 @@ TABLES = [
     actions.mistakes,
     learning.fitted,
     learning.improving,
+    training.cheap_training,
+    training.sb3_training,
 ]
 
 if __name__ == "__main__":

@@ -18,7 +18,9 @@ def repeat(n_runs, run, *arguments):
         return [run(*arguments, np.random.default_rng(seed)) for seed in seeds]
 
     n_runs = max(int(n_runs * float(os.environ.get("SHARE", 1))), 2)  # For a quick look.
-    parts = joblib.Parallel(-1)(map(joblib.delayed(some), np.array_split(range(n_runs), 10)))
+    parts = joblib.Parallel(-1)(
+        map(joblib.delayed(some), np.array_split(range(n_runs), min(n_runs, 10)))
+    )
     return np.array([found for part in parts for found in part])
 
 

@@ -26,6 +26,7 @@ from benchmarks.costs import peak_bytes, random_walk, ring, river, timed
 from gym_loop import LoopEstimator, ModelBasedEstimator, evaluate, evaluate_actions
 from gym_loop.sb3 import StateValueCallback
 from tests import uncompiled
+from tests.support import Rule
 
 LAKE, TAXI, RELEASE = "FrozenLake-v1", "Taxi-v4", "a46e3b8"
 
@@ -131,7 +132,7 @@ def against_sb3():
 def training():
     """Whole runs differ by more than the callback costs, so it is timed from the inside."""
 
-    def cost(kind, n_envs, **options):
+    def cost(kind, env, n_envs, n_steps, **options):
         class Timed(kind):
             seconds = 0.0
 
@@ -147,15 +148,27 @@ def training():
             def on_rollout_end(self):
                 self.clocked(super().on_rollout_end)
 
-        model, callback = PPO("MlpPolicy", make_vec_env(LAKE, n_envs), seed=0), Timed(**options)
-        seconds = timed(lambda: model.learn(8192, callback=callback))
+        model, callback = PPO("MlpPolicy", make_vec_env(env, n_envs), seed=0), Timed(**options)
+        seconds = timed(lambda: model.learn(n_steps, callback=callback))
         return np.array([seconds - callback.seconds, callback.seconds]) / model.num_timesteps
 
-    for n_envs, repeats in ((1, 3), (16, 1)):
-        _, idle = cost(ConvertCallback, n_envs, callback=None)  # What SB3 calls if given none.
-        runs = [cost(StateValueCallback, n_envs) for _ in range(repeats)]
-        pairs = [(rest + ours, rest + idle) for rest, ours in runs]
-        report(f"PPO, n_envs={n_envs}: with the callback / without", pairs)
+    def wide():
+        return Rule(
+            lambda x, a, rng: (int(rng.integers(10_000)), rng.random(), rng.random() < 0.02), 10_000
+        )
+
+    _, idle = cost(ConvertCallback, LAKE, 1, 2048, callback=None)  # What SB3 calls if given none.
+    for name, env, n_envs, n_steps, greedy in (
+        (LAKE, LAKE, 1, 16_384, False),
+        (LAKE, LAKE, 1, 16_384, None),
+        (LAKE, LAKE, 16, 32_768, None),
+        (TAXI, TAXI, 1, 16_384, None),
+        (TAXI, TAXI, 16, 32_768, None),
+        ("10,000 states", wide, 1, 32_768, None),
+    ):
+        rest, ours = cost(StateValueCallback, env, n_envs, n_steps, greedy=greedy)
+        title = f"PPO, {name}, n_envs={n_envs}, greedy={greedy}: with the callback / without"
+        report(title, [(rest + ours, rest + idle / n_envs)])
 
 
 def estimator():

@@ -25,14 +25,20 @@ print(
     f"{info['state_value']['value']:.4f}, exactly {gym_loop.exact_values('random', ENV).start:.4f}"
 )
 
-print("\nTraining. The callback values the exploring policy from the training data:")
+print(
+    "\nTraining. From the training steps alone, the exploring policy's value and the greedy one's:"
+)
 envs = make_vec_env(ENV, n_envs=16, seed=0)
 model = PPO("MlpPolicy", envs, n_steps=128, batch_size=256, learning_rate=1e-3, seed=0)
-model.learn(TIMESTEPS, callback=StateValueCallback(log_freq=TIMESTEPS // 8, verbose=1))
+watch = StateValueCallback(log_freq=TIMESTEPS // 8, verbose=1)
+model.learn(TIMESTEPS, callback=watch)
+exact = gym_loop.exact_values(model, ENV)
+print(
+    f"The greedy policy at the end: {watch.action_values().values.start}, exactly {exact.start:.3f}"
+)
 
 print("\nThe trained policy, from one trajectory, beside the exact values:")
 result = gym_loop.evaluate(model, ENV, n_steps=200_000, seed=0)
-exact = gym_loop.exact_values(model, ENV)
 
 print(f"{'state':>5} {'estimate':>9} {'95% interval':>17} {'exact':>7} {'visits':>8}")
 for state, estimate in result.items():

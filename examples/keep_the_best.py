@@ -1,17 +1,54 @@
-"""Evaluate during training, keep the best model, and plot the history."""
+"""Keep the best DQN with no evaluation steps, and draw that beside the truth and `EvalCallback`."""
 
-from stable_baselines3 import PPO
+import numpy as np
+import torch
+from stable_baselines3 import DQN
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 
+import gym_loop
 from gym_loop.plotting import plot_history
-from gym_loop.sb3 import StateValueEvalCallback
+from gym_loop.sb3 import StateValueCallback
 
-ENV, FOLDER = "FrozenLake-v1", "runs/keep_the_best"
-TIMESTEPS = 100_000
+ENV, FOLDER = "FrozenLake-v1", "dqn"
+TIMESTEPS = 60_000
+EVERY = TIMESTEPS // 40
 
-callback = StateValueEvalCallback(ENV, eval_freq=500, log_path=FOLDER, best_model_save_path=FOLDER)
-model = PPO("MlpPolicy", make_vec_env(ENV, 16), n_steps=128, batch_size=256, seed=0)
-model.learn(TIMESTEPS, callback=callback)
+torch.set_num_threads(1)  # The fastest setting for a network this small.
+model = DQN("MlpPolicy", ENV, learning_rate=1e-3, target_update_interval=500, seed=0)
+watch = StateValueCallback(log_freq=EVERY, log_path=FOLDER, best_model_save_path=FOLDER)
 
-plot_history(FOLDER).figure.savefig(f"{FOLDER}/history.png")
-print(f"The best start value was {callback.best_value:.3f}. See {FOLDER}.")
+
+class Truth(BaseCallback):
+    """For the picture alone: FrozenLake's table gives the exact value."""
+
+    def __init__(self):
+        super().__init__()
+        self.values = []
+
+    def _on_step(self):
+        self.values.append(gym_loop.exact_values(self.model, ENV).start.value)
+        return True
+
+
+truth = Truth()
+theirs = EvalCallback(
+    make_vec_env(ENV, seed=1), callback_after_eval=truth, eval_freq=EVERY, log_path="sb3", verbose=0
+)
+model.learn(TIMESTEPS, callback=[watch, theirs])
+
+saved = gym_loop.exact_values(DQN.load(f"{FOLDER}/best_model"), ENV).start.value
+print(f"The best model, from timestep {watch.best_timestep:,}: {watch.best_value:.3f}")
+print(f"Exactly: {saved:.3f}. The last model: {truth.values[-1]:.3f}")
+
+# FrozenLake pays only at an episode's last step, so its return and length give the discounted one.
+lengths = np.array(theirs.evaluations_length)
+discounted = (theirs.evaluations_results * model.gamma ** (lengths - 1)).mean(axis=1)
+ax = plot_history(FOLDER, label="StateValueCallback")
+ax.plot(theirs.evaluations_timesteps, truth.values, "k--", linewidth=1, label="greedy, exactly")
+ax.plot(
+    theirs.evaluations_timesteps, discounted, "x", color="0.45", label="EvalCallback, 5 episodes"
+)
+ax.legend(loc="upper center", bbox_to_anchor=(0.5, 1.16), ncols=2, frameon=False)
+ax.figure.set_size_inches(8, 4.2)
+ax.figure.savefig("training.png", dpi=110)

@@ -14,7 +14,7 @@ EXPECTED = {
     "demo": r"Timestep [\d,]+: start value[\s\S]*exactly \d",
     "empty_queue": r"exactly: 22\.44",
     "icu_sepsis_policies": "Best: optimal",
-    "keep_the_best": r"best start value was \d",
+    "keep_the_best": r"best model, from timestep [\d,]+: \d",
     "vector": r"Start value \(state 0\): 0\.0",
     "wrap": r"Start value \(state 0\): 0\.",
 }

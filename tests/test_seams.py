@@ -235,7 +235,8 @@ def test_a_kept_run_reads_a_policy_as_the_run_did(task):
     assert_agree(found.values, own.values, {"masks_guessed"})
     assert not found.mistakes
     fitted = run.action_values(task.gamma, task.policy, fitted=True)
-    assert_agree(fitted.values, found.values)  # With one action in each state, none was lucky.
+    assert fitted.columns()["value"].tobytes() == found.columns()["value"].tobytes()
+    assert not fitted.values.start.low > found.values.start.low
     assert_agree(
         evaluate(
             pickle.loads(pickle.dumps(found.improved)),

@@ -113,25 +113,28 @@ def plot_comparison(comparison: Comparison, *, ax: Axes | None = None) -> Axes:
 def plot_history(
     path: str | os.PathLike[str], *, ax: Axes | None = None, label: str | None = None
 ) -> Axes:
-    """The start value over training, from the ``log_path`` of a `StateValueEvalCallback`.
+    """The start value over training, from the ``log_path`` of either callback.
+
+    A `StateValueCallback` has two curves: the greedy policy's, and the exploring one's.
 
     Args:
-        path: That folder, or the ``evaluations.npz`` in it.
+        path: That folder, or the ``evaluations.npz`` or ``training.npz`` in it.
         ax: Where to draw. Each further curve on it gets another colour.
         label: The curve's name; by default its folder's.
     """
-    file = Path(path, "evaluations.npz") if Path(path).is_dir() else path
-    keys = ("timesteps", "start", "start_low", "start_high")
-    with np.load(file) as history:
-        if not set(keys) <= set(history):
-            raise ValueError(f"{file} is not from StateValueEvalCallback: it holds {list(history)}")
-        timesteps, value, low, high = (history[key] for key in keys)
+    files = [Path(path)]
+    if files[0].is_dir():
+        both = [Path(path, name) for name in ("evaluations.npz", "training.npz")]
+        files = [file for file in both if file.exists()] or both[:1]
+    label = files[0].resolve().parent.name if label is None else label
+    curves = [curve for file in files for curve in _curves(file)]
     ax = _axes(ax)
-    colour = PALETTE[len(ax.lines) % len(PALETTE)]
-    style = ("-", "--", ":")[len(ax.lines) // len(PALETTE) % 3]
-    label = Path(file).resolve().parent.name if label is None else label
-    ax.fill_between(timesteps, low, high, color=colour, alpha=0.25, linewidth=0)
-    ax.plot(timesteps, value, marker=".", linestyle=style, color=colour, label=label)
+    for kind, timesteps, value, low, high in curves:
+        colour = PALETTE[len(ax.lines) % len(PALETTE)]
+        style = ("-", "--", ":")[len(ax.lines) // len(PALETTE) % 3]
+        name = label if len(curves) == 1 and kind == "evaluated" else f"{label}, {kind}"
+        ax.fill_between(timesteps, low, high, color=colour, alpha=0.25, linewidth=0)
+        ax.plot(timesteps, value, marker=".", linestyle=style, color=colour, label=name)
     ax.set(xlabel="timesteps", ylabel="start value, with its 95% interval")
     ax.grid(alpha=0.3)
     lines = [line for line in ax.lines if not str(line.get_label()).startswith("_child")]
@@ -139,6 +142,23 @@ def plot_history(
     for text, line in zip(ax.legend(lines, ["."] * len(lines)).get_texts(), lines, strict=True):
         text.set(text=shortened(format_label(line.get_label())), **PLAIN)
     return ax
+
+
+def _curves(file: Path) -> list[tuple[Any, ...]]:
+    """For each policy in a history: its kind, the timesteps, the values and their bounds."""
+    with np.load(file) as history:
+        if not {"timesteps", "start", "start_low", "start_high"} <= set(history):
+            raise ValueError(f"{file} is not from StateValueEvalCallback: it holds {list(history)}")
+
+        def columns(key: str) -> list[Any]:
+            return [history[name] for name in ("timesteps", key, f"{key}_low", f"{key}_high")]
+
+        if "greedy" not in history:
+            return [("evaluated", *columns("start"))]
+        curves = [("exploring", *columns("start"))]
+        if (looks := ~np.isnan(history["greedy"])).any():
+            curves.insert(0, ("greedy", *(column[looks] for column in columns("greedy"))))
+        return curves
 
 
 def _axes(ax: Axes | None, size: tuple[float, float] | None = None) -> Axes:

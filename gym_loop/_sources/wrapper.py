@@ -9,7 +9,7 @@ from gymnasium.core import ActType, ObsType
 
 from gym_loop._core.buffer import StepBuffer
 from gym_loop._core.states import StateFn, to_states
-from gym_loop._core.steps import Origin
+from gym_loop._core.steps import Origin, Steps
 from gym_loop._estimators import Estimator, EstimatorLike, make_estimator
 from gym_loop._notes import Note
 from gym_loop._results import StateValues
@@ -50,7 +50,7 @@ class Recording(gym.utils.RecordConstructorArgs):
         n_envs = env.num_envs if is_vector else 1
         self._buffer = buffer_for(self.estimator, options["keep_steps"])
         origin = Origin(space, action_space, state_fn)
-        self._recorders = recorders_for(origin, n_envs, self.estimator, self._buffer)
+        self._recorders = recorders_for(origin, n_envs, self.estimator, [self._buffer])
         # An estimator that is given must be the one that is fed, not a copy.
         gym.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **options)
 
@@ -79,14 +79,19 @@ class Recording(gym.utils.RecordConstructorArgs):
 
 
 def recorders_for(
-    origin: Origin, n_envs: int, estimator: Estimator, buffer: StepBuffer | None, rollout: int = 0
+    origin: Origin, n_envs: int, estimator: Estimator, takers: list[Any], rollout: int = 0
 ) -> list[Recorder]:
-    """One for each environment, which feeds ``estimator`` and fills ``buffer``."""
+    """One for each environment. It feeds ``estimator``, and adds its steps to all ``takers``."""
     recorders = [Recorder(origin, estimator) for _ in range(n_envs)]
-    if buffer:
+    if takers := [taker for taker in takers if taker is not None]:
         for env, recorder in enumerate(recorders):
-            recorder.hold(partial(buffer.add, rollout, env))
+            recorder.hold(partial(_add_to_all, takers, rollout, env))
     return recorders
+
+
+def _add_to_all(takers: list[Any], rollout: int, env: int, steps: Steps) -> None:
+    for taker in takers:
+        taker.add(rollout, env, steps)
 
 
 def kept(

@@ -20,7 +20,8 @@ from gym_loop._stats.allowance import widened
 from gym_loop._stats.intervals import Interval, z_score
 from gym_loop._stats.markov import check_markov, thinned
 from gym_loop._stats.model import Model, PolicyModel
-from gym_loop._stats.model_errors import ModelErrors, optimism
+from gym_loop._stats.model_errors import ModelErrors
+from gym_loop._stats.optimism import optimism
 from gym_loop._stats.summary import NO_STEPS_NOTE, Summary, gaps_note
 from gym_loop._stats.tails import heavy_reward_notes
 
@@ -95,11 +96,10 @@ class PolicyValue:
     """The start value of a solved model, which costs far less than all its `Findings`.
 
     Attributes:
-        luck: By state, how far the interval reaches further down since the policy was ``fitted``.
         q_known: Whether each pair has a value.
     """
 
-    def __init__(self, solved: PolicyModel, interval: Interval, fitted: bool = False) -> None:
+    def __init__(self, solved: PolicyModel, interval: Interval) -> None:
         self.solved, model, equations = solved, solved.model, solved.equations
         self.summary = summary = Summary(
             equations,
@@ -121,15 +121,17 @@ class PolicyValue:
             down, up = np.where(np.isfinite(sides), sides, 0).clip(summary.allowance.span).tolist()
             summary.allowance = summary.allowance._replace(unresolved=(down, up))
         self.errors = ModelErrors(solved, summary.allowance, summary.known)
-        self.luck = optimism(solved) if fitted else np.zeros(len(equations.rows))
 
-    @property
-    def start(self) -> Estimate:
+    def start(self, fitted: bool) -> Estimate:
         equations, at = self.solved.equations, [START]
         errors, values = self.errors.of_start(), equations.values[at]
-        bounds = self._bounds(values, errors, equations.unresolved[at], self.luck[at])
+        bounds = self._bounds(values, errors, equations.unresolved[at], self._luck(fitted)[at])
         known = self.summary.known[at]
         return self.summary.tabulate(values, errors.stderr, bounds, equations.count[at], known)[0]
+
+    def _luck(self, fitted: bool) -> Array:
+        """How much further down each state's interval reaches."""
+        return optimism(self.solved) if fitted else np.zeros(len(self.solved.equations.rows))
 
     def _bounds(
         self, values: Array, errors: Errors, unresolved: Array, luck: Array
@@ -162,12 +164,13 @@ class Findings(PolicyValue):
     """
 
     def __init__(self, solved: PolicyModel, interval: Interval, fitted: bool = False) -> None:
-        super().__init__(solved, interval, fitted)
+        super().__init__(solved, interval)
+        luck = self._luck(fitted)
         summary, model, equations = self.summary, solved.model, solved.equations
         of_values, of_q, self._spread = self.errors.of_all()
-        bounds = self._bounds(equations.values, of_values, equations.unresolved, self.luck)
+        bounds = self._bounds(equations.values, of_values, equations.unresolved, luck)
         self.values = summary.estimates(of_values, bounds)
-        bounds = self._bounds(solved.q, of_q, solved.q_unresolved, solved.onward @ self.luck)
+        bounds = self._bounds(solved.q, of_q, solved.q_unresolved, solved.onward @ luck)
         self.q = summary.tabulate(solved.q, of_q.stderr, bounds, model.count, self.q_known)
 
         # A deterministic policy's own action has no advantage, by definition.

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import xlogy
 
 from gym_loop._checks import Array
 from gym_loop._core.arrays import factorize
@@ -18,6 +17,7 @@ from gym_loop._core.segments import SegmentKernel
 from gym_loop._core.states import Names, State, as_json
 from gym_loop._core.steps import Steps
 from gym_loop._notes import Note, notes_as_json
+from gym_loop._stats.changes import binomial_fit
 from gym_loop._text import Page, Printable, plural
 
 _FALSE_ALARMS = 0.01
@@ -224,10 +224,6 @@ def _likelihood_ratios(
     all_n, all_k = np.bincount(owner, n)[owner], np.bincount(owner, k)[owner]
     tested = (n >= _LEAST_STEPS) & (n < all_n) & (all_k > 0) & (all_k < all_n)
     n, k, all_n, all_k = n[tested], k[tested], all_n[tested], all_k[tested]
-    return _fit(k, n) + _fit(all_k - k, all_n - n) - _fit(all_k, all_n), example[tested]
-
-
-def _fit(k: Array, n: Array) -> Array:
-    """The greatest log likelihood of k events in n steps."""
-    fit: Array = xlogy(k, k / n) + xlogy(n - k, 1 - k / n)
-    return fit
+    return binomial_fit(k, n) + binomial_fit(all_k - k, all_n - n) - binomial_fit(
+        all_k, all_n
+    ), example[tested]

@@ -83,6 +83,10 @@ class Model:
             for state, action in zip(self.state.tolist(), self.action.tolist(), strict=True)
         ]
 
+    def left_states(self) -> list[State]:
+        """Those that some step left."""
+        return [self.state_names[row] for row in np.unique(self.state).tolist()]
+
     def tried(self) -> dict[State, dict[State, float]]:
         """By state, how often each action was taken."""
         counts: dict[State, dict[State, float]] = {}

@@ -12,7 +12,6 @@ from gym_loop._stats.model import PolicyModel
 
 _PAIRS_AT_ONCE = 2048
 _PROBES = 100
-_ANTITHETIC_DRAWS = 100
 
 
 class Spread(NamedTuple):
@@ -131,32 +130,3 @@ class ModelErrors:
 
 def _joined(parts: list[Spread]) -> Spread:
     return Spread(*[np.concatenate(column, axis=-1) for column in zip(*parts, strict=True)])
-
-
-def optimism(solved: PolicyModel) -> Array:
-    """What each value would gain by luck, if the policy were wholly greedy on these steps.
-
-    That is the winner's curse (Smith and Winkler, 2006), by a parametric bootstrap: Σₛ d(s)·E[e(s,
-    a*)], where e is each pair's noise, and a* is the best action once that is added.
-    """
-    model, own, rng = solved.model, solved.own, np.random.default_rng(0)
-    # A pair that was seen once shows no noise of its own. It gets its state's, or else everyone's.
-    freedom = model.count - 1
-    scatter = solved.variances * model.count * freedom
-    overall = scatter.sum() / max(freedom.sum(), 1)
-    of_states = solved.by_state(freedom)
-    pooled = np.where(of_states > 0, solved.by_state(scatter) / of_states.clip(1), overall)
-    stderr = np.sqrt(np.where(freedom > 0, solved.variances, pooled[own]))
-
-    n_states, n_actions = len(of_states), np.bincount(own, minlength=len(of_states))
-    matters = (n_actions > 1) & (solved.by_state(stderr) > 0)
-    luck = np.zeros(n_states)
-    for n in np.unique(n_actions[matters]).tolist():
-        pairs = np.flatnonzero((matters & (n_actions == n))[own]).reshape(-1, n)
-        draws = rng.standard_normal((n, _ANTITHETIC_DRAWS))
-        draws = np.concatenate([draws, -draws], axis=1)
-        for some in np.array_split(pairs, -(-pairs.size // _PAIRS_AT_ONCE)):
-            noise = stderr[some, None] * draws
-            best = (solved.q[some, None] + noise).argmax(axis=1, keepdims=True)
-            luck[own[some[:, :1]].ravel()] = np.take_along_axis(noise, best, 1).mean(axis=(1, 2))
-    return solved.accumulated(luck.clip(0)).clip(0)

@@ -8,7 +8,7 @@ from gym_loop._checks import Array
 from gym_loop._core.steps import Steps
 from gym_loop._notes import Note
 
-_MUCH = 0.25
+_MUCH = 0.2
 _FALSE_ALARMS = 0.01
 _MANY_VALUES = 20
 

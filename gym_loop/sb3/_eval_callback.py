@@ -6,10 +6,8 @@ import math
 import os
 import warnings
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 from stable_baselines3.common.callbacks import (
     BaseCallback,
     EventCallback,
@@ -18,7 +16,6 @@ from stable_baselines3.common.callbacks import (
 from stable_baselines3.common.vec_env import VecEnv
 
 from gym_loop._checks import as_count, as_seeds, check_choice
-from gym_loop._core.archive import write_npz
 from gym_loop._core.states import StateFn
 from gym_loop._estimators import EstimatorLike, make_estimator, refuse_instance
 from gym_loop._evaluate import evaluate
@@ -26,7 +23,7 @@ from gym_loop._evaluation import Evaluation
 from gym_loop._rollout.seeding import borrowed_generators
 from gym_loop._sources.envs import is_env, layers, sub_envs
 from gym_loop.sb3 import _logging
-from gym_loop.sb3._models import normalizers_of
+from gym_loop.sb3._models import normalizers_of, save_model
 from gym_loop.sb3._raw import normalizers
 
 _GROUP = "eval_value"
@@ -49,7 +46,7 @@ class StateValueEvalCallback(EventCallback):
         state_fn: Gives the state of a raw observation.
         seed: Each evaluation's seed is spawned from this; by default from the model's.
         log_path: A folder for the history, ``evaluations.npz``.
-        best_model_save_path: A folder for ``best_model.zip``.
+        best_model_save_path: A folder for ``best_model.zip``, and its ``VecNormalize`` statistics.
         best_by: What makes a model the best: its start ``"value"`` or its ``"episode_return"``.
             Where a note puts a start value in doubt, the discounted returns are compared instead.
         callback_on_new_best: Called after each new best model.
@@ -62,7 +59,8 @@ class StateValueEvalCallback(EventCallback):
 
     Attributes:
         last_result: The latest `Evaluation`, or None.
-        best_value: The highest start value so far.
+        best_value: The highest start value so far. As the greatest of noisy estimates it is too
+            high: evaluate the saved model afresh.
         best_mean_reward: The highest mean undiscounted episode return so far, which SB3's
             stop-training callbacks read.
         last_mean_reward: The latest one.
@@ -192,9 +190,9 @@ class StateValueEvalCallback(EventCallback):
         if is_best:
             self._incumbent = result
             if self.verbose >= 1:
-                print("New best model.")
+                print("New best model. Its estimate was picked for being high, so it flatters.")
             if self.best_model_save_path is not None:
-                self.model.save(Path(self.best_model_save_path, "best_model"))
+                save_model(self.model, self.best_model_save_path)
             if self.callback_on_new_best is not None:
                 go_on = self.callback_on_new_best.on_step()
         if by_value:
@@ -248,10 +246,7 @@ class StateValueEvalCallback(EventCallback):
         self.evaluations_length.append(result.episodes["length"].tolist())
         self._history.append({"timesteps": self.num_timesteps, **metrics})
         if self.log_path is not None:
-            columns = {
-                key: np.array([row[key] for row in self._history]) for key in self._history[0]
-            }
-            write_npz(f"{self.log_path}.npz", columns)
+            _logging.write_history(f"{self.log_path}.npz", self._history)
 
 
 def _tell_of_improvement(callback: Any, improved: bool) -> None:

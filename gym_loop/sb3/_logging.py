@@ -3,8 +3,10 @@
 import math
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.logger import Figure, Logger
 
+from gym_loop._core.archive import write_npz
 from gym_loop._critic import compared
 from gym_loop._results import StateValues
 from gym_loop.sb3._adapter import critic_obstacle, critic_values
@@ -13,9 +15,9 @@ _NOT_FOR_FIGURES = ("stdout", "log", "csv", "json")
 
 
 def metrics_of(model: Any, result: StateValues, epsilon: float) -> dict[str, float]:
-    """What both callbacks log, with NaN for what there is not."""
+    """What both callbacks log, with NaN for what there is not: without a ``model``, its critic."""
     critic = None
-    if not critic_obstacle(model, result):
+    if model is not None and not critic_obstacle(model, result):
         critic = compared(critic_values(model, result._states), result, epsilon)
     return {
         "start": result.start.value,
@@ -54,6 +56,10 @@ def write(logger: Logger, group: str, timesteps: int) -> None:
     logger.dump(timesteps)
     for store, entries in zip(_stores(logger), others, strict=True):
         store.update(entries)
+
+
+def write_history(path: Any, rows: list[dict[str, float]]) -> None:
+    write_npz(path, {key: np.array([row[key] for row in rows]) for key in rows[0]})
 
 
 def _keys(logger: Logger, group: str) -> list[str]:

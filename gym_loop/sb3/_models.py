@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,16 @@ def normalizers_of(model: Any) -> list[Any]:
     if not isinstance(model, BaseAlgorithm):
         return []
     return getattr(model, "_normalizers", None) or normalizers(model.get_vec_normalize_env())
+
+
+def save_model(model: Any, folder: Any) -> None:
+    """As ``best_model.zip``, beside the ``VecNormalize`` statistics that it is useless without."""
+    model.save(Path(folder, "best_model"))
+    statistics = Path(folder, "best_model_vecnormalize.pkl")
+    if normalizer := model.get_vec_normalize_env():
+        normalizer.save(statistics)
+    else:
+        statistics.unlink(missing_ok=True)  # Those of an earlier model must not pass for its own.
 
 
 def observation_normalizer(model: Any) -> Callable[[Any], Any] | None:

@@ -86,6 +86,17 @@ def test_a_fitted_policy_is_covered_where_it_was_chosen_for_its_luck():
     assert misses[0] > 60
 
 
+def test_a_fitted_policy_is_covered_where_it_has_learnt_only_the_starts_that_came():
+    """Of 100 starts, it earns 1 in those that came twice or more."""
+    misses = 0
+    for rng in rngs(50):
+        starts = rng.integers(100, size=200)
+        learnt = np.bincount(starts, minlength=100) >= 2
+        run = Trajectory(starts, 1.0 * learnt[starts], [None] * 200, [1] * 200, actions=[0] * 200)
+        misses += run.action_values(1, [0] * 100, fitted=True).values.start.low > learnt.mean()
+    assert_rate_at_most(misses, 50, 0.05)
+
+
 def test_a_q_learners_policy_on_rainy_taxi_has_an_interval_to_act_on():
     ((policy, run),) = learners.q_learning("Rainy Taxi", 1, np.random.default_rng(0))
     start = run.action_values(0.99, policy, confidence=SURE, fitted=True).values.start

@@ -1,0 +1,136 @@
+"""The greedy policy's value from training steps, beside five episodes, against exact values."""
+
+import tempfile
+
+import numpy as np
+import torch
+from stable_baselines3 import DQN, PPO
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_vec_env
+
+from benchmarks.actions import GAMMA, sample, tables, truth
+from benchmarks.learners import BIG_LAKE, TASKS, q_learning
+from benchmarks.problems import repeat, sharpness, table
+from gym_loop._stats.experience import Experience
+from gym_loop.sb3 import StateValueCallback
+from gym_loop.sb3._greedy import rank, value_of
+from tests.support import LAKE, TAXI
+
+N_LOOKS, N_EPISODES = 20, 5
+MODELS = {
+    "PPO": lambda env_id, seed: PPO(
+        "MlpPolicy",
+        make_vec_env(env_id, 8, seed),
+        n_steps=125,
+        batch_size=250,
+        learning_rate=1e-3,
+        seed=seed,
+    ),
+    "DQN": lambda env_id, seed: DQN(
+        "MlpPolicy",
+        make_vec_env(env_id, 4, seed),
+        learning_rate=1e-3,
+        batch_size=64,
+        train_freq=2,
+        target_update_interval=500,
+        exploration_fraction=0.5,
+        exploration_final_eps=0.1,
+        seed=seed,
+    ),
+}
+SB3_TASKS = {
+    "FrozenLake": (LAKE, 40_000),
+    "FrozenLake 8x8": (BIG_LAKE, 100_000),
+    "Taxi": (TAXI, 120_000),
+}
+
+
+def five_episodes(env_id, policy, rng, noise=0):
+    """What `EvalCallback` would see: the mean discounted return, the mean return, and the steps."""
+    run = sample(env_id, policy, 0, N_EPISODES * tables(env_id)[2], rng)
+    run._steps.reward[:] += noise * rng.normal(size=len(run))
+    first = {name: column[:N_EPISODES] for name, column in run.episodes(GAMMA).items()}
+    return first["discounted_return"].mean(), first["return"].mean(), first["length"].sum()
+
+
+def cheap_run(task, rng):
+    """For each look: our value and bounds, the exact value, five episodes, and whether we save."""
+    env_id, noise, _ = TASKS[task]
+    experience, incumbent, seen, looks = Experience(GAMMA), None, 0, []
+    for policy, run in q_learning(task, N_LOOKS, rng):
+        experience.add(0, 0, run._steps[seen:])
+        seen, model, actions = len(run), experience.model(), dict(enumerate(policy))
+        value = value_of(model, actions, GAMMA)
+        saves = incumbent is None or rank(value.start(False)) > rank(
+            value_of(model, incumbent, GAMMA).start(False)
+        )
+        incumbent, ours = actions if saves else incumbent, value.start(fitted=True)
+        bounds = (
+            [np.nan] * 3 if experience.doubts(value.solved) else [ours.value, ours.low, ours.high]
+        )
+        looks.append(
+            [*bounds, truth(env_id, policy)[0], *five_episodes(env_id, policy, rng, noise), saves]
+        )
+    return looks
+
+
+def sb3_run(algorithm, task, rng):
+    env_id, n_steps = SB3_TASKS[task]
+    torch.set_num_threads(1)
+    model, gap, rows = MODELS[algorithm](env_id, int(rng.integers(2**31))), n_steps // N_LOOKS, []
+    states = np.arange(model.observation_space.n)
+
+    class Witness(BaseCallback):
+        def _on_step(self):
+            if self.num_timesteps % gap == 0:
+                policy = model.predict(states, deterministic=True)[0].tolist()
+                ours = [watch._history[-1][key] for key in ("greedy", "greedy_low", "greedy_high")]
+                saves = watch.best_timestep == self.num_timesteps
+                rows.append(
+                    [*ours, truth(env_id, policy)[0], *five_episodes(env_id, policy, rng), saves]
+                )
+            return True
+
+    with tempfile.TemporaryDirectory() as folder:
+        watch = StateValueCallback(log_freq=gap, log_path=folder, best_model_save_path=folder)
+        model.learn(n_steps, [watch, Witness()])
+    return rows[:N_LOOKS]
+
+
+def summary(runs):
+    value, low, high, exact, discounted, undiscounted, steps, saves = np.moveaxis(runs, -1, 0)
+    given, late = ~np.isnan(low), np.s_[:, N_LOOKS // 2 :]
+    missed = (exact < low - 1e-6) | (exact > high + 1e-6)
+    ours, theirs = (np.sqrt(np.nanmean((x - exact)[late] ** 2)) for x in (value, discounted))
+    each, best = np.arange(len(runs)), exact.max(axis=1)
+    kept = N_LOOKS - 1 - saves[:, ::-1].argmax(axis=1), undiscounted.argmax(axis=1)
+    regrets = (f"{np.mean(best - exact[each, look]):.2g}" for look in kept)
+    to_match = steps[late].mean() * (theirs / ours) ** 2 if ours > 1e-9 else np.nan
+    return (
+        len(runs),
+        f"{given.mean():.0%}",
+        f"{1 - missed[given].mean():.1%}",
+        sharpness(((high - low) / 2)[late], (value - exact)[late]),
+        f"{ours:.2g} / {theirs:.2g}",
+        f"{float(f'{to_match:.2g}'):,.0f}",
+        " / ".join(regrets),
+    )
+
+
+HEADS = (
+    *("runs", "looks with an interval", "coverage", "half-width / 1.96 RMSE"),
+    *("RMSE, ours / five episodes'", "steps a look to match ours", "regret, ours / theirs"),
+)
+
+
+def cheap_training():
+    row = table("Q-learning", *HEADS)
+    for task in TASKS:
+        row(task, *summary(repeat(40, cheap_run, task)))
+
+
+def sb3_training():
+    row = table("SB3", *HEADS)
+    for algorithm in MODELS:
+        for task in SB3_TASKS:
+            row(f"{algorithm}, {task}", *summary(repeat(4, sb3_run, algorithm, task)))
