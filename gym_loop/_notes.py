@@ -12,6 +12,7 @@ _EVERYTHING = (*_VALUES, EPISODES)
 # Every code, and what its note puts in doubt unless the note says otherwise. A code never changes.
 CODES: dict[str, tuple[str, ...]] = {
     "beyond_time_limit": (),
+    "borrowed_normalizer": (),
     "budget_spent": (),
     "constant_rewards": (),
     "critic_incomplete": (),

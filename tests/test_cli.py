@@ -42,6 +42,27 @@ def test_it_prints_what_evaluate_returns(run):
     assert "Exact start value: 0.510321" in run(line, "--exact")[1]
 
 
+def test_n_envs_reaches_the_run(run):
+    result = gym_loop.evaluate(RIGHT, RIVER, n_steps=2000, n_envs=4, seed=1)
+    line = f"evaluate {RIVER} --policy right.npy --n-steps 2e3 --seed 1"
+    assert run(line, "--n-envs", "4")[1] == f"{result}\n" != run(line)[1]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        f"{RIVER} --policy random right.npy",
+        f"--policy random right.npy {RIVER}",
+        f"--policy random {RIVER} --policy right.npy",
+        f"--policy random right.npy --gamma 0.99 {RIVER}",
+    ],
+)
+def test_the_id_may_stand_anywhere(run, words):
+    os.makedirs(RIVER)  # As in the folder of an RL Zoo run.
+    usual = run(f"compare {RIVER} --policy random --policy right.npy --n-steps 300 --seed 0")
+    assert run(f"compare {words} --n-steps 300 --seed 0") == usual and usual[0] == 0
+
+
 def test_options_reach_the_run(run):
     line = f"evaluate gym_loop:{RIVER} --env-kwargs n_states=2 --max-episode-steps 10 --n-jobs 2"
     data = strict_json(
@@ -92,6 +113,9 @@ def test_models(run):
     ("line", "cause"),
     [
         ("", "command"),
+        ("evaluate --policy right.npy", "ENV_ID"),
+        ("evaluate FrozenLake-v1 --policy .", "folder with .zip"),
+        ("evaluate FrozenLake-v1 --vec-normalize a.pkl", "once for each .zip"),
         ("evaluate Nowhere-v0", "Nowhere"),
         ("evaluate nomodule:Env-v0", "nomodule"),
         ("evaluate FrozenLake-v0", "FrozenLake-v1"),
@@ -99,7 +123,7 @@ def test_models(run):
         ("evaluate Blackjack-v1 --exact", "transition table"),
         ("evaluate FrozenLake-v1 --policy none.npy", "none.npy"),
         ("evaluate FrozenLake-v1 --policy right.npy", "(6,)"),
-        ("evaluate FrozenLake-v1 --policy model.zip", "--algo"),
+        ("evaluate FrozenLake-v1 --policy model.zip", "no such file: model.zip"),
         ("evaluate FrozenLake-v1 --policy best", "'best'"),
         ("evaluate FrozenLake-v1 --gamma 2", "gamma"),
         ("evaluate FrozenLake-v1 --n-steps many", "'many'"),

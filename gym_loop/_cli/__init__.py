@@ -10,7 +10,7 @@ import gymnasium as gym
 import joblib
 
 from gym_loop._cli import commands
-from gym_loop._cli.arguments import make_parser
+from gym_loop._cli.arguments import parse
 
 _MISTAKES = (ValueError, TypeError, OSError, ImportError, gym.error.Error)
 
@@ -20,15 +20,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Warnings wait, so that a mistake gets one line and no more.
     with warnings.catch_warnings(record=True) as caught, _deaf_workers():
         try:
-            arguments = make_parser().parse_args(argv)
+            arguments = parse(argv)
             getattr(commands, f"run_{arguments.command}")(arguments)
         except KeyboardInterrupt:
             return 130
         except _MISTAKES as error:
             _say("error", error)
             return 2
-    for warning in caught:
-        _say("warning", warning.message)
+    for message in dict.fromkeys(str(warning.message) for warning in caught):
+        _say("warning", message)
     return 0
 
 

@@ -3,19 +3,23 @@
 import argparse
 import ast
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+from gym_loop._cli.policies import names_policy
 from gym_loop._comparison import TITLES
 from gym_loop._core import segments
 from gym_loop._estimators import KINDS
 from gym_loop._version import __version__
 
-_PICKLE_WARNING = "Loading an SB3 model runs its pickled code: load only files that you trust"
+_PICKLE_WARNING = (
+    "Loading an SB3 model or its statistics runs pickled code: load only files that you trust"
+)
 _POLICY = (
-    "'random', an .npy array of actions (S,) or probabilities (S, A), or an SB3 model's .zip. "
-    + _PICKLE_WARNING
+    "'random', an .npy array of actions (S,) or probabilities (S, A), an SB3 model's .zip, or "
+    "a folder of those .zip files. " + _PICKLE_WARNING
 )
 LOG_COLUMNS = {
     "state": "the state that a step leaves",
@@ -34,6 +38,22 @@ class _Parser(argparse.ArgumentParser):
         raise ValueError(message)
 
 
+class Default(int):
+    """A number that the user did not give."""
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    arguments = make_parser().parse_args(argv)
+    if "env_id" in arguments and arguments.env_id is None:
+        # In `--policy mine.npy FrozenLake-v1`, the option has taken the id too.
+        words = arguments.policy or []
+        if len(words) < 2 or all(map(names_policy, words)):
+            raise ValueError("the following arguments are required: ENV_ID")
+        arguments.env_id = [word for word in words if not names_policy(word)][-1]
+        words.remove(arguments.env_id)
+    return arguments
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="gym-loop",
@@ -50,20 +70,30 @@ def make_parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
 
     evaluate = command("evaluate", "estimate one policy's values")
-    evaluate.add_argument("--policy", action="append", help=f"{_POLICY} (default: random)")
+    evaluate.add_argument(
+        "--policy", nargs="+", action="extend", help=f"{_POLICY} (default: random)"
+    )
     _add_run_options(evaluate)
     _add_stopping_options(evaluate)
     evaluate.add_argument("--exact", action="store_true", help="show the exact values too")
 
     compare = command("compare", "rank policies")
-    compare.add_argument("--policy", action="append", required=True, help=f"for each: {_POLICY}")
+    compare.add_argument(
+        "--policy", nargs="+", action="extend", required=True, help=f"each is {_POLICY}"
+    )
     _add_run_options(compare)
     _add_stopping_options(compare)
     compare.add_argument("--by", choices=list(TITLES), default="value", help="(default: value)")
     compare.add_argument("--paired", action="store_true", help="the same seeds for all episodes")
+    tolerance = "race the policies, and stop once the leader is within this much of the best"
+    compare.add_argument("--tolerance", type=float, help=tolerance)
+    pool = "value every policy from the steps of all"
+    compare.add_argument("--pool", action="store_true", help=pool)
 
     mistakes = command("mistakes", "find where a policy goes wrong, and what correcting that gains")
-    mistakes.add_argument("--policy", action="append", help=f"{_POLICY} (default: random)")
+    mistakes.add_argument(
+        "--policy", nargs="+", action="extend", help=f"{_POLICY} (default: random)"
+    )
     _add_run_options(mistakes)
     explore = "the probability of a random action (default: 0.2)"
     mistakes.add_argument("--explore", type=float, default=0.2, help=explore)
@@ -92,6 +122,7 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "env_id",
+        nargs="?",
         metavar="ENV_ID",
         help="such as FrozenLake-v1, or module:Env-v0 to import a module",
     )
@@ -99,7 +130,15 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
         "--algo",
         action="append",
         default=[],
-        help="such as ppo or dqn; once, or once for each .zip",
+        help="such as ppo or dqn; once, or once for each .zip (default: the file tells)",
+    )
+    add(
+        "--vec-normalize",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="saved VecNormalize statistics; once, or once for each .zip (default: those saved "
+        f"with the model). {_PICKLE_WARNING}",
     )
     add("--stochastic", action="store_true", help="sample a model's actions")
     add(
@@ -128,9 +167,15 @@ def _add_result_options(parser: argparse.ArgumentParser, default_gamma: str) -> 
 
 def _add_stopping_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add("--n-envs", type=count, default=1, help="copies to step together (default: 1)")
     add("--n-episodes", type=count, metavar="N", help="stop after this many episodes")
     add("--precision", type=float, help="stop once the start value's half-width is this small")
-    add("--min-steps", type=count, default=10_000, help="before --precision stops (default: 10000)")
+    add(
+        "--min-steps",
+        type=count,
+        default=Default(10_000),
+        help="before --precision stops (default: 10000)",
+    )
     add("--estimator", choices=list(KINDS), default="loop", help="(default: loop)")
 
 

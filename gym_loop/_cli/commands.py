@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 
 from gym_loop._checks import as_count, check_choice
-from gym_loop._cli.arguments import LOG_COLUMNS
+from gym_loop._cli.arguments import LOG_COLUMNS, Default
+from gym_loop._cli.policies import Source, find_sources, load_policies
 from gym_loop._compare import compare
 from gym_loop._evaluate import evaluate
 from gym_loop._evaluate_actions import evaluate_actions
@@ -22,10 +22,12 @@ from gym_loop._io.logs import read_log
 from gym_loop._theory.exact import exact_values
 from gym_loop._theory.paper import reproduce
 
+EnvMaker = Callable[[], gym.Env[Any, Any]]
+
 
 def run_evaluate(arguments: Namespace) -> None:
     canvas, exact = _canvas(arguments.plot), None
-    env, options, policy = _env_maker(arguments), _options(arguments), _one_policy(arguments)
+    policy, env = _one_policy(arguments)
     if arguments.exact:
         with redirect_stdout(sys.stderr):
             exact = exact_values(
@@ -38,12 +40,13 @@ def run_evaluate(arguments: Namespace) -> None:
         else:
             print(result._page(exact).text())
 
-    result = _run(partial(evaluate, policy, env, **options), show)
+    result = _run(partial(evaluate, policy, env, **_options(arguments)), show)
     _plot(canvas, arguments.plot, "plot_values", result, env, exact=exact)
 
 
 def run_mistakes(arguments: Namespace) -> None:
-    canvas, env, policy = _canvas(arguments.plot), _env_maker(arguments), _one_policy(arguments)
+    canvas = _canvas(arguments.plot)
+    policy, env = _one_policy(arguments)
     result = _run(
         partial(evaluate_actions, policy, env, **_options(arguments)), _printer(arguments)
     )
@@ -51,14 +54,14 @@ def run_mistakes(arguments: Namespace) -> None:
 
 
 def run_compare(arguments: Namespace) -> None:
-    canvas, env = _canvas(arguments.plot), _env_maker(arguments)
-    policies = _policies(arguments.policy, arguments.algo)
-    comparison = _run(
-        partial(
-            compare, policies, env, by=arguments.by, paired=arguments.paired, **_options(arguments)
-        ),
-        _printer(arguments),
-    )
+    canvas = _canvas(arguments.plot)
+    policies, env = _policies(find_sources(arguments.policy), arguments)
+    options = _options(arguments) | {"by": arguments.by, "paired": arguments.paired}
+    if arguments.tolerance is not None:
+        options["tolerance"] = arguments.tolerance
+    if arguments.pool:
+        options["pool"] = True
+    comparison = _run(partial(compare, policies, env, **options), _printer(arguments))
     _plot(canvas, arguments.plot, "plot_comparison", comparison)
 
 
@@ -123,10 +126,24 @@ def _plot(canvas: Any, path: Path, plot: str, *arguments: Any, **options: Any) -
         canvas.savefig(path)
 
 
-def _one_policy(arguments: Namespace) -> Any:
-    if len(names := arguments.policy or ["random"]) > 1:
+def _one_policy(arguments: Namespace) -> tuple[Any, EnvMaker]:
+    if len(sources := find_sources(arguments.policy or ["random"])) > 1:
+        names = [source.name for source in sources]
         raise ValueError(f"{arguments.command} takes one --policy, got {names}: use compare")
-    return next(iter(_policies(names, arguments.algo).values()))
+    policies, env = _policies(sources, arguments)
+    return policies[sources[0].name], env
+
+
+def _policies(sources: list[Source], arguments: Namespace) -> tuple[dict[str, Any], EnvMaker]:
+    """The policies by name, and the environment to run them in."""
+    keywords = {key: value for given in arguments.env_kwargs for key, value in given.items()}
+    if arguments.max_episode_steps is not None:
+        keywords["max_episode_steps"] = as_count(
+            "--max-episode-steps", arguments.max_episode_steps, 1
+        )
+    with redirect_stdout(sys.stderr):
+        policies, trained_with = load_policies(sources, arguments, keywords)
+    return policies, _env_maker(arguments.env_id, trained_with | keywords)
 
 
 def _print_json(data: dict[str, Any]) -> None:
@@ -134,8 +151,10 @@ def _print_json(data: dict[str, Any]) -> None:
 
 
 def _options(arguments: Namespace) -> dict[str, Any]:
-    names = "gamma n_steps n_episodes precision min_steps confidence estimator seed n_jobs explore"
+    names = "gamma n_steps n_episodes precision confidence estimator seed n_jobs n_envs explore"
     options = {name: getattr(arguments, name) for name in names.split() if name in arguments}
+    if "min_steps" in arguments and not isinstance(arguments.min_steps, Default):
+        options["min_steps"] = arguments.min_steps  # It holds a race back only if it is given.
     return {
         **options,
         "deterministic": not arguments.stochastic,
@@ -143,52 +162,14 @@ def _options(arguments: Namespace) -> dict[str, Any]:
     }
 
 
-def _env_maker(arguments: Namespace) -> Callable[[], gym.Env[Any, Any]]:
-    keywords = {key: value for given in arguments.env_kwargs for key, value in given.items()}
-    if arguments.max_episode_steps is not None:
-        keywords["max_episode_steps"] = as_count(
-            "--max-episode-steps", arguments.max_episode_steps, 1
-        )
-    make = partial(gym.make, arguments.env_id, **{"disable_env_checker": True, **keywords})
+def _env_maker(env_id: str, keywords: dict[str, Any]) -> EnvMaker:
+    make = partial(gym.make, env_id, **{"disable_env_checker": True, **keywords})
     try:
         with redirect_stdout(sys.stderr):
             make().close()
     except Exception as error:  # An environment may refuse its arguments in any way.
-        raise ValueError(
-            f"cannot make {arguments.env_id}: {type(error).__name__}: {error}"
-        ) from error
+        raise ValueError(f"cannot make {env_id}: {type(error).__name__}: {error}") from error
     return make
-
-
-def _policies(names: list[str], algos: list[str]) -> dict[str, Any]:
-    models = [name for name in names if name.lower().endswith(".zip")]
-    if models and not algos:
-        raise ValueError(f"{models[0]} needs --algo, such as --algo ppo")
-    if algos and (not models or len(algos) not in (1, len(models))):
-        raise ValueError(f"give --algo once, or once for each .zip, got {algos} for {models}")
-    algo = iter(algos * len(models))
-    policies = {}
-    for position, name in enumerate(names, 1):
-        label = f"{name} ({position})" if names.count(name) > 1 else name
-        policies[label] = _policy(name, next(algo) if name in models else None)
-    return policies
-
-
-def _policy(name: str, algo: str | None) -> Any:
-    if name == "random":
-        return name
-    if not (algo or name.lower().endswith(".npy")):
-        raise ValueError(f"--policy must be random, an .npy file or a .zip file, got {name!r}")
-    if not (path := Path(name).expanduser()).is_file():
-        raise FileNotFoundError(f"no such file: {name}")
-    if algo:
-        from gym_loop.sb3._loading import load_model
-
-        return load_model(path, algo)
-    try:
-        return np.load(path, allow_pickle=False)
-    except (ValueError, EOFError) as error:
-        raise ValueError(f"{name} is not an .npy array of numbers") from error
 
 
 def _canvas(path: Path | None) -> Any:

@@ -1,4 +1,4 @@
-"""Stable-Baselines3: two callbacks, and a check of the critic."""
+"""Stable-Baselines3: two callbacks, a check of the critic, and a loader of saved models."""
 
 from gym_loop import _extras
 
@@ -9,6 +9,13 @@ except ImportError as error:
 
 from gym_loop._critic import CriticCheck, check_critic
 from gym_loop.sb3._eval_callback import StateValueEvalCallback
+from gym_loop.sb3._loading import load_policy
 from gym_loop.sb3._training_callback import StateValueCallback
 
-__all__ = ["CriticCheck", "StateValueCallback", "StateValueEvalCallback", "check_critic"]
+__all__ = [
+    "CriticCheck",
+    "StateValueCallback",
+    "StateValueEvalCallback",
+    "check_critic",
+    "load_policy",
+]

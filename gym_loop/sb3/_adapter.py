@@ -16,6 +16,7 @@ from gym_loop._policies.models import Cache, DistributionCache, PredictPolicy
 from gym_loop._results import StateValues
 from gym_loop._rollout.drivers import Driver
 from gym_loop._sources.envs import layers, observation_wrappers
+from gym_loop.sb3._loaded import as_stock
 from gym_loop.sb3._models import (
     action_distribution,
     action_values,
@@ -36,7 +37,7 @@ _UNNORMALIZED_NOTE = Note(
     "lost_normalizer",
     "The model was trained under VecNormalize, whose statistics are not in its file. If that "
     "normalised observations, these are the values of another policy: pass the saved VecNormalize "
-    "as env.",
+    "as env, or to load_policy (--vec-normalize).",
 )
 
 
@@ -45,6 +46,7 @@ def driver_of(env: Any) -> Driver:
 
 
 def policy_of(model: Any, setting: Setting) -> Policy:
+    model = as_stock(model)
     prepare = None if setting.normalized else observation_normalizer(model)
     noise = None if setting.deterministic else noise_of(model)
     policy: Policy = PredictPolicy(model, setting, prepare, noise)
@@ -59,10 +61,12 @@ def policy_of(model: Any, setting: Setting) -> Policy:
     if prepare and (extra := [x for x in setting.wrappers if not _trains_in(model, x)]):
         text = (
             f"The model's VecNormalize was applied to what {extra[0].__name__} gives, a wrapper "
-            "that it was not trained in. If that normalises too, these are the values of another "
-            "policy: leave it out."
+            "that it is not known to have trained in. If that normalises too, these are the values "
+            "of another policy: leave it out. If not, pass the VecNormalize around it as env."
         )
         policy.notes = (Note("normalized_twice", text),)
+    if prepare:
+        policy.notes += getattr(model, "_normalizer_notes", ())
     return policy
 
 
