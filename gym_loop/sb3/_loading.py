@@ -136,7 +136,7 @@ def _saved_together(model: Any, normalizer: Any) -> bool:
 
 def _read_statistics(source: Any) -> list[Any]:
     if isinstance(source, VecEnv) and (found := normalizers(source)):
-        return pickle.loads(pickle.dumps(found))  # Copies, which learn no more.
+        return list(pickle.loads(pickle.dumps(found)))  # Copies, which learn no more.
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"vec_normalize must be a VecNormalize, its file or False, got {source!r}")
     content = Path(source).expanduser().read_bytes()
