@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks import actions, learning, training, zoo
+from benchmarks import actions, choosing, learning, training, zoo
 from benchmarks.problems import Problem, repeat, sharpness, table
 from gym_loop import MarkovRewardProcess, Seeds, Trajectory, compare, evaluate, read_log
 from tests.support import CLIFF, LAKE, RIVER, TAXI, Bandit, optimal
@@ -254,6 +254,7 @@ TABLES = [
     learning.improving,
     training.cheap_training,
     training.sb3_training,
+    choosing.choosing,
 ]
 
 if __name__ == "__main__":

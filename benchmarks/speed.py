@@ -79,7 +79,7 @@ def wrappers():
 
 def sb3_cost(model, env_id, deterministic=True, n_envs=1):
     env, steps = make_vec_env(env_id, n_envs, seed=0), []
-    episodes = {LAKE: 60, TAXI: 8}[env_id] * (4 if n_envs > 1 else 1)
+    episodes = {TAXI: 8}.get(env_id, 60) * (4 if n_envs > 1 else 1)
     run = partial(evaluate_policy, model, env, episodes, deterministic)
     return timed(lambda: run(callback=lambda *_: steps.append(1))) / len(steps)
 
@@ -127,6 +127,15 @@ def against_sb3():
         ratio(
             f"{env_id}: evaluate_policy on 16 envs / evaluate", partial(theirs, n_envs=16), ours, 3
         )
+
+
+def batches():
+    model = PPO("MlpPolicy", "CartPole-v1", seed=0)
+    one, many = (partial(our_cost, model, "CartPole-v1", 8000, n_envs=n) for n in (1, 16))
+    ratio("CartPole-v1: evaluate with n_envs=1 / n_envs=16", one, many, 3)
+    ratio(
+        "CartPole-v1: evaluate_policy / n_envs=16", partial(sb3_cost, model, "CartPole-v1"), many, 3
+    )
 
 
 def training():
@@ -280,6 +289,7 @@ ROWS = [
     wrappers,
     evaluation,
     against_sb3,
+    batches,
     training,
     estimator,
     growth,

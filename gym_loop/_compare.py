@@ -1,18 +1,21 @@
 """Runs several policies, to rank them."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import inspect
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from gym_loop._checks import as_seeds, check_choice
+from gym_loop._checks import as_positive, as_seeds, check_choice
 from gym_loop._comparison import TITLES, Comparison
 from gym_loop._core.kernel import as_flag
 from gym_loop._core.states import to_states
 from gym_loop._estimators import refuse_instance
 from gym_loop._evaluate import evaluate
 from gym_loop._evaluation import Interrupted
+from gym_loop._judging import Judge
 from gym_loop._policies import model_gamma
-from gym_loop._ranking import rank
+from gym_loop._pooling import Pool
+from gym_loop._racing import Entrant, Race, blaming
+from gym_loop._ranking import INTERRUPTED, Rule, rank
 from gym_loop._rollout.seeding import PairedSeeds, borrowed_generators, next_seed, run_seeds
 from gym_loop._stats.intervals import Interval
 
@@ -47,6 +50,8 @@ def compare(
     *,
     by: str = "value",
     paired: bool = False,
+    tolerance: float | None = None,
+    pool: bool = False,
     **options: Any,
 ) -> Comparison:
     """Evaluate policies at one gamma, and rank them.
@@ -54,10 +59,15 @@ def compare(
     Args:
         policies: Two or more policies, or `Seeds`, by name.
         env: As for `evaluate`.
-        by: The start ``"value"``, or ``"episode_return"``, ``"discounted_return"`` or
-            ``"success_rate"``.
-        paired: For the last three: give episode k of every policy the same seed.
-        **options: Those of `evaluate`. Each policy, and each seed, gets the whole budget.
+        by: The start ``"value"``; ``"episode_return"``, ``"discounted_return"`` or
+            ``"success_rate"``; or ``"average_reward"``, for a task that never ends.
+        paired: For the three averages over episodes: give episode k of every policy the same seed.
+        tolerance: Race them: give steps only to those that could still win, and stop once the
+            leader is surely within this much of the best.
+        pool: Value every policy from the steps of all. It needs ``by="value"``, discrete Markov
+            states, discrete actions, and policies without memory.
+        **options: Those of `evaluate`. Each policy, and each seed, gets the whole budget, or in a
+            race at most that.
 
     Example:
         >>> swimmers = {"up": [1] * 6, "random": "random"}
@@ -69,9 +79,16 @@ def compare(
     if len(policies) < 2:
         raise ValueError(f"policies must hold two or more, got {list(policies)}")
     check_choice("by", by, tuple(TITLES))
-    if (paired := as_flag("paired", paired)) and by == "value":
+    if (paired := as_flag("paired", paired)) and by in ("value", "average_reward"):
         raise ValueError("paired=True compares episodes: pass by='discounted_return', or another")
     refuse_instance(options.get("estimator", "loop"), "compare")
+    tolerance = None if tolerance is None else as_positive("tolerance", tolerance)
+    if (pool := as_flag("pool", pool)) or tolerance:
+        _check_race("pool=True" if pool else "tolerance", policies, options)
+    if pool and by != "value":
+        raise ValueError(f"pool=True needs by='value', got by={by!r}")
+    if by == "average_reward" and not options.get("keep_steps", 1):
+        raise ValueError("by='average_reward' needs the steps, got keep_steps=0")
     runs = []
     for name, given in policies.items():
         if isinstance(given, Seeds):
@@ -97,8 +114,24 @@ def compare(
     with borrowed_generators(as_seeds(0), []):
         evaluate("random", env, seed=seeds[0] if paired else None, **dry_run)
         for _, _, title, policy in runs:  # A bad policy should not cost the runs before it.
-            with _blaming(title):
-                evaluate(policy, env, **dry_run)
+            with blaming(title):
+                empty = evaluate(policy, env, **dry_run)
+
+    def judge(results: dict[Any, Any]) -> Judge:
+        return Judge(results, by, paired, interval)
+
+    if pool or tolerance:
+        arguments = inspect.signature(evaluate).bind(None, env, **{"min_steps": 0, **options})
+        arguments.apply_defaults()
+        options = {**arguments.arguments, "gamma": empty.gamma}
+        if pool and not empty._has_states:
+            raise ValueError("pool=True needs discrete states: pass state_fn, or leave pool out")
+        entrants = [
+            Entrant(run.name, {**options, "policy": run.policy}, interval, seed)
+            for run, seed in zip(runs, seeds, strict=True)
+        ]
+        shared_steps = Pool(dict(policies), empty.gamma, options["deterministic"]) if pool else None
+        return Race(entrants, judge, shared_steps, tolerance, options, empty).run()
 
     results: dict[Any, Any] = {}
 
@@ -108,25 +141,28 @@ def compare(
 
     for (name, _, title, policy), seed in zip(runs, seeds, strict=True):
         try:
-            with _blaming(title):
+            with blaming(title):
                 keep(name, evaluate(policy, env, seed=seed, **options))
         except KeyboardInterrupt as stop:
             if isinstance(stop, Interrupted):
                 keep(name, stop.result)
-            raise Interrupted(rank(results, by, paired, interval, finished=False)) from None
-    return rank(results, by, paired, interval, finished=True)
+            raise Interrupted(rank(judge(results), Rule(), [INTERRUPTED])) from None
+    return rank(judge(results), Rule(), [])
 
 
-@contextmanager
-def _blaming(title: str) -> Iterator[None]:
-    """An error keeps its type, and names the policy."""
-    try:
-        yield
-    except Exception as error:
-        error.args = (f"{title}: {error}",)
-        if title not in str(error):  # It makes its text from something else.
-            raise RuntimeError(f"{title}: {error!r}") from error
-        raise
+def _check_race(asked: str, policies: Mapping[Any, Any], options: dict[str, Any]) -> None:
+    for name, given in policies.items():
+        if isinstance(given, Seeds):
+            raise ValueError(
+                f"{asked} is for single policies, but {name!r} is Seeds, whose spread no number of "
+                "steps would narrow"
+            )
+    refused = ["precision"]
+    if asked == "pool=True":
+        refused += ["states", "return_range"]
+    for name in refused:
+        if options.get(name) is not None:
+            raise ValueError(f"{asked} does not go with {name}, got {name}={options[name]!r}")
 
 
 def _common_gamma(policies: Mapping[str, Any], gamma: float | None) -> float | None:

@@ -1,6 +1,7 @@
 """What `compare` returns."""
 
 import json
+import textwrap
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,34 +14,46 @@ import numpy as np
 from gym_loop._evaluation import Evaluation
 from gym_loop._notes import Note, has_code, notes_as_json
 from gym_loop._results import Estimate
-from gym_loop._text import Page, Printable, format_label, format_number
+from gym_loop._text import Page, Printable, format_label, plural, some
 
 TITLES = {
     "value": "start value",
     "episode_return": "episode return",
     "discounted_return": "discounted return",
     "success_rate": "success rate",
+    "average_reward": "average reward",
 }
+_OF_AVERAGES = ("episodes_left_out", "long_episode")  # Notes on what is then not shown.
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Comparison(Printable):
     """What `compare` returns.
 
     Attributes:
         by: The metric that is compared.
-        best: The policy that beats every other, or None while that is undecided. A policy that is
-            not the one best is named with a probability of at most 1 − confidence.
+        best: The policy that beats every other, or is within ``tolerance`` of the best; None while
+            that is undecided. A wrong one is named with a probability of at most 1 − confidence.
+        contenders: The names that could still be the best, the leader first. With ``tolerance``,
+            those that could be better than the leader by that much.
         notes: Why there is no ``best``, and what else a reader must know.
     """
 
+    by: str
+    best: Any
+    contenders: tuple[Any, ...]
+    notes: tuple[Note, ...]
     _results: dict[Any, Any]
     _estimates: dict[Any, Estimate]
     _differences: dict[tuple[Any, Any], Estimate]
-    _paired: bool
-    by: str
-    best: Any
-    notes: tuple[Note, ...]
+    _order: tuple[Any, ...]  # The leader first.
+    _method: str  # "paired", "pooled" or neither.
+    _tolerance: float | None
+
+    @property
+    def n_steps(self) -> int:
+        """The environment steps that it took in all."""
+        return sum(run.n_steps for own in self._results.values() for run in runs_of(own))
 
     @property
     def results(self) -> Mapping[Any, Any]:
@@ -49,7 +62,10 @@ class Comparison(Printable):
 
     @property
     def estimates(self) -> Mapping[Any, Estimate]:
-        """Each policy's estimate by name. For `Seeds` it is the mean over its models."""
+        """Each policy's estimate by name. For `Seeds` it is the mean over its models.
+
+        The leader's interval allows for its having been picked.
+        """
         return MappingProxyType(self._estimates)
 
     def difference(self, a: Any, b: Any) -> Estimate:
@@ -75,49 +91,63 @@ class Comparison(Printable):
                 for a, b in combinations(self._results, 2)
             ],
             **notes_as_json(self.notes),
+            "contenders": [keys[name] for name in self.contenders],
+            "estimates": {keys[name]: self._estimates[name].to_dict() for name in self._order},
+            "n_steps": self.n_steps,
         }
-        return data if self.by == "value" else {**data, "by": self.by, "paired": self._paired}
+        paired = self._method == "paired"
+        return data if self.by == "value" else {**data, "by": self.by, "paired": paired}
 
     def _page(self) -> Page:
-        also = "value" if self.by == "episode_return" else "episode_return"
-        table, labelled = [["policy", TITLES[self.by], TITLES[also], "steps"]], []
-        for name, own in self._results.items():
-            label = format_label(name)
-            if isinstance(own, Evaluation):
-                lines = [(label, own)]
-            else:
-                lines = [(f"{label}, seed {i}", run) for i, run in enumerate(own, 1)]
-                mean = sum(run._metric(also).value for run in own) / len(own)
-                cells = str(self._estimates[name]), format_number(mean, abs(mean) / 10)
-                table.append([label, *cells, f"{sum(run.n_steps for run in own):,}"])
-            for line, run in lines:
-                cells = str(run._metric(self.by)), str(run._metric(also))
-                table.append([line, *cells, f"{run.n_steps:,}"])
-            labelled += lines
-        differences = [
-            f"{format_label(a)} minus {format_label(b)}: {self.difference(a, b)}"
-            for a, b in combinations(self._results, 2)
-        ]
+        table, labelled = [["policy", TITLES[self.by], "behind the leader", "steps"]], []
+        for name in self._order:
+            label, runs = format_label(name), runs_of(self._results[name])
+            behind = "" if name is self._order[0] else str(self.difference(self._order[0], name))
+            n_steps = sum(run.n_steps for run in runs)
+            table.append([label, str(self._estimates[name]), behind, f"{n_steps:,}"])
+            for i, run in enumerate(runs, 1):
+                labelled.append((f"{label}, seed {i}" if len(runs) > 1 else label, run))
+                if len(runs) > 1:
+                    table.append(
+                        [labelled[-1][0], str(run._metric(self.by)), "", f"{run.n_steps:,}"]
+                    )
         above = [verdict(self), *(self._setting(run) for _, run in labelled[:1])]
-        return Page(above, table, differences, [*self.notes, *_run_notes(labelled)])
+        below = []
+        if self.best is None and 1 < len(self.contenders) < len(self._order):
+            below = textwrap.wrap(
+                f"Contenders: {', '.join(map(format_label, self.contenders))}", 88
+            )
+        return Page(above, table, below, [*self.notes, *_run_notes(labelled, self.by)])
 
     def _setting(self, run: Evaluation) -> str:
         facts = [f"gamma {run.gamma}", f"{run.confidence * 100:g}% intervals"]
         if len(run._start_states) == 1 and not has_code(self.notes, "different_starts"):
             facts.append(f"from state {run._names(run._start_states[0])}")
-        if self._paired:
-            facts.append("paired episodes")
+        if self._method:
+            facts.append({"paired": "paired episodes", "pooled": "pooled steps"}[self._method])
+        facts.append(f"{plural(self.n_steps, 'step')} in all")
         return ", ".join(facts)
 
 
-def _run_notes(labelled: list[tuple[str, Evaluation]]) -> list[str]:
-    """A note that every run has is said once."""
-    uses = Counter(note for _, run in labelled for note in run.notes)
-    shared = [note for note, n in uses.items() if n == len(labelled)]
-    own = [
-        f"{label}: {note}" for label, run in labelled for note in run.notes if note not in shared
-    ]
-    return [*own, *shared]
+def _run_notes(labelled: list[tuple[str, Evaluation]], by: str) -> list[str]:
+    """Each kind is said once, in the words of the first run that has it."""
+    labels: dict[str, list[str]] = {}
+    first: dict[str, Note] = {}
+    for label, run in labelled:
+        for code, note in {note.code: note for note in run.notes}.items():
+            if code in _OF_AVERAGES and by in ("value", "average_reward"):
+                continue
+            labels.setdefault(code, []).append(label)
+            first.setdefault(code, note)
+    lines = []
+    for code, note in first.items():
+        if all(note in run.notes for _, run in labelled):
+            lines.append(str(note))
+        else:
+            label, *others = labels[code]
+            also = f" Likewise {some(others, str)}" if others else ""
+            lines.append(f"{label}: {note}{also}{'.' if 0 < len(others) <= 4 else ''}")
+    return lines
 
 
 def runs_of(result: Any) -> tuple[Evaluation, ...]:
@@ -126,6 +156,8 @@ def runs_of(result: Any) -> tuple[Evaluation, ...]:
 
 def verdict(comparison: Comparison) -> str:
     best = "undecided" if comparison.best is None else format_label(comparison.best)
+    if comparison.best is not None and comparison._tolerance is not None:
+        best += f", to within {comparison._tolerance:g}"
     return f"Best{'' if comparison.by == 'value' else f' by {TITLES[comparison.by]}'}: {best}"
 
 

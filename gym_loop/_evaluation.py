@@ -12,8 +12,9 @@ from gym_loop._core.moments import Extremes
 from gym_loop._estimators import Estimator, LoopEstimator
 from gym_loop._notes import EPISODES, START_VALUE, Note, doubting, has_code
 from gym_loop._results import NO_ESTIMATE, Estimate, StateValues
-from gym_loop._rollout.episodes import Episodes
+from gym_loop._rollout.episodes import Episodes, concatenate_episodes
 from gym_loop._stats.allowance import possible_returns
+from gym_loop._stats.average import batch_means
 from gym_loop._stats.episodes import mean_estimate, possible_totals, rate_estimate, within
 from gym_loop._stats.intervals import Interval
 from gym_loop._stats.summary import SMALL_SHARE
@@ -108,6 +109,8 @@ class Evaluation(StateValues):
     trajectory: Trajectory | None
     _episodes: Episodes
     _start_from_episodes: StartFromEpisodes | None
+    _rewards: Array  # Of the first steps, if there is no trajectory to hold them.
+    _n_envs: int
 
     @property
     def episodes(self) -> dict[str, Array]:
@@ -140,11 +143,38 @@ class Evaluation(StateValues):
         return {**super().to_dict(), "converged": self.converged, **averages}
 
     def _metric(self, name: str) -> Estimate:
-        """The start ``"value"``, or one of `AVERAGES`."""
+        """The start ``"value"``, the ``"average_reward"``, or one of `AVERAGES`."""
+        if name == "average_reward":
+            return self._average_reward[0]
         found: Estimate = getattr(self, "start" if name == "value" else name)
         return found
 
+    def _with_interval(self, name: str, interval: Interval) -> Estimate:
+        """`_metric` with another interval, while the estimator is as the run left it."""
+        if name == "average_reward":
+            return self._long_run(interval)[0]
+        if name != "value":
+            return self._average(name, interval)
+        if self._start_from_episodes:
+            return self._start_from_episodes.estimate(interval)
+        return self.estimator._estimate(interval).start
+
+    @cached_property
+    def _average_reward(self) -> tuple[Estimate, list[Note]]:
+        return self._long_run(Interval(self.confidence))
+
+    def _long_run(self, interval: Interval) -> tuple[Estimate, list[Note]]:
+        if self.trajectory is None:
+            return batch_means(self._rewards, interval)
+        try:
+            return self.trajectory._average_reward(interval)
+        except ValueError as error:  # Its parts never meet.
+            return NO_ESTIMATE, [Note("rarely_meet", f"So far, {error}.")]
+
     def _doubts(self, metric: str) -> list[Note]:
+        if metric == "average_reward":  # What doubts all else is a fault of the steps themselves.
+            of_steps = doubting(doubting(self.notes, START_VALUE), EPISODES)
+            return [*of_steps, *self._average_reward[1]]
         return doubting(self.notes, START_VALUE if metric == "value" else EPISODES)
 
     def _sample(self, name: str) -> Array:
@@ -158,29 +188,7 @@ class Evaluation(StateValues):
             return rate_estimate(self._sample(name), interval.confidence)
         mean = mean_estimate(self._sample(name), interval.confidence, interval.borrowed_span)
         # A policy that is being compared may yet meet rewards that only the others have.
-        return mean if interval.borrowed_span else within(mean, *self._possible(name))
-
-    def _possible(self, name: str) -> tuple[float, float]:
-        """What an average could be, by the rewards seen and the time limit."""
-        episodes, longest = self._episodes, math.inf
-        cut = episodes.length[episodes.terminated == 0]
-        if len(cut) and cut.min() == episodes.length.max():
-            longest = float(cut.min())
-        if name == "episode_length":
-            return 1, longest
-        if self._reward_range is None or has_code(self.notes, "monitor_differs"):
-            return -math.inf, math.inf
-        # A few episodes may not have shown the extremes of rewards that vary continuously.
-        if episodes.n < _ENOUGH_FOR_EXTREMES and np.mod(self._reward_range, 1).any():
-            return -math.inf, math.inf
-        gamma = self.gamma if name == "discounted_return" else 1
-        return possible_totals(self._reward_range, gamma, longest)
-
-    def _start(self, interval: Interval) -> Estimate:
-        """The start value with another interval, while the estimator is as the run left it."""
-        if self._start_from_episodes:
-            return self._start_from_episodes.estimate(interval)
-        return self.estimator._estimate(interval).start
+        return mean if interval.borrowed_span else within(mean, *possible_average(name, [self]))
 
     def _headlines(self) -> list[str]:
         lines = super()._headlines()
@@ -192,6 +200,24 @@ class Evaluation(StateValues):
                 f"Mean discounted return, up to each episode's end: {self.discounted_return}",
             ]
         return lines
+
+
+def possible_average(name: str, runs: list[Evaluation]) -> tuple[float, float]:
+    """What a mean over episodes could be, by the rewards and the time limit that some runs show."""
+    episodes, longest = concatenate_episodes([run._episodes for run in runs]), math.inf
+    cut = episodes.length[episodes.terminated == 0]
+    if len(cut) and cut.min() == episodes.length.max():
+        longest = float(cut.min())
+    if name == "episode_length":
+        return 1, longest
+    rewards = np.ravel([run._reward_range for run in runs if run._reward_range])
+    # A few episodes may not have shown the extremes of rewards that vary continuously.
+    too_few = episodes.n < _ENOUGH_FOR_EXTREMES and np.mod(rewards, 1).any()
+    in_other_units = any(has_code(run.notes, "monitor_differs") for run in runs)
+    if not name.endswith("_return") or not len(rewards) or too_few or in_other_units:
+        return -math.inf, math.inf
+    gamma = runs[0].gamma if name == "discounted_return" else 1
+    return possible_totals((float(rewards.min()), float(rewards.max())), gamma, longest)
 
 
 class Interrupted(KeyboardInterrupt):

@@ -5,6 +5,7 @@ from dataclasses import fields, replace
 
 import numpy as np
 
+from gym_loop._checks import Array
 from gym_loop._core.states import Names
 from gym_loop._estimators import Estimator
 from gym_loop._evaluation import Evaluation, StartFromEpisodes
@@ -45,6 +46,8 @@ class Measurement:
     ) -> None:
         self._estimator, self._interval, self._names = estimator, interval, names
         self._buffer = buffer_for(estimator, keep_steps)
+        self._keep_steps = keep_steps
+        self._rewards: dict[tuple[int, int], list[Array]] = {}
         self._streams: dict[int, list[int]] = {}
         self._logs: dict[int, EpisodeLog] = {}
         self._has_states, self._n_steps, self._n_ended = True, 0, 0
@@ -59,6 +62,8 @@ class Measurement:
             self._logs[rollout].add(env, chunk)
             self._least_reward = float(steps.reward.min(initial=self._least_reward))
             self._greatest_reward = float(steps.reward.max(initial=self._greatest_reward))
+            if self._n_steps < self._keep_steps and not (self._buffer and steps.state.all()):
+                self._rewards.setdefault((rollout, env), []).append(steps.reward)
             self._n_steps += len(steps)
             self._n_ended += int(np.count_nonzero(steps.ended))
             self._has_states &= bool(steps.state.all())
@@ -66,6 +71,10 @@ class Measurement:
                 self._estimator._kernel.feed(self._streams[rollout][env], steps)
                 if self._buffer:
                     self._buffer.add(rollout, env, steps)
+
+    def n_counted(self) -> int:
+        """The episodes that count so far."""
+        return sum(log.counted_games().n for log in self._logs.values())
 
     def values(self, run_notes: RunNotes) -> tuple[StateValues, StartFromEpisodes | None]:
         """The values so far, and what gave their start value if the estimator did not."""
@@ -134,6 +143,8 @@ class Measurement:
             trajectory=trajectory,
             _episodes=episodes,
             _start_from_episodes=source,
+            _rewards=np.concatenate([[], *(x for own in self._rewards.values() for x in own)]),
+            _n_envs=max(map(len, self._streams.values()), default=1),
         )
 
     def _left_out(self) -> list[Note]:

@@ -43,11 +43,13 @@ CODES: dict[str, tuple[str, ...]] = {
     "no_termination": (),
     "normalized_twice": _EVERYTHING,
     "not_markov": _VALUES,
+    "not_pooled": (),
     "policy_given_groups": _VALUES,
     "policy_memory": _VALUES,
     "policy_sees_more": (),
     "rarely_meet": _VALUES,
     "repeated_steps": _EVERYTHING,
+    "rewards_correlated": _VALUES,
     "scaled_rewards": (),
     "short_run": _VALUES,
     "smoothing": _VALUES,
@@ -61,6 +63,16 @@ CODES: dict[str, tuple[str, ...]] = {
     "unseeded": (),
     "unvisited": (),
 }
+# The doubts that no number of further steps would lift.
+LASTING = (
+    "ends_unclear",
+    "lost_normalizer",
+    "no_intervals",
+    "normalized_twice",
+    "policy_memory",
+    "repeated_steps",
+    "smoothing",
+)
 
 
 class Note(str):

@@ -1,68 +1,72 @@
 """Which policy is best, and how sure that is."""
 
 import math
-import warnings
-from collections.abc import Callable
 from dataclasses import replace
 from itertools import permutations
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from gym_loop._checks import Array
 from gym_loop._comparison import TITLES, Comparison, runs_of
-from gym_loop._evaluation import Evaluation
-from gym_loop._notes import Note
-from gym_loop._results import NO_ESTIMATE, Estimate
-from gym_loop._stats.allowance import widened
-from gym_loop._stats.episodes import mean_estimate
-from gym_loop._stats.intervals import Interval, z_score
-from gym_loop._text import format_label, plural
+from gym_loop._judging import Judge
+from gym_loop._notes import Note, has_code
+from gym_loop._results import Estimate
+from gym_loop._text import format_label, plural, some
 
 _FEW_SEEDS = 5
+INTERRUPTED = Note("interrupted", "The comparison was interrupted.")
 
 
-def rank(
-    results: dict[Any, Any], by: str, paired: bool, interval: Interval, finished: bool
-) -> Comparison:
-    runs = [run for own in results.values() for run in runs_of(own)]
-    notes = [] if finished else [Note("interrupted", "The comparison was interrupted.")]
-    notes += _obstacles(results, by)
-    # A policy whose estimates never varied can still meet what the others did.
-    if by == "value":
-        span = max((run._span for run in runs), default=0)
-    else:
-        pooled = np.concatenate([[], *(run._sample(by) for run in runs)])
-        span = float(np.ptp(pooled)) if len(pooled) else 0.0
-    guaranteed = interval.guaranteed and by == "value"
+class Rule(NamedTuple):
+    """When a policy is out of contention.
 
-    def differences(risk: float) -> dict[tuple[Any, Any], Estimate]:
-        each = risk / 2 if guaranteed else risk
-        level = replace(interval, confidence=1 - each, borrowed_span=span)
-        estimates, found = {name: _estimate(own, by, level) for name, own in results.items()}, {}
-        for a, b in permutations(results, 2):
-            single = [isinstance(results[name], Evaluation) for name in (a, b)]
-            if not any(single):
-                found[a, b] = _welch(_by_seed(results[a], by), _by_seed(results[b], by), 1 - risk)
-            elif all(single) and paired:
-                found[a, b] = mean_estimate(_pairs(results[a], results[b], by), 1 - risk, span)
-            else:
-                found[a, b] = _apart(estimates[a], estimates[b], guaranteed)
-        return found
+    Attributes:
+        tolerance: It is out once it is surely not better than the leader by this much. With None,
+            it must be surely worse.
+        n_looks: How often that may be asked in all.
+    """
 
-    best, risk = None, 1 - interval.confidence
-    if not notes:
-        # Bonferroni: each policy could be named wrongly, by a one-sided error against a true best.
-        strict = differences(risk * (1 if guaranteed else 2) / len(results))
-        winners = [a for a in results if all(strict[a, b].low > 0 for b in results if b is not a)]
-        if winners:
-            (best,) = winners
-        else:
-            notes.append(_undecided(strict))
-    estimates = {
-        name: own._metric(by) if isinstance(own, Evaluation) else _estimate(own, by, interval)
-        for name, own in results.items()
-    }
+    tolerance: float | None = None
+    n_looks: int = 1
+
+    def risk(self, judge: Judge) -> float:
+        """Of each one-sided bound, by Bonferroni's correction for the ways to a wrong pick.
+
+        One of the other policies is lucky when the race ends, or the best one is unlucky at one of
+        its looks. docs/method.md has the reasoning, and docs/accuracy.md the measured rates.
+        """
+        n = len(judge.results)
+        bounds = n if self.tolerance is None else n - 1 + self.n_looks
+        return (1 - judge.interval.confidence) / max(bounds, 1)
+
+
+def ranked(judge: Judge) -> list[Any]:
+    """The names, the leader first, and those with no estimate last."""
+    values = {name: judge.estimate(name).value for name in judge.results}
+    return sorted(values, key=lambda name: math.inf if math.isnan(values[name]) else -values[name])
+
+
+def contenders(judge: Judge, rule: Rule) -> list[Any]:
+    """The leader, and its rivals. One whose estimate is in doubt cannot be out."""
+    if not judge.results:
+        return []
+    leader, *others = ranked(judge)
+    if judge.doubts(leader):
+        return [leader, *others]
+    least, risk = -(rule.tolerance or 0), rule.risk(judge)
+    return [
+        leader,
+        *(x for x in others if judge.doubts(x) or not judge.lead(leader, x, risk) > least),
+    ]
+
+
+def rank(judge: Judge, rule: Rule, notes: list[Note]) -> Comparison:
+    """``notes`` say how the runs went."""
+    results, finished = judge.results, not has_code(notes, "interrupted")
+    order, left = ranked(judge), contenders(judge, rule)
+    obstacles = _obstacles(judge)
+    best = left[0] if finished and len(left) == 1 and not obstacles else None
+    if finished and best is None and not obstacles:
+        obstacles = [_undecided(judge, rule, left)]
+    notes = [*notes, *obstacles]
     fewest = min((len(x) for x in results.values() if isinstance(x, tuple)), default=_FEW_SEEDS)
     if fewest < _FEW_SEEDS and finished:
         text = (
@@ -70,94 +74,91 @@ def rank(
             f"large difference can show. Train {_FEW_SEEDS} or more."
         )
         notes.append(Note("few_seeds", text))
-    return Comparison(results, estimates, differences(risk), paired, by, best, tuple(notes))
+    estimates = {name: judge.estimate(name) for name in results}
+    if order:
+        estimates[order[0]] = _picked(judge, order)
+    confidence = judge.interval.confidence
+    return Comparison(
+        by=judge.by,
+        best=best,
+        contenders=tuple(left),
+        notes=tuple(notes),
+        _results=results,
+        _estimates=estimates,
+        _differences={
+            pair: judge.difference(*pair, confidence) for pair in permutations(results, 2)
+        },
+        _order=tuple(order),
+        _method=judge.method,
+        _tolerance=rule.tolerance,
+    )
 
 
-def _obstacles(results: dict[Any, Any], by: str) -> list[Note]:
-    def those(has_fault: Callable[[Evaluation], Any]) -> str:
-        return ", ".join(
-            format_label(name) for name, own in results.items() if any(map(has_fault, runs_of(own)))
-        )
+def _picked(judge: Judge, order: list[Any]) -> Estimate:
+    """The leader's estimate. Any policy that it has not surely beaten could have had its luck.
 
-    notes, runs = [], [run for own in results.values() for run in runs_of(own)]
-    if by != "value" and (missing := those(lambda run: not run._metric(by).count)):
-        cause = "told of is_success" if by == "success_rate" else "ended"
-        return [Note("no_episodes", f"There is no {TITLES[by]} for {missing}: no episode {cause}.")]
-    if doubtful := those(lambda run: run._doubts(by)):
-        first = next(note for run in runs for note in run._doubts(by))
-        text = f"The {TITLES[by]} of {doubtful} is in doubt, so no policy is named. {first}"
-        notes.append(Note("in_doubt", text, first.doubts))
-    began = [
-        run.estimator._kernel.history.start_states() if run._has_states else ()
-        for run in runs
-        if run.n_steps
-    ]
-    if by == "value" and len({tuple(sorted(map(repr, states))) for states in began}) > 1:
+    So its lower bound is one that holds for all of those at once.
+    """
+    leader, *others = order
+    estimate, risk = judge.estimate(leader), Rule().risk(judge)
+    if not (n_close := sum(not judge.lead(leader, other, risk) > 0 for other in others)):
+        return estimate
+    wider = judge.estimate(leader, 1 - (1 - judge.interval.confidence) / (1 + n_close))
+    return replace(estimate, low=wider.low) if wider.low < estimate.low else estimate
+
+
+def _obstacles(judge: Judge) -> list[Note]:
+    by, results = judge.by, judge.results
+    if by not in ("value", "average_reward"):
+        missing = [
+            name
+            for name, own in results.items()
+            if not all(run._metric(by).count for run in runs_of(own))
+        ]
+        if missing:
+            cause = "told of is_success" if by == "success_rate" else "ended"
+            text = (
+                f"There is no {TITLES[by]} for {some(missing, format_label)}: no episode {cause}."
+            )
+            return [Note("no_episodes", text)]
+    doubts = {name: own for name in results if (own := judge.doubts(name))}
+    if not doubts:
+        return []
+    notes = [note for own in doubts.values() for note in own]
+    starts = [note for note in notes if note.code == "different_starts"][:1]
+    if not (others := [note for note in notes if note.code != "different_starts"]):
+        return starts
+    doubtful = some([name for name, own in doubts.items() if own != starts], format_label)
+    text = f"The {TITLES[by]} of {doubtful} is in doubt, so no policy is named. {others[0]}"
+    return [Note("in_doubt", text, others[0].doubts), *starts]
+
+
+def _undecided(judge: Judge, rule: Rule, left: list[Any]) -> Note:
+    runs = [run for name in left for run in runs_of(judge.results[name])]
+    if judge.by == "value" and any(has_code(run.notes, "beyond_time_limit") for run in runs):
         text = (
-            "The runs began in different states, and had too few episodes to average that out. "
-            "Fix the start state, or add a time limit."
+            "Too much of the start value lies beyond the time limit to tell the policies apart. "
+            f"Compare what happens within it: by={_deciding_metric(judge, rule)!r}."
         )
-        notes.append(Note("different_starts", text))
-    return notes
-
-
-def _undecided(differences: dict[tuple[Any, Any], Estimate]) -> Note:
-    if any(math.isnan(difference.low) for difference in differences.values()):
+    elif any(math.isnan(judge.lead(left[0], other, rule.risk(judge))) for other in left[1:]):
         text = "Some differences have no interval, so no policy is named: see each one's notes."
+    elif rule.tolerance is None:
+        text = (
+            "No policy is surely ahead of all others. More steps may tell them apart; if any "
+            "policy that is nearly the best will do, pass tolerance."
+        )
     else:
         text = (
-            "No policy is ahead of all others by more than chance. More steps may tell them apart."
+            f"The budget ran out before one policy was surely within {rule.tolerance:g} of the "
+            "best. Raise n_steps, or the tolerance."
         )
     return Note("undecided", text)
 
 
-def _by_seed(runs: tuple[Evaluation, ...], by: str) -> Array:
-    return np.array([run._metric(by).value for run in runs])
+def _deciding_metric(judge: Judge, rule: Rule) -> str:
+    """The average over episodes that leaves the fewest contenders in these very runs."""
 
+    def n_left(by: str) -> int:
+        return len(contenders(Judge(judge.results, by, False, judge.interval), rule))
 
-def _estimate(result: Any, by: str, interval: Interval) -> Estimate:
-    if isinstance(result, Evaluation):
-        return result._start(interval) if by == "value" else result._average(by, interval)
-    from scipy import stats  # It takes half a second to import.
-
-    if len(sample := _by_seed(result, by)) < 2:
-        return NO_ESTIMATE
-    mean, stderr = float(sample.mean()), float(stats.sem(sample))
-    low = high = math.nan  # Estimates that do not vary say nothing of their own noise.
-    if stderr > 1e-9 * abs(mean):
-        low, high = stats.t.interval(interval.confidence, len(sample) - 1, mean, stderr)
-    return Estimate(mean, stderr, float(low), float(high), len(sample))
-
-
-def _welch(x: Array, y: Array, confidence: float) -> Estimate:
-    from scipy import stats
-
-    if (n := min(len(x), len(y))) < 2:
-        return NO_ESTIMATE
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)  # Of a sample that does not vary.
-        stderr = math.hypot(stats.sem(x), stats.sem(y))
-        low, high = stats.ttest_ind(x, y, equal_var=False).confidence_interval(confidence)
-    difference = float(x.mean() - y.mean())
-    if stderr <= 1e-9 * abs(difference):  # A further seed could still do as the others' did.
-        half = widened(z_score(confidence), 0, abs(difference) / n) or math.nan
-        low, high = difference - half, difference + half
-    return Estimate(difference, stderr, float(low), float(high), n)
-
-
-def _apart(x: Estimate, y: Estimate, guaranteed: bool) -> Estimate:
-    value, low, high = x.value - y.value, x.low - y.high, x.high - y.low
-    if not guaranteed:  # Independent errors add in squares, on each side.
-        low = value - math.hypot(x.value - x.low, y.high - y.value)
-        high = value + math.hypot(x.high - x.value, y.value - y.low)
-    return Estimate(value, math.hypot(x.stderr, y.stderr), low, high, min(x.count, y.count))
-
-
-def _pairs(x: Evaluation, y: Evaluation, by: str) -> Array:
-    """The differences between episodes that had the same seed: common random numbers."""
-    ours, theirs = x._sample(by), y._sample(by)
-    if not (len(ours) and len(theirs)):
-        return np.zeros(0)
-    keys = [run._episodes.rollout * 2**32 + run._episodes.place for run in (x, y)]
-    _, in_ours, in_theirs = np.intersect1d(keys[0], keys[1], return_indices=True)
-    return np.asarray(ours[in_ours] - theirs[in_theirs])
+    return min(("discounted_return", "episode_return"), key=n_left)

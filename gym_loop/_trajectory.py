@@ -172,13 +172,18 @@ class Trajectory:
         Raises:
             ValueError: If the data splits into parts that never meet, and so has no one average.
         """
-        found = average_reward(self._steps, as_probability("confidence", confidence))
-        if self._steps.truncated.any():  # Only what comes after a cut rests on the states.
-            check = check_markov(thinned(self._steps), 1)
-            if not check.passed:
-                note = check._note(self._steps.origin.names, "The average reward may be biased.")
-                warnings.warn(note, stacklevel=2)
+        found, notes = self._average_reward(Interval(as_probability("confidence", confidence)))
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
         return found
+
+    def _average_reward(self, interval: Interval) -> tuple[Estimate, list[Note]]:
+        steps = self._steps
+        found, notes = average_reward(steps, interval)
+        # Only what comes after a cut rests on the states.
+        if steps.truncated.any() and not (check := check_markov(thinned(steps), 1)).passed:
+            notes.append(check._note(steps.origin.names, "The average reward may be biased."))
+        return found, notes
 
     def episodes(self, gamma: float = 1.0) -> dict[str, Array]:
         """Whole episodes as columns: return, discounted_return, length and terminated."""

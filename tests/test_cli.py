@@ -179,3 +179,18 @@ def test_reproduce(run, tmp_path):
     files = sorted(path.name for path in (tmp_path / "deep/er").iterdir())
     assert (status, files) == (0, ["figure1.png", "figure2.png", "table.md"])
     assert out.startswith((tmp_path / "deep/er/table.md").read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ("--tolerance 0.5", {"tolerance": 0.5}),
+        ("--pool", {"pool": True}),
+        ("--by average_reward", {"by": "average_reward"}),
+    ],
+)
+def test_choosing_options_reach_compare(run, flags, options):
+    policies = {"random": "random", "right.npy": RIGHT}
+    result = gym_loop.compare(policies, RIVER, n_steps=10_000, seed=0, **options)
+    line = f"compare {RIVER} --policy random right.npy --n-steps 1e4 --seed 0 {flags}"
+    assert run(line) == (0, f"{result}\n", "")

@@ -77,7 +77,7 @@ def test_a_comparison(ax):
     comparison = compare({"a": [0], r"$\b$": [1]}, Bandit([0.1, 0.9]), n_steps=200, seed=0)
     plotting.plot_comparison(comparison, ax=ax)
     assert ax.get_title() == r"Best: $\b$"
-    assert ax.lines[0].get_xdata() == [comparison.results["a"].start.value]
+    assert ax.lines[1].get_xdata() == [comparison.results["a"].start.value]  # It ranks second.
 
 
 def test_mismatched_input_is_refused(ax, tmp_path):

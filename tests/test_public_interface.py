@@ -70,7 +70,9 @@ def test_every_other_module_is_private():
 def test_the_keys_of_json():
     comparison = gym_loop.compare({"a": "random", "b": "random"}, "FrozenLake-v1", n_steps=9)
     data = comparison.to_dict()
-    assert " ".join(data) == "best results differences notes note_codes"
+    assert (
+        " ".join(data) == "best results differences notes note_codes contenders estimates n_steps"
+    )
     assert " ".join(data["differences"][0]) == "a b value stderr low high count"
     assert " ".join(data["results"]["a"]["states"][0]) == "state value stderr low high count"
     assert " ".join(data["results"]["a"]) == (

@@ -79,6 +79,19 @@ class Equations:
         on_lost_ends = np.bincount(self.source[self.lost], self.carried[self.lost], len(self.rows))
         self.unresolved = np.maximum(self.solve(on_lost_ends), 0)
 
+    def resolve_as_shares(self) -> None:
+        """Count a lost end once, where the process first meets one, not at each loop after.
+
+        `unresolved` is then a discounted probability. It is up to 1/(1 − γ) times smaller, but the
+        range that goes with it must hold the stand-ins too. A value is `known` below one half.
+        """
+        lost = self.total(self.carried * self.lost) * self.valued
+        if lost.any():
+            diagonal = self.diagonal + lost
+            solver = self._solver_of(self.linked, self.carried, diagonal)
+            self.unresolved = solver.solve(lost / diagonal).clip(0, 1)
+        self.known = self.valued & (self.count > 0) & (self.unresolved < 0.5 - 1e-9)
+
     def _solver_of(self, links: Array, carried: Array, diagonal: Array) -> Solver:
         sources, weights = self.source[links], carried[links]
         weights /= diagonal.take(sources)

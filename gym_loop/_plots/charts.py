@@ -90,11 +90,13 @@ def plot_values(
 
 
 def plot_comparison(comparison: Comparison, *, ax: Axes | None = None) -> Axes:
-    """Each policy's estimate with its interval, each of its seeds, and the verdict."""
-    estimates = comparison.estimates
-    ax = _axes(ax, (6.4, 1.3 + 0.65 * len(estimates)))
+    """The policies in rank, each with its interval and its seeds, and the verdict."""
+    estimates = {name: comparison.estimates[name] for name in comparison._order}
+    ax = _axes(ax, (8, 1.4 + 0.3 * len(estimates)))
     for position, (name, estimate) in enumerate(estimates.items()):
-        colour = GREEN if name is comparison.best else BLUE
+        colour = (
+            GREEN if name is comparison.best else BLUE if name in comparison.contenders else "0.55"
+        )
         ax.hlines(position, estimate.low, estimate.high, colour, linewidth=2)
         ax.plot(estimate.value, position, "o", color=colour)
         if isinstance(seeds := comparison.results[name], tuple):
@@ -102,7 +104,13 @@ def plot_comparison(comparison: Comparison, *, ax: Axes | None = None) -> Axes:
             ax.plot(values, [position + 0.15] * len(values), "|", color="0.3", label="one seed")
     if seed_marks := [line for line in ax.lines if line.get_label() == "one seed"]:
         ax.legend(handles=seed_marks[:1])
-    names = [f"{shortened(format_label(name))}\n{estimate}" for name, estimate in estimates.items()]
+    names = [shortened(format_label(name)) for name in estimates]
+    for position, (name, estimate) in enumerate(estimates.items()):
+        text = str(estimate)
+        if position:
+            text = f"{comparison.difference(comparison._order[0], name)} behind"
+        place = {"xycoords": ("axes fraction", "data"), "va": "center", "size": "small"}
+        ax.annotate(text, (1.02, position), **place, **PLAIN)  # type: ignore[arg-type]
     ax.set_yticks(range(len(estimates)), names, **PLAIN)
     ax.set(ylim=(len(estimates) - 0.5, -0.5), xlabel=TITLES[comparison.by])
     ax.grid(axis="x", alpha=0.3)

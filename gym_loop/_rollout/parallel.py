@@ -95,8 +95,7 @@ class ParallelRollout:
         self.detours.update(harvest.detours)
         self._n_runs += 1
         self.n_steps += harvest.n_steps
-        both = zip(self._notes, harvest.notes, strict=True)
-        self._notes = RunNotes(*[tuple(dict.fromkeys(ours + theirs)) for ours, theirs in both])
+        self._notes = self._notes.joined(harvest.notes)
         for chunks in harvest.passes:
             chunks = [
                 x._replace(steps=x.steps.with_origin(state_fn=self._state_fn)) for x in chunks
@@ -106,8 +105,7 @@ class ParallelRollout:
             consume(self._n_runs, chunks)
 
     def notes(self) -> RunNotes:
-        of_steps = dict.fromkeys([*self._openings.notes(), *self._notes.of_steps])
-        return self._notes._replace(of_steps=tuple(of_steps))
+        return RunNotes(tuple(self._openings.notes())).joined(self._notes)
 
 
 def _work(

@@ -69,6 +69,10 @@ class RunNotes(NamedTuple):
     of_steps: tuple[Note, ...] = ()
     of_policy: tuple[Note, ...] = ()
 
+    def joined(self, other: "RunNotes") -> "RunNotes":
+        both = zip(self, other, strict=True)
+        return RunNotes(*[tuple(dict.fromkeys(ours + theirs)) for ours, theirs in both])
+
 
 # Takes the number of a rollout, and a chunk for each of its environments.
 Consumer: TypeAlias = Callable[[int, list[Chunk]], None]

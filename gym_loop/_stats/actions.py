@@ -95,11 +95,13 @@ def action_values(
 class PolicyValue:
     """The start value of a solved model, which costs far less than all its `Findings`.
 
+    If the policy ``has_run`` among those steps, what it does untried is just an unseen outcome.
+
     Attributes:
         q_known: Whether each pair has a value.
     """
 
-    def __init__(self, solved: PolicyModel, interval: Interval) -> None:
+    def __init__(self, solved: PolicyModel, interval: Interval, has_run: bool = False) -> None:
         self.solved, model, equations = solved, solved.model, solved.equations
         self.summary = summary = Summary(
             equations,
@@ -114,12 +116,15 @@ class PolicyValue:
         self.q_known = (solved.q_unresolved < 1 - 1e-9) & ~endless
         values = np.append(equations.values[summary.known], solved.q[self.q_known])
         summary.allowance = summary.allowance_for(values)
-        if solved.has_untried and len(values):
-            # An action that was never tried may be worse than any that was, and better too.
-            least, greatest = model.possible_returns(solved.gamma)
-            sides = np.array([values.max() - least, greatest - values.min()])
-            down, up = np.where(np.isfinite(sides), sides, 0).clip(summary.allowance.span).tolist()
-            summary.allowance = summary.allowance._replace(unresolved=(down, up))
+        if len(values) and (solved.q_unresolved.any() or equations.unresolved.any()):
+            stand_ins = np.append(values, equations.values[equations.valued & ~summary.endless])
+            sides = np.full(2, max(np.ptp(stand_ins), summary.allowance.span))
+            if solved.has_untried and not has_run:
+                # An action that was never tried may be worse than any that was, and better too.
+                least, greatest = model.possible_returns(solved.gamma)
+                far = np.array([stand_ins.max() - least, greatest - stand_ins.min()])
+                sides = np.where(np.isfinite(far), np.maximum(far, sides), sides)
+            summary.allowance = summary.allowance._replace(unresolved=(sides[0], sides[1]))
         self.errors = ModelErrors(solved, summary.allowance, summary.known)
 
     def start(self, fitted: bool) -> Estimate:

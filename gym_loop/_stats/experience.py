@@ -1,4 +1,4 @@
-"""All the steps of a training run, as one model of the environment. See docs/method.md.
+"""All the steps that changing policies took, as one model of the environment. See docs/method.md.
 
 The policy changes during training, but the environment does not. So all steps value the policy of
 the moment, with no window and no lag.
@@ -61,7 +61,7 @@ class Experience:
         if len(rows := changed_rows(earlier, later)):
             where = sums.origin.names.some([sums.state_names[row] for row in rows if row])
             what = f"what follows the same action in state {where}" if where else "the start state"
-            text = f"The environment has changed: {what} is not as it was earlier in training."
+            text = f"The environment has changed: {what} is not as it was earlier."
             self._keep(Note("drift", text))
         if sums.n_steps > self._next_check:
             self._next_check = 2 * sums.n_steps - 1
@@ -94,6 +94,6 @@ class Experience:
 
 def rests_on(solved: PolicyModel, states: tuple[State, ...]) -> float:
     """The share of a policy's start value that rests on the values of some states."""
-    equations, names, among = solved.equations, solved.model.state_names, set(states)
-    goals = np.array([names[row] in among for row in equations.rows.tolist()])
-    return float(equations.weight_on(goals)[START])
+    among = set(states)
+    goals = np.array([state in among for state in solved.states()])
+    return float(solved.equations.weight_on(goals)[START])

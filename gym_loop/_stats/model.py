@@ -2,7 +2,7 @@
 
 import math
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -16,13 +16,22 @@ from gym_loop._policies.base import PolicyTable
 from gym_loop._stats.allowance import possible_returns
 from gym_loop._stats.transitions import CENSORED, TERMINATED, Transitions
 
+_SETTLED = 20
+
 
 class Noise(NamedTuple):
-    """Each pair's variance: of its mean TD target, and of one. And the greatest TD error of all."""
+    """Each pair's variance: of its mean TD target, and of one. And the greatest TD error of all.
+
+    Attributes:
+        td_errors: By cell, the mean error that its steps bring to their pair's mean.
+        local: For each pair, its greatest TD error if it met an outcome of any action in its state.
+    """
 
     of_mean: Array
     of_one: Array
     greatest: float
+    td_errors: Array
+    local: Array
 
 
 class Model:
@@ -102,20 +111,45 @@ class Model:
         mean_ahead = (self._total(ahead * known) / self._total(known).clip(1))[pair]
         gap = known * (ahead - mean_ahead)
         target = cells.reward + ~self._terminated * mean_ahead
-        target -= (self._total(target) / self.count)[pair]
+        means = self._total(target) / self.count
+        target -= means[pair]
 
         # A known step stands for those that were censored too: in the mean its gap counts more
         # than once, and in the spread its square does.
         stands_for, rewards = self._stands_for[pair], cells.scatter / cells.size
-        of_mean = self._total((target + stands_for * gap) ** 2 + rewards) / self.count
+        td_errors = target + stands_for * gap
+        of_mean = self._total(td_errors**2 + rewards) / self.count
         squares = self._total(target**2 + stands_for * gap * (gap + 2 * target) + rewards)
-        beyond = np.array([cells.least, cells.greatest]) - cells.reward
+        extremes = target + gap + np.array([cells.least, cells.greatest]) - cells.reward
+        lowest, highest = np.full(len(values), np.inf), np.full(len(values), -np.inf)
+        np.minimum.at(lowest, cells.state, extremes[0] + means[pair])
+        np.maximum.at(highest, cells.state, extremes[1] + means[pair])
         freedom = (self.count - 1).clip(1)
         return Noise(
             of_mean / freedom,
             squares.clip(0) / freedom,
-            float(np.abs(target + gap + beyond).max(initial=0)),
+            float(np.abs(extremes).max(initial=0)),
+            td_errors,
+            np.maximum(means - lowest[self.state], highest[self.state] - means),
         )
+
+    @cached_property
+    def novelty(self) -> Array:
+        """How likely each pair is to have an outcome that it has not shown, after Good (1953).
+
+        That is 1 if it has few steps. Else it is the share of such pairs that have an outcome
+        which came only once.
+        """
+        settled = self.count >= _SETTLED
+        rare = self._total(self._cells.size == 1)[settled] > 0
+        return np.where(settled, (1 + rare.sum()) / (1 + len(rare)), 1)
+
+    def variance_of_difference(self, a: Array, of_a: Noise, b: Array, of_b: Noise) -> float:
+        """Of two sums of the pairs' noise, with the weights ``a`` and ``b``, under two policies."""
+        cells, pair = self._cells, self._pair
+        errors = a[pair] * of_a.td_errors - b[pair] * of_b.td_errors
+        squares = self._total(errors**2 + (a - b)[pair] ** 2 * cells.scatter / cells.size)
+        return float(np.sum(squares / self.count / (self.count - 1).clip(1)))
 
     def possible_returns(self, gamma: float) -> tuple[float, float]:
         """What these rewards could add up to, given that some come only with a termination."""
@@ -148,20 +182,22 @@ class PolicyModel:
     """
 
     def __init__(self, model: Model, table: PolicyTable, gamma: float) -> None:
-        self.model, self.gamma, self._table = model, gamma, table
+        self.model, self.gamma, self.table = model, gamma, table
         self.probabilities = np.array(
             [table.probabilities[state].get(action, 0.0) for state, action in model.keys]
         )
         self.equations = equations = Equations(self._moments())
+        equations.resolve_as_shares()
         self.own = equations.positions(model.state)
 
-        known, values = equations.known, equations.values
-        self.onward = gamma * model.onward[:, equations.rows].multiply(known & (equations.rows > 0))
+        values = equations.values
+        has_value = equations.valued & (equations.rows > 0)
+        self.onward = gamma * model.onward[:, equations.rows].multiply(has_value)
         self.onward = self.onward.tocsr()
-        lost = (gamma * (1 - model.ending) - self.onward @ np.ones(len(known))).round(12).clip(0)
+        lost = (gamma * (1 - model.ending) - self.onward @ np.ones(len(values))).round(12).clip(0)
         self.q = model.reward + self.onward @ values + lost * values[self.own]
         self.q_unresolved = self.onward @ equations.unresolved + lost
-        self.q_unresolved[(lost > 0) & ~known[self.own]] = 1
+        self.q_unresolved[(lost > 0) & ~equations.valued[self.own]] = 1
 
     def _moments(self) -> Moments:
         """Each state's visits as one-step segments, shared out as if the policy had made them."""
@@ -189,7 +225,7 @@ class PolicyModel:
     @cached_property
     def noise(self) -> Noise:
         equations, by_row = self.equations, np.full(len(self.model.state_names), np.nan)
-        by_row[equations.rows] = np.where(equations.known, equations.values, np.nan)
+        by_row[equations.rows] = np.where(equations.valued, equations.values, np.nan)
         return self.model.noise(by_row, self.gamma)
 
     @property
@@ -203,10 +239,7 @@ class PolicyModel:
         model, equations = self.model, self.equations
         advantages = np.where(self.q_unresolved < 1, self.q - equations.values[self.own], 0)
         advantages -= self.by_state(self.probabilities * advantages)[self.own]
-        n_samples = [
-            self._table.n_samples.get(model.state_names[row], math.inf)
-            for row in equations.rows.tolist()
-        ]
+        n_samples = [self.table.n_samples.get(state, math.inf) for state in self.states()]
         variances: Array = self.by_state(self.probabilities * advantages**2) / n_samples
         starts, n = equations.positions(model.starts), model.start_counts.sum()
         gaps = (equations.values[starts] - equations.values[START]) * equations.known[starts]
@@ -227,6 +260,10 @@ class PolicyModel:
         """The start's row of N: the discounted visits to each state."""
         visits: Array = self.equations.inverse_rows(np.array([START]))[0] * self.equations.count
         return visits
+
+    def states(self) -> list[Any]:
+        """By position; None for the start."""
+        return [self.model.state_names[row] for row in self.equations.rows.tolist()]
 
     def by_state(self, per_pair: Array) -> Array:
         return np.bincount(self.own, per_pair, len(self.equations.rows)).astype(float)

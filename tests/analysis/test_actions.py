@@ -82,7 +82,7 @@ def test_the_policy_that_acted_has_the_models_values_and_errors():
 
 def test_what_rests_on_an_action_never_tried_is_unresolved():
     half = SHOP.action_values(0.5, {"home": {"walk": 0.1, "stay": 0.9}, "shop": "steal"})
-    assert math.isnan(half.values["shop"].value) and half.notes[0].startswith("5.3% of the start")
+    assert math.isnan(half.values["shop"].value) and half.notes[0].startswith("5.0% of the start")
     assert half.values.start.half_width > 0.05 * 3
     assert math.isnan(SHOP.action_values(0.5, lambda _: "buy").values.start.value)
 

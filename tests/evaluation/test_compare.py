@@ -25,7 +25,7 @@ def test_a_clear_winner_with_its_differences():
     assert_covers(difference, truth[0] - truth[1])
     assert comparison.difference("right", "mostly").high == -difference.low
     text = str(comparison)
-    assert text.startswith("Best: right") and "right minus mostly" in text
+    assert text.startswith("Best: right") and "behind the leader" in text
     assert str(comparison.results["random"].start) in text
     assert json.loads(json.dumps(comparison.to_dict(), allow_nan=False))["best"] == "right"
 

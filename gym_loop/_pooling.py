@@ -1,0 +1,165 @@
+"""Values every policy of a comparison from the steps of all."""
+
+import random
+from collections import Counter, defaultdict
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gym_loop._core.states import START, State
+from gym_loop._core.steps import Origin, Steps
+from gym_loop._judging import Judge
+from gym_loop._notes import LASTING, START_VALUE, Note, doubting
+from gym_loop._policies import make_policy
+from gym_loop._policies.base import PolicyTable, Setting
+from gym_loop._results import Estimate
+from gym_loop._stats.actions import PolicyValue
+from gym_loop._stats.differences import difference
+from gym_loop._stats.experience import Experience
+from gym_loop._stats.intervals import Interval
+from gym_loop._stats.model import Model, PolicyModel
+from gym_loop._stats.summary import SMALL_SHARE
+from gym_loop._text import format_label
+
+
+class Reading:
+    """What one policy does in each state: by asking it, or else by what it has been seen to do.
+
+    Asking takes the policy's own observation and mask, which the steps of others may not hold.
+    """
+
+    def __init__(self, policy: Any, deterministic: bool) -> None:
+        self._policy, self._deterministic = policy, deterministic
+        self._probabilities: dict[State, Any] = {}
+        self._n_samples: dict[State, float] = {}
+        self._seen: defaultdict[State, Counter[State]] = defaultdict(Counter)
+        self._actor: Any = None
+        self.sees_more = False
+
+    def see(self, steps: Steps) -> None:
+        """Some of its own steps."""
+        if self._actor is None:
+            self._meet(steps.origin)
+        if not self._can_be_asked:
+            pairs, counts = np.unique([steps.state, steps.action], axis=1, return_counts=True)
+            for (state, action), n in zip(pairs.T.tolist(), counts.tolist(), strict=True):
+                self._seen[steps.state_names[state]][steps.action_names[action]] += n
+            self.sees_more = self._grouped and any(len(own) > 1 for own in self._seen.values())
+
+    def table(self, states: list[State]) -> PolicyTable:
+        """Where nothing is known of it, it takes no action that was tried."""
+        if not self._can_be_asked:
+            seen = PolicyTable.from_counts(self._seen)
+            return seen._replace(
+                probabilities={state: seen.probabilities.get(state, {}) for state in states}
+            )
+        if new := [state for state in states if state not in self._probabilities]:
+            asked = self._actor.table(dict.fromkeys(new))
+            self._probabilities |= {state: asked.probabilities.get(state, {}) for state in new}
+            self._n_samples |= asked.n_samples
+        return PolicyTable(self._probabilities, self._n_samples)
+
+    def _meet(self, origin: Origin) -> None:
+        setting = Setting(
+            origin.observation_space,
+            origin.action_space,
+            self._deterministic,
+            state_fn=origin.state_fn,
+            rng=random.Random(0),
+        )
+        self._grouped = origin.state_fn is not None and not origin.by_state
+        if self._grouped:
+            self._actor, self._can_be_asked = self._policy, False
+        else:
+            self._actor = make_policy(self._policy, setting)
+            self._can_be_asked = not self._actor.wants_masks
+
+
+class Pool:
+    def __init__(self, policies: dict[Any, Any], gamma: float, deterministic: bool) -> None:
+        self._gamma, self._experience = gamma, Experience(gamma)
+        self._readings = {name: Reading(policy, deterministic) for name, policy in policies.items()}
+        self._rollouts: dict[tuple[Any, int], int] = {}
+        self.failure: Note | None = None
+
+    def add(self, name: Any, rollout: int, env: int, steps: Steps) -> None:
+        if not len(steps) or self.failure:
+            return
+        if not (steps.state.all() and steps.action.all()):
+            raise ValueError("pool=True needs discrete states and actions, and env lacks them")
+        self._readings[name].see(steps)
+        self._experience.add(
+            self._rollouts.setdefault((name, rollout), len(self._rollouts)), env, steps
+        )
+
+    def judge(self, own: Judge) -> Judge:
+        """One that goes by all steps; or ``own``, once that has proved unsound."""
+        if self.failure or not self._rollouts:
+            return own
+        model, values = self._experience.model(), {}
+        for name in own.results:
+            reading = self._readings[name]
+            if reading.sees_more:
+                return self._fail(own, f"{format_label(name)} sees more than state_fn shows.")
+            values[name] = self._value(model, reading, own.interval)
+            for note in self._experience.doubts(values[name].solved):
+                if note.code in ("not_markov", "drift"):
+                    return self._fail(own, note)
+        return PooledJudge(own, values, self._experience.notes)
+
+    def _value(self, model: Model, reading: Reading, interval: Interval) -> PolicyValue:
+        solved = PolicyModel(model, reading.table(model.left_states()), self._gamma)
+        return PolicyValue(solved, interval, has_run=True)
+
+    def _fail(self, own: Judge, reason: str) -> Judge:
+        self.failure = Note("not_pooled", f"Each policy is valued from its own steps. {reason}")
+        return own
+
+
+class PooledJudge(Judge):
+    def __init__(self, own: Judge, values: dict[Any, PolicyValue], notes: list[Note]) -> None:
+        super().__init__(own.results, own.by, False, own.interval)
+        self.method, self._values, self._own = "pooled", values, own
+        self._tails = [note for note in notes if note.code == "heavy_tails"]
+
+    def estimate(self, name: Any, confidence: float | None = None) -> Estimate:
+        if self._goes_by_own(name):
+            return self._own.estimate(name, confidence or self.interval.confidence)
+        return self._pooled(name, confidence or self.interval.confidence)
+
+    def _pooled(self, name: Any, confidence: float) -> Estimate:
+        if (name, confidence) not in self._known:
+            wanted = replace(self.interval, confidence=confidence)
+            value = PolicyValue(self._values[name].solved, wanted, has_run=True)
+            self._known[name, confidence] = value.start(fitted=False)
+        return self._known[name, confidence]
+
+    def _goes_by_own(self, name: Any) -> bool:
+        """Whether its own episodes say more, since nobody has tried much of what it would do."""
+        run, solved = self.results[name], self._values[name].solved
+        if not solved.equations.unresolved[START] > SMALL_SHARE or run._doubts(self.by):
+            return False
+        if run._start_states and len(solved.model.starts) > 1:
+            return False
+        level = self.interval.confidence
+        own, pooled = self._own.estimate(name, level), self._pooled(name, level)
+        return bool(own.half_width < np.nan_to_num(pooled.half_width, nan=np.inf))
+
+    def difference(self, a: Any, b: Any, confidence: float) -> Estimate:
+        """Policies that act far apart share little, and their own intervals say more."""
+        apart = super().difference(a, b, confidence)
+        if self._goes_by_own(a) or self._goes_by_own(b):
+            return apart
+        joint = difference(self._values[a], self._values[b], confidence)
+        low, high = np.fmax(joint.low, apart.low), np.fmin(joint.high, apart.high)
+        return replace(joint, low=float(low), high=float(high))
+
+    def doubts(self, name: Any) -> list[Note]:
+        """Those of its own run that more steps would not lift, and those of all steps together."""
+        value, own = self._values[name], self.results[name]
+        lasting = [note for note in own.notes if note.code in LASTING]
+        notes = [*lasting, *self._tails, *(value.notes() if value.summary.is_short else [])]
+        if not value.solved.model.n_episodes and len(value.solved.model.starts) > 1:
+            notes += super().doubts(name)
+        return doubting(notes, START_VALUE)

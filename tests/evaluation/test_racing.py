@@ -1,0 +1,237 @@
+"""Races and pooled steps pick a policy that is nearly the best, or say why not."""
+
+import signal
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from benchmarks import actions, choosing
+from gym_loop import Interrupted, Seeds, compare, evaluate, exact_values
+from gym_loop._policies.base import PolicyTable
+from gym_loop._stats.actions import PolicyValue
+from gym_loop._stats.differences import difference
+from gym_loop._stats.intervals import Interval
+from gym_loop._stats.model import Model, PolicyModel
+from gym_loop._stats.transitions import Transitions
+from tests.support import (
+    LAKE,
+    RIGHT,
+    RIVER,
+    SURE,
+    TAXI,
+    Bandit,
+    Rule,
+    Z,
+    assert_covers,
+    assert_rate_at_most,
+    assert_same,
+    codes,
+    optimal,
+)
+
+POLE = "CartPole-v1"
+ARMS = {i: [i] for i in range(4)}
+
+
+def lake_policies():
+    best = optimal(LAKE).argmax(1)
+    return {"best": best, "wrong in 9": np.where(np.arange(16) == 9, 0, best), "random": "random"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"pool": True},
+        {"pool": True, "n_jobs": 2},
+        {"n_envs": 4},
+        {"estimator": "model"},
+        {"by": "average_reward", "tolerance": 0.003},
+        {"by": "episode_return", "paired": True},
+        {"by": "discounted_return", "paired": True, "n_envs": 4},
+        {"by": "episode_return", "paired": True, "n_jobs": 2},
+    ],
+)
+def test_it_stops_early_on_the_best(options):
+    found = compare(lake_policies(), LAKE, **{"tolerance": 0.1, "seed": 0, **options})
+    assert found.best == "best" and found.contenders == ("best",) and not found.notes
+    assert found.n_steps == sum(run.n_steps for run in found.results.values()) < 100_000
+
+
+def test_steps_go_to_the_contenders_and_ties_need_no_winner():
+    found = compare(ARMS, Bandit([0.9, 0.9, 0.1, 0.1]), by="success_rate", tolerance=0.05, seed=0)
+    steps = [run.n_steps for run in found.results.values()]
+    assert found.best in (0, 1) and min(steps[:2]) > 5 * max(steps[2:])
+
+
+def test_a_wrong_pick_is_rare_and_the_winners_interval_covers():
+    runs = []
+    for rng in map(np.random.default_rng, range(40)):
+        rates = rng.permutation([0.65, 0.349, 0.349, 0.349])
+        options = {"by": "success_rate", "tolerance": 0.3, "keep_steps": 0}
+        runs.append(choosing.outcome(ARMS, Bandit(rates), rates, rng, **options))
+    _, wrong, undecided, missed, *_ = np.sum(runs, axis=0)
+    assert not undecided
+    assert_rate_at_most(wrong, 40, 0.05)
+    assert_rate_at_most(missed, 40, 0.05)
+
+
+def test_the_leaders_interval_reaches_lower_only_if_it_may_have_been_lucky():
+    options = {"by": "episode_return", "n_episodes": 200, "seed": 0}
+    tied, clear = (compare(ARMS, Bandit([x, 0.5, 0.5, 0.5]), **options) for x in (0.5, 0.95))
+    leader = tied.contenders[0]
+    assert tied.estimates[leader].low < tied.results[leader].episode_return.low
+    assert clear.estimates[0] == clear.results[0].episode_return
+
+
+@pytest.mark.parametrize("cap", [{"n_steps": 300}, {"n_episodes": 300}])
+def test_when_the_budget_runs_out_the_contenders_are_left(cap):
+    env = Bandit([0.9, 0.9, 0, 0])
+    found = compare(ARMS, env, by="episode_return", tolerance=0.001, seed=0, **cap)
+    assert found.best is None and set(found.contenders) == {0, 1} and codes(found) == ["undecided"]
+    assert found.results[0].n_steps == 300 and "Contenders: " in str(found)
+
+
+def test_min_steps_holds_a_race_back_only_if_given():
+    def fewest(**options):
+        found = compare(ARMS, Bandit([1, 0, 0, 0]), by="success_rate", tolerance=0.5, **options)
+        return min(run.n_steps for run in found.results.values())
+
+    assert fewest() < 100 and fewest(min_steps=500) >= 500
+
+
+@pytest.mark.parametrize("by", ["value", "episode_return"])
+def test_on_continuous_observations(by, capsys):
+    policies = {"steady": lambda x: int(x[2] + x[3] > 0), "random": "random"}
+    found = compare(policies, POLE, by=by, tolerance=20, progress_bar=True, seed=0)
+    assert found.best == "steady" and found.n_steps < 30_000
+    assert "step" in capsys.readouterr().err
+
+
+def test_the_average_reward_without_states():
+    def rule(state, action, rng):
+        return rng.random(1, np.float32), action + rng.normal(), False
+
+    env = Rule(rule, gym.spaces.Box(0, 1, (1,)), first=lambda rng: rng.random(1, np.float32))
+    options = {"by": "average_reward", "n_steps": 4000, "confidence": SURE, "seed": 0}
+    found = compare({x: lambda _, x=x: x for x in (0, 1)}, env, **options)
+    assert found.best == 1
+    assert_covers(found.difference(1, 0), 1)
+
+
+def test_where_the_time_limit_leaves_values_undecided_the_note_names_a_way():
+    def rule(state, action, rng):
+        return rng.random(1, np.float32), action + rng.normal(), False
+
+    env = Rule(rule, gym.spaces.Box(0, 1, (1,)), first=lambda rng: rng.random(1, np.float32))
+    policies, env = {x: lambda _, x=x: x for x in (0, 1)}, gym.wrappers.TimeLimit(env, 20)
+    found = compare(policies, env, n_steps=2000, seed=0)
+    assert found.best is None and "by='discounted_return'" in found.notes[0]
+    assert compare(policies, env, by="discounted_return", n_steps=2000, seed=0).best == 1
+
+
+def test_twenty_policies_are_ranked_on_one_screen():
+    rates = np.random.default_rng(0).random(20)
+    found = compare({i: [i] for i in range(20)}, Bandit(rates), n_steps=300, seed=0)
+    lines = str(found).splitlines()
+    shown = [found.estimates[int(line.split()[0])].value for line in lines[4:24]]
+    assert len(lines) <= 32 and shown == sorted(shown, reverse=True)
+
+
+def test_pooled_values_are_right_and_sharper():
+    best = optimal(LAKE).argmax(1)
+    policies = {**lake_policies(), "twin": best.tolist(), "function": lambda s: best[s]}
+    own, pooled = (
+        compare(policies, LAKE, n_steps=4000, pool=x, confidence=SURE, seed=0) for x in (0, 1)
+    )
+    exact = {name: exact_values(policy, LAKE).start.value for name, policy in policies.items()}
+    for name in policies:
+        assert_covers(pooled.estimates[name], exact[name])
+    assert_covers(pooled.difference("best", "wrong in 9"), exact["best"] - exact["wrong in 9"])
+    assert pooled.estimates["twin"].stderr < 0.75 * own.estimates["twin"].stderr
+    for name in ("twin", "function"):
+        assert pooled.difference("best", name).value == pooled.difference("best", name).high == 0
+    assert pooled.n_steps == 20_000
+
+
+def test_a_pooled_differences_standard_error_is_its_spread_over_runs():
+    def value(model, policy):
+        table = PolicyTable({state: {action: 1.0} for state, action in enumerate(policy)}, {})
+        return PolicyValue(PolicyModel(model, table, 0.9), Interval(0.95))
+
+    policies, found = ([0] * 30, [0] * 20 + [1] * 10), []
+    for rng in map(np.random.default_rng, range(150)):
+        run = actions.sample(actions.RANDOM_MDP, policies[0], 0.6, 5000, rng)
+        model = Model(Transitions.of(run._steps))
+        found.append(difference(*(value(model, policy) for policy in policies), 0.95))
+    spread = np.std([x.value for x in found])
+    assert np.mean([x.stderr for x in found]) == pytest.approx(spread, rel=Z / np.sqrt(2 * 150))
+
+
+def test_a_policy_with_masks_is_pooled_by_what_it_does():
+    class Masked:
+        def predict(self, observation, action_masks):
+            return np.argmax(action_masks * np.arange(1, 4), axis=-1), None
+
+    env = Rule(lambda x, a, rng: (1 - x, a + rng.normal(), x == 1), 2, 3)
+    env.action_masks = lambda: np.array([True, True, env.state == 1])
+    options = {"gamma": 1, "n_steps": 2000, "confidence": SURE, "seed": 0}
+    found = compare({"masked": Masked(), "free": [2, 2]}, env, pool=True, **options)
+    assert_covers(found.estimates["masked"], 3)
+
+
+@pytest.mark.parametrize(
+    "policies", [{"up": [1] * 6, "any": "random"}, {"up": lambda _: 1, "down": lambda _: 0}]
+)
+def test_where_states_are_not_markov_each_policy_keeps_its_own_steps(policies):
+    options = {"state_fn": lambda s: s if s in (0, 5) else 1, "n_steps": 20_000, "seed": 0}
+    found = compare(policies, RIVER, pool=True, **options)
+    assert "not_pooled" in codes(found) and found.estimates["up"] == found.results["up"].start
+
+
+class Forgetful:
+    def predict(self, observation, state=None):
+        return 0, 1
+
+
+@pytest.mark.parametrize(
+    ("policy", "env", "options", "message"),
+    [
+        (Seeds([RIGHT, RIGHT]), RIVER, {"tolerance": 1}, "tolerance.*'b' is Seeds"),
+        (RIGHT, RIVER, {"tolerance": 0}, "tolerance.*got 0"),
+        (RIGHT, RIVER, {"tolerance": 1, "precision": 1}, "precision=1"),
+        (RIGHT, RIVER, {"pool": True, "by": "episode_return"}, "by='episode_return'"),
+        (Forgetful(), RIVER, {"pool": True}, "memory.*'b'"),
+        ("random", POLE, {"pool": True}, "discrete states"),
+        ("random", "Pendulum-v1", {"pool": True, "state_fn": len}, "discrete states and actions"),
+        (RIGHT, RIVER, {"by": "average_reward", "paired": True}, "paired"),
+        (RIGHT, gym.make(RIVER), {"n_envs": 2}, "n_envs=2"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_by_name(policy, env, options, message):
+    with pytest.raises(ValueError, match=message):
+        compare({"a": "random", "b": policy}, env, **options)
+
+
+def test_ctrl_c_gives_the_race_so_far():
+    calls = iter(range(1500, -(10**6), -1))
+
+    def policy(state):
+        if not next(calls):
+            signal.raise_signal(signal.SIGINT)
+        return 1
+
+    with pytest.raises(Interrupted) as stop:
+        compare({"a": policy, "b": RIGHT}, RIVER, tolerance=0.01, seed=0)
+    found = stop.value.result
+    assert found.best is None and found.results["a"].n_steps == 1500
+
+
+def test_n_envs_is_a_vector_environment_of_copies():
+    envs = gym.make_vec(TAXI, 3, "sync", {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP})
+    policy = optimal(TAXI, 0.1)
+    assert_same(
+        evaluate(policy, TAXI, n_envs=3, n_steps=900, seed=0),
+        evaluate(policy, envs, n_steps=900, seed=0),
+    )
