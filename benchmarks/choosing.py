@@ -15,6 +15,8 @@ from tests.support import Bandit
 N_POLICIES, BUDGET = 12, 10**6
 TOLERANCES = {"FrozenLake 8x8": 0.03, "Slippery CliffWalking": 3, "Rainy Taxi": 1.5}
 POLE = "CartPole-v1"
+# A controller that leans further drifts off sooner: the returns fall from 500 to 110.
+BIASES = 0.001 * np.array([8, 19, 21, 23, 25, 28, 32, 38, 48, 62, 85, 120])
 
 
 def equal_shares():
@@ -59,7 +61,7 @@ def balancer(bias):
 @functools.cache
 def poles():
     """The truth is the mean of 400 episodes each, whose error is a tenth of the tolerance."""
-    policies = dict(enumerate(map(balancer, np.linspace(0.004, 0.09, N_POLICIES))))
+    policies = dict(enumerate(map(balancer, BIASES)))
     options = {"n_episodes": 400, "n_steps": BUDGET, "seed": 0}
     return policies, [evaluate(x, POLE, **options).episode_return.value for x in policies.values()]
 

@@ -104,15 +104,15 @@ def summary(runs):
     ours, theirs = (np.sqrt(np.nanmean((x - exact)[late] ** 2)) for x in (value, discounted))
     each, best = np.arange(len(runs)), exact.max(axis=1)
     kept = N_LOOKS - 1 - saves[:, ::-1].argmax(axis=1), undiscounted.argmax(axis=1)
-    regrets = (f"{np.mean(best - exact[each, look]):.2g}" for look in kept)
+    regrets = (f"{np.mean(best - exact[each, look]).round(9):.2g}" for look in kept)
     to_match = steps[late].mean() * (theirs / ours) ** 2 if ours > 1e-9 else np.nan
     return (
         len(runs),
         f"{given.mean():.0%}",
         f"{1 - missed[given].mean():.1%}",
         sharpness(((high - low) / 2)[late], (value - exact)[late]),
-        f"{ours:.2g} / {theirs:.2g}",
-        f"{float(f'{to_match:.2g}'):,.0f}",
+        f"{round(ours, 9):.2g} / {theirs:.2g}",
+        f"{float(f'{to_match:.2g}'):,.0f}" if to_match > 0 else "ours is exact",
         " / ".join(regrets),
     )
 

@@ -11,7 +11,7 @@ from gym_loop._core.states import to_states
 from gym_loop._estimators import refuse_instance
 from gym_loop._evaluate import evaluate
 from gym_loop._evaluation import Interrupted
-from gym_loop._judging import Judge
+from gym_loop._judging import Judge, RaceJudge
 from gym_loop._policies import model_gamma
 from gym_loop._pooling import Pool
 from gym_loop._racing import Entrant, Race, blaming
@@ -118,7 +118,7 @@ def compare(
                 empty = evaluate(policy, env, **dry_run)
 
     def judge(results: dict[Any, Any]) -> Judge:
-        return Judge(results, by, paired, interval)
+        return (RaceJudge if tolerance else Judge)(results, by, paired, interval)
 
     if pool or tolerance:
         arguments = inspect.signature(evaluate).bind(None, env, **{"min_steps": 0, **options})

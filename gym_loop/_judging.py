@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy.special import stdtrit
 
 from gym_loop._checks import Array
 from gym_loop._comparison import runs_of
@@ -109,6 +110,45 @@ class Judge:
 
     def _by_seed(self, runs: tuple[Evaluation, ...]) -> Array:
         return np.array([run._metric(self.by).value for run in runs])
+
+
+class RaceJudge(Judge):
+    """One that need not wait for 30 episodes from a policy that never terminates.
+
+    Such a run's start value is the mean over a few start states. Here those are a sample, and
+    another start may be worth as much or as little as any state of any policy.
+    """
+
+    def estimate(self, name: Any, confidence: float | None = None) -> Estimate:
+        run = self.results[name]
+        if not (self.by == "value" and self._starts_differ and run._start_states):
+            return super().estimate(name, confidence)
+        confidence = confidence or self.interval.confidence
+        given = super().estimate(name, confidence)
+        values = np.array(
+            [run[state].value if state in run else np.nan for state in run._start_states]
+        )
+        least, greatest = self._value_range
+        sample = mean_estimate(values, confidence, greatest - least)
+        if math.isnan(sample.half_width + given.half_width):
+            return replace(given, low=math.nan, high=math.nan)
+        reach = np.array([given.value - least, greatest - given.value]).clip(0)
+        unseen = z_score(confidence) ** 2 / (len(values) + z_score(confidence) ** 2) * reach
+        noise = stdtrit(len(values) - 1, (1 + confidence) / 2) * sample.stderr
+        own = np.array([given.value - given.low, given.high - given.value])
+        down, up = np.hypot(np.hypot(own, noise), unseen).tolist()
+        return replace(given, low=given.value - down, high=given.value + up)
+
+    def doubts(self, name: Any) -> list[Note]:
+        notes = super().doubts(name)
+        if not (self._starts_differ and any(not run._start_states for run in self._runs)):
+            return notes
+        return [note for note in notes if note.code not in ("few_starts", "different_starts")]
+
+    @cached_property
+    def _value_range(self) -> tuple[float, float]:
+        values = np.concatenate([[0], *(run._estimates.value for run in self._runs)])
+        return float(np.nanmin(values)), float(np.nanmax(values))
 
 
 def _welch(x: Array, y: Array, confidence: float) -> Estimate:

@@ -137,10 +137,9 @@ class PooledJudge(Judge):
 
     def _goes_by_own(self, name: Any) -> bool:
         """Whether its own episodes say more, since nobody has tried much of what it would do."""
-        run, solved = self.results[name], self._values[name].solved
-        if not solved.equations.unresolved[START] > SMALL_SHARE or run._doubts(self.by):
+        if not self._values[name].solved.equations.unresolved[START] > SMALL_SHARE:
             return False
-        if run._start_states and len(solved.model.starts) > 1:
+        if self._own.doubts(name):
             return False
         level = self.interval.confidence
         own, pooled = self._own.estimate(name, level), self._pooled(name, level)

@@ -76,7 +76,7 @@ def rank(judge: Judge, rule: Rule, notes: list[Note]) -> Comparison:
         notes.append(Note("few_seeds", text))
     estimates = {name: judge.estimate(name) for name in results}
     if order:
-        estimates[order[0]] = _picked(judge, order)
+        estimates[order[0]] = _picked(judge, rule, order)
     confidence = judge.interval.confidence
     return Comparison(
         by=judge.by,
@@ -94,14 +94,18 @@ def rank(judge: Judge, rule: Rule, notes: list[Note]) -> Comparison:
     )
 
 
-def _picked(judge: Judge, order: list[Any]) -> Estimate:
+def _picked(judge: Judge, rule: Rule, order: list[Any]) -> Estimate:
     """The leader's estimate. Any policy that it has not surely beaten could have had its luck.
 
-    So its lower bound is one that holds for all of those at once.
+    So its lower bound is one that holds for all of those at once. A race also stops sooner when
+    its leader is lucky, so there it is one that holds for all policies.
     """
     leader, *others = order
     estimate, risk = judge.estimate(leader), Rule().risk(judge)
-    if not (n_close := sum(not judge.lead(leader, other, risk) > 0 for other in others)):
+    n_close = len(others)
+    if rule.tolerance is None:
+        n_close = sum(not judge.lead(leader, other, risk) > 0 for other in others)
+    if not n_close:
         return estimate
     wider = judge.estimate(leader, 1 - (1 - judge.interval.confidence) / (1 + n_close))
     return replace(estimate, low=wider.low) if wider.low < estimate.low else estimate

@@ -65,6 +65,15 @@ def test_steps_go_to_the_contenders_and_ties_need_no_winner():
     assert found.best in (0, 1) and min(steps[:2]) > 5 * max(steps[2:])
 
 
+def test_a_policy_that_never_ends_an_episode_is_out_after_a_few():
+    stuck = np.where(np.arange(500) % 2, 1, optimal(TAXI).argmax(1))
+    policies = {"best": optimal(TAXI), "north": [1] * 500, "half": stuck}
+    found = compare(policies, TAXI, tolerance=5, confidence=SURE, seed=0)
+    assert found.best == "best" and found.results["north"].n_episodes < 30
+    for name, policy in policies.items():
+        assert_covers(found.estimates[name], exact_values(policy, TAXI).start.value)
+
+
 def test_a_wrong_pick_is_rare_and_the_winners_interval_covers():
     runs = []
     for rng in map(np.random.default_rng, range(40)):
