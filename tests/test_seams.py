@@ -15,7 +15,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gym_loop
-from gym_loop import RecordStateValues, Trajectory, evaluate, read_log
+from gym_loop import RecordStateValues, Trajectory, compare, evaluate, read_log
+from gym_loop._policies.base import PolicyTable
+from gym_loop._stats.actions import PolicyValue
+from gym_loop._stats.experience import Experience
+from gym_loop._stats.intervals import Interval
+from gym_loop._stats.model import PolicyModel
+from tests.support import codes
 
 KEEP = 10**5
 OF_THE_MARKOV_CHECK = {"not_markov", "drift"}
@@ -250,3 +256,30 @@ def test_a_kept_run_reads_a_policy_as_the_run_did(task):
     ours, theirs = found.values.columns()["value"], online.columns()["value"]
     both = ~np.isnan(ours + theirs)  # Each has its own measure of when too much is unresolved.
     np.testing.assert_allclose(ours[both], theirs[both], atol=1e-7)
+
+
+@settings(max_examples=25)
+@given(task=TASKS)
+def test_a_pool_reads_every_form_of_a_policy_alike(task):
+    """Its second policy goes by state, and takes the very steps of the first."""
+    policies = {"given": task.policy, "dict": task.by_state}
+    found = compare(policies, task.env, pool=True, n_steps=100, **task.options)
+    (run, twin), difference = found.results.values(), found.difference("given", "dict")
+    assert_agree(run, twin)
+    pooled = run.trajectory.action_values(task.gamma, task.by_state).values.start
+    if "not_pooled" not in codes(found) and not np.isnan(pooled.value):
+        assert found.estimates["dict"].value == pytest.approx(pooled.value)
+        assert difference.value == 0
+
+
+@settings(max_examples=25)
+@given(task=TASKS)
+def test_training_sums_up_the_steps_as_a_kept_run_does(task):
+    run, experience = evaluated(task).trajectory, Experience(task.gamma)
+    for first in range(0, len(run), 7):
+        experience.add(0, 0, run._steps[first : first + 7])
+        model = experience.model()
+    table = PolicyTable({state: {action: 1.0} for state, action in task.by_state.items()}, {})
+    found = PolicyValue(PolicyModel(model, table, task.gamma), Interval(0.95)).start(fitted=False)
+    expected = run.action_values(task.gamma, task.by_state).values.start
+    np.testing.assert_allclose([*vars(found).values()], [*vars(expected).values()], atol=1e-7)
