@@ -97,12 +97,10 @@ class Allowance(NamedTuple):
             return np.full((2, len(values)), self.span)
         reach = np.minimum(self.span, np.abs(values - np.reshape(self.usual, (2, 1))))
         rewards = self.reward_range if reward_range is None else reward_range
-        if not self.onward:
-            rewards = np.minimum(rewards, reach)
-        jump = reach / (1 + self.z**2 * echo)
-        other_reward = rewards * count / (count + self.z**2)
-        outcomes: Array = np.maximum(jump, other_reward)
-        return outcomes
+        jump, saturation = reach / (1 + self.z**2 * echo), count / (count + self.z**2)
+        if self.onward:  # Then both can come in one step.
+            return np.asarray(jump + rewards * saturation)
+        return np.asarray(np.maximum(jump, np.minimum(rewards, reach) * saturation))
 
     def echoes(self, equations: Equations, known: Array) -> Array:
         """A⁻¹ⱼⱼ − γ·A⁻¹ₓⱼ for each row j, where x has the least value, or the greatest."""
