@@ -16,16 +16,17 @@ import joblib
 import numpy as np
 import torch
 from joblib.externals.loky import ProcessPoolExecutor
-from stable_baselines3 import PPO
+from stable_baselines3 import PPO, SAC, TD3
 from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from benchmarks import costs
 from benchmarks.costs import peak_bytes, random_walk, ring, river, timed
-from gym_loop import LoopEstimator, ModelBasedEstimator, evaluate, evaluate_actions
+from gym_loop import LoopEstimator, ModelBasedEstimator, evaluate, evaluate_actions, evaluate_critic
 from gym_loop.sb3 import StateValueCallback
 from tests import uncompiled
+from tests.critics import Linear
 from tests.support import Rule
 
 LAKE, TAXI, RELEASE = "FrozenLake-v1", "Taxi-v4", "a46e3b8"
@@ -135,6 +136,30 @@ def batches():
     ratio("CartPole-v1: evaluate with n_envs=1 / n_envs=16", one, many, 3)
     ratio(
         "CartPole-v1: evaluate_policy / n_envs=16", partial(sb3_cost, model, "CartPole-v1"), many, 3
+    )
+
+
+def critic():
+    def both(name, policy, env, n, own, **options):
+        ours = partial(our_cost, policy, env, n, evaluate_critic, critic=own, **options)
+        plain = partial(our_cost, policy, env, n, **options)
+        ratio(f"{name}: evaluate_critic / evaluate", ours, plain)
+
+    for algorithm, env_id in ((PPO, "CartPole-v1"), (TD3, "Pendulum-v1"), (SAC, "Pendulum-v1")):
+        model, greedy = algorithm("MlpPolicy", env_id, seed=0), algorithm is TD3
+        for n_envs, n in ((1, 2000), (16, 8000)):
+            name = f"{algorithm.__name__}, {env_id}, n_envs={n_envs}"
+            both(name, model, env_id, n, None, n_envs=n_envs, deterministic=greedy)
+    system = Linear(0.99)
+    limited = gym.wrappers.TimeLimit(system, 100)
+    both("No network, a linear system", system.policy, limited, 20_000, system.values)
+    both(
+        f"PPO from its cache, {LAKE}",
+        PPO("MlpPolicy", LAKE),
+        LAKE,
+        20_000,
+        None,
+        deterministic=False,
     )
 
 
@@ -290,6 +315,7 @@ ROWS = [
     evaluation,
     against_sb3,
     batches,
+    critic,
     training,
     estimator,
     growth,

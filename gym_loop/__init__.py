@@ -1,12 +1,14 @@
 """What a policy is worth: discounted state values with error bars, from one trajectory."""
 
 from gym_loop import _envs, bounds, vector  # noqa: F401 (_envs registers the environments)
+from gym_loop._calibration import Calibration
 from gym_loop._compare import Seeds, compare
 from gym_loop._comparison import Comparison
 from gym_loop._critic import CriticCheck, check_critic
 from gym_loop._estimators import Estimator, LoopEstimator, ModelBasedEstimator, TDEstimator
 from gym_loop._evaluate import evaluate
 from gym_loop._evaluate_actions import evaluate_actions
+from gym_loop._evaluate_critic import evaluate_critic
 from gym_loop._evaluation import Evaluation, Interrupted
 from gym_loop._io.logs import read_log
 from gym_loop._io.minari import from_minari, read_minari
@@ -23,6 +25,7 @@ from gym_loop._version import __version__
 
 __all__ = [
     "ActionValues",
+    "Calibration",
     "Comparison",
     "CriticCheck",
     "Estimate",
@@ -46,6 +49,7 @@ __all__ = [
     "compare",
     "evaluate",
     "evaluate_actions",
+    "evaluate_critic",
     "exact_values",
     "from_minari",
     "load",

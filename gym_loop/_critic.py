@@ -3,7 +3,7 @@
 import math
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +13,17 @@ from gym_loop._core.packed import unpack
 from gym_loop._core.states import State, as_json, short_name, to_state
 from gym_loop._extras import is_from_sb3, sb3_adapter
 from gym_loop._notes import Note, notes_as_json
+from gym_loop._policies.base import observation_of
+from gym_loop._policies.critics import answers_of, stacked
 from gym_loop._results import Estimate, StateValues, finite_or_none
 from gym_loop._stats.action_values import ActionValues
 from gym_loop._text import Page, Printable, format_number, plural
 
 _ROWS_SHOWN = 10
+_STATES_PER_CALL = 1024
+GROUPED_STATES = (
+    "the states come from a state_fn, and the critic takes observations. Use evaluate_critic"
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -76,7 +82,8 @@ def check_critic(
     Args:
         model: An SB3 model with a feed-forward value function or Q-network. Or a table: an array of
             values (S,) or Q-values (S, A), with more axes for tuples; or a dict from a state to its
-            value or its Q-values, or from ``(state, action)`` to a Q-value.
+            value or its Q-values, or from ``(state, action)`` to a Q-value. Or a function from a
+            batch of observations to their values or their rows of Q-values.
         result: From `evaluate`, `exact_values` or a callback, at the critic's gamma. With the
             result of `evaluate_actions`, Q-values are compared action by action.
         deterministic: For a Q-network: whether ``result`` is of the greedy policy, or else of the
@@ -86,13 +93,57 @@ def check_critic(
     if not isinstance(values, StateValues):
         raise TypeError(f"result must be what evaluate returns, got {reprlib.repr(result)}")
     if not values._has_states:
-        raise ValueError("the critic cannot be checked: the result has no per-state values")
-    if not is_from_sb3(model):
-        return compared(_beliefs(model, values), result, 0)
-    if reason := sb3_adapter().critic_obstacle(model, values):
-        raise ValueError(f"the critic cannot be checked: {reason}")
-    epsilon = 0 if deterministic else getattr(model, "exploration_rate", 0)
-    return compared(sb3_adapter().critic_values(model, values._states), result, epsilon)
+        raise ValueError(
+            "the critic cannot be checked: the result has no per-state values. Use "
+            "evaluate_critic, which takes any observations"
+        )
+    epsilon = 0.0
+    if is_from_sb3(model):
+        if reason := sb3_adapter().critic_obstacle(model, values):
+            raise ValueError(f"the critic cannot be checked: {reason}")
+        beliefs = sb3_adapter().critic_values(model, values._states)
+        epsilon = 0 if deterministic else getattr(model, "exploration_rate", 0)
+    else:
+        beliefs = _beliefs(_table_of(model, values) if callable(model) else model, values)
+    check = compared(beliefs, result, epsilon)
+    if isinstance(result, ActionValues) or epsilon:
+        return check
+    return replace(check, notes=(*check.notes, *_greedy_notes(beliefs, values)))
+
+
+def _table_of(function: Any, result: StateValues) -> dict[State, Any]:
+    if result._aliased:
+        raise ValueError(f"the critic cannot be checked: {GROUPED_STATES}, or a dict by state")
+    run = getattr(result, "trajectory", None)
+    space = None if run is None else run._steps.origin.observation_space
+    table: dict[State, Any] = {}
+    for first in range(0, len(result), _STATES_PER_CALL):
+        states = result._states[first : first + _STATES_PER_CALL]
+        batch = stacked([observation_of(space, state) for state in states])
+        table.update(zip(states, answers_of(function, batch, len(states)), strict=True))
+    return table
+
+
+def _greedy_notes(beliefs: dict[State, Any], result: StateValues) -> list[Note]:
+    """One, if Q-values stand for their greatest, and the run may have taken other actions."""
+    tables = {state: q for state, q in beliefs.items() if isinstance(q, dict) and q}
+    if not tables or result._exact:
+        return []
+    run, cause = getattr(result, "trajectory", None), "If the run explored, the"
+    if run is not None and len(run._steps) and run._steps.action.all():
+        steps, n_other = run._steps, 0
+        pairs, counts = np.unique([steps.state, steps.action], axis=1, return_counts=True)
+        for (state, action), count in zip(pairs.T.tolist(), counts.tolist(), strict=True):
+            if q := tables.get(steps.state_names[state]):
+                n_other += count * (q.get(steps.action_names[action], -math.inf) < max(q.values()))
+        if not n_other:
+            return []
+        cause = f"{100 * n_other / len(steps):.2g}% of the run's actions were not greedy, so the"
+    text = (
+        f"Each state's greatest Q-value describes the greedy policy. {cause} gap between the two "
+        "policies is part of the errors. To leave it out, measure the greedy policy."
+    )
+    return [Note("other_policy", text)]
 
 
 def _beliefs(table: Any, result: StateValues) -> dict[State, Any]:
@@ -106,7 +157,8 @@ def _beliefs(table: Any, result: StateValues) -> dict[State, Any]:
         entries = ((place, array[place]) for place in places)
     else:
         raise TypeError(
-            f"model must be an SB3 model, an array or a dict, got {reprlib.repr(table)}"
+            "model must be an SB3 model, an array or a dict, or a function of a batch of "
+            f"observations, got {reprlib.repr(table)}"
         )
     beliefs: dict[State, Any] = {to_state(key): entry for key, entry in entries}
     known = result._positions.keys()

@@ -19,7 +19,7 @@ LAYERS = [
     "_io vector",
     "_rollout _theory",
     "_evaluation _measurement _evaluate _evaluate_actions",
-    "_comparison _judging _ranking _pooling _racing _compare _critic",
+    "_comparison _judging _ranking _pooling _racing _compare _critic _calibration _evaluate_critic",
     "_plots plotting",
     "sb3",
     "_cli __init__ __main__",

@@ -20,6 +20,7 @@ RESULTS = {
     "Evaluation",
     "Comparison",
     "CriticCheck",
+    "Calibration",
     "Interrupted",
     "Estimator",
 }

@@ -4,7 +4,7 @@ A new way in belongs in `ROADS`, and a new form of policy in `FORMS`.
 """
 
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import gymnasium as gym
@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gym_loop
-from gym_loop import RecordStateValues, Trajectory, compare, evaluate, read_log
+from gym_loop import RecordStateValues, Trajectory, compare, evaluate, evaluate_critic, read_log
 from gym_loop._policies.base import PolicyTable
 from gym_loop._stats.actions import PolicyValue
 from gym_loop._stats.experience import Experience
@@ -153,9 +153,12 @@ def evaluated(task, env=None):
     return evaluate(task.policy, env or task.env(), n_episodes=task.n_episodes, **task.options)
 
 
+def vec_env(task):
+    return pytest.importorskip("stable_baselines3.common.vec_env").DummyVecEnv([task.env])
+
+
 def in_sb3(task):
-    vec_env = pytest.importorskip("stable_baselines3.common.vec_env")
-    return evaluated(task, vec_env.DummyVecEnv([task.env]))
+    return evaluated(task, vec_env(task))
 
 
 def logged(task):
@@ -177,6 +180,11 @@ ROADS = {
     },
     "evaluate, VecEnv": in_sb3,
     "log": logged,
+}
+CRITIC_ROADS = {
+    "Env": Task.env,
+    **{x.name: lambda t, x=x: SyncVectorEnv([t.env], autoreset_mode=x) for x in AutoresetMode},
+    "VecEnv": vec_env,
 }
 TASKS = st.builds(
     Task,
@@ -227,6 +235,24 @@ def test_values_counts_and_notes_agree(road, task):
 def test_a_saved_estimator_agrees(task, tmp_path_factory):
     loaded = reloaded(task, tmp_path_factory.mktemp("seams"))
     assert_agree(loaded.estimate(), evaluated(task), OF_THE_MARKOV_CHECK)
+
+
+@pytest.mark.parametrize("road", CRITIC_ROADS)
+@settings(max_examples=25)
+@given(task=TASKS)
+def test_a_critic_of_zero_errs_by_minus_the_start_value(road, task):
+    # Only whole episodes make the two alike: otherwise one goes by states, and the other by bins.
+    task = replace(task, limit=None, renamed=False, n_episodes=35, estimator="loop")
+    expected = evaluated(task)
+    found = evaluate_critic(
+        task.policy,
+        CRITIC_ROADS[road](task),
+        critic=np.zeros_like,
+        gamma=task.gamma,
+        n_steps=expected.n_steps,
+    )
+    assert (found.n_steps, found.n_episodes) == (expected.n_steps, expected.n_episodes)
+    assert found.start_bias.value == pytest.approx(-expected.start.value)
 
 
 @settings(max_examples=100)

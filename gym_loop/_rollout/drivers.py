@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from gym_loop._notes import Note
 from gym_loop._policies.base import Batch, Policy
 from gym_loop._rollout.normalizers import freeze, freeze_in_workers
 from gym_loop._sources.envs import batch, single_spaces, unbatch
-from gym_loop._sources.recorder import Recorder
+from gym_loop._sources.recorder import UNKNOWN, Recorder
 from gym_loop._sources.vector import VectorRecorder, info_of
 
 _OF_A_MONITOR = "get_episode_rewards"
@@ -51,10 +51,13 @@ class Driver:
         seeds: A seed for each game, if they are to have one.
         no_raw: Why the observations cannot be had as the environments made them, if so.
         notes: What it has noticed of the environment.
+        on_cut: Is told which environment's episode was cut, and its last observation as the policy
+            would have seen it, if that is known.
     """
 
     normalized = monitored = has_masks = False
     seeds: Iterator[int] | None = None
+    on_cut: Callable[[int, Any], None] | None = None
     no_raw = ""
 
     def __init__(self, env: Any, n_envs: int, observation_space: Any, action_space: Any) -> None:
@@ -84,6 +87,10 @@ class Driver:
 
     def run(self, n_calls: int) -> None:
         """Call ``step`` this many times, or until no episode is wanted."""
+        raise NotImplementedError
+
+    def observations(self) -> list[Any]:
+        """What each environment shows the policy now."""
         raise NotImplementedError
 
     def _note_end(self, env: int, info: Any) -> None:
@@ -143,6 +150,9 @@ class EnvDriver(Driver):
         super().__init__(env, 1, env.observation_space, env.action_space)
         self.monitored = env.has_wrapper_attr(_OF_A_MONITOR)
 
+    def observations(self) -> list[Any]:
+        return [self._observation]
+
     def _attribute(self, env: int, name: str) -> Any:
         return self.env.get_wrapper_attr(name)
 
@@ -167,6 +177,8 @@ class EnvDriver(Driver):
             recorder.step(action, observation, reward, terminated, truncated)
             if terminated or truncated:
                 self._note_end(0, info)
+                if self.on_cut and not terminated:
+                    self.on_cut(0, observation)
                 (observation, info), self._seed = self.env.reset(seed=self._seed), None
                 if self.monitored:
                     self._note_reset(0)
@@ -190,7 +202,7 @@ class BatchDriver(Driver):
 
     def run(self, n_calls: int) -> None:
         for _ in range(n_calls):
-            observations = unbatch(self.observation_space, self._observations)
+            observations = self.observations()
             shown = Batch(
                 self._observations,
                 observations,
@@ -208,6 +220,9 @@ class BatchDriver(Driver):
                 self._seed, self._game_starts[0] = None, self._monitor_clock(0).game_start
             if max(self.wanted) <= 0:
                 break
+
+    def observations(self) -> list[Any]:
+        return unbatch(self.observation_space, self._observations)
 
     def _raw(self, observations: list[Any]) -> list[Any]:
         """As the environments made them."""
@@ -257,6 +272,11 @@ class VectorEnvDriver(BatchDriver):
             if not idle[i]:
                 info = info_of(infos, i)
                 self._note_end(i, info.get("final_info") or info)
+                if self.on_cut and not np.ravel(terminated)[i]:
+                    if mode is not AutoresetMode.SAME_STEP:
+                        self.on_cut(i, unbatch(self.observation_space, observations)[i])
+                    elif (last := self._recorder._last(infos, i)) is not UNKNOWN:
+                        self.on_cut(i, last)
         if mode is AutoresetMode.DISABLED:
             return self._reset_those_over(observations)
         return observations

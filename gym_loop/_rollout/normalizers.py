@@ -54,6 +54,11 @@ def freeze(stack: ExitStack, env: Any) -> list[Note]:
     return list(dict.fromkeys(notes))
 
 
+def scales_rewards(env: Any) -> bool:
+    """Whether a learner in ``env`` gets its rewards from Gymnasium's ``NormalizeReward``."""
+    return any(isinstance(layer, _OF_REWARDS) for layer in stacks(env)[0])
+
+
 class _Frozen(RunningMeanStd):
     def update(self, x: Any) -> None:
         """It learns nothing."""

@@ -6,7 +6,7 @@ import random
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import gymnasium as gym
@@ -25,6 +25,7 @@ from gym_loop._policies.altered import Exploring
 from gym_loop._policies.base import Setting
 from gym_loop._rollout.drivers import Driver, EnvDriver, Report, VectorEnvDriver
 from gym_loop._rollout.normalizers import EMPTY_NOTE
+from gym_loop._rollout.probe import Probe
 from gym_loop._rollout.repeats import Openings
 from gym_loop._rollout.seeding import SeedEachEpisode, borrowed_generators, episode_seeds, next_seed
 from gym_loop._sources.envs import (
@@ -83,12 +84,14 @@ class Plan:
     """What to run.
 
     Attributes:
+        policy: As users give it, or a `Probe` that holds it.
         n_steps: The whole budget.
         n_episodes: Stop once this many have ended, spread evenly over the environments.
         needs_states: Whether a run is of no use without them.
         episode_seed: What each episode's own seed is made from, if they are to have one.
         explore: The probability of a random action in place of the policy's, if it is to explore.
         n_envs: The copies of ``env`` to step together.
+        blind: Whether to make no states and keep no image, unless the policy goes by states.
     """
 
     policy: Any
@@ -102,6 +105,7 @@ class Plan:
     episode_seed: tuple[int, ...] | None = None
     explore: float | None = None
     n_envs: int = 1
+    blind: bool = False
 
 
 def shares(total: int, n: int) -> list[int]:
@@ -117,8 +121,10 @@ class Rollout:
         detours: Those of `Exploring`.
     """
 
-    def __init__(self, plan: Plan, driver: Driver, seeds: SeedSequence | None) -> None:
-        space = driver.raw_space
+    def __init__(
+        self, plan: Plan, driver: Driver, seeds: SeedSequence | None, probe: Probe | None
+    ) -> None:
+        space, self._probe = driver.raw_space, probe
         setting = Setting(
             driver.observation_space,
             driver.action_space,
@@ -129,6 +135,7 @@ class Rollout:
             wrappers=observation_wrappers(driver.env),
             # A network's output depends on the size of its batch, in the last digits.
             repeats=is_discrete(space) is not False
+            and not (plan.blind and _has_images(space))
             and not (plan.n_episodes and isinstance(driver.action_space, gym.spaces.Box)),
             rng=random.Random(next_seed(seeds)) if seeds else random,
         )
@@ -152,6 +159,8 @@ class Rollout:
         self._why_no_states = "the observations are continuous"
         for recorder in self._recorders:
             recorder.hold()
+            if plan.blind and optional:
+                recorder.go_blind()
         if plan.n_episodes is not None:
             driver.wanted = [*shares(plan.n_episodes, driver.n_envs)]
         self._quotas = list(driver.wanted)
@@ -164,7 +173,8 @@ class Rollout:
                 )
             driver.seeds = episode_seeds(plan.episode_seed)
             seed = next(driver.seeds)
-        driver.start(self._recorders, self._policy, seed)
+        acting = probe.attach(self._policy, driver) if probe else self._policy
+        driver.start(self._recorders, acting, seed)
 
     @classmethod
     @contextmanager
@@ -173,6 +183,8 @@ class Rollout:
 
         Without ``seeds`` it draws from the shared generators as they stand, as SB3 does.
         """
+        if probe := plan.policy if isinstance(plan.policy, Probe) else None:
+            plan = replace(plan, policy=probe.policy)
         with ExitStack() as stack:
             if seeds:
                 own_space = getattr(plan.policy, "action_space", None)
@@ -183,7 +195,7 @@ class Rollout:
             if seeds:
                 stack.enter_context(borrowed_generators(seeds, [driver.action_space]))
             driver.freeze(stack)
-            yield cls(plan, driver, seeds)
+            yield cls(plan, driver, seeds, probe)
 
     @property
     def finished(self) -> bool:
@@ -202,6 +214,8 @@ class Rollout:
                 if held >= max(_STEPS_PER_PASS, _STEPS_PER_TICK * n_envs):
                     self._pass_on(consume)
                     held = 0
+            if self._probe:
+                self._show_where_it_stops(self._probe)
         finally:
             self._pass_on(consume)
 
@@ -222,6 +236,12 @@ class Rollout:
             of_steps.append(Note("no_states", text))
         return RunNotes(tuple(of_steps), tuple(of_policy))
 
+    def _show_where_it_stops(self, probe: Probe) -> None:
+        for env, observation in enumerate(self._driver.observations()):
+            if not (self._recorders[env].over or self._recorders[env].fresh):
+                probe.see_last(env, observation)
+        probe.ask()
+
     def _watch_states(self, n_steps: int) -> None:
         if self._novelty and self._novelty.is_endless(self._recorders, n_steps):
             self._why_no_states = "nearly every observation was new"
@@ -238,6 +258,8 @@ class Rollout:
                 steps, reports = recorder.take(), driver.reports[env]
                 self.n_steps += len(steps)
                 self._openings.add(0, env, steps)
+                if self._probe:
+                    self._probe.add(env, steps)
                 # Ctrl-C can fall between an episode's last step and its report.
                 if len(reports) < np.count_nonzero(steps.ended):
                     reports.append(Report(math.nan, math.nan, math.nan, driver.games[env]))
@@ -246,6 +268,12 @@ class Rollout:
                 chunks.append(Chunk(steps, table, driver.games[env], self._quotas[env], explored))
                 reports.clear()
             consume(0, chunks)
+
+
+def _has_images(space: Any) -> bool:
+    if isinstance(space, gym.spaces.Dict):
+        return any(map(_has_images, space.values()))
+    return len(getattr(space, "shape", None) or ()) == 3
 
 
 def _pairing(plan: Plan) -> Callable[[Any], Any] | None:

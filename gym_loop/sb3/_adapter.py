@@ -4,25 +4,28 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from gym_loop._checks import Array
 from gym_loop._core.states import State
+from gym_loop._critic import GROUPED_STATES
 from gym_loop._notes import Note
 from gym_loop._policies.base import Policy, Setting, observation_of
+from gym_loop._policies.critics import stacked
 from gym_loop._policies.models import Cache, DistributionCache, PredictPolicy
 from gym_loop._results import StateValues
 from gym_loop._rollout.drivers import Driver
 from gym_loop._sources.envs import layers, observation_wrappers
+from gym_loop.sb3._critics import ModelCritic as ModelCritic
+from gym_loop.sb3._critics import learns_stochastic as learns_stochastic
+from gym_loop.sb3._critics import why_unreadable
 from gym_loop.sb3._loaded import as_stock
 from gym_loop.sb3._models import (
     action_distribution,
     action_values,
     depends_on_observation_alone,
     inference,
-    is_recurrent,
     lost_normalizer,
     lost_observation_normalizer,
     network_of,
@@ -93,14 +96,12 @@ def portable(model: Any) -> Any:
 def critic_obstacle(model: Any, result: StateValues) -> str | None:
     """Why the critic and ``result`` do not speak of the same thing, if they do not."""
     network = network_of(model)
+    if reason := why_unreadable(model, result.gamma):
+        return reason
     if result._aliased:
-        return "the states come from a state_fn, and the critic takes observations"
-    if is_recurrent(model):
-        return f"that of {type(model).__name__} is recurrent"
+        return GROUPED_STATES
     if not any(hasattr(network, name) for name in ("predict_values", "q_net", "quantile_net")):
-        return f"{type(model).__name__} has no value function of the state"
-    if result.gamma != getattr(model, "gamma", result.gamma):
-        return f"it was trained at gamma={model.gamma}, but the result has gamma={result.gamma}"
+        return f"{type(model).__name__} has no value function of the state. Use evaluate_critic"
     if lost_normalizer(model):
         return "it was trained under VecNormalize: load the model with env= the saved one"
     scalers = [normalizer for normalizer in normalizers_of(model) if normalizer.norm_obs]
@@ -119,11 +120,7 @@ def critic_values(model: Any, states: Sequence[State]) -> dict[State, Any]:
 
 def _critic(model: Any, states: Sequence[State]) -> Array:
     network, normalize = network_of(model), observation_normalizer(model)
-    parts = [observation_of(model.observation_space, state) for state in states]
-    is_dict = isinstance(parts[0], dict)
-    batch = (
-        {key: np.array([x[key] for x in parts]) for key in parts[0]} if is_dict else np.array(parts)
-    )
+    batch = stacked([observation_of(model.observation_space, state) for state in states])
     with inference(network):
         tensor, _ = network.obs_to_tensor(normalize(batch) if normalize else batch)
         if (output := action_values(network, tensor)) is None:

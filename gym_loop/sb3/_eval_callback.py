@@ -15,15 +15,20 @@ from stable_baselines3.common.callbacks import (
 )
 from stable_baselines3.common.vec_env import VecEnv
 
+from gym_loop._calibration import Calibration, calibration_of
 from gym_loop._checks import as_count, as_seeds, check_choice
 from gym_loop._core.states import StateFn
-from gym_loop._estimators import EstimatorLike, make_estimator, refuse_instance
+from gym_loop._estimators import EstimatorLike, first_gamma, make_estimator, refuse_instance
 from gym_loop._evaluate import evaluate
 from gym_loop._evaluation import Evaluation
+from gym_loop._notes import Note
+from gym_loop._policies import model_gamma
+from gym_loop._rollout.probe import Probe
 from gym_loop._rollout.seeding import borrowed_generators
 from gym_loop._sources.envs import is_env, layers, sub_envs
 from gym_loop.sb3 import _logging
-from gym_loop.sb3._models import normalizers_of, save_model
+from gym_loop.sb3._critics import ModelCritic, why_unreadable
+from gym_loop.sb3._models import lost_normalizer, normalizers_of, save_model
 from gym_loop.sb3._raw import normalizers
 
 _GROUP = "eval_value"
@@ -33,7 +38,8 @@ class StateValueEvalCallback(EventCallback):
     """Takes the place of ``EvalCallback``: it runs `gym_loop.evaluate` now and then.
 
     It logs what `StateValueCallback` does, under ``eval_value/``, and ``episode_return``. Its
-    budget is in steps, so it cannot hang, and it leaves training's random numbers alone.
+    budget is in steps, so it cannot hang, and it leaves training's random numbers alone. Where
+    the critic cannot be checked state by state, its bias is that of `gym_loop.evaluate_critic`.
 
     Args:
         eval_env: Anything that `evaluate` takes, other than the training environment itself.
@@ -51,7 +57,7 @@ class StateValueEvalCallback(EventCallback):
             Where a note puts a start value in doubt, the discounted returns are compared instead.
         callback_on_new_best: Called after each new best model.
         callback_after_eval: Called after each evaluation.
-        verbose: From 1 on, print each result.
+        verbose: From 1 on, print each result. A note that doubts nothing is printed once.
         plot: Whether to send the value plot to TensorBoard too, as ``eval_value/values``.
         n_eval_episodes: Stop an evaluation after this many episodes; ``n_steps`` is still the cap.
 
@@ -97,10 +103,11 @@ class StateValueEvalCallback(EventCallback):
             evaluate,
             n_steps=as_count("n_steps", n_steps, 1),
             precision=precision,
-            gamma=gamma,
             estimator=estimator,
             state_fn=state_fn,
         )
+        self._given_gamma = gamma
+        self._codes_printed: set[str] = set()
         self.eval_env = eval_env
         self.eval_freq = as_count("eval_freq", eval_freq)
         self.n_eval_episodes = n_eval_episodes
@@ -134,14 +141,23 @@ class StateValueEvalCallback(EventCallback):
                 stacklevel=2,
             )
         with borrowed_generators(as_seeds(0), []):
-            self._run(n_steps=0)  # A mistake should show now, not at the first evaluation.
+            self._run(None, n_steps=0)  # A mistake should show now, not at the first evaluation.
         for folder in (self.log_path and os.path.dirname(self.log_path), self.best_model_save_path):
             if folder:
                 os.makedirs(folder, exist_ok=True)
         if self.callback_on_new_best is not None:
             self.callback_on_new_best.init_callback(self.model)
 
-    def _run(self, **options: Any) -> Evaluation:
+    @property
+    def _gamma(self) -> float:
+        return first_gamma(self._given_gamma, model_gamma(self.model))
+
+    def _new_probe(self) -> Probe | None:
+        if why_unreadable(self.model, self._gamma) or lost_normalizer(self.model):
+            return None
+        return Probe(self.model, partial(ModelCritic, self.model, self.deterministic))
+
+    def _run(self, probe: Probe | None, **options: Any) -> Evaluation:
         def in_step(env: Any) -> Any:
             if isinstance(env, VecEnv):
                 _copy_statistics(normalizers_of(self.model), normalizers(env))
@@ -155,8 +171,9 @@ class StateValueEvalCallback(EventCallback):
         )
         was_training = self.model.policy.training
         result = self._evaluate(
-            self.model,
+            probe or self.model,
             env,
+            gamma=self._gamma,
             deterministic=self.deterministic,
             n_episodes=self.n_eval_episodes,
             **options,
@@ -168,8 +185,9 @@ class StateValueEvalCallback(EventCallback):
         if not self.eval_freq or self.n_calls % self.eval_freq:
             return True
         assert self._seeds is not None
-        result = self.last_result = self._run(seed=self._seeds.spawn(1)[0])
-        self._log(result)
+        probe = self._new_probe()
+        result = self.last_result = self._run(probe, seed=self._seeds.spawn(1)[0])
+        self._log(result, probe)
 
         value, mean_reward = result.start.value, result.episode_return.value
         by_value = self._best_by == "value"
@@ -220,19 +238,21 @@ class StateValueEvalCallback(EventCallback):
         warnings.warn(f"The best model may not be the best. {result._doubts(by)[0]}", stacklevel=2)
         return result._metric(by).value > incumbent._metric(by).value
 
-    def _log(self, result: Evaluation) -> None:
+    def _log(self, result: Evaluation, probe: Probe | None) -> None:
         epsilon = 0.0 if self.deterministic else getattr(self.model, "exploration_rate", 0.0)
         metrics = _logging.metrics_of(self.model, result, epsilon)
         metrics["episode_return"] = result.episode_return.value
         metrics["episode_length"] = result.episode_length.value
         metrics["success_rate"] = result.success_rate.value
-        if self.verbose >= 1:
-            print(
-                f"Evaluation at timestep {self.num_timesteps:,}: start value {result.start}, "
-                f"episode return {result.episode_return}",
-                *(f"Note: {note}" for note in result.notes),
-                sep="\n",
+        calibration = None
+        if probe and math.isnan(metrics["critic_bias"]):
+            calibration = calibration_of(probe, result.gamma, result.confidence)
+            bias = calibration.bias
+            metrics.update(
+                critic_bias=bias.value, critic_bias_low=bias.low, critic_bias_high=bias.high
             )
+        if self.verbose >= 1:
+            self._print(result, calibration)
         _logging.record(self.logger, _GROUP, metrics)
         if self._plot:
             with borrowed_generators(as_seeds(0), []):  # It may make the environment, for its map.
@@ -247,6 +267,21 @@ class StateValueEvalCallback(EventCallback):
         self._history.append({"timesteps": self.num_timesteps, **metrics})
         if self.log_path is not None:
             _logging.write_history(f"{self.log_path}.npz", self._history)
+
+    def _print(self, result: Evaluation, calibration: Calibration | None) -> None:
+        print(
+            f"Evaluation at timestep {self.num_timesteps:,}: start value {result.start}, "
+            f"episode return {result.episode_return}"
+            + (f", critic bias {calibration.bias}" if calibration else "")
+        )
+        self._print_notes("Note", result.notes)
+        self._print_notes("Note on the critic", calibration.notes if calibration else ())
+
+    def _print_notes(self, title: str, notes: tuple[Note, ...]) -> None:
+        for note in notes:
+            if note.doubts or note.code not in self._codes_printed:
+                print(f"{title}: {note}")
+        self._codes_printed |= {note.code for note in notes if not note.doubts}
 
 
 def _tell_of_improvement(callback: Any, improved: bool) -> None:

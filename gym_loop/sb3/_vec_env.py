@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecMonitor, 
 from gym_loop._notes import Note
 from gym_loop._rollout.drivers import BatchDriver
 from gym_loop._rollout.normalizers import borrow, freeze_in_workers
-from gym_loop._sources.envs import layers, unbatch
+from gym_loop._sources.envs import as_batched, layers, unbatch
 from gym_loop._sources.recorder import UNKNOWN, Recorder
 from gym_loop._sources.vector import actions_for
 from gym_loop.sb3._raw import RawObservations, normalizers
@@ -75,6 +75,7 @@ class VecEnvDriver(BatchDriver):
 
     def freeze(self, stack: ExitStack) -> None:
         super().freeze(stack)
+        self.paused_normalizers = [x for x in normalizers(self.env) if x.training]
         for normalizer in normalizers(self.env):
             borrow(stack, normalizer, training=False)
         if isinstance(envs := layers(self.env)[-1], SubprocVecEnv):
@@ -115,6 +116,9 @@ class VecEnvDriver(BatchDriver):
             self._source.step(dones, infos)
         for i in np.flatnonzero(dones).tolist():
             self._note_end(i, infos[i])
+            last = infos[i].get("terminal_observation")
+            if self.on_cut and infos[i].get("TimeLimit.truncated") and last is not None:
+                self.on_cut(i, as_batched(self.observation_space, last))
         return observations
 
     def _masks(self) -> Any:
