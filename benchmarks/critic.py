@@ -24,8 +24,8 @@ CRITICS = {
 class LinearTask:
     """It starts off centre, so early states differ from those where it is cut."""
 
-    def __init__(self):
-        self.system = Linear(GAMMA, start=(2.0, 1.0))
+    def __init__(self, rate=0.8):
+        self.system = Linear(GAMMA, rate, start=(2.0, 1.0))
         self.policy, self.values = self.system.policy, self.system.values
 
     def env(self, limit):
@@ -62,14 +62,14 @@ def trial(task, kind, limit, n_steps, rng):
     found = evaluate_critic(
         task.policy, env, critic=critic, gamma=GAMMA, n_steps=n_steps, seed=seed
     )
-    bins = found.columns()
+    bins, doubted = found.columns(), any("states" in note.doubts for note in found.notes)
     bias, start, by_bin = env.truth(critic, task.values, bins["count"])
     true_values = bins["predicted"] - by_bin
     return (
         found.bias.low <= bias <= found.bias.high,
         found.start_bias.low <= start <= found.start_bias.high,
         np.mean((bins["low"] <= true_values) & (true_values <= bins["high"])),
-        any("states" in note.doubts for note in found.notes),
+        doubted,
         bias,
         found.bias.half_width,
         found.bias.value - bias,
@@ -86,6 +86,8 @@ def critic():
         for horizons in (1, 5)
     ]
     cases += [("Linear", "half the truth", 5, 2_500), ("Linear", "half the truth", None, N_STEPS)]
+    tasks["Slow linear"] = LinearTask(rate=0.99)  # It has not settled when it is cut.
+    cases += [("Slow linear", kind, 1, N_STEPS) for kind in ("half the truth", "constant")]
     row = table(
         *("task", "critic", "limit", "true bias", "mean error", "coverage: bias / start / bins"),
         *("in doubt", "half-width / 1.96 RMSE"),

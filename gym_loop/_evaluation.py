@@ -221,7 +221,7 @@ def possible_average(name: str, runs: list[Evaluation]) -> tuple[float, float]:
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C stopped `evaluate`, `evaluate_actions` or `compare`.
+    """Ctrl-C stopped `evaluate`, `evaluate_actions`, `evaluate_critic` or `compare`.
 
     Attributes:
         result: The result so far.

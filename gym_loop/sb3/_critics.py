@@ -77,7 +77,8 @@ class ModelCritic(Critic):
         if not scalers and lost_normalizer(model):
             raise ValueError(
                 "the critic cannot be evaluated: it was trained under VecNormalize, whose "
-                "statistics are not in the model's file. Pass the saved one as env"
+                "statistics are not in the model's file. Pass the saved one as env, or to "
+                "load_policy"
             )
         for scaler in reversed(scalers):
             if scaler.norm_reward:

@@ -59,7 +59,8 @@ def write(logger: Logger, group: str, timesteps: int) -> None:
 
 
 def write_history(path: Any, rows: list[dict[str, float]]) -> None:
-    write_npz(path, {key: np.array([row[key] for row in rows]) for key in rows[0]})
+    keys = dict.fromkeys(key for row in rows for key in row)
+    write_npz(path, {key: np.array([row.get(key, math.nan) for row in rows]) for key in keys})
 
 
 def _keys(logger: Logger, group: str) -> list[str]:

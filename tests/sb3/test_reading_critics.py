@@ -12,10 +12,10 @@ from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from gym_loop import evaluate_critic
-from gym_loop.sb3 import StateValueEvalCallback
+from gym_loop.sb3 import StateValueEvalCallback, load_policy
 from tests.critics import Linear
 from tests.sb3.support import make_model, watch_logs
-from tests.support import SURE, assert_covers, codes
+from tests.support import CHAIN_VALUES, SURE, Chain, assert_covers, codes
 
 GAMMA, ALPHA, STD = 0.9, 0.5, 0.6
 # The entropy of tanh(N(0, STD²)), by quadrature.
@@ -132,7 +132,10 @@ def test_the_units_under_vec_normalize(tmp_path):
     model._last_original_obs = np.zeros((20, 1), np.float32)  # As after training.
     model.save(tmp_path / "model")
     loaded = PPO.load(tmp_path / "model")
-    for found in (measured(model), measured(model, model.env), measured(loaded, normalized(4.0))):
+    model.env.save(tmp_path / "statistics.pkl")
+    whole = load_policy(tmp_path / "model.zip", vec_normalize=tmp_path / "statistics.pkl")
+    for pair in ((model, None), (model, model.env), (loaded, normalized(4.0)), (whole, None)):
+        found = measured(*pair)
         assert_covers(found.bias, 3)
         assert np.ptp(found.columns()["predicted"]) == pytest.approx(1.8, abs=0.1)
         assert "critic_units" not in codes(found)
@@ -217,3 +220,30 @@ def test_the_callback_logs_the_bias_and_says_a_harmless_note_once(options, capsy
     assert len(rows) == printed.count("critic bias") == 2
     assert printed.count("no per-state values") == ("state_fn" not in options)
     assert printed.count("rests on cuts, at states") == 2 * ("state_fn" in options)
+
+
+@pytest.mark.parametrize("in_dict", [False, True])
+def test_images_as_they_come_and_as_sb3_transposes_them(in_dict):
+    space = gym.spaces.Box(0, 255, (36, 36, 3), np.uint8)
+
+    def show(at):
+        image = np.full(space.shape, 60 * at, np.uint8)
+        return {"image": image} if in_dict else image
+
+    def env():
+        return Chain(gym.spaces.Dict(image=space) if in_dict else space, show)
+
+    model = make_model(PPO, env(), "MultiInputPolicy" if in_dict else "CnnPolicy", gamma=0.5)
+    first = model.policy.predict_values(model.policy.obs_to_tensor(show(0))[0]).item()
+    for source in (env(), model.env):
+        found = measured(model, source, n_steps=30)
+        assert found.start_bias.value == pytest.approx(first - CHAIN_VALUES[0], abs=1e-5)
+
+
+def test_the_callback_leaves_a_soft_learner_alone():
+    def weights(*callbacks):
+        model = make_model(SAC, Coin(True), buffer_size=100, learning_starts=2, batch_size=2)
+        return model.learn(8, list(callbacks)).policy.parameters_to_vector()
+
+    judge = StateValueEvalCallback(Coin(True), eval_freq=4, n_steps=30, verbose=0)
+    assert (weights(judge) == weights()).all()
