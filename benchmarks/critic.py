@@ -13,7 +13,6 @@ from tests.support import LAKE, RIGHT, RIVER, optimal
 
 GAMMA, HORIZON, N_STEPS, RUNS = 0.98, 50, 10_000, 100
 CRITICS = {
-    "exact": lambda v, x: v,
     "exact + 3": lambda v, x: v + 3,
     "half the truth": lambda v, x: v / 2,
     "constant": lambda v, x: 0 * v,
@@ -82,12 +81,13 @@ def critic():
     cases = [
         (name, kind, horizons, N_STEPS)
         for name in tasks
-        for kind in (CRITICS if name == "Linear" else ("exact + 3", "half the truth"))
+        for kind in (CRITICS if name == "Linear" else ["half the truth"])
         for horizons in (1, 5)
     ]
     cases += [("Linear", "half the truth", 5, 2_500), ("Linear", "half the truth", None, N_STEPS)]
     tasks["Slow linear"] = LinearTask(rate=0.99)  # It has not settled when it is cut.
     cases += [("Slow linear", kind, 1, N_STEPS) for kind in ("half the truth", "constant")]
+    cases += [("RiverSwim", "constant", 1, N_STEPS)]
     row = table(
         *("task", "critic", "limit", "true bias", "mean error", "coverage: bias / start / bins"),
         *("in doubt", "half-width / 1.96 RMSE"),

@@ -30,6 +30,7 @@ _BLOCKS_PER_LATE_BIN = 3
 _HORIZONS_PER_BLOCK, _BLOCKS_PER_RUN = 10, 30
 _FEW_BLOCKS = 10
 _MUCH, _NEARLY_ALL = 0.25, 0.75  # Shares of an estimate that lie beyond cuts.
+_LASTING = 0.5  # The correlation of one quarter of an episode with the next.
 _BEYOND_CHANCE = 3.0  # Standard errors.
 
 
@@ -217,6 +218,8 @@ class CriticErrors:
         share = float(self._discounts.mean())
         if share > SMALL_SHARE and self._is_unsettled():
             why = "The critic's error is still changing when they are cut, so that may be wrong."
+        elif share > SMALL_SHARE and self._has_long_memory(share):
+            why = "Its errors change too slowly to have settled by then, so that may be wrong."
         elif share > _NEARLY_ALL:
             why = "They are too short to show whether that is so."
         elif share > _MUCH:
@@ -238,6 +241,27 @@ class CriticErrors:
         return bool(
             shift > _BEYOND_CHANCE * noise and shift > self.estimates[VISITED].half_width / 2
         )
+
+    def _has_long_memory(self, share: float) -> bool:
+        """Whether TD errors, beyond what the values explain, last through much of an episode.
+
+        A drift can then be far too slow to see, and yet add up to much after the cut.
+        """
+        quarter = int(self._cut_age) // 4
+        firsts = self._firsts[self._lasts - self._firsts + 1 >= self._cut_age]
+        if not quarter or len(firsts) < _FEW_BLOCKS:
+            return False
+        second_half = (firsts[:, None] + np.arange(2 * quarter, 4 * quarter)).ravel()
+        values, rewards = self._steps.value[second_half], self._rewards[second_half]
+        bins = np.searchsorted(bin_edges(values, _N_BINS), values)
+        unexplained = rewards - (np.bincount(bins, rewards) / np.bincount(bins))[bins]
+        quarters = unexplained.reshape(-1, 2, quarter).mean(axis=2)
+        (third, lasting), (_, fourth) = np.cov(quarters.T)
+        least = max(_LASTING, _BEYOND_CHANCE / math.sqrt(len(firsts)))
+        if not lasting > least * math.sqrt(third * fourth):
+            return False
+        horizon = 1 / (1 - self._gamma) if self._gamma < 1 else self._cut_age
+        return share * horizon * math.sqrt(lasting) > self.estimates[VISITED].half_width
 
 
 def returns_to_go(rewards: Array, begins: Array, gamma: float) -> Array:

@@ -140,6 +140,11 @@ def test_cuts_that_cannot_be_trusted(limit, words):
     assert note.code == "rests_on_cuts" and words in note and note.doubts
 
 
+def test_a_drift_too_slow_to_see():
+    found, *_ = on_linear("constant", 20, Linear(0.95, rate=0.99, start=(0, 3)), confidence=0.95)
+    assert "too slowly" in found.notes[0] and found.notes[0].doubts
+
+
 def test_gamma_1_without_terminations():
     found = evaluate_critic(RIGHT, RIVER, critic=lambda x: x, gamma=1, n_steps=500, seed=0)
     assert np.isnan(found.bias.value) and codes(found) == ["no_termination"]
