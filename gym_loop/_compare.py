@@ -80,7 +80,10 @@ def compare(
         raise ValueError(f"policies must hold two or more, got {list(policies)}")
     check_choice("by", by, tuple(TITLES))
     if (paired := as_flag("paired", paired)) and by in ("value", "average_reward"):
-        raise ValueError("paired=True compares episodes: pass by='discounted_return', or another")
+        raise ValueError(
+            "paired=True compares episodes: pass by='discounted_return', 'episode_return' or "
+            f"'success_rate', got by={by!r}"
+        )
     refuse_instance(options.get("estimator", "loop"), "compare")
     tolerance = None if tolerance is None else as_positive("tolerance", tolerance)
     if (pool := as_flag("pool", pool)) or tolerance:

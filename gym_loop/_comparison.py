@@ -145,8 +145,8 @@ def _run_notes(labelled: list[tuple[str, Evaluation]], by: str) -> list[str]:
             lines.append(str(note))
         else:
             label, *others = labels[code]
-            also = f" Likewise {some(others, str)}" if others else ""
-            lines.append(f"{label}: {note}{also}{'.' if 0 < len(others) <= 4 else ''}")
+            also = f" The same kind of note applies to {some(others, str)}." if others else ""
+            lines.append(f"{label}: {note}{also}")
     return lines
 
 

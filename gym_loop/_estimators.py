@@ -330,7 +330,7 @@ class TDEstimator(Estimator):
         return TDKernel(gamma, max_states, min(k, NEVER), step_exponent)
 
     def _summarize(self, interval: Interval, names: Names) -> StateValues:
-        why = "TD has no intervals, and its values can be far too near 0."
+        why = "Unlike estimator='loop', TD has no intervals, and its values can be far too near 0."
         return running_values(self._kernel, interval, names, self._kernel.start_counts, why)
 
 

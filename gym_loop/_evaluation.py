@@ -67,15 +67,18 @@ class StartFromEpisodes:
 
     def notes(self) -> list[Note]:
         if not self.episodes.n:
-            text = "No episode has ended, so there is no start value. Raise n_steps."
+            text = (
+                "No episode has ended, so there is no start value. Raise n_steps, or add a time "
+                "limit."
+            )
             return [Note("no_episodes", text)]
         share = self._discounts.mean()
         if share <= (0 if self.gamma == 1 else SMALL_SHARE):
             return []
         text = (
-            f"{share:.0%} of the start value lies beyond the time limit, with no states to go on "
-            "from. The interval spans all that the rewards could add up to there. Lower gamma, or "
-            "read discounted_return."
+            f"{share:.0%} of the start value lies beyond the time limit, and without discrete "
+            "states nothing tells what happens there. The interval spans all that the rewards "
+            "could add up to. Lower gamma, or read discounted_return, which stops at the limit."
         )
         return [Note("beyond_time_limit", text)]
 

@@ -26,7 +26,7 @@ _LONG_NOTE = Note(
 _MONITOR_NOTE = Note(
     "monitor_differs",
     "Episode returns and lengths are the Monitor's, as in SB3. They differ from what the agent "
-    "gets, whose rewards the values and the discounted return are of.",
+    "gets. The values and the discounted return go by the agent's rewards.",
 )
 _BLIND_MONITOR_NOTE = Note(
     "monitor_differs",
@@ -36,7 +36,8 @@ _BLIND_MONITOR_NOTE = Note(
 _UNLIKE_NOTE = Note(
     "unlike_envs",
     "The sub-environments are unlike. The start value and the episode averages weigh them the "
-    "same, but a state that several of them show has a blend of their values.",
+    "same, but a state that several of them show has a blend of their values. For those, "
+    "evaluate each by itself.",
 )
 
 

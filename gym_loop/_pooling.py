@@ -87,7 +87,9 @@ class Pool:
         if not len(steps) or self.failure:
             return
         if not (steps.state.all() and steps.action.all()):
-            raise ValueError("pool=True needs discrete states and actions, and env lacks them")
+            raise ValueError(
+                "pool=True needs discrete states and actions, and env lacks them: leave pool out"
+            )
         self._readings[name].see(steps)
         self._experience.add(
             self._rollouts.setdefault((name, rollout), len(self._rollouts)), env, steps

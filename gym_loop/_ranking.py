@@ -120,7 +120,9 @@ def _obstacles(judge: Judge) -> list[Note]:
             if not all(run._metric(by).count for run in runs_of(own))
         ]
         if missing:
-            cause = "told of is_success" if by == "success_rate" else "ended"
+            cause = "ended. Raise n_steps, or add a time limit"
+            if by == "success_rate":
+                cause = "ended with info['is_success']. Have the environment set it, or change by="
             text = (
                 f"There is no {TITLES[by]} for {some(missing, format_label)}: no episode {cause}."
             )
@@ -133,7 +135,7 @@ def _obstacles(judge: Judge) -> list[Note]:
     if not (others := [note for note in notes if note.code != "different_starts"]):
         return starts
     doubtful = some([name for name, own in doubts.items() if own != starts], format_label)
-    text = f"The {TITLES[by]} of {doubtful} is in doubt, so no policy is named. {others[0]}"
+    text = f"The {TITLES[by]} of {doubtful} is in doubt, so none is named best. {others[0]}"
     return [Note("in_doubt", text, others[0].doubts), *starts]
 
 
@@ -145,7 +147,7 @@ def _undecided(judge: Judge, rule: Rule, left: list[Any]) -> Note:
             f"Compare what happens within it: by={_deciding_metric(judge, rule)!r}."
         )
     elif any(math.isnan(judge.lead(left[0], other, rule.risk(judge))) for other in left[1:]):
-        text = "Some differences have no interval, so no policy is named: see each one's notes."
+        text = "Some differences have no interval, so none is named best: see each policy's notes."
     elif rule.tolerance is None:
         text = (
             "No policy is surely ahead of all others. More steps may tell them apart; if any "

@@ -54,9 +54,13 @@ def plural(count: int, noun: str) -> str:
 
 
 def some(states: Sequence[Any], name: Callable[[Any], str]) -> str:
-    """The first few states."""
+    """The first few states.
+
+    >>> some(range(7), str)
+    '0, 1, 2, 3 and 3 more'
+    """
     names = ", ".join(map(name, states[:4]))
-    return f"{names}, ..." if len(states) > 4 else names
+    return f"{names} and {len(states) - 4:,} more" if len(states) > 4 else names
 
 
 @dataclass(frozen=True)

@@ -200,15 +200,17 @@ def with_markov_check(values: StateValues, estimator: Estimator, steps: Steps) -
     if check.passed:
         return values
     suspects = tuple(map(to_state, check.states))
-    share = 1.0 if has_code(check.notes, "drift") else estimator._start_weight_on(suspects)
     doubts, text = [STATE_VALUES], "Their values are blends, with intervals that may miss."
-    if share > SMALL_SHARE:
+    if has_code(check.notes, "drift"):
+        doubts.insert(0, START_VALUE)
+        text += f" So is the start value: {_remedy(check, steps)}"
+    elif (share := estimator._start_weight_on(suspects)) > SMALL_SHARE:
         doubts.insert(0, START_VALUE)
         text += f" {min(share, 1):.0%} of the start value rests on them: {_remedy(check, steps)}"
     else:
         text += (
-            " The start value does not rest on them. For the others, add what is missing to the "
-            "state."
+            " The start value hardly depends on those values. To correct them, add "
+            "what is missing to the state."
         )
     note = check._note(steps.origin.names, text, tuple(doubts))
     return replace(values, notes=(*values.notes, note), _suspects=suspects)

@@ -108,3 +108,19 @@ def test_an_improved_policy_keeps_its_corrections_under_any_state_fn(found_in, r
         found.improved, LAKE, state_fn=run_in, n_steps=20_000, confidence=SURE, seed=1
     )
     assert_covers(result.start, gym_loop.exact_values(optimal(LAKE), LAKE).start.value)
+
+
+def test_an_untried_action_is_traced_to_the_states_that_the_policy_reaches():
+    run = gym_loop.Trajectory(
+        list("acab"), [0, 1, 0, 2], list("ccbb"), [False, True] * 2, actions=["up", *["go"] * 3]
+    )
+    found = run.action_values(0.9, {"a": "go", "b": "wait", "c": "wait"})
+    assert found.notes[0].endswith("never tried in 1 state that it reaches ('b').")
+
+
+def test_notes_on_chosen_states_name_them():
+    estimator = gym_loop.LoopEstimator(0.5, states=range(9))
+    estimator.update_batch([0] * 99 + [1] * 3, np.arange(102) % 3, [0] * 98 + [1] * 4)
+    notes = {note.code: note for note in estimator.estimate().notes}
+    assert "7 states of those in states= (2, 3, 4, 5 and 3 more)." in notes["unvisited"]
+    assert "visits to 1 state (1)," in notes["few_segments"]

@@ -369,7 +369,8 @@ class Kernel:
         return Note(
             "too_many_states",
             f"More than max_states={self.max_states:,} states were seen. Later ones are passed "
-            "over: raise max_states, choose some states, or group them with state_fn.",
+            "over: raise the estimator's max_states, choose some with states=, or group them with "
+            "state_fn.",
         )
 
     # Saving. An estimator extends both methods with what it adds.

@@ -159,7 +159,7 @@ class Names:
                     self.labels[state] = str(self._label_fn(unpack(state)))
                 except Exception as error:
                     self.labels[state] = name = short_name(state)
-                    failure = f"label_fn failed for the state {name}: {error!r}"
+                    failure = f"label_fn failed for the state {name}, left as it is: {error!r}"
                     self.notes = self.notes or [Note("label_failed", failure)]
         return self
 

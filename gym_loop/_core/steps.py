@@ -21,7 +21,10 @@ _COLUMNS = {
 
 def lost_state_fn(observation: Any) -> NoReturn:
     """Stands in a pickled `Origin` for its ``state_fn``, which may not pickle."""
-    raise ValueError("this needs the state_fn that made the states, which a pickled run lacks")
+    raise ValueError(
+        "this needs the state_fn that made the states, which a pickled run lacks: ask the run "
+        "before you pickle it"
+    )
 
 
 @dataclass(frozen=True, eq=False)

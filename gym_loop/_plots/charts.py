@@ -156,7 +156,10 @@ def _curves(file: Path) -> list[tuple[Any, ...]]:
     """For each policy in a history: its kind, the timesteps, the values and their bounds."""
     with np.load(file) as history:
         if not {"timesteps", "start", "start_low", "start_high"} <= set(history):
-            raise ValueError(f"{file} is not from StateValueEvalCallback: it holds {list(history)}")
+            raise ValueError(
+                f"{file} is not from StateValueEvalCallback or StateValueCallback: it holds "
+                f"{list(history)}"
+            )
 
         def columns(key: str) -> list[Any]:
             return [history[name] for name in ("timesteps", key, f"{key}_low", f"{key}_high")]

@@ -19,7 +19,8 @@ from gym_loop._policies.tables import DictPolicy, RandomPolicy, array_policy
 
 _MASKS_NOTE = Note(
     "masks_guessed",
-    "The steps hold no action masks, so the policy was allowed the actions that were tried.",
+    "The steps hold no action masks, so the policy was allowed the actions that were tried. "
+    "If it has others, pass it as an array or a dict.",
 )
 _GROUPS_NOTE = Note(
     "policy_given_groups",
@@ -45,7 +46,8 @@ def make_policy(policy: Any, setting: Setting) -> Policy:
     if isinstance(policy, str):
         if policy != "random":
             raise ValueError(
-                f"the only policy with a name is 'random', got policy={policy!r}: load a file first"
+                f"the only policy with a name is 'random', got policy={policy!r}: load a file "
+                "first, as gym_loop.sb3.load_policy does for a saved model"
             )
         return RandomPolicy(setting)
     if isinstance(policy, Mapping):

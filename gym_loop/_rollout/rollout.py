@@ -40,9 +40,13 @@ from gym_loop._sources.recorder import Recorder
 _MEMORY_NOTE = Note(
     "policy_memory",
     "The policy has memory, so a state's value depends on the way there. Only the episode "
-    "averages hold: to compare policies, pass one of those as by=.",
+    "averages hold: read episode_return or discounted_return, and compare by one of those.",
 )
-_NO_MASKS_NOTE = Note("no_masks", "The policy takes action masks, but the environment gives none.")
+_NO_MASKS_NOTE = Note(
+    "no_masks",
+    "The policy takes action masks, but the environment gives none, so every action was allowed. "
+    "Give it an action_masks() method, or an info['action_mask'].",
+)
 _STEPS_PER_TICK = 1000
 _STEPS_PER_PASS = 16_000
 
@@ -231,7 +235,7 @@ class Rollout:
         if any(recorder.blind for recorder in self._recorders):
             text = (
                 f"There are no per-state values, because {self._why_no_states}. For those, pass a "
-                "state_fn that groups them."
+                "state_fn, a function from an observation to a discrete state."
             )
             of_steps.append(Note("no_states", text))
         return RunNotes(tuple(of_steps), tuple(of_policy))

@@ -24,6 +24,7 @@ from gym_loop._stats.model_errors import ModelErrors
 from gym_loop._stats.optimism import optimism
 from gym_loop._stats.summary import NO_STEPS_NOTE, Summary, gaps_note
 from gym_loop._stats.tails import heavy_reward_notes
+from gym_loop._text import plural
 
 _OFTEN = 0.9  # The share of the policy's time that the states it visits often make up.
 
@@ -153,9 +154,14 @@ class PolicyValue:
         if share >= 0.001 and not explained:
             text = (
                 f"{min(share, 1):.1%} of the start value is unresolved: it rests on actions that "
-                "were never tried, or on states that were never left. The intervals allow for "
-                "that. More steps, or more varied ones, would help."
+                "were never tried, or on what would have come after the steps stop. The intervals "
+                "allow for that. More steps, or more varied ones, would help."
             )
+            if untried := self.solved.untried_states():
+                text += (
+                    f" An action of the policy was never tried in {plural(len(untried), 'state')} "
+                    f"that it reaches ({self.solved.model.origin.names.some(untried)})."
+                )
             notes.insert(0, Note("unresolved", text))
         return notes
 

@@ -47,7 +47,8 @@ def average_reward(steps: Steps, interval: Interval) -> tuple[Estimate, list[Not
         goal = "a termination" if home is None else f"state {names(steps.state_names[home])}"
         raise ValueError(
             "the data has no one average reward: it splits into parts that never meet. From "
-            f"{names.some(often)} it shows no way to {goal}. Take each part by itself"
+            f"{plural(len(often), 'state')} ({names.some(often)}) it shows no way to {goal}. Take "
+            "each part by itself"
         )
     if math.isnan(rate := loop_total(steps.reward)[0].value / length.value):
         return NO_ESTIMATE, []

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from gym_loop._checks import Array
-from gym_loop._core.arrays import factorize
+from gym_loop._core.arrays import can_reach, factorize
 from gym_loop._core.equations import Equations
 from gym_loop._core.moments import Extremes, Moments, concatenate_moments
 from gym_loop._core.states import START, UNTRACKED, State
@@ -264,6 +264,17 @@ class PolicyModel:
     def states(self) -> list[Any]:
         """By position; None for the start."""
         return [self.model.state_names[row] for row in self.equations.rows.tolist()]
+
+    def untried_states(self) -> list[State]:
+        """Where the policy comes, and may take an action that no step took there."""
+        model, links = self.model, self.model.onward.tocoo()
+        n_rows, taken = len(model.state_names), self.probabilities[links.row] > 0
+        is_start = np.isin(np.arange(n_rows), model.starts)
+        # With the links turned round, what can reach a start is what a start leads to.
+        reached = can_reach(is_start, links.col[taken], model.state[links.row[taken]])
+        tried = np.bincount(model.state, self.probabilities, n_rows).round(12)
+        rows = np.intersect1d(np.flatnonzero(reached & (tried < 1)), model.state)
+        return [model.state_names[row] for row in rows.tolist()]
 
     def by_state(self, per_pair: Array) -> Array:
         return np.bincount(self.own, per_pair, len(self.equations.rows)).astype(float)

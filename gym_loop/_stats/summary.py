@@ -102,7 +102,9 @@ class Summary:
             return names.some([self._state_names[row] for row in equations.rows[often].tolist()])
 
         if self.traps.any():
-            subject = f"{100 * stuck_share():.3g}% of episodes end" if stuck_share else "It can get"
+            subject = "The policy can get"
+            if stuck_share:
+                subject = f"{100 * stuck_share():.3g}% of episodes end"
             text = (
                 f"{subject} stuck in a trap, a loop of states that the data shows no way out of: "
                 f"{those(np.intersect1d(np.flatnonzero(self.traps), visited))}. Look at what the "
@@ -121,14 +123,15 @@ class Summary:
         if len(unresolved := visited[~equations.known[visited]]):
             text = (
                 f"No value for {plural(len(unresolved), 'state')} ({those(unresolved)}): too much "
-                "of it rests on what the steps do not show, after a cut or an action that was "
+                "rests on what the steps do not show, after they stop or after an action that was "
                 "never tried. More steps would help."
             )
             notes.append(Note("unresolved", text))
         if not self.allowance.span and self.known.any():
             text = (
                 "The rewards seen do not vary, so the data says nothing about its own noise and "
-                "there are no intervals. Run longer, or declare return_range."
+                "there are no intervals. Run longer, or give evaluate or estimate a "
+                "return_range=(low, high) that holds every possible discounted return."
             )
             notes.append(Note("constant_rewards", text))
         if self.is_short:
@@ -152,7 +155,7 @@ def gaps_note(n_gaps: int, consequence: str = "", doubts: tuple[str, ...] = ()) 
     return Note(
         "gaps",
         f"The data has {plural(n_gaps, 'gap')}, where a step did not start from the last step's "
-        "next state. Each was treated as a cut. If trajectories take turns, give each its own "
-        f"stream=, or sort the rows by episode.{consequence}",
+        "next state. Each was treated as a truncation. If trajectories take turns, give each its "
+        f"own stream=, or sort the rows by episode.{consequence}",
         doubts,
     )

@@ -31,7 +31,8 @@ def heavy_tail_notes(what: str, sample: Array, groups: Array | None = None) -> l
     text = (
         f"One {what} of {sample[squares.argmax()]:.4g} carries {squares.max() / squares.sum():.0%} "
         f"of the variance of all {n:,}. With a tail that heavy, greater ones are likely to be "
-        "missing, so the intervals may be too narrow. Declare return_range, or clip the rewards."
+        "missing, so the intervals may be too narrow. Clip the rewards, or give evaluate or "
+        "estimate a return_range=(low, high) that holds every possible discounted return."
     )
     return [Note("heavy_tails", text)]
 

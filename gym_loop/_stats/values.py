@@ -82,7 +82,7 @@ class Solution:
         notes = []
         if kernel.n_steps:
             notes += summary.notes(shown, names, lambda: self._share_stuck_in(summary.traps))
-            notes += self._state_notes(shown)
+            notes += self._state_notes(states, shown, names)
             notes += self._start_notes()
             notes += self._disagreement(summary, errors)
         return _result(
@@ -117,21 +117,27 @@ class Solution:
         terminated = kernel.history.n_terminated if kernel.window_start == 0 else 0
         return float(stuck / max(self.equations.count_of(START), cuts.size.sum() + terminated, 1))
 
-    def _state_notes(self, shown: Array) -> list[Note]:
+    def _state_notes(self, states: tuple[Any, ...], shown: Array, names: Names) -> list[Note]:
         notes, counts = [], np.append(self.equations.count, 0)
         if self.kernel.smoothing:
             text = (
-                "Smoothing adds pseudo-counts with reward 0. The intervals do not show their bias."
+                "Smoothing adds pseudo-counts with reward 0. The intervals do not show their "
+                "bias: for ones that hold, leave smoothing at 0."
             )
             notes.append(Note("smoothing", text))
-        if n_unvisited := int(np.count_nonzero(counts[shown] == 0)):
-            text = f"No visit, so no value: {plural(n_unvisited, 'state')} of those asked for."
-            notes.append(Note("unvisited", text))
-        counts = counts[np.append(shown, self.starts)]
-        if self.kernel.n_chosen and ((counts > 0) & (counts < _FEW_SEGMENTS)).any():
+        if unvisited := [states[i] for i in np.flatnonzero(counts[shown] == 0)]:
             text = (
-                f"Only some states are tracked, and an estimate rests on under {_FEW_SEGMENTS} "
-                "segments: its interval may be too narrow. Run longer."
+                f"No visit, so no value, for {plural(len(unvisited), 'state')} of those in states= "
+                f"({names.some(unvisited)}). Run longer, unless the policy never acts there."
+            )
+            notes.append(Note("unvisited", text))
+        is_rare = (counts > 0) & (counts < _FEW_SEGMENTS)
+        if self.kernel.n_chosen and is_rare[np.append(shown, self.starts)].any():
+            rare = [states[i] for i in np.flatnonzero(is_rare[shown])]
+            which = f"{plural(len(rare), 'state')} ({names.some(rare)})" if rare else "the start"
+            text = (
+                f"Only some states are tracked, with under {_FEW_SEGMENTS} visits to {which}, so "
+                "the intervals there may be too narrow. Run longer."
             )
             start_is_sound = (self.equations.count[self.starts] >= _FEW_SEGMENTS).all()
             notes.append(Note("few_segments", text, (STATE_VALUES,) if start_is_sound else None))
@@ -140,7 +146,10 @@ class Solution:
     def _start_notes(self) -> list[Note]:
         equations, starts, notes = self.equations, self.starts, []
         if not len(starts):
-            text = "There is no start value: the data gives none for where episodes began."
+            text = (
+                "There is no start value: the data gives none for the states where episodes began. "
+                "More steps would help."
+            )
             return [Note("no_start_value", text)]
         if len(self.start_states) > 1:
             text = (
@@ -153,12 +162,13 @@ class Solution:
             carried = equations.total(equations.carried * equations.cut)
             if (share := np.mean(carried[starts] / equations.diagonal[starts])) > SMALL_SHARE:
                 text = (
-                    f"{min(share, 1):.0%} of the start value rests on cuts, at states made by "
-                    "state_fn. Unless those are true Markov states, it is biased, and its interval "
-                    "does not show that."
+                    f"{min(share, 1):.0%} of the start value rests on cuts, where the steps stop "
+                    "and the value of a state made by state_fn stands in for the rest. Unless that "
+                    "is a Markov state, the start value is biased, and its interval does not show "
+                    "that. Use a finer state_fn, a longer time limit or a lower gamma."
                 )
                 if not self.kernel.loops:
-                    text += " The model cuts at every step: try estimator='loop'."
+                    text += " estimator='model' cuts at every step: try estimator='loop'."
                 notes.append(Note("cuts_at_groups", text))
         return notes
 

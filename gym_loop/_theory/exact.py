@@ -10,7 +10,7 @@ from gym_loop._estimators import first_gamma
 from gym_loop._notes import Note
 from gym_loop._policies import model_gamma
 from gym_loop._results import Estimate, Estimates, StateValues
-from gym_loop._text import plural
+from gym_loop._text import plural, some
 from gym_loop._theory.process import MarkovRewardProcess
 
 
@@ -41,10 +41,10 @@ def exact_values(
         states = sorted(set(states) & set(map(to_state, policy)))
         values = values[states]
     notes = []
-    if endless := int(np.isnan(values).sum()):
+    if endless := [states[i] for i in np.flatnonzero(np.isnan(values))]:
         text = (
-            f"No value for {plural(endless, 'state')}: gamma is 1, and from there the rewards may "
-            "never cease."
+            f"No value for {plural(len(endless), 'state')} ({some(endless, str)}): gamma is 1, and "
+            "from there the rewards may never cease. Lower gamma."
         )
         notes.append(Note("no_termination", text))
     return StateValues(

@@ -200,7 +200,8 @@ class StateValueEvalCallback(EventCallback):
         if self.best_mean_reward == -math.inf and (self.callback or not by_value):
             warnings.warn(
                 "No episode ended within n_steps, so there is no best_mean_reward for "
-                "best_by='episode_return' or a stop-training callback to go by.",
+                "best_by='episode_return' or a stop-training callback to go by. Raise n_steps, or "
+                "give eval_env a time limit.",
                 stacklevel=2,
             )
 
@@ -298,7 +299,10 @@ def _copy_statistics(trained: list[Any], own: list[Any]) -> None:
     """From each ``VecNormalize`` of the training env to its like in the evaluation env."""
     sources, targets = ([x for x in each if x.norm_obs] for each in (trained, own))
     if targets and len(targets) != len(sources):
-        raise ValueError("eval_env normalises observations, but the training env does not alike")
+        raise ValueError(
+            f"eval_env normalises observations with {len(targets)} VecNormalize, but the training "
+            f"env with {len(sources)}: wrap the two alike"
+        )
     for source, target in zip(sources, targets, strict=False):
         target.obs_rms = copy.deepcopy(source.obs_rms)
     for source, target in zip(trained, own, strict=False):

@@ -188,7 +188,7 @@ class StateValueCallback(BaseCallback):
         if self._wants_greedy is False:
             self._no_greedy = "greedy is False"
         elif self._wants_greedy is None and self.estimator._settings.get("states"):
-            self._no_greedy = "states= asks for constant memory, and greedy is not True"
+            self._no_greedy = "states= turns that off, to save memory: pass greedy=True as well"
         return (
             None if self._no_greedy else Greedy(self.model, self.estimator.gamma, self._save_path)
         )

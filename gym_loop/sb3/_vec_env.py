@@ -21,7 +21,10 @@ _ENDS_NOTE = Note(
     "termination. If a time limit ends some, the values are wrong: have it set "
     "info['TimeLimit.truncated'], or read the episode averages.",
 )
-_UNSEEDED_NOTE = Note("unseeded", "The VecEnv cannot be seeded, so the run is not repeatable.")
+_UNSEEDED_NOTE = Note(
+    "unseeded",
+    "The VecEnv cannot be seeded, so seed= does not make the run repeatable: seed it yourself.",
+)
 
 
 class VecEnvRecorder:
