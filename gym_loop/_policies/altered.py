@@ -75,16 +75,14 @@ class Exploring(Altered):
             allowed = actions if mask is None else np.flatnonzero(mask) + actions.start
             taken = int(allowed[int(self._draw() * len(allowed))]) if len(allowed) else action
         else:
-            taken = self._space.sample() if mask is None else self._by_parts(np.ravel(mask))
+            taken = self._space.sample() if mask is None else self._by_parts(mask)
         self.detours[state, to_state(action)] += 1
         self.detours[state, to_state(taken)] -= 1
         return taken
 
     def _by_parts(self, mask: Array) -> Array:
-        """sb3-contrib lays the masks of an action's parts end to end."""
         space: Any = self._space
-        sizes = np.broadcast_to(getattr(space, "nvec", 2), space.shape).ravel()
-        parts = [np.flatnonzero(own) for own in np.split(mask, np.cumsum(sizes)[:-1])]
+        parts = [np.flatnonzero(own) for own in _masks_of_parts(mask, space)]
         picks = np.reshape([part[int(self._draw() * len(part))] for part in parts], space.shape)
         action: Array = (picks + getattr(space, "start", 0)).astype(space.dtype)
         return action
@@ -121,7 +119,12 @@ class Corrected(Altered):
         return super().act_all(batch._replace(states=states))
 
     def alter(self, action: Any, state: Any, mask: Any, env: int) -> Any:
-        return copy.copy(self._corrections.get(state, action))
+        if state not in self._corrections:
+            return action
+        better = self._corrections[state]
+        if mask is not None and not _allows(mask, self.setting.action_space, better):
+            return action
+        return copy.copy(better)
 
     def probabilities(self, observation: Any, state: Any, mask: Any) -> Probabilities | None:
         if (state := self._own_state(observation, state)) in self._corrections:
@@ -132,3 +135,16 @@ class Corrected(Altered):
         if self._same_states or state is None:
             return state
         return to_state(observation if self._state_fn is None else self._state_fn(observation))
+
+
+def _masks_of_parts(mask: Any, space: Any) -> list[Array]:
+    """sb3-contrib lays the masks of an action's parts end to end."""
+    if not isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary):
+        return [np.ravel(mask)]
+    sizes = np.broadcast_to(getattr(space, "nvec", 2), space.shape).ravel()
+    return np.split(np.ravel(mask), np.cumsum(sizes)[:-1])
+
+
+def _allows(mask: Any, space: Any, action: Any) -> bool:
+    places = np.ravel(action - getattr(space, "start", 0)).astype(int)
+    return all(own[i] for own, i in zip(_masks_of_parts(mask, space), places, strict=True))

@@ -25,6 +25,7 @@ from tests.support import (
     SURE,
     TAXI,
     Chain,
+    Rule,
     Z,
     assert_covers,
     assert_rate_at_most,
@@ -259,3 +260,14 @@ def test_the_command_line(tmp_path, capsys):
     assert main(f"mistakes {LAKE} --policy {path} --n-steps 2e4 --seed 0 --json".split()) == 0
     expected = evaluate_actions(WRONG, LAKE, n_steps=20_000, seed=0)
     assert json.loads(capsys.readouterr().out) == expected.to_dict()
+
+
+@pytest.mark.parametrize("space", [gym.spaces.Discrete(2), gym.spaces.MultiDiscrete([2])])
+def test_a_correction_gives_way_to_a_mask_that_forbids_it(space):
+    env = Rule(lambda state, action, rng: (0, action + rng.normal(0, 0.1), True), 1, 2)
+    env = gym.wrappers.TransformAction(env, np.sum, space)
+    first = np.zeros(space.shape, dtype=int)
+    improved = evaluate_actions(lambda _: first, env, n_steps=1000, seed=0).improved
+    masks = np.array([[True, True], [True, False]])
+    assert [improved.predict(0, action_masks=mask)[0] for mask in masks] == [1, 0]
+    assert improved.predict(np.zeros(2, int), action_masks=masks)[0].ravel().tolist() == [1, 0]
