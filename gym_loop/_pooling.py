@@ -1,5 +1,6 @@
 """Values every policy of a comparison from the steps of all."""
 
+import math
 import random
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -12,15 +13,20 @@ from gym_loop._core.steps import Origin, Steps
 from gym_loop._judging import Judge
 from gym_loop._notes import LASTING, START_VALUE, Note, doubting
 from gym_loop._policies import make_policy
-from gym_loop._policies.base import PolicyTable, Setting
+from gym_loop._policies.base import MissingAction, PolicyTable, Setting
+from gym_loop._policies.tables import RandomPolicy
 from gym_loop._results import Estimate
 from gym_loop._stats.actions import PolicyValue
+from gym_loop._stats.changes import log_likelihood_ratio
 from gym_loop._stats.differences import difference
 from gym_loop._stats.experience import Experience
 from gym_loop._stats.intervals import Interval
 from gym_loop._stats.model import Model, PolicyModel
 from gym_loop._stats.summary import SMALL_SHARE
 from gym_loop._text import format_label
+
+_FALSE_ALARMS = 1e-6  # It is asked of every policy, at every look.
+_EXACT = 1e12  # The draws that exact probabilities count as.
 
 
 class Reading:
@@ -35,25 +41,46 @@ class Reading:
         self._n_samples: dict[State, float] = {}
         self._seen: defaultdict[State, Counter[State]] = defaultdict(Counter)
         self._actor: Any = None
-        self.sees_more = False
+        self._grouped = self._can_be_asked = self.sees_more = False
 
     def see(self, steps: Steps) -> None:
         """Some of its own steps."""
         if self._actor is None:
             self._meet(steps.origin)
-        if not self._can_be_asked:
-            pairs, counts = np.unique([steps.state, steps.action], axis=1, return_counts=True)
-            for (state, action), n in zip(pairs.T.tolist(), counts.tolist(), strict=True):
-                self._seen[steps.state_names[state]][steps.action_names[action]] += n
-            self.sees_more = self._grouped and any(len(own) > 1 for own in self._seen.values())
+        pairs = Counter(zip(steps.state.tolist(), steps.action.tolist(), strict=True))
+        for (state, action), n in pairs.items():
+            self._seen[steps.state_names[state]][steps.action_names[action]] += n
+        self.sees_more = self._grouped and any(len(own) > 1 for own in self._seen.values())
 
     def table(self, states: list[State]) -> PolicyTable:
         """Where nothing is known of it, it takes no action that was tried."""
+        if self._can_be_asked:
+            try:
+                return self._asked(states)
+            except MissingAction:  # A function may fail in a state that only others come to.
+                self._can_be_asked = False
+        seen = PolicyTable.from_counts(self._seen)
+        return seen._replace(
+            probabilities={state: seen.probabilities.get(state, {}) for state in states}
+        )
+
+    def acts_otherwise(self) -> bool:
+        """Whether its own steps contradict its answers, by a G-test of each action's share."""
         if not self._can_be_asked:
-            seen = PolicyTable.from_counts(self._seen)
-            return seen._replace(
-                probabilities={state: seen.probabilities.get(state, {}) for state in states}
-            )
+            return False
+        taken, visits, probabilities, n_samples = [], [], [], []
+        for state, own in self._seen.items():
+            for action, n in own.items():
+                taken.append(n)
+                visits.append(own.total())
+                probabilities.append(min(self._probabilities[state].get(action, 0.0), 1))
+                n_samples.append(self._n_samples.get(state, _EXACT))
+        evidence = log_likelihood_ratio(
+            np.array([taken, np.multiply(probabilities, n_samples)]), np.array([visits, n_samples])
+        )
+        return bool(evidence.max(initial=0) > math.log(max(len(taken), 1) / _FALSE_ALARMS))
+
+    def _asked(self, states: list[State]) -> PolicyTable:
         if new := [state for state in states if state not in self._probabilities]:
             asked = self._actor.table(dict.fromkeys(new))
             self._probabilities |= {state: asked.probabilities.get(state, {}) for state in new}
@@ -73,7 +100,8 @@ class Reading:
             self._actor, self._can_be_asked = self._policy, False
         else:
             self._actor = make_policy(self._policy, setting)
-            self._can_be_asked = not self._actor.wants_masks
+            cannot_list_actions = isinstance(self._actor, RandomPolicy) and not setting.actions
+            self._can_be_asked = not (self._actor.wants_masks or cannot_list_actions)
 
 
 class Pool:
@@ -105,7 +133,16 @@ class Pool:
             if reading.sees_more:
                 return self._fail(own, f"{format_label(name)} sees more than state_fn shows.")
             values[name] = self._value(model, reading, own.interval)
-            for note in self._experience.doubts(values[name].solved):
+            if reading.acts_otherwise():
+                reason = (
+                    f"{format_label(name)} acts otherwise in its run than when it is asked about a "
+                    "state: it may have memory, or env may normalise its observations."
+                )
+                return self._fail(own, reason)
+            notes = self._experience.doubts(values[name].solved)
+            if model.origin.state_fn is not None:  # Its own steps can show sooner what that hides.
+                notes = [*notes, *own.results[name].notes]
+            for note in notes:
                 if note.code in ("not_markov", "drift"):
                     return self._fail(own, note)
         return PooledJudge(own, values, self._experience.notes)

@@ -182,16 +182,18 @@ class Race:
             bar.set_postfix(contenders=len(names))
             if len(names) == 1 or any(x.code in LASTING for own in doubts.values() for x in own):
                 return []
-            # Nothing can be decided until the doubts have lifted.
-            needy = [
-                x for x in needy if (doubts[x.name] if any(doubts.values()) else x.name in names)
-            ]
+            if any(doubts.values()):  # Nothing can be decided until they have lifted.
+                needy = [x for x in needy if doubts[x.name]]
+            else:
+                needy = [x for x in needy if x.name in names]
         fewest = min((x.n_rounds for x in needy), default=0)
         return [x for x in needy if x.n_rounds == fewest]
 
     def _advance(self, entrant: Entrant, progress: Callable[[int], object]) -> None:
-        size = self._first * (_GROWTH**entrant.n_rounds - _GROWTH ** (entrant.n_rounds - 1))
-        amount = self._width * math.ceil((size if entrant.n_rounds else self._first) / self._width)
+        size: float = self._first
+        if entrant.n_rounds:
+            size *= _GROWTH**entrant.n_rounds - _GROWTH ** (entrant.n_rounds - 1)
+        amount = self._width * math.ceil(size / self._width)
         if self._rule.tolerance is None and entrant.n_rounds:
             entrant.advance(None, None, self._pool, progress)
         elif self._in_steps:

@@ -62,9 +62,8 @@ def average_reward(steps: Steps, interval: Interval) -> tuple[Estimate, list[Not
     excess, _ = loop_total(steps.reward - rate)
     notes = [] if 1 < n_episodes < FEW_EPISODES else _rarely_meet(steps, rate, home)
     low, high = np.clip(rate + np.array([excess.low, excess.high]) / length.value, least, greatest)
-    return Estimate(
-        rate, excess.stderr / length.value, float(low), float(high), length.count
-    ), notes
+    stderr = excess.stderr / length.value
+    return Estimate(rate, stderr, float(low), float(high), length.count), notes
 
 
 def batch_means(rewards: Array, interval: Interval) -> tuple[Estimate, list[Note]]:

@@ -29,14 +29,12 @@ def changed_rows(earlier: Transitions, later: Transitions) -> Array:
 
     def by_period(old_column: Array, new_column: Array) -> Array:
         table = np.zeros((2, len(keys)))
-        table[0, cell[: len(old_column)]], table[1, cell[len(old_column) :]] = (
-            old_column,
-            new_column,
-        )
+        table[0, cell[: len(old_column)]] = old_column
+        table[1, cell[len(old_column) :]] = new_column
         return table
 
     sizes, own = by_period(old.size, new.size), pair[example]
-    evidence = _log_likelihood_ratio(sizes, np.array([np.bincount(own, x)[own] for x in sizes]))
+    evidence = log_likelihood_ratio(sizes, np.array([np.bincount(own, x)[own] for x in sizes]))
 
     # Half the square of a z-score, with the greater of the two variances for both.
     gap = np.diff(by_period(old.reward, new.reward), axis=0)[0]
@@ -47,14 +45,15 @@ def changed_rows(earlier: Transitions, later: Transitions) -> Array:
     evidence = np.maximum(evidence, np.where(enough, of_rewards / 2, 0))  # Halved, for skew.
 
     starts = np.zeros((2, len(later.start_counts)))
-    starts[0, : len(earlier.start_counts)], starts[1] = earlier.start_counts, later.start_counts
-    of_starts = _log_likelihood_ratio(starts, starts.sum(axis=1, keepdims=True))
+    starts[0, : len(earlier.start_counts)] = earlier.start_counts
+    starts[1] = later.start_counts
+    of_starts = log_likelihood_ratio(starts, starts.sum(axis=1, keepdims=True))
     threshold = math.log((2 * len(keys) + starts.shape[1]) / _FALSE_ALARMS)
     rows = np.unique(state[example][evidence > threshold])
     return np.append(rows, 0) if of_starts.max() > threshold else rows
 
 
-def _log_likelihood_ratio(k: Array, n: Array) -> Array:
+def log_likelihood_ratio(k: Array, n: Array) -> Array:
     """That k of n came with another probability in each of two periods: half the G statistic."""
     ratio: Array = binomial_fit(k, n).sum(axis=0) - binomial_fit(k.sum(axis=0), n.sum(axis=0))
     return ratio

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from gym_loop._core.states import State, short_name, to_state
+from gym_loop._core.states import START, State, short_name, to_state
 from gym_loop._core.steps import Origin, Steps
 from gym_loop._notes import START_VALUE, Note, doubting
 from gym_loop._policies.base import PolicyTable, observation_of
@@ -57,6 +57,7 @@ class Greedy:
     Attributes:
         obstacle: Why it cannot be valued at all, once that has shown.
         stopped: Whether it has no more looks to give.
+        lacks: Why the latest look gave no value, unless a warning has said so.
     """
 
     def __init__(self, model: Any, gamma: float, save_path: Any) -> None:
@@ -66,7 +67,7 @@ class Greedy:
         self._masks: dict[State, bytes] = {}
         self._incumbent: _Incumbent | None = None
         self._warned: set[str] = set()
-        self.obstacle, self.stopped = "", False
+        self.obstacle, self.stopped, self.lacks = "", False, ""
         self.best_value, self.best_timestep = -math.inf, None
 
     def add(self, rollout: int, env: int, steps: Steps) -> None:
@@ -101,7 +102,7 @@ class Greedy:
 
     def look(self, known_notes: list[Note]) -> Estimate:
         """The start value, if nothing puts it in doubt. The best model is kept on the way."""
-        model = self.experience.model()
+        model, self.lacks = self.experience.model(), ""
         if self.experience.n_states > _MOST_STATES:
             self.obstacle = f"it has met more than {_MOST_STATES:,} states"
         if not model.n_steps or self.obstacle:
@@ -116,7 +117,8 @@ class Greedy:
                 self._warned.add(note.code)
                 warnings.warn(f"state_value/greedy is left out for now. {note}", stacklevel=2)
             return NO_ESTIMATE
-        if value.summary.is_short:
+        if value.summary.is_short or not value.summary.known[START]:
+            self.lacks = " ".join(value.notes())
             return NO_ESTIMATE
         if self._save_path is not None:
             self._keep_best(model, actions, value.start(fitted=False))
@@ -131,8 +133,6 @@ class Greedy:
 
     def _keep_best(self, model: Model, actions: dict[State, State], present: Estimate) -> None:
         """The incumbent is valued afresh, so that its own luck wears off as steps come."""
-        if math.isnan(present.value):
-            return
         if incumbent := self._incumbent:
             if new := [state for state in actions if state not in incumbent.actions]:
                 with self._weights(incumbent.weights):

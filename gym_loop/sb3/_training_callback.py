@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from gymnasium.wrappers import NormalizeReward
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
@@ -20,7 +21,7 @@ from gym_loop._core.steps import Origin
 from gym_loop._estimators import Estimator, EstimatorLike, make_estimator
 from gym_loop._notes import Note
 from gym_loop._results import NO_ESTIMATE, StateValues
-from gym_loop._sources.envs import check_observations, refuse_double_feed, refuse_shared_env
+from gym_loop._sources.envs import check_observations, refuse_double_feed, refuse_shared_env, stacks
 from gym_loop._sources.recorder import Recorder
 from gym_loop._sources.wrapper import kept, recorders_for
 from gym_loop._stats.action_values import ActionValues
@@ -31,6 +32,11 @@ from gym_loop.sb3._vec_env import VecEnvRecorder
 
 _GROUP = "state_value"
 _MANY_STATES, _STEPS_PER_STATE = 1000, 2
+_SCALED_NOTE = Note(
+    "scaled_rewards",
+    "The training rewards are those of NormalizeReward, so the values are in its units, which "
+    "change as it learns. For the task's own, use VecNormalize instead.",
+)
 
 
 class _Default(int):
@@ -211,6 +217,8 @@ class StateValueCallback(BaseCallback):
             self._recorder = VecEnvRecorder(env)
             if self._recorder.raw.obstacle:
                 raise ValueError(self._recorder.raw.obstacle)
+            if any(isinstance(layer, NormalizeReward) for own in stacks(env) for layer in own):
+                self._recorder.notes.append(_SCALED_NOTE)
             space = self._recorder.raw.space
             check_observations(space, self._state_fn)
             self._flush()
@@ -255,6 +263,10 @@ class StateValueCallback(BaseCallback):
         elif self._valuing() and (self._save_path or self._log_path):
             self._record(to_logger=False)  # The last update has changed the policy.
         _logging.write(self.logger, _GROUP, self.num_timesteps)
+        if self._wants_greedy and (greedy := self._valuing()) and greedy.lacks:
+            unsaved = self._save_path is not None and self.best_timestep is None
+            so = ", so no model has been saved" if unsaved else ""
+            warnings.warn(f"The greedy policy has no value yet{so}. {greedy.lacks}", stacklevel=2)
 
     def _after(self, timestep: int) -> int:
         return (timestep // self._log_freq + 1) * self._log_freq

@@ -1,5 +1,6 @@
 """Races and pooled steps pick a policy that is nearly the best, or say why not."""
 
+import itertools
 import signal
 
 import gymnasium as gym
@@ -197,6 +198,38 @@ def test_where_states_are_not_markov_each_policy_keeps_its_own_steps(policies):
     options = {"state_fn": lambda s: s if s in (0, 5) else 1, "n_steps": 20_000, "seed": 0}
     found = compare(policies, RIVER, pool=True, **options)
     assert "not_pooled" in codes(found) and found.estimates["up"] == found.results["up"].start
+
+
+def test_what_a_state_fn_hides_is_not_pooled_once_one_run_has_shown_it():
+    def side(observation):
+        return int(observation[2] > 0)
+
+    options = {"state_fn": side, "tolerance": 2, "n_steps": 2000, "confidence": SURE, "seed": 0}
+    found = compare({"lean": side, "random": "random"}, POLE, pool=True, **options)
+    assert "not_pooled" in codes(found)
+    assert_covers(found.estimates["lean"], evaluate(side, POLE, n_steps=20_000, seed=1).start.value)
+
+
+def test_a_function_with_memory_is_not_pooled():
+    route = itertools.cycle([1, 1, 2, 2, 1, 2])
+    policies = {"route": lambda _: next(route), "random": "random"}
+    found = compare(policies, gym.make(LAKE, is_slippery=False), pool=True, n_steps=600, seed=0)
+    assert "not_pooled" in codes(found) and "route acts otherwise" in found.notes[0]
+
+
+def test_a_function_need_not_know_the_states_that_only_others_come_to():
+    policies = {"left": {0: 0, 4: 0, 8: 0, 12: 0}.__getitem__, "random": "random"}
+    found = compare(policies, LAKE, pool=True, n_steps=2000, seed=0)
+    assert found.estimates["left"].value == 0 and "not_pooled" not in codes(found)
+
+
+def test_random_actions_of_several_parts_are_pooled():
+    env = Rule(lambda x, a, rng: (0, a + rng.normal(), True), 1, 4)
+    env = gym.wrappers.TransformAction(env, np.sum, gym.spaces.MultiDiscrete([2, 3]))
+    policies = {"top": lambda _: np.array([1, 2]), "random": "random"}
+    found = compare(policies, env, pool=True, n_steps=1000, confidence=SURE, seed=0)
+    assert found.best == "top" and not found.notes
+    assert_covers(found.estimates["random"], 1.5)
 
 
 class Forgetful:

@@ -13,7 +13,7 @@ from stable_baselines3 import A2C, DQN, PPO, SAC
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from benchmarks.learners import q_learning
-from gym_loop import exact_values
+from gym_loop import compare, exact_values
 from gym_loop._stats.changes import changed_rows
 from gym_loop._stats.transitions import Transitions
 from gym_loop.plotting import plot_history
@@ -191,3 +191,37 @@ def test_greedy_false_logs_the_rest_alike():
         return [{k: x for k, x in row.items() if k.startswith("state_value/")} for row in found]
 
     assert rows(False) == [{k: x for k, x in row.items() if KEY not in k} for row in rows(None)]
+
+
+@pytest.mark.parametrize(("gamma", "reason"), [(0.999, "steps ahead"), (1, "terminat")])
+def test_it_says_why_no_model_was_saved(gamma, reason, tmp_path):
+    endless = Rule(lambda state, action, rng: (1 - state, rng.normal(), False), 2, 2)
+    callback = StateValueCallback(gamma, best_model_save_path=tmp_path)
+    with pytest.warns(UserWarning, match=f"no model has been saved.*{reason}"):
+        make_model(A2C, endless).learn(100, callback)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_model_is_not_pooled_as_if_its_environment_did_not_normalise():
+    def shifted():
+        env = Rule(lambda x, a, rng: (1 - x, (a == x) + rng.normal(0, 0.1), x == 1), 2, 2)
+        space = gym.spaces.Box(100, 101, (1,), np.int64)
+        return gym.wrappers.TransformObservation(env, lambda x: np.array([100 + x]), space)
+
+    env = VecNormalize(DummyVecEnv([shifted]), norm_reward=False)
+    env.obs_rms.mean[:] = 100.5
+    network = make_model(PPO, env, policy_kwargs={"net_arch": []}).policy  # It has no statistics.
+    with torch.no_grad():  # Action 1 where the normalised observation is positive.
+        network.action_net.weight.copy_(torch.tensor([[-1.0], [1.0]]))
+    policies = {"ppo": network, "random": "random"}
+    found = compare(policies, env, pool=True, gamma=1, n_steps=400, seed=0)
+    assert "not_pooled" in codes(found)
+    assert_near(found.estimates["ppo"], 2)
+
+
+def test_it_warns_where_the_rewards_are_scaled_inside_the_environment():
+    model = make_model(A2C, gym.wrappers.NormalizeReward(gym.make(LAKE)))
+    with pytest.warns(UserWarning, match="NormalizeReward"):
+        model.learn(50, callback := StateValueCallback())
+    assert "scaled_rewards" in codes(callback.action_values())
+    assert "scaled_rewards" in codes(callback.estimate())
