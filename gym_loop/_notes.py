@@ -34,6 +34,7 @@ CODES: dict[str, tuple[str, ...]] = {
     "long_episode": (EPISODES,),
     "lost_normalizer": _EVERYTHING,
     "masks_guessed": (),
+    "masks_vary": (STATE_VALUES,),
     "monitor_differs": (),
     "no_episodes": (),
     "no_intervals": _VALUES,

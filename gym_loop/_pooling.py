@@ -28,6 +28,8 @@ from gym_loop._text import format_label
 _FALSE_ALARMS = 1e-6  # It is asked of every policy, at every look.
 _EXACT = 1e12  # The draws that exact probabilities count as.
 
+_STEPS_TO_CHECK = 10_000  # Before that, the Markov check may well miss what a state_fn hides.
+
 
 class Reading:
     """What one policy does in each state: by asking it, or else by what it has been seen to do.
@@ -145,6 +147,8 @@ class Pool:
             for note in notes:
                 if note.code in ("not_markov", "drift"):
                     return self._fail(own, note)
+        if model.origin.state_fn is not None and model.n_steps < _STEPS_TO_CHECK:
+            return own
         return PooledJudge(own, values, self._experience.notes)
 
     def _value(self, model: Model, reading: Reading, interval: Interval) -> PolicyValue:

@@ -124,3 +124,10 @@ def test_notes_on_chosen_states_name_them():
     notes = {note.code: note for note in estimator.estimate().notes}
     assert "7 states of those in states= (2, 3, 4, 5 and 3 more)." in notes["unvisited"]
     assert "visits to 1 state (1)," in notes["few_segments"]
+
+
+@pytest.mark.parametrize("varies", [False, True])
+def test_a_state_with_several_masks_is_told_of(varies):
+    env = Rule(lambda state, action, rng: (0, action + rng.random(), True), 1)
+    env.action_masks = lambda: [True, not varies or env.np_random.random() < 0.5]
+    assert ("masks_vary" in codes(evaluate_actions([0], env, n_steps=300, seed=0))) == varies

@@ -137,7 +137,10 @@ def plot_history(
     label = files[0].resolve().parent.name if label is None else label
     curves = [curve for file in files for curve in _curves(file)]
     ax = _axes(ax)
-    for kind, timesteps, value, low, high in curves:
+    for kind, *columns in curves:
+        # Where a call of learn began again from timestep 0, the curve breaks off.
+        restarts = np.flatnonzero(np.diff(columns[0]) < 0) + 1
+        timesteps, value, low, high = np.insert(np.array(columns, float), restarts, np.nan, axis=1)
         colour = PALETTE[len(ax.lines) % len(PALETTE)]
         style = ("-", "--", ":")[len(ax.lines) // len(PALETTE) % 3]
         name = label if len(curves) == 1 and kind == "evaluated" else f"{label}, {kind}"

@@ -10,8 +10,9 @@ import numpy as np
 from gymnasium import spaces
 
 from gym_loop._checks import Array
-from gym_loop._core.states import to_state
+from gym_loop._core.states import short_name, to_state
 from gym_loop._core.steps import lost_state_fn
+from gym_loop._notes import Note, has_code
 from gym_loop._policies.base import Batch, Policy, Probabilities, Setting
 from gym_loop._policies.improved import ImprovedPolicy
 
@@ -63,6 +64,7 @@ class Exploring(Altered):
         self.wants_masks, self._explore = True, explore
         self.detours: Counter[tuple[Any, Any]] = Counter()
         self.explored: defaultdict[int, list[bool]] = defaultdict(list)
+        self._masks: dict[Any, bytes] = {}
         self._draw = self.setting.rng.random
         self._space = copy.deepcopy(space)
         self._space.seed(self.setting.rng.getrandbits(31))
@@ -71,6 +73,8 @@ class Exploring(Altered):
         self.explored[env].append(explores := self._draw() < self._explore)
         if not explores:
             return action
+        if mask is not None:
+            self._watch_mask(state, np.asarray(mask, dtype=bool).tobytes())
         if actions := self.setting.actions:
             allowed = actions if mask is None else np.flatnonzero(mask) + actions.start
             taken = int(allowed[int(self._draw() * len(allowed))]) if len(allowed) else action
@@ -79,6 +83,15 @@ class Exploring(Altered):
         self.detours[state, to_state(action)] += 1
         self.detours[state, to_state(taken)] -= 1
         return taken
+
+    def _watch_mask(self, state: Any, mask: bytes) -> None:
+        if self._masks.setdefault(state, mask) != mask and not has_code(self.notes, "masks_vary"):
+            text = (
+                f"The state {short_name(state)} has more than one action mask, so a better action "
+                "is not always allowed there, and gains may be too high. Add what decides the mask "
+                "to the state."
+            )
+            self.notes = (*self.notes, Note("masks_vary", text))
 
     def _by_parts(self, mask: Array) -> Array:
         space: Any = self._space
