@@ -1,4 +1,4 @@
-"""What a reader of a result must know. docs/notes.md explains each code."""
+"""What a reader of a result must know. docs/reference.md explains each code."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -43,7 +43,7 @@ NEVER = 2**62
 FEW_EPISODES = 30
 _STEPS_AT_ONCE = 2**16
 
-# A kernel's saved state: arrays, and plain data that JSON can hold. See docs/file-format.md.
+# A kernel's saved state: arrays, and plain data that JSON can hold. See docs/logs.md.
 Snapshot = dict[str, Any]
 
 

@@ -1,4 +1,4 @@
-"""Which interval is wanted, and the guaranteed one, which docs/guarantee.md derives."""
+"""Which interval is wanted, and the guaranteed one, which docs/theory.md derives."""
 
 from dataclasses import dataclass
 from statistics import NormalDist
