@@ -293,7 +293,7 @@ def test_a_pool_reads_every_form_of_a_policy_alike(task):
     (run, twin), difference = found.results.values(), found.difference("given", "dict")
     assert_agree(run, twin)
     pooled = run.trajectory.action_values(task.gamma, task.by_state).values.start
-    if "not_pooled" not in codes(found) and not np.isnan(pooled.value):
+    if "pooled steps" in str(found) and not np.isnan(pooled.value):
         assert found.estimates["dict"].value == pytest.approx(pooled.value)
         assert difference.value == 0
 

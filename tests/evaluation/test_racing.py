@@ -280,7 +280,7 @@ def test_n_envs_is_a_vector_environment_of_copies():
 
 
 def test_under_a_state_fn_a_short_race_is_not_pooled():
-    options = {"state_fn": lambda state: -state, "tolerance": 0.3, "seed": 0}
+    options = {"state_fn": lambda state: -state, "n_steps": 3000, "tolerance": 0.3, "seed": 0}
     policies = {"best": lambda state: optimal(LAKE)[state].argmax(), "up": lambda _: 3}
     pooled, own = (compare(policies, LAKE, pool=x, **options) for x in (True, False))
-    assert pooled.n_steps < 10_000 and pooled.estimates == own.estimates
+    assert pooled.to_dict() == own.to_dict()
