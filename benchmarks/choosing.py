@@ -27,7 +27,7 @@ def equal_shares():
         left = contenders(judge, rule)
         return left if len(left) == 1 else list(judge.results)
 
-    return mock.patch.object(_racing, "contenders", all_or_one)
+    return mock.patch.multiple(_racing, contenders=all_or_one, head_start=lambda _: 0)
 
 
 def outcome(policies, env, exact, rng, **options):
@@ -91,7 +91,7 @@ def choosing():
         *((x, functools.partial(checkpoints, x), both, 16) for x in TOLERANCES),
         ("CartPole", functools.partial(cartpoles, poles()), ("raced",), 16),
         ("Eleven just outside the tolerance", functools.partial(near_misses, 11), both, 100),
-        ("One just outside it", functools.partial(near_misses, 1), both, 200),
+        ("One just outside it", functools.partial(near_misses, 1), both, 100),
     ):
         *runs, equal = repeat(n_runs, race, make, ways).transpose(1, 2, 0)
         for way, (steps, wrong, undecided, missed, *errors) in zip(ways, runs, strict=True):

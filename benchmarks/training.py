@@ -133,4 +133,4 @@ def sb3_training():
     row = table("SB3", *HEADS)
     for algorithm in MODELS:
         for task in SB3_TASKS:
-            row(f"{algorithm}, {task}", *summary(repeat(4, sb3_run, algorithm, task)))
+            row(f"{algorithm}, {task}", *summary(repeat(2, sb3_run, algorithm, task)))

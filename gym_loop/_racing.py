@@ -40,6 +40,14 @@ def blaming(title: str) -> Iterator[None]:
         raise
 
 
+def head_start(n_rivals: int) -> int:
+    """The leader's, in rounds. It is in every comparison, so it gets √n times a rival's steps.
+
+    That is Dunnett's (1955) allocation for several treatments and one control.
+    """
+    return round(math.log(math.sqrt(n_rivals), _GROWTH))
+
+
 class Entrant:
     """One policy's run, which goes on round by round. Each round begins at a reset.
 
@@ -175,6 +183,7 @@ class Race:
         early = [x for x in needy if not x.n_rounds or x.n_steps < self._options["min_steps"]]
         if early:
             return early
+        turns = {x.name: x.n_rounds for x in self._entrants}
         if self._rule.tolerance is not None:
             judge = self._current_judge()
             doubts = {x.name: judge.doubts(x.name) for x in self._entrants}
@@ -186,8 +195,10 @@ class Race:
                 needy = [x for x in needy if doubts[x.name]]
             else:
                 needy = [x for x in needy if x.name in names]
-        fewest = min((x.n_rounds for x in needy), default=0)
-        return [x for x in needy if x.n_rounds == fewest]
+                if not judge.method:  # Pairs need equal numbers, and pooled steps serve all.
+                    turns[names[0]] -= head_start(len(names) - 1)
+        fewest = min((turns[x.name] for x in needy), default=0)
+        return [x for x in needy if turns[x.name] == fewest]
 
     def _advance(self, entrant: Entrant, progress: Callable[[int], object]) -> None:
         size: float = self._first

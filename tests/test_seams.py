@@ -21,7 +21,6 @@ from gym_loop._stats.actions import PolicyValue
 from gym_loop._stats.experience import Experience
 from gym_loop._stats.intervals import Interval
 from gym_loop._stats.model import PolicyModel
-from tests.support import codes
 
 KEEP = 10**5
 OF_THE_MARKOV_CHECK = {"not_markov", "drift"}
