@@ -3,8 +3,7 @@
 import gc
 import time
 import tracemalloc
-from importlib import import_module
-from importlib.util import find_spec
+from collections import defaultdict
 from pathlib import Path
 
 import gymnasium as gym
@@ -89,6 +88,17 @@ def update(data):
     return timed(work) / len(rows)
 
 
+def td_by_hand(data):
+    rows, values = list(zip(*(column.tolist() for column in data), strict=True)), defaultdict(float)
+
+    def work():
+        for state, reward, next_state, terminated, _ in rows:
+            target = reward if terminated else reward + 0.99 * values[next_state]
+            values[state] += 0.1 * (target - values[state])
+
+    return timed(work) / len(rows)
+
+
 def update_batch(data, size=None):
     n, estimator = len(data[0]), gym_loop.LoopEstimator(0.99)
     batches = [[x[i : i + (size or n)] for x in data] for i in range(0, n, size or n)]
@@ -107,13 +117,6 @@ def job_megabytes(make, n_batches, *arguments):
         estimator.update_batch(*data)
     estimator.estimate()
     return process_megabytes()
-
-
-def paper(runs):
-    # The first release has it elsewhere.
-    home = "gym_loop._paper" if find_spec("gym_loop._paper") else "gym_loop._theory.paper"
-    reproduce = import_module(home).reproduce
-    return timed(lambda: reproduce(runs, 100_000, 0, 1, False)) / runs
 
 
 def many_actions():

@@ -206,16 +206,18 @@ def training():
 
 
 def estimator():
-    for name, *job in (
+    """Beside TD(0) as a user would write it, which is biased and has no intervals."""
+    for name, job, data, *size in (
         ("update, RiverSwim", costs.update, river(300_000)),
         ("update_batch, RiverSwim", costs.update_batch, river(10**6)),
         ("update_batch, 5,000 states, cuts", costs.update_batch, random_walk(10**6, 5000, 100)),
         ("batches of ten steps", costs.update_batch, river(10_000), 10),
-        ("the paper's experiment, a run", costs.paper, 2),
     ):
-        then = partial(run_in, RELEASE, *job)
-        for form, pairs in (("compiled", 7), ("uncompiled", 1)):
-            ratio(f"{name}: {RELEASE} / {form}", then, partial(run_in, form, *job), pairs)
+        compiled, uncompiled = (
+            partial(run_in, x, job, data, *size) for x in ("compiled", "uncompiled")
+        )
+        ratio(f"{name} / TD(0) by hand", compiled, partial(costs.td_by_hand, data), 5)
+        ratio(f"{name}: uncompiled / compiled", uncompiled, compiled, 1)
 
 
 def growth():
