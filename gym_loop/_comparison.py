@@ -23,7 +23,6 @@ TITLES = {
     "success_rate": "success rate",
     "average_reward": "average reward",
 }
-_OF_AVERAGES = ("episodes_left_out", "long_episode")  # Notes on what is then not shown.
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -117,7 +116,17 @@ class Comparison(Printable):
             below = textwrap.wrap(
                 f"Contenders: {', '.join(map(format_label, self.contenders))}", 88
             )
-        return Page(above, table, below, [*self.notes, *_run_notes(labelled, self.by)])
+        return Page(above, table, below, [*self.notes, *_run_notes(labelled, self._unshown())])
+
+    def _unshown(self) -> set[str]:
+        """The codes of the runs' notes that speak of nothing on this page, or are quoted on it."""
+        codes = {"no_states", "unresolved", "unvisited"}
+        if self.by in ("value", "average_reward"):
+            codes |= {"episodes_left_out", "long_episode"}
+        if self.by != "value" or not any(np.isnan(x.low) for x in self._estimates.values()):
+            codes.add("constant_rewards")
+        runs = [run for own in self._results.values() for run in runs_of(own)]
+        return codes | {x.code for run in runs for x in run.notes if x in " ".join(self.notes)}
 
     def _setting(self, run: Evaluation) -> str:
         facts = [f"gamma {run.gamma}", f"{run.confidence * 100:g}% intervals"]
@@ -129,13 +138,13 @@ class Comparison(Printable):
         return ", ".join(facts)
 
 
-def _run_notes(labelled: list[tuple[str, Evaluation]], by: str) -> list[str]:
+def _run_notes(labelled: list[tuple[str, Evaluation]], unshown: set[str]) -> list[str]:
     """Each kind is said once, in the words of the first run that has it."""
     labels: dict[str, list[str]] = {}
     first: dict[str, Note] = {}
     for label, run in labelled:
         for code, note in {note.code: note for note in run.notes}.items():
-            if code in _OF_AVERAGES and by in ("value", "average_reward"):
+            if code in unshown:
                 continue
             labels.setdefault(code, []).append(label)
             first.setdefault(code, note)

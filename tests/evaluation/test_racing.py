@@ -284,3 +284,9 @@ def test_under_a_state_fn_a_short_race_is_not_pooled():
     policies = {"best": lambda state: optimal(LAKE)[state].argmax(), "up": lambda _: 3}
     pooled, own = (compare(policies, LAKE, pool=x, **options) for x in (True, False))
     assert pooled.to_dict() == own.to_dict()
+
+
+def test_a_printout_gives_a_reason_once():
+    found = compare({"a": RIGHT, "b": "random"}, RIVER, gamma=0.999, n_steps=300, seed=0)
+    assert "short_run" in codes(found.results["a"])
+    assert " ".join(str(found).split()).count("5,000 steps") == 1
