@@ -139,7 +139,9 @@ def test_an_improved_policy_can_be_deployed(policy):
 
 
 def test_an_improved_policy_tells_a_tuple_from_a_batch():
-    improved = evaluate_actions(lambda x: 1, "Blackjack-v1", explore=0.5, seed=0).improved
+    improved = evaluate_actions(
+        lambda x: 1, "Blackjack-v1", explore=0.5, n_steps=20_000, seed=0
+    ).improved
     assert improved((20, 10, 0)) == improved.predict((20, 10, 0))[0] == 0
     batch, _ = gym.make_vec("Blackjack-v1", 3).reset(seed=0)
     assert improved.predict(batch)[0].tolist() == list(map(improved, zip(*batch, strict=True)))

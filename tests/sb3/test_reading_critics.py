@@ -219,7 +219,7 @@ def test_the_callback_logs_the_bias_and_says_a_harmless_note_once(options, capsy
     printed = capsys.readouterr().out
     assert len(rows) == printed.count("critic bias") == 2
     assert printed.count("no per-state values") == ("state_fn" not in options)
-    assert printed.count("rests on cuts, at states") == 2 * ("state_fn" in options)
+    assert printed.count("made by state_fn") == 2 * ("state_fn" in options)
 
 
 @pytest.mark.parametrize("in_dict", [False, True])
