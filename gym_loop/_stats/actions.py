@@ -120,12 +120,14 @@ class PolicyValue:
         if len(values) and (solved.q_unresolved.any() or equations.unresolved.any()):
             stand_ins = np.append(values, equations.values[equations.valued & ~summary.endless])
             sides = np.full(2, max(np.ptp(stand_ins), summary.allowance.span))
+            least, greatest = model.possible_returns(solved.gamma)
             if solved.has_untried and not has_run:
                 # An action that was never tried may be worse than any that was, and better too.
-                least, greatest = model.possible_returns(solved.gamma)
                 far = np.array([stand_ins.max() - least, greatest - stand_ins.min()])
                 sides = np.where(np.isfinite(far), np.maximum(far, sides), sides)
-            summary.allowance = summary.allowance._replace(unresolved=(sides[0], sides[1]))
+            summary.allowance = summary.allowance._replace(
+                unresolved=(sides[0], sides[1]), outermost=(least, greatest)
+            )
         self.errors = ModelErrors(solved, summary.allowance, summary.known)
 
     def start(self, fitted: bool) -> Estimate:

@@ -47,6 +47,7 @@ class Allowance(NamedTuple):
         onward: The discount on the state that it leads to; 0 if it may be a termination.
         saturates: Whether there is enough data to say how far pseudo-counts can move a value.
         unresolved: How far below and above its stand-in the value of a lost end may lie.
+        outermost: The least and greatest value that it may have.
     """
 
     z: float
@@ -57,6 +58,7 @@ class Allowance(NamedTuple):
     onward: float = 0.0
     saturates: bool = True
     unresolved: tuple[float, float] | None = None
+    outermost: tuple[float, float] = _ANYTHING
 
     @classmethod
     def of(cls, values: Array, extremes: Extremes, gamma: float, interval: Interval) -> "Allowance":
@@ -122,7 +124,9 @@ class Allowance(NamedTuple):
     def bounds(self, values: Array, errors: Errors, unresolved: Array) -> tuple[Array, Array]:
         to_usual = np.hypot(self.z * errors.stderr, values - np.reshape(self.usual, (2, 1)))
         if self.unresolved:  # What was never tried may lie beyond all that is usual.
-            to_usual += unresolved * np.reshape(self.unresolved, (2, 1))
+            further = to_usual + unresolved * np.reshape(self.unresolved, (2, 1))
+            to_outermost = np.abs(values - np.reshape(self.outermost, (2, 1)))
+            to_usual = np.maximum(to_usual, np.minimum(further, to_outermost))
         down, up = np.minimum(self.half_widths(errors, unresolved), to_usual)
         low, high = np.clip([values - down, values + up], *self.possible)
         return np.minimum(low, values), np.maximum(high, values)

@@ -116,7 +116,8 @@ class Summary:
         if len(endless := visited[~equations.valued[visited]]) and self._gamma == 1:
             text = (
                 f"No value for {plural(len(endless), 'state')} ({those(endless)}): gamma is 1, and "
-                "the data shows no way from there to a termination. Lower gamma."
+                "the data shows no way from there to a termination. Lower gamma, or take more "
+                "steps."
             )
             notes.append(Note("no_termination", text))
             visited = np.setdiff1d(visited, endless)

@@ -74,6 +74,18 @@ def test_an_untried_action_may_be_worse_than_any_that_was_tried():
     assert found.values[0].low <= 0.9 * (0.95 * -1 + 0.05 * -100) and "unresolved" in codes(found)
 
 
+def test_an_untried_action_cannot_lift_a_probability_above_1():
+    """Only a termination pays, 1 or 0. The policy's action in state 2 was never tried."""
+    rows = [(0, 0, 1 + (i < 300), False) for i in range(1000)]
+    rows = [x for i, row in enumerate(rows) for x in (row, (row[2], i % 10 > 0, None, True))]
+    start = (
+        Trajectory(*zip(*rows, strict=True), actions=[0] * 2000)
+        .action_values(1, [0, 0, 1])
+        .values.start
+    )
+    assert start.low < 0.7 * 0.9 and 0.7 * 0.9 + 0.3 < start.high <= 1 + start.stderr
+
+
 def test_a_fitted_policy_is_covered_where_it_was_chosen_for_its_luck():
     misses = np.zeros(2)
     for rng in rngs(100):  # Twenty equal arms, and the one that looks best.
