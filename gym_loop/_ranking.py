@@ -108,6 +108,8 @@ def _picked(judge: Judge, rule: Rule, order: list[Any]) -> Estimate:
     if not n_close:
         return estimate
     wider = judge.estimate(leader, 1 - (1 - judge.interval.confidence) / (1 + n_close))
+    if math.isnan(estimate.low):  # Its own run never varied, but the others' did.
+        return wider
     return replace(estimate, low=wider.low) if wider.low < estimate.low else estimate
 
 

@@ -63,7 +63,10 @@ def mean_estimate(sample: Array, confidence: float, borrowed_span: float = 0.0) 
     if not (n := len(sample)):
         return NO_ESTIMATE
     mean, span = float(sample.mean()), float(np.ptp(sample))
-    span = span if span > 1e-9 * abs(mean) else borrowed_span
+    if span <= 1e-9 * abs(mean):
+        span = borrowed_span
+    elif 2 * np.count_nonzero(sample == np.median(sample)) > n:
+        span = max(span, borrowed_span)  # The few others say little of how far the next may lie.
     if n < 2 or not span:
         return Estimate(mean, math.nan, math.nan, math.nan, n)
     stderr = float(sample.std(ddof=1)) / math.sqrt(n)

@@ -87,6 +87,16 @@ def test_a_wrong_pick_is_rare_and_the_winners_interval_covers():
     assert_rate_at_most(missed, 40, 0.05)
 
 
+def test_a_winner_that_seldom_fails_may_fail_as_badly_as_the_others():
+    def rule(state, action, rng):  # The first arm often loses 1, and rarely 100.
+        draw = rng.random()
+        return 0, 100 * (draw > 0.02) - (draw > 0.8) if action == 0 else 30 * draw, True
+
+    options = {"by": "episode_return", "tolerance": 20}
+    races = [compare({0: [0], 1: [1]}, Rule(rule, 1), seed=x, **options) for x in range(30)]
+    assert_rate_at_most(sum(race.estimates[0].low > 97.8 for race in races), 30, 0.025)
+
+
 def test_the_leaders_interval_reaches_lower_only_if_it_may_have_been_lucky():
     options = {"by": "episode_return", "n_episodes": 200, "seed": 0}
     tied, clear = (compare(ARMS, Bandit([x, 0.5, 0.5, 0.5]), **options) for x in (0.5, 0.95))
