@@ -183,4 +183,9 @@ def read_log(path):
 
     sort = "FROM read_parquet(?) ORDER BY episode, time"
     theirs = timed(lambda: duckdb.connect().execute(sort, [path]).fetchnumpy())
-    return timed(lambda: gym_loop.read_log(path).estimate(0.99)), theirs
+    return timed(lambda: value_log(path)), theirs
+
+
+def value_log(path):
+    gym_loop.read_log(path, time="time").estimate(0.99)
+    return process_megabytes()

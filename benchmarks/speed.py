@@ -282,7 +282,8 @@ def logs():
         with process("compiled") as fresh:
             pairs = [fresh.submit(costs.read_log, path).result() for _ in range(3)]
             report(f"{n:,} unsorted rows to values / DuckDB reads and sorts them", pairs, "s")
-            figure("MB of the process", fresh.submit(costs.process_megabytes).result())
+        with process("compiled") as fresh:  # One that DuckDB has not used.
+            figure("MB of the process", fresh.submit(costs.value_log, path).result())
         seconds[n] = statistics.median(ours for ours, _ in pairs)
         Path(path).unlink()
     figure("ten times the rows", seconds[10**7] / seconds[10**6])
