@@ -132,3 +132,15 @@ def test_a_state_with_several_masks_is_told_of(varies):
     env = Rule(lambda state, action, rng: (0, action + rng.random(), True), 1)
     env.action_masks = lambda: [True, not varies or env.np_random.random() < 0.5]
     assert ("masks_vary" in codes(evaluate_actions([0], env, n_steps=300, seed=0))) == varies
+
+
+@pytest.mark.parametrize("n_envs", [1, 2])
+def test_a_policys_memory_is_noticed_while_its_critic_is_asked(n_envs):
+    class Remembering:
+        def predict(self, observation, state=None):
+            return np.zeros_like(observation), 1
+
+    result = gym_loop.evaluate_critic(
+        Remembering(), LAKE, critic=np.zeros_like, n_steps=50, n_envs=n_envs, seed=0
+    )
+    assert "policy_memory" in codes(result)

@@ -98,11 +98,13 @@ class _Watched(Altered):
 
     def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
         action = self.inner.act(observation, state, mask, fresh)
+        self.has_memory = self.inner.has_memory
         self._see(0, observation, action)
         return action
 
     def act_all(self, batch: Batch) -> list[Any]:
         actions = self.inner.act_all(batch)
+        self.has_memory = self.inner.has_memory
         for env, state in enumerate(batch.states):
             if state is not None:
                 self._see(env, batch.observations[env], actions[env])
