@@ -194,3 +194,12 @@ def test_choosing_options_reach_compare(run, flags, options):
     result = gym_loop.compare(policies, RIVER, n_steps=10_000, seed=0, **options)
     line = f"compare {RIVER} --policy random right.npy --n-steps 1e4 --seed 0 {flags}"
     assert run(line) == (0, f"{result}\n", "")
+
+
+def test_a_closed_pipe_is_no_mistake():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "gym_loop", "evaluate", RIVER, "--n-steps=10"]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, check=False)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")

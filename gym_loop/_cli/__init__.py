@@ -1,5 +1,6 @@
 """The ``gym-loop`` command."""
 
+import os
 import signal
 import sys
 import warnings
@@ -16,14 +17,18 @@ _MISTAKES = (ValueError, TypeError, OSError, ImportError, gym.error.Error)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command. The exit status is 0, 2 after a user's mistake, or 130 after Ctrl-C."""
+    """Run a command. The exit status is 2 after a user's mistake, and 130 after Ctrl-C."""
     # Warnings wait, so that a mistake gets one line and no more.
     with warnings.catch_warnings(record=True) as caught, _deaf_workers():
         try:
             arguments = parse(argv)
             getattr(commands, f"run_{arguments.command}")(arguments)
+            sys.stdout.flush()
         except KeyboardInterrupt:
             return 130
+        except BrokenPipeError:  # The reader, such as `head`, has had enough.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # For the last flush.
+            return 141
         except _MISTAKES as error:
             _say("error", error)
             return 2
