@@ -27,7 +27,7 @@ def equal_shares():
         left = contenders(judge, rule)
         return left if len(left) == 1 else list(judge.results)
 
-    return mock.patch.multiple(_racing, contenders=all_or_one, head_start=lambda _: 0)
+    return mock.patch.multiple(_racing, contenders=all_or_one, most_telling=lambda *_: [])
 
 
 def outcome(policies, env, exact, rng, **options):
@@ -88,10 +88,10 @@ def choosing():
     row = table("twelve policies", *heads, "half-width / 1.96 RMSE")
     both = "raced", "pooled"
     for name, make, ways, n_runs in (
-        *((x, functools.partial(checkpoints, x), both, 16) for x in TOLERANCES),
-        ("CartPole", functools.partial(cartpoles, poles()), ("raced",), 16),
-        ("Eleven just outside the tolerance", functools.partial(near_misses, 11), both, 100),
-        ("One just outside it", functools.partial(near_misses, 1), both, 100),
+        *((x, functools.partial(checkpoints, x), both, 32) for x in TOLERANCES),
+        ("CartPole", functools.partial(cartpoles, poles()), ("raced",), 32),
+        ("Eleven just outside the tolerance", functools.partial(near_misses, 11), both, 300),
+        ("One just outside it", functools.partial(near_misses, 1), both, 300),
     ):
         *runs, equal = repeat(n_runs, race, make, ways).transpose(1, 2, 0)
         for way, (steps, wrong, undecided, missed, *errors) in zip(ways, runs, strict=True):

@@ -15,6 +15,7 @@ from gym_loop._results import NO_ESTIMATE, Estimate, StateValues
 from gym_loop._rollout.episodes import Episodes, concatenate_episodes
 from gym_loop._stats.allowance import possible_returns
 from gym_loop._stats.average import batch_means
+from gym_loop._stats.ceiling import BegunEpisodes
 from gym_loop._stats.episodes import mean_estimate, possible_totals, rate_estimate, within
 from gym_loop._stats.intervals import Interval
 from gym_loop._stats.summary import SMALL_SHARE
@@ -160,7 +161,28 @@ class Evaluation(StateValues):
             return self._average(name, interval)
         if self._start_from_episodes:
             return self._start_from_episodes.estimate(interval)
-        return self.estimator._estimate(interval).start
+        return self._values_with(interval).start
+
+    def _ceiling(self, interval: Interval, greatest: float) -> float:
+        """On the start value, from the kept episodes, if none could return over ``greatest``."""
+        return self._begun.ceiling(self._values_with(interval), greatest)
+
+    @cached_property
+    def _begun(self) -> BegunEpisodes:
+        assert self.trajectory is not None
+        return BegunEpisodes.of(self.trajectory._steps, self.gamma)
+
+    def _values_with(self, interval: Interval) -> StateValues:
+        """A race asks again at every look, though only one policy may have moved."""
+        if self._span:
+            interval = replace(interval, borrowed_span=0.0)
+        if interval not in self._known_values:
+            self._known_values[interval] = self.estimator._estimate(interval)
+        return self._known_values[interval]
+
+    @cached_property
+    def _known_values(self) -> dict[Interval, StateValues]:
+        return {}
 
     @cached_property
     def _average_reward(self) -> tuple[Estimate, list[Note]]:

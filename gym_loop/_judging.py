@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.special import stdtrit
 
 from gym_loop._checks import Array
 from gym_loop._comparison import runs_of
@@ -61,7 +60,15 @@ class Judge:
 
     def lead(self, a: Any, b: Any, risk: float) -> float:
         """A lower bound on a minus b, which fails with the probability ``risk``."""
-        return self.difference(a, b, 1 - (risk if self._guaranteed else 2 * risk)).low
+        return self.difference(a, b, self.level(risk)).low
+
+    def level(self, risk: float) -> float:
+        """The confidence of an interval whose lower bound fails with the probability ``risk``."""
+        return 1 - (risk if self._guaranteed else 2 * risk)
+
+    def capped(self, name: Any, estimate: Estimate, confidence: float) -> Estimate:
+        """An estimate of that policy, with its interval kept below what else its run allows."""
+        return estimate
 
     def doubts(self, name: Any) -> list[Note]:
         notes = [note for run in runs_of(self.results[name]) for note in run._doubts(self.by)]
@@ -113,42 +120,64 @@ class Judge:
 
 
 class RaceJudge(Judge):
-    """One that need not wait for 30 episodes from a policy that never terminates.
+    """One that can put a poor policy out after a few episodes, by the most that they could average.
 
-    Such a run's start value is the mean over a few start states. Here those are a sample, and
-    another start may be worth as much or as little as any state of any policy.
+    That needs no wait for 30 episodes where none has terminated. Until then, the run's start value
+    is the mean over a few start states, and nothing says how bad the others may be.
     """
 
     def estimate(self, name: Any, confidence: float | None = None) -> Estimate:
-        run = self.results[name]
-        if not (self.by == "value" and self._starts_differ and run._start_states):
-            return super().estimate(name, confidence)
+        own, run = super().estimate(name, confidence), self.results[name]
+        if not self._has_ceiling(run) or math.isnan(own.value):
+            return own
         confidence = confidence or self.interval.confidence
-        given = super().estimate(name, confidence)
-        values = np.array(
-            [run[state].value if state in run else np.nan for state in run._start_states]
-        )
-        least, greatest = self._value_range
-        sample = mean_estimate(values, confidence, greatest - least)
-        if math.isnan(sample.half_width + given.half_width):
-            return replace(given, low=math.nan, high=math.nan)
-        reach = np.array([given.value - least, greatest - given.value]).clip(0)
-        unseen = z_score(confidence) ** 2 / (len(values) + z_score(confidence) ** 2) * reach
-        noise = stdtrit(len(values) - 1, (1 + confidence) / 2) * sample.stderr
-        own = np.array([given.value - given.low, given.high - given.value])
-        down, up = np.hypot(np.hypot(own, noise), unseen).tolist()
-        return replace(given, low=given.value - down, high=given.value + up)
+        if self._starts_differ and run._start_states:
+            own = replace(own, low=-math.inf, high=math.inf)
+        elif run._episodes.terminated.any():
+            own = self._lowered(own, confidence)
+        return self.capped(name, own, confidence)
+
+    def _lowered(self, own: Estimate, confidence: float) -> Estimate:
+        """A race may end before its leader has failed once, as the worst policy does on average."""
+        worst = float(np.nanmin([run.start.value for run in self._runs]))
+        unseen_share = 1 - ((1 - confidence) / 2) ** (1 / max(own.count, 1))
+        down = math.hypot(z_score(confidence) * own.stderr, unseen_share * (own.value - worst))
+        return replace(own, low=min(own.low, max(own.value - down, worst)))
+
+    def capped(self, name: Any, estimate: Estimate, confidence: float) -> Estimate:
+        if not self._has_ceiling(run := self.results[name]):
+            return estimate
+        if (name, confidence) not in self._ceilings:
+            wanted = replace(self.interval, confidence=confidence)
+            self._ceilings[name, confidence] = run._ceiling(wanted, self._greatest_return)
+        return within(estimate, -math.inf, self._ceilings[name, confidence])
 
     def doubts(self, name: Any) -> list[Note]:
         notes = super().doubts(name)
-        if not (self._starts_differ and any(not run._start_states for run in self._runs)):
+        starts_are_drawn = self._starts_differ and any(not x._start_states for x in self._runs)
+        if not (starts_are_drawn and self._has_ceiling(self.results[name])):
             return notes
         return [note for note in notes if note.code not in ("few_starts", "different_starts")]
 
+    def _has_ceiling(self, run: Evaluation) -> bool:
+        """Whether its start value is the mean return of episodes like those that it has kept."""
+        kept = run.trajectory is not None and run._start_from_episodes is None
+        return self.by == "value" and kept and not self._guaranteed
+
     @cached_property
-    def _value_range(self) -> tuple[float, float]:
-        values = np.concatenate([[0], *(run._estimates.value for run in self._runs)])
-        return float(np.nanmin(values)), float(np.nanmax(values))
+    def _ceilings(self) -> dict[tuple[Any, float], float]:
+        return {}
+
+    @cached_property
+    def _greatest_return(self) -> float:
+        """An unseen episode may be as good as any state, episode or reward of any policy."""
+        if self.interval.return_range:
+            return self.interval.return_range[1]
+        seen = [np.zeros(1)]
+        for run in self._runs:
+            seen += [run._estimates.value, run._episodes.discounted_reward]
+            seen.append(np.ravel(run._reward_range or ()))
+        return float(np.nanmax(np.concatenate(seen)))
 
 
 def _welch(x: Array, y: Array, confidence: float) -> Estimate:

@@ -175,7 +175,8 @@ class PooledJudge(Judge):
         if (name, confidence) not in self._known:
             wanted = replace(self.interval, confidence=confidence)
             value = PolicyValue(self._values[name].solved, wanted, has_run=True)
-            self._known[name, confidence] = value.start(fitted=False)
+            start = value.start(fitted=False)
+            self._known[name, confidence] = self._own.capped(name, start, confidence)
         return self._known[name, confidence]
 
     def _goes_by_own(self, name: Any) -> bool:
@@ -186,7 +187,7 @@ class PooledJudge(Judge):
             return False
         level = self.interval.confidence
         own, pooled = self._own.estimate(name, level), self._pooled(name, level)
-        return bool(own.half_width < np.nan_to_num(pooled.half_width, nan=np.inf))
+        return own.half_width < pooled.half_width or math.isnan(pooled.half_width)
 
     def difference(self, a: Any, b: Any, confidence: float) -> Estimate:
         """Policies that act far apart share little, and their own intervals say more."""

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from numpy.random import SeedSequence
 from tqdm import tqdm
 
@@ -40,12 +41,22 @@ def blaming(title: str) -> Iterator[None]:
         raise
 
 
-def head_start(n_rivals: int) -> int:
-    """The leader's, in rounds. It is in every comparison, so it gets √n times a rival's steps.
+def most_telling(judge: Judge, rule: Rule, leader: Any, rivals: list[Any]) -> list[Any]:
+    """Whose steps would do most to end the race: the leader's, or those of its worst rival.
 
-    That is Dunnett's (1955) allocation for several treatments and one control.
+    That is LUCB (Kalyanakrishnan et al., 2012). The leader is in every comparison, so it gets as
+    much weight as all rivals together (Glynn and Juneja, 2004). Without intervals, all are named.
     """
-    return round(math.log(math.sqrt(n_rivals), _GROWTH))
+    risk = rule.risk(judge)
+    leads = [judge.lead(leader, rival, risk) for rival in rivals]
+    if np.isnan(leads).any():
+        return [leader, *rivals]
+    own, *others = (judge.estimate(x, judge.level(risk)) for x in (leader, *rivals))
+    margins = np.array([own.value - own.low, *(x.high - x.value for x in others)])
+    steps = np.array([judge.results[x].n_steps for x in (leader, *rivals)])
+    with np.errstate(divide="ignore"):
+        prices = steps / margins**2  # In steps, of taking one unit off each squared margin.
+    return [leader if prices[0] < prices[1:].sum() else rivals[int(np.argmin(leads))]]
 
 
 class Entrant:
@@ -128,7 +139,7 @@ class Entrant:
 
 
 class Race:
-    """Successive elimination (Even-Dar, Mannor and Mansour, 2006), in rounds that grow by half.
+    """Best-arm identification, in which each policy's rounds grow by half.
 
     No policy is out for good. If the lead changes, all must lie behind the new leader.
 
@@ -178,12 +189,11 @@ class Race:
         return self._ranked([])
 
     def _due(self, bar: Any) -> list[Entrant]:
-        """Those that take the next round: of all that need steps, the ones that have had fewest."""
+        """Those that take the next round: of those most in need, the ones that have had fewest."""
         needy = [x for x in self._entrants if not x.is_spent]
         early = [x for x in needy if not x.n_rounds or x.n_steps < self._options["min_steps"]]
         if early:
             return early
-        turns = {x.name: x.n_rounds for x in self._entrants}
         if self._rule.tolerance is not None:
             judge = self._current_judge()
             doubts = {x.name: judge.doubts(x.name) for x in self._entrants}
@@ -195,10 +205,11 @@ class Race:
                 needy = [x for x in needy if doubts[x.name]]
             else:
                 needy = [x for x in needy if x.name in names]
-                if not judge.method:  # Pairs need equal numbers, and pooled steps serve all.
-                    turns[names[0]] -= head_start(len(names) - 1)
-        fewest = min((turns[x.name] for x in needy), default=0)
-        return [x for x in needy if turns[x.name] == fewest]
+                if judge.method != "paired":  # Pairs need equal numbers.
+                    chosen = most_telling(judge, self._rule, names[0], names[1:])
+                    needy = [x for x in needy if x.name in chosen] or needy
+        fewest = min((x.n_rounds for x in needy), default=0)
+        return [x for x in needy if x.n_rounds == fewest]
 
     def _advance(self, entrant: Entrant, progress: Callable[[int], object]) -> None:
         size: float = self._first

@@ -52,9 +52,10 @@ class Estimate:
         return format(self.value if set(spec) & set(".,eEfFgG%") else str(self), spec)
 
     def __str__(self) -> str:
-        value, low, high = (
-            format_number(x, self.half_width) for x in (self.value, self.low, self.high)
-        )
+        resolution = self.half_width
+        if resolution == math.inf:  # It is bounded on one side at most.
+            resolution = min(self.value - self.low, self.high - self.value)
+        value, low, high = (format_number(x, resolution) for x in (self.value, self.low, self.high))
         if math.isnan(self.half_width) and not math.isnan(self.value):
             return f"{value} [no interval]"
         return f"{value} [{low}, {high}]" if self.half_width > 0 else value

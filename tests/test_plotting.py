@@ -80,6 +80,14 @@ def test_a_comparison(ax):
     assert ax.lines[1].get_xdata() == [comparison.results["a"].start.value]  # It ranks second.
 
 
+def test_an_interval_with_no_lower_bound_runs_to_the_edge(ax):
+    race = compare({"best": optimal(TAXI), "north": [1] * 500}, TAXI, tolerance=5, seed=0)
+    plotting.plot_comparison(race, ax=ax)
+    north = race.estimates["north"]
+    left, right = ax.collections[1].get_segments()[0][:, 0]
+    assert north.low == -np.inf and (left, right) == (north.value, north.high)
+
+
 def test_mismatched_input_is_refused(ax, tmp_path):
     with pytest.raises(ValueError, match="not on env's map"):
         plotting.plot_values(evaluate("random", TAXI, n_steps=9, seed=0), LAKE, ax=ax)

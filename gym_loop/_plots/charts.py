@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.markers import CARETLEFTBASE
 
 from gym_loop._comparison import TITLES, Comparison, verdict
 from gym_loop._core.states import Names, to_state
@@ -93,12 +94,16 @@ def plot_comparison(comparison: Comparison, *, ax: Axes | None = None) -> Axes:
     """The policies in rank, each with its interval and its seeds, and the verdict."""
     estimates = {name: comparison.estimates[name] for name in comparison._order}
     ax = _axes(ax, (8, 1.4 + 0.3 * len(estimates)))
+    numbers = np.ravel([(x.low, x.value) for x in estimates.values()])
+    edge = numbers[np.isfinite(numbers)].min(initial=np.inf)
     for position, (name, estimate) in enumerate(estimates.items()):
         colour = (
             GREEN if name is comparison.best else BLUE if name in comparison.contenders else "0.55"
         )
-        ax.hlines(position, estimate.low, estimate.high, colour, linewidth=2)
+        ax.hlines(position, max(estimate.low, edge), estimate.high, colour, linewidth=2)
         ax.plot(estimate.value, position, "o", color=colour)
+        if estimate.low == -np.inf:
+            ax.plot(edge, position, marker=CARETLEFTBASE, color=colour)
         if isinstance(seeds := comparison.results[name], tuple):
             values = [run._metric(comparison.by).value for run in seeds]
             ax.plot(values, [position + 0.15] * len(values), "|", color="0.3", label="one seed")

@@ -6,11 +6,13 @@ import signal
 import gymnasium as gym
 import numpy as np
 import pytest
+from scipy import optimize, stats
 
 from benchmarks import actions, choosing
 from gym_loop import Interrupted, Seeds, compare, evaluate, exact_values
 from gym_loop._policies.base import PolicyTable
 from gym_loop._stats.actions import PolicyValue
+from gym_loop._stats.ceiling import BegunEpisodes, mean_at_most
 from gym_loop._stats.differences import difference
 from gym_loop._stats.intervals import Interval
 from gym_loop._stats.model import Model, PolicyModel
@@ -73,6 +75,63 @@ def test_a_policy_that_never_ends_an_episode_is_out_after_a_few():
     assert found.best == "best" and found.results["north"].n_episodes < 30
     for name, policy in policies.items():
         assert_covers(found.estimates[name], exact_values(policy, TAXI).start.value)
+    assert "-100 [-inf, -" in str(found) and found.to_dict()["estimates"]["north"]["low"] is None
+
+
+def test_a_disaster_does_not_keep_a_hopeless_policy_in_the_race():
+    def rule(state, action, rng):
+        return 0, rng.random() if action == 0 else -50 - 5000 * (rng.random() < 0.02), True
+
+    options = {"tolerance": 1, "gamma": 0.9, "confidence": SURE, "seed": 0}
+    found = compare({0: [0], 1: [1]}, Rule(rule, 1), min_steps=200, **options)
+    own = found.results[1].start
+    assert own.high > found.estimates[1].high and found.results[1].n_steps < 400
+    assert found.best == 0
+    assert_covers(found.estimates[1], -150)
+
+
+@pytest.mark.parametrize("n", [1, 5, 200])
+def test_the_ceiling_of_a_constant_sample_is_clopper_and_pearsons(n):
+    share = stats.binomtest(0, n).proportion_ci(0.98).high
+    assert mean_at_most(np.full(n, -3.0), 7, 0.01) == pytest.approx(-3 + 10 * share)
+
+
+def test_the_ceiling_of_zeros_and_ones_is_chernoffs():
+    found = mean_at_most(np.arange(40.0) % 4 // 3, 1, 0.01)
+    exact = optimize.brentq(
+        lambda p: 40 * stats.entropy([0.25, 0.75], [p, 1 - p]) + np.log(0.01), 0.25, 0.99
+    )
+    assert exact <= found < exact + 0.005  # A grid can only miss the least bound.
+
+
+def test_the_ceiling_counts_episodes_that_a_round_cuts_short():
+    def rule(state, action, rng):  # Half of the episodes end at once; the others pay for ever.
+        return 1, state, state == 0 and rng.random() < 0.5
+
+    runs = [evaluate([0, 0], Rule(rule, 2), gamma=0.9, n_steps=60, seed=x) for x in range(300)]
+    begun = [run._begun for run in runs]
+    all_begun = BegunEpisodes(*map(np.concatenate, zip(*begun, strict=True)))
+    assert 4.5 < all_begun.ceiling(runs[0], 10) < 6
+
+
+def test_a_leader_that_is_seldom_stuck_may_be_as_stuck_as_the_worst():
+    def rule(state, action, rng):  # Policy 0 is stuck in state 0, and policy 1 everywhere.
+        stuck = action == 1 or state == 0
+        return state, -1 if stuck else rng.random(), not stuck
+
+    env = gym.wrappers.TimeLimit(Rule(rule, 100, first=lambda rng: int(rng.integers(100))), 5)
+    policies, options = {0: [0] * 100, 1: [1] * 100}, {"tolerance": 1, "gamma": 0.95}
+    races = [compare(policies, env, seed=x, **options) for x in range(40)]
+    exact = 0.99 * 0.5 - 0.01 * 20
+    assert_rate_at_most(sum(race.estimates[0].low > exact for race in races), 40, 0.025)
+
+
+def test_a_rival_that_can_be_no_better_leaves_the_steps_to_the_leader():
+    policies = {"steady": choosing.balancer(0.008), "near": choosing.balancer(0.019)}
+    policies["poor"] = choosing.balancer(0.12)
+    found = compare(policies, POLE, by="episode_return", tolerance=100, seed=0)
+    steps = {name: run.n_steps for name, run in found.results.items()}
+    assert found.best != "poor" and 2 * steps.pop(found.best) > 3 * max(steps.values())
 
 
 def test_a_wrong_pick_is_rare_and_the_winners_interval_covers():
