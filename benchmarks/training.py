@@ -17,31 +17,22 @@ from gym_loop.sb3._greedy import rank, value_of
 from tests.support import LAKE, TAXI
 
 N_LOOKS, N_EPISODES = 20, 5
-MODELS = {
-    "PPO": lambda env_id, seed: PPO(
-        "MlpPolicy",
-        make_vec_env(env_id, 8, seed),
-        n_steps=125,
-        batch_size=250,
-        learning_rate=1e-3,
-        seed=seed,
-    ),
-    "DQN": lambda env_id, seed: DQN(
-        "MlpPolicy",
-        make_vec_env(env_id, 4, seed),
-        learning_rate=1e-3,
-        batch_size=64,
-        train_freq=2,
-        target_update_interval=500,
-        exploration_fraction=0.5,
-        exploration_final_eps=0.1,
-        seed=seed,
-    ),
-}
-SB3_TASKS = {
-    "FrozenLake": (LAKE, 40_000),
-    "FrozenLake 8x8": (BIG_LAKE, 100_000),
-    "Taxi": (TAXI, 120_000),
+_DQN = {"target_update_interval": 500, "exploration_fraction": 0.5, "exploration_final_eps": 0.1}
+_LAKE_DQN = {**_DQN, "learning_rate": 1e-3, "batch_size": 64, "train_freq": 2}
+_LAKE_PPO = {"n_steps": 125, "learning_rate": 1e-3, "batch_size": 250}
+# With the settings for the lakes, neither learns to deliver a passenger.
+_TAXI = {"policy_kwargs": {"net_arch": [64]}}
+_TAXI_DQN = {**_DQN, **_TAXI, "learning_rate": 2e-3, "batch_size": 128, "train_freq": 1}
+_TAXI_PPO = {**_TAXI, "n_steps": 125, "learning_rate": 3e-3, "batch_size": 500}
+_TAXI_PPO |= {"ent_coef": 0.05, "gae_lambda": 0.8}
+# The algorithm, its settings, the environment, how many of it, and the steps.
+SB3_RUNS = {
+    "PPO, FrozenLake": (PPO, _LAKE_PPO, LAKE, 8, 40_000),
+    "PPO, FrozenLake 8x8": (PPO, _LAKE_PPO, BIG_LAKE, 8, 100_000),
+    "PPO, Taxi": (PPO, _TAXI_PPO, TAXI, 16, 240_000),
+    "DQN, FrozenLake": (DQN, _LAKE_DQN, LAKE, 4, 40_000),
+    "DQN, FrozenLake 8x8": (DQN, _LAKE_DQN, BIG_LAKE, 4, 100_000),
+    "DQN, Taxi": (DQN, _TAXI_DQN, TAXI, 8, 160_000),
 }
 
 
@@ -74,10 +65,11 @@ def cheap_run(task, rng):
     return looks
 
 
-def sb3_run(algorithm, task, rng):
-    env_id, n_steps = SB3_TASKS[task]
+def sb3_run(name, rng):
+    algorithm, settings, env_id, n_envs, n_steps = SB3_RUNS[name]
     torch.set_num_threads(1)
-    model, gap, rows = MODELS[algorithm](env_id, int(rng.integers(2**31))), n_steps // N_LOOKS, []
+    seed, gap, rows = int(rng.integers(2**31)), n_steps // N_LOOKS, []
+    model = algorithm("MlpPolicy", make_vec_env(env_id, n_envs, seed), seed=seed, **settings)
     states = np.arange(model.observation_space.n)
 
     class Witness(BaseCallback):
@@ -131,6 +123,5 @@ def cheap_training():
 
 def sb3_training():
     row = table("SB3", *HEADS)
-    for algorithm in MODELS:
-        for task in SB3_TASKS:
-            row(f"{algorithm}, {task}", *summary(repeat(2, sb3_run, algorithm, task)))
+    for name in SB3_RUNS:
+        row(name, *summary(repeat(4, sb3_run, name)))
