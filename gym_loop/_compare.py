@@ -11,9 +11,10 @@ from gym_loop._core.states import to_states
 from gym_loop._estimators import refuse_instance
 from gym_loop._evaluate import evaluate
 from gym_loop._evaluation import Interrupted
-from gym_loop._judging import Judge, RaceJudge
+from gym_loop._judging import Judge
 from gym_loop._policies import model_gamma
 from gym_loop._pooling import Pool
+from gym_loop._race_judge import RaceJudge
 from gym_loop._racing import Entrant, Race, blaming
 from gym_loop._ranking import INTERRUPTED, Rule, rank
 from gym_loop._rollout.seeding import PairedSeeds, borrowed_generators, next_seed, run_seeds

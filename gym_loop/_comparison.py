@@ -121,6 +121,8 @@ class Comparison(Printable):
     def _unshown(self) -> set[str]:
         """The codes of the runs' notes that speak of nothing on this page, or are quoted on it."""
         codes = {"no_states", "unresolved", "unvisited"}
+        if self._tolerance is not None:  # A race allows for that, or says that it cannot.
+            codes.add("few_starts")
         if self.by in ("value", "average_reward"):
             codes |= {"episodes_left_out", "long_episode"}
         if self.by != "value" or not any(np.isnan(x.low) for x in self._estimates.values()):

@@ -163,10 +163,6 @@ class Evaluation(StateValues):
             return self._start_from_episodes.estimate(interval)
         return self._values_with(interval).start
 
-    def _ceiling(self, interval: Interval, greatest: float) -> float:
-        """On the start value, from the kept episodes, if none could return over ``greatest``."""
-        return self._begun.ceiling(self._values_with(interval), greatest)
-
     @cached_property
     def _begun(self) -> BegunEpisodes:
         assert self.trajectory is not None

@@ -119,67 +119,6 @@ class Judge:
         return np.array([run._metric(self.by).value for run in runs])
 
 
-class RaceJudge(Judge):
-    """One that can put a poor policy out after a few episodes, by the most that they could average.
-
-    That needs no wait for 30 episodes where none has terminated. Until then, the run's start value
-    is the mean over a few start states, and nothing says how bad the others may be.
-    """
-
-    def estimate(self, name: Any, confidence: float | None = None) -> Estimate:
-        own, run = super().estimate(name, confidence), self.results[name]
-        if not self._has_ceiling(run) or math.isnan(own.value):
-            return own
-        confidence = confidence or self.interval.confidence
-        if self._starts_differ and run._start_states:
-            own = replace(own, low=-math.inf, high=math.inf)
-        elif run._episodes.terminated.any():
-            own = self._lowered(own, confidence)
-        return self.capped(name, own, confidence)
-
-    def _lowered(self, own: Estimate, confidence: float) -> Estimate:
-        """A race may end before its leader has failed once, as the worst policy does on average."""
-        worst = float(np.nanmin([run.start.value for run in self._runs]))
-        unseen_share = 1 - ((1 - confidence) / 2) ** (1 / max(own.count, 1))
-        down = math.hypot(z_score(confidence) * own.stderr, unseen_share * (own.value - worst))
-        return replace(own, low=min(own.low, max(own.value - down, worst)))
-
-    def capped(self, name: Any, estimate: Estimate, confidence: float) -> Estimate:
-        if not self._has_ceiling(run := self.results[name]):
-            return estimate
-        if (name, confidence) not in self._ceilings:
-            wanted = replace(self.interval, confidence=confidence)
-            self._ceilings[name, confidence] = run._ceiling(wanted, self._greatest_return)
-        return within(estimate, -math.inf, self._ceilings[name, confidence])
-
-    def doubts(self, name: Any) -> list[Note]:
-        notes = super().doubts(name)
-        starts_are_drawn = self._starts_differ and any(not x._start_states for x in self._runs)
-        if not (starts_are_drawn and self._has_ceiling(self.results[name])):
-            return notes
-        return [note for note in notes if note.code not in ("few_starts", "different_starts")]
-
-    def _has_ceiling(self, run: Evaluation) -> bool:
-        """Whether its start value is the mean return of episodes like those that it has kept."""
-        kept = run.trajectory is not None and run._start_from_episodes is None
-        return self.by == "value" and kept and not self._guaranteed
-
-    @cached_property
-    def _ceilings(self) -> dict[tuple[Any, float], float]:
-        return {}
-
-    @cached_property
-    def _greatest_return(self) -> float:
-        """An unseen episode may be as good as any state, episode or reward of any policy."""
-        if self.interval.return_range:
-            return self.interval.return_range[1]
-        seen = [np.zeros(1)]
-        for run in self._runs:
-            seen += [run._estimates.value, run._episodes.discounted_reward]
-            seen.append(np.ravel(run._reward_range or ()))
-        return float(np.nanmax(np.concatenate(seen)))
-
-
 def _welch(x: Array, y: Array, confidence: float) -> Estimate:
     from scipy import stats
 

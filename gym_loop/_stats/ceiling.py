@@ -39,11 +39,15 @@ class BegunEpisodes(NamedTuple):
         discounted_reward: As far as its steps go.
         discount: On what follows them; 0 if it terminated.
         ends: The states where they stop.
+        least_return, greatest_return: What the rewards could add up to, if those that came with a
+            termination come only so.
     """
 
     discounted_reward: Array
     discount: Array
     ends: Array
+    least_return: float
+    greatest_return: float
 
     @classmethod
     def of(cls, steps: Steps, gamma: float) -> "BegunEpisodes":
@@ -52,7 +56,16 @@ class BegunEpisodes(NamedTuple):
         discount = np.where(last.terminated, 0, gamma**totals.length)
         ends = np.fromiter(steps.state_names, dtype=object)[last.next_state]
         begun = steps.begins[starts]
-        return cls(totals.discounted_reward[begun], discount[begun], ends[begun])
+        horizon = 1 / (1 - gamma) if gamma < 1 else math.inf
+        repeatable = steps.reward[~steps.terminated & (steps.reward != 0)]
+        returns = np.append(steps.reward, repeatable * horizon)
+        return cls(
+            totals.discounted_reward[begun],
+            discount[begun],
+            ends[begun],
+            least_return=float(returns.min()),
+            greatest_return=float(returns.max()),
+        )
 
     def ceiling(self, values: StateValues, greatest: float) -> float:
         """Each goes on from its last state's upper bound, or from ``greatest`` if that has none.
@@ -61,7 +74,7 @@ class BegunEpisodes(NamedTuple):
             values: The policy's own, at the confidence that is wanted.
             greatest: The return that an unseen episode may have.
         """
-        if not len(self.ends):
+        if not len(self.ends) or greatest == math.inf:
             return math.inf
         positions = [values._positions.get(state, -1) for state in self.ends]
         rests = np.nan_to_num(np.append(values._estimates.high, np.nan)[positions], nan=greatest)

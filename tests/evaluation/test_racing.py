@@ -76,6 +76,7 @@ def test_a_policy_that_never_ends_an_episode_is_out_after_a_few():
     for name, policy in policies.items():
         assert_covers(found.estimates[name], exact_values(policy, TAXI).start.value)
     assert "-100 [-inf, -" in str(found) and found.to_dict()["estimates"]["north"]["low"] is None
+    assert "does not allow" not in " ".join(str(found).split())
 
 
 def test_a_disaster_does_not_keep_a_hopeless_policy_in_the_race():
@@ -109,21 +110,52 @@ def test_the_ceiling_counts_episodes_that_a_round_cuts_short():
         return 1, state, state == 0 and rng.random() < 0.5
 
     runs = [evaluate([0, 0], Rule(rule, 2), gamma=0.9, n_steps=60, seed=x) for x in range(300)]
-    begun = [run._begun for run in runs]
-    all_begun = BegunEpisodes(*map(np.concatenate, zip(*begun, strict=True)))
+    columns = zip(*(run._begun[:3] for run in runs), strict=True)
+    all_begun = BegunEpisodes(*map(np.concatenate, columns), 0, 10)
     assert 4.5 < all_begun.ceiling(runs[0], 10) < 6
 
 
 def test_a_leader_that_is_seldom_stuck_may_be_as_stuck_as_the_worst():
     def rule(state, action, rng):  # Policy 0 is stuck in state 0, and policy 1 everywhere.
-        stuck = action == 1 or state == 0
-        return state, -1 if stuck else rng.random(), not stuck
+        if state == 50:
+            return state, rng.random(), True
+        return state if action == 1 or state == 0 else 50, -1, False
 
-    env = gym.wrappers.TimeLimit(Rule(rule, 100, first=lambda rng: int(rng.integers(100))), 5)
-    policies, options = {0: [0] * 100, 1: [1] * 100}, {"tolerance": 1, "gamma": 0.95}
+    env = gym.wrappers.TimeLimit(Rule(rule, 51, first=lambda rng: int(rng.integers(50))), 5)
+    policies, options = {0: [0] * 51, 1: [1] * 51}, {"tolerance": 1, "gamma": 0.95}
     races = [compare(policies, env, seed=x, **options) for x in range(40)]
-    exact = 0.99 * 0.5 - 0.01 * 20
+    exact = 0.98 * (-1 + 0.95 * 0.5) - 0.02 * 20
     assert_rate_at_most(sum(race.estimates[0].low > exact for race in races), 40, 0.025)
+
+
+@pytest.mark.parametrize("pool", [False, True])
+def test_on_an_endless_task_a_noisy_policy_is_not_out_for_trailing(pool):
+    def rule(state, action, rng):
+        return 0, rng.normal(0.49, 0.01) if action else rng.random() < 0.5, False
+
+    options = {"tolerance": 0.5, "n_steps": 1200, "pool": pool}
+    races = [compare({0: [0], 1: [1]}, Rule(rule, 1), seed=x, **options) for x in range(40)]
+    assert_rate_at_most(sum(race.best == 1 for race in races), 40, 0.05)
+    assert_rate_at_most(sum(race.estimates[0].high < 50 for race in races), 40, 0.025)
+
+
+def test_how_bad_the_worst_entrant_is_costs_the_others_nothing():
+    def race(action):
+        policies = {"best": optimal(TAXI), "sloppy": optimal(TAXI, 0.1), "worst": [action] * 500}
+        return compare(policies, TAXI, tolerance=1, seed=0)
+
+    north, illegal_pickups = race(1), race(4)  # They are worth -100 and nearly -1,000.
+    assert north.best == illegal_pickups.best == "best"
+    assert north.estimates["best"].low == pytest.approx(illegal_pickups.estimates["best"].low)
+
+
+def test_a_rare_second_start_leaves_every_interval_bounded():
+    def rule(state, action, rng):
+        return 0, rng.normal(1 - 0.05 * action), True
+
+    env = Rule(rule, 2, first=lambda rng: int(rng.random() < 0.001))
+    races = [compare({0: [0, 0], 1: [1, 1]}, env, tolerance=0.1, seed=x) for x in range(4)]
+    assert np.isfinite([x.half_width for race in races for x in race.estimates.values()]).all()
 
 
 def test_a_rival_that_can_be_no_better_leaves_the_steps_to_the_leader():
