@@ -161,13 +161,33 @@ class Equations:
 
     def return_stds(self, squares: Array) -> Array:
         """The return's standard deviation √w, from ΣZ²: Σ(Z² + Γ²·w(end) − w(row)) = 0."""
-        moments, links = self.moments, self.linked
-        decays = (2 - moments.decay) * moments.decay * moments.size - moments.scatter  # Σ(1 − Γ²).
-        decays.clip(0, out=decays)
+        moments, links, decays = self.moments, self.linked, self._variance_decays
         diagonal = self.total(np.where(links, moments.size, decays))
         diagonal[~self.valued | (diagonal == 0)] = 1
         solver = self._solver_of(links, moments.size - decays, diagonal)
         return np.asarray(np.sqrt(solver.solve(squares / diagonal).clip(0)))
+
+    def absorbed_errors(self) -> Array:
+        """The standard error that Q cannot show, since each value is fitted to its own segments.
+
+        A single segment has no residual at all. So each row is charged with one more, as long as
+        its weightiest are, and as noisy for its length as those of all rows together.
+        """
+        decays = self.total(self.moments.size * self.moments.decay)
+        variance_decays = self.total(self._variance_decays)
+        if not variance_decays.any():
+            return np.zeros(len(self.rows))
+        return_variance = self.squared_errors.sum() / variance_decays.sum()
+        with np.errstate(invalid="ignore"):
+            weightiest = np.nan_to_num(2 - variance_decays / decays).clip(0, 1)  # ΣU²/ΣU.
+        return np.asarray(np.sqrt(return_variance * weightiest * (2 - weightiest)) / self.diagonal)
+
+    @cached_property
+    def _variance_decays(self) -> Array:
+        """Each cell's Σ(1 − Γ²): how many returns' variance its segments hold."""
+        moments = self.moments
+        decays: Array = (2 - moments.decay) * moments.decay * moments.size - moments.scatter
+        return decays.clip(0, out=decays)
 
     @cached_property
     def groups(self) -> Array:

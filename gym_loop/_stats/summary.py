@@ -64,11 +64,9 @@ class Summary:
         allowance = Allowance.of(values, self._extremes, self._gamma, self.interval)
         return allowance._replace(saturates=not self.is_short)
 
-    def estimates(self, errors: Errors, bounds: tuple[Array, Array] | None = None) -> Estimates:
-        """Each row's value, with the usual interval unless ``bounds`` are given."""
+    def estimates(self, errors: Errors, bounds: tuple[Array, Array]) -> Estimates:
+        """Each row's value and interval."""
         equations = self.equations
-        if bounds is None:
-            bounds = self.allowance.bounds(equations.values, errors, equations.unresolved)
         return self.tabulate(equations.values, errors.stderr, bounds, equations.count, self.known)
 
     def tabulate(

@@ -73,9 +73,10 @@ class Solution:
         errors = equations.errors(max(extremes.most_open, 1), self.starts[:1], outcomes)
         if interval.guaranteed:
             bounds = guaranteed_bounds(equations, interval, len(kernel.values))
-            estimates = summary.estimates(errors, bounds)
         else:
-            estimates = summary.estimates(errors)
+            in_full = errors._replace(stderr=np.hypot(errors.stderr, equations.absorbed_errors()))
+            bounds = summary.allowance.bounds(equations.values, in_full, equations.unresolved)
+        estimates = summary.estimates(errors, bounds)
 
         chosen = np.arange(1, kernel.n_chosen + 1) if kernel.n_chosen else None
         states, shown = summary.shown(chosen)

@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks import actions, inventory, learners, zoo
 from gym_loop import (
+    LoopEstimator,
     MarkovRewardProcess,
     Trajectory,
     evaluate,
@@ -200,3 +201,18 @@ def test_parts_that_rarely_meet_earn_a_warning():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         evaluate(optimal(RIVER), RIVER, n_steps=5000, seed=0).trajectory.average_reward()
+
+
+@pytest.mark.parametrize("terminates", [False, True])
+@pytest.mark.parametrize(
+    "draw", [lambda rng, n: rng.random(n) < 0.5, lambda rng, n: rng.normal(0.5, 1, n)]
+)
+def test_a_state_that_is_visited_once_is_covered(draw, terminates):
+    n, exact, misses = 600, 50 * (1 - terminates * 0.99**600), 0
+    for rng in rngs(100):
+        path, estimator = np.append(0, rng.integers(1, 4, n)), LoopEstimator(0.99)
+        ends = (np.arange(n) == n - 1) & terminates
+        estimator.update_batch(path[:-1], draw(rng, n), path[1:], ends)
+        start = estimator.estimate().start
+        misses += not start.low <= exact <= start.high
+    assert_rate_at_most(misses, 100, 0.05)
