@@ -103,7 +103,7 @@ def plot_comparison(comparison: Comparison, *, ax: Axes | None = None) -> Axes:
         ax.hlines(position, max(estimate.low, edge), estimate.high, colour, linewidth=2)
         ax.plot(estimate.value, position, "o", color=colour)
         if estimate.low == -np.inf:
-            ax.plot(edge, position, marker=CARETLEFTBASE, color=colour)
+            ax.plot(edge, position, marker=CARETLEFTBASE, markersize=11, color=colour)
         if isinstance(seeds := comparison.results[name], tuple):
             values = [run._metric(comparison.by).value for run in seeds]
             ax.plot(values, [position + 0.15] * len(values), "|", color="0.3", label="one seed")
