@@ -56,7 +56,7 @@ def freeze(stack: ExitStack, env: Any) -> list[Note]:
 
 def scales_rewards(env: Any) -> bool:
     """Whether a learner in ``env`` gets its rewards from Gymnasium's ``NormalizeReward``."""
-    return any(isinstance(layer, _OF_REWARDS) for layer in stacks(env)[0])
+    return any(isinstance(layer, _OF_REWARDS) for layers in stacks(env) for layer in layers)
 
 
 class _Frozen(RunningMeanStd):

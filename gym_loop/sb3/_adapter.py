@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from gym_loop._checks import Array
 from gym_loop._core.states import State
@@ -16,7 +15,7 @@ from gym_loop._policies.critics import stacked
 from gym_loop._policies.models import Cache, DistributionCache, PredictPolicy
 from gym_loop._results import StateValues
 from gym_loop._rollout.drivers import Driver
-from gym_loop._sources.envs import layers, observation_wrappers
+from gym_loop._sources.envs import observation_wrappers
 from gym_loop.sb3._critics import ModelCritic as ModelCritic
 from gym_loop.sb3._critics import learns_stochastic as learns_stochastic
 from gym_loop.sb3._critics import why_unreadable
@@ -33,7 +32,7 @@ from gym_loop.sb3._models import (
     normalizers_of,
     observation_normalizer,
 )
-from gym_loop.sb3._vec_env import VecEnvDriver
+from gym_loop.sb3._vec_env import VecEnvDriver, workers_of
 
 _STATES_PER_PASS = 4096
 _UNNORMALIZED_NOTE = Note(
@@ -78,7 +77,9 @@ def _trains_in(model: Any, wrapper: Any) -> bool:
         return wrapper.__name__ in getattr(model, "_wrappers", ())
     if wrapper in observation_wrappers(env):
         return True
-    return isinstance(layers(env)[-1], SubprocVecEnv) and env.env_is_wrapped(wrapper)[0]
+    if workers := workers_of(env):  # By name: a class that a worker cannot import would kill it.
+        return f"<{wrapper.__name__}<" in workers.env_method("__str__", indices=0)[0]
+    return False
 
 
 def portable(model: Any) -> Any:

@@ -13,7 +13,6 @@ from gym_loop._checks import Array
 from gym_loop._notes import Note, has_code
 from gym_loop._policies.critics import Critic, Readings
 from gym_loop._rollout.drivers import Driver
-from gym_loop._rollout.normalizers import scales_rewards
 from gym_loop.sb3._models import (
     action_values,
     inference,
@@ -24,6 +23,7 @@ from gym_loop.sb3._models import (
     observation_normalizer,
 )
 from gym_loop.sb3._raw import normalizers
+from gym_loop.sb3._vec_env import teaches_scaled_rewards
 
 _GYMNASIUM_UNITS_NOTE = Note(
     "critic_units",
@@ -87,7 +87,7 @@ class ModelCritic(Critic):
 
         learning = getattr(driver, "paused_normalizers", ())
         notes = [note for x in scalers if x not in learning for note in _switched_off_notes(x)]
-        learnt_scaled = scales_rewards(driver.env if training_env is None else training_env)
+        learnt_scaled = teaches_scaled_rewards(driver.env if training_env is None else training_env)
         if learnt_scaled and not has_code(driver.notes, "scaled_rewards"):
             notes.append(_GYMNASIUM_UNITS_NOTE)
         if self._epsilon or (deterministic and learns_stochastic(model)):

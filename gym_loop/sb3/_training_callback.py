@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gymnasium.wrappers import NormalizeReward
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
@@ -21,14 +20,14 @@ from gym_loop._core.steps import Origin
 from gym_loop._estimators import Estimator, EstimatorLike, make_estimator
 from gym_loop._notes import Note
 from gym_loop._results import NO_ESTIMATE, StateValues
-from gym_loop._sources.envs import check_observations, refuse_double_feed, refuse_shared_env, stacks
+from gym_loop._sources.envs import check_observations, refuse_double_feed, refuse_shared_env
 from gym_loop._sources.recorder import Recorder
 from gym_loop._sources.wrapper import kept, recorders_for
 from gym_loop._stats.action_values import ActionValues
 from gym_loop._trajectory import Trajectory, buffer_for
 from gym_loop.sb3 import _logging
 from gym_loop.sb3._greedy import Greedy, greedy_obstacle
-from gym_loop.sb3._vec_env import VecEnvRecorder
+from gym_loop.sb3._vec_env import VecEnvRecorder, teaches_scaled_rewards
 
 _GROUP = "state_value"
 _MANY_STATES, _STEPS_PER_STATE = 1000, 2
@@ -217,7 +216,7 @@ class StateValueCallback(BaseCallback):
             self._recorder = VecEnvRecorder(env)
             if self._recorder.raw.obstacle:
                 raise ValueError(self._recorder.raw.obstacle)
-            if any(isinstance(layer, NormalizeReward) for own in stacks(env) for layer in own):
+            if teaches_scaled_rewards(env):
                 self._recorder.notes.append(_SCALED_NOTE)
             space = self._recorder.raw.space
             check_observations(space, self._state_fn)

@@ -4,12 +4,13 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
+from gymnasium.wrappers import NormalizeReward
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecMonitor, is_vecenv_wrapped
 
 from gym_loop._notes import Note
 from gym_loop._rollout.drivers import BatchDriver
-from gym_loop._rollout.normalizers import borrow, freeze_in_workers
+from gym_loop._rollout.normalizers import borrow, freeze_in_workers, scales_rewards
 from gym_loop._sources.envs import as_batched, layers, unbatch
 from gym_loop._sources.recorder import UNKNOWN, Recorder
 from gym_loop._sources.vector import actions_for
@@ -25,6 +26,19 @@ _UNSEEDED_NOTE = Note(
     "unseeded",
     "The VecEnv cannot be seeded, so seed= does not make the run repeatable: seed it yourself.",
 )
+
+
+def workers_of(env: Any) -> SubprocVecEnv | None:
+    """The ``SubprocVecEnv`` in ``env``, while its processes can be asked."""
+    innermost = layers(env)[-1]
+    return innermost if isinstance(innermost, SubprocVecEnv) and not innermost.closed else None
+
+
+def teaches_scaled_rewards(env: Any) -> bool:
+    """`scales_rewards`, which here looks into worker processes too."""
+    if (workers := workers_of(env)) and any(workers.env_is_wrapped(NormalizeReward)):
+        return True
+    return scales_rewards(env)
 
 
 class VecEnvRecorder:
@@ -81,7 +95,7 @@ class VecEnvDriver(BatchDriver):
         self.paused_normalizers = [x for x in normalizers(self.env) if x.training]
         for normalizer in normalizers(self.env):
             borrow(stack, normalizer, training=False)
-        if isinstance(envs := layers(self.env)[-1], SubprocVecEnv):
+        if envs := workers_of(self.env):
 
             def put(name: str, values: list[Any]) -> None:
                 for i, value in enumerate(values):

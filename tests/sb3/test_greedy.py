@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from contextlib import closing
 
 import gymnasium as gym
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from sb3_contrib import MaskablePPO, RecurrentPPO
 from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3 import A2C, DQN, PPO, SAC
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
 from benchmarks.learners import q_learning
 from gym_loop import compare, exact_values
@@ -219,9 +220,10 @@ def test_a_model_is_not_pooled_as_if_its_environment_did_not_normalise():
     assert_near(found.estimates["ppo"], 2)
 
 
-def test_it_warns_where_the_rewards_are_scaled_inside_the_environment():
-    model = make_model(A2C, gym.wrappers.NormalizeReward(gym.make(LAKE)))
-    with pytest.warns(UserWarning, match="NormalizeReward"):
+@pytest.mark.parametrize("kind", [DummyVecEnv, lambda makers: SubprocVecEnv(makers, "fork")])
+def test_it_warns_where_the_rewards_are_scaled_inside_the_environment(kind):
+    model = make_model(A2C, kind([lambda: gym.wrappers.NormalizeReward(gym.make(LAKE))]))
+    with closing(model.env), pytest.warns(UserWarning, match="NormalizeReward"):
         model.learn(50, callback := StateValueCallback())
     assert "scaled_rewards" in codes(callback.action_values())
     assert "scaled_rewards" in codes(callback.estimate())

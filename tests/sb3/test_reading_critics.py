@@ -1,6 +1,7 @@
 """`evaluate_critic` recovers an error that was planted in a real model of each algorithm."""
 
 import math
+from contextlib import closing
 
 import gymnasium as gym
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from sb3_contrib import ARS, QRDQN, TQC, TRPO, CrossQ, MaskablePPO, RecurrentPPO
 from scipy import stats
 from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
-from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
 
 from gym_loop import evaluate_critic
 from gym_loop.sb3 import StateValueEvalCallback, load_policy
@@ -148,6 +149,15 @@ def test_the_units_under_vec_normalize(tmp_path):
         assert noted in str(measured(loaded, normalized(4.0, **options), n_steps=400).notes)
     unscaled = normalized(4.0, norm_reward=False)
     assert "critic_units" not in codes(measured(planted(PPO, 0, unscaled), unscaled, n_steps=400))
+
+
+@pytest.mark.parametrize("kind", [DummyVecEnv, lambda makers: SubprocVecEnv(makers, "fork")])
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_critic_that_learnt_from_gymnasiums_scaled_rewards_is_noted(kind, scaled):
+    with closing(kind([lambda: gym.wrappers.NormalizeReward(Coin()) if scaled else Coin()])) as env:
+        model = planted(PPO, 0, env)
+        assert ("critic_units" in codes(measured(model, n_steps=400))) == scaled
+    assert measured(model, n_steps=400).n_steps == 400  # Its training environment is closed now.
 
 
 def test_the_entropy_bonus_is_scaled_back_too():

@@ -1,5 +1,7 @@
 """SB3's environments as people stack them, beside what `evaluate_policy` does with them."""
 
+from contextlib import closing
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -10,7 +12,13 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.utils import set_random_seed
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecEnvWrapper,
+    VecFrameStack,
+    VecNormalize,
+)
 
 from gym_loop import compare, evaluate
 from gym_loop.sb3 import StateValueCallback
@@ -124,6 +132,21 @@ def test_observations_are_not_normalized_twice_without_a_note():
     assert "normalized_twice" not in codes(evaluate(model, POLE, n_steps=9))
     inside = make_model(PPO, VecNormalize(DummyVecEnv([lambda: scaled])))
     assert "normalized_twice" not in codes(evaluate(inside, scaled, n_steps=9))
+
+
+def test_the_wrappers_of_training_are_known_in_worker_processes_while_those_run():
+    class Halved(gym.ObservationWrapper):  # Being local, it cannot be sent to a worker.
+        def observation(self, observation):
+            return observation / 2
+
+    def noted(env):
+        return "normalized_twice" in codes(evaluate(model, env, n_steps=9))
+
+    with closing(SubprocVecEnv([lambda: Halved(gym.make(POLE))], "fork")) as workers:
+        model = make_model(PPO, VecNormalize(workers))
+        assert not noted(Halved(gym.make(POLE)))
+        assert noted(wrappers.TransformObservation(gym.make(POLE), np.tanh, None))
+    assert noted(Halved(gym.make(POLE)))
 
 
 def test_a_stochastic_policy_takes_sb3s_own_episodes():
