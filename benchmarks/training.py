@@ -11,7 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from benchmarks.actions import GAMMA, sample, tables, truth
 from benchmarks.learners import BIG_LAKE, TASKS, q_learning
 from benchmarks.problems import repeat, sharpness, table
-from gym_loop._stats.experience import Experience
+from gym_loop._offline.experience import Experience
 from gym_loop.sb3 import StateValueCallback
 from gym_loop.sb3._greedy import rank, value_of
 from tests.support import LAKE, TAXI

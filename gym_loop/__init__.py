@@ -1,27 +1,27 @@
 """What a policy is worth: discounted state values with error bars, from one trajectory."""
 
 from gym_loop import _envs, bounds, vector  # noqa: F401 (_envs registers the environments)
-from gym_loop._calibration import Calibration
+from gym_loop._base.notes import Note
 from gym_loop._compare import Seeds, compare
-from gym_loop._comparison import Comparison
-from gym_loop._critic import CriticCheck, check_critic
-from gym_loop._estimators import Estimator, LoopEstimator, ModelBasedEstimator, TDEstimator
+from gym_loop._compare.comparison import Comparison
+from gym_loop._critic import evaluate_critic
+from gym_loop._critic.calibration import Calibration
+from gym_loop._critic.check import CriticCheck, check_critic
+from gym_loop._estimators import Estimator, LoopEstimator, ModelBasedEstimator, TDEstimator, load
 from gym_loop._evaluate import evaluate
-from gym_loop._evaluate_actions import evaluate_actions
-from gym_loop._evaluate_critic import evaluate_critic
-from gym_loop._evaluation import Evaluation, Interrupted
-from gym_loop._io.logs import read_log
-from gym_loop._io.minari import from_minari, read_minari
-from gym_loop._io.saved import load
-from gym_loop._notes import Note
-from gym_loop._results import Estimate, StateValues
+from gym_loop._evaluate.actions import evaluate_actions
+from gym_loop._evaluate.evaluation import Evaluation, Interrupted
+from gym_loop._intervals.results import Estimate, StateValues
+from gym_loop._logs.logs import read_log
+from gym_loop._logs.minari import from_minari, read_minari
+from gym_loop._offline.action_values import ActionValues, Mistake
+from gym_loop._offline.markov import MarkovCheck
+from gym_loop._offline.trajectory import Trajectory
 from gym_loop._sources.wrapper import RecordStateValues
-from gym_loop._stats.action_values import ActionValues, Mistake
-from gym_loop._stats.markov import MarkovCheck
 from gym_loop._theory.exact import exact_values
 from gym_loop._theory.process import MarkovRewardProcess
-from gym_loop._trajectory import Trajectory
-from gym_loop._version import __version__
+
+__version__ = "0.1.0"
 
 __all__ = [
     "ActionValues",

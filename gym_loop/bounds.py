@@ -10,7 +10,7 @@ from collections.abc import Iterable as _Iterable
 
 from scipy.special import lambertw as _lambertw
 
-from gym_loop import _checks
+from gym_loop._base import checks as _checks
 
 __all__ = [
     "error_after_loops",

@@ -1,6 +1,6 @@
 """Pictures of results. Each function takes an ``ax``, or makes one, and returns it."""
 
-from gym_loop import _extras
+from gym_loop._base import extras as _extras
 
 try:
     import matplotlib as _  # noqa: F401

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from gym_loop._checks import as_count, as_gamma
-from gym_loop._core.kernel import Kernel, Stream, row_of
+from gym_loop._base.checks import as_count, as_gamma
 from gym_loop._estimators import Estimator
-from gym_loop._stats.values import running_values
+from gym_loop._estimators.kernel import Kernel, Stream, row_of
+from gym_loop._estimators.values import running_values
 
 
 class MonteCarloStream(Stream):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from gym_loop import RecordStateValues
-from gym_loop._core import segments
+from gym_loop._estimators import segments
 from tests.support import ESTIMATORS, LAKE, act_randomly, assert_same, play, random_events
 
 OTHER_FORM = """

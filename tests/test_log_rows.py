@@ -15,7 +15,7 @@ import pandas as pd
 import pytest
 
 from gym_loop import read_log
-from gym_loop._io import sources
+from gym_loop._logs import sources
 
 arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
 polars = pytest.importorskip("polars")

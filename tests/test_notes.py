@@ -11,7 +11,7 @@ import pytest
 
 import gym_loop
 from gym_loop import compare, evaluate, evaluate_actions
-from gym_loop._notes import CODES
+from gym_loop._base.notes import CODES
 from tests.support import CLONES, LAKE, RIGHT, RIVER, SURE, Rule, assert_covers, codes, optimal
 
 ROOT = Path(__file__).parents[1]

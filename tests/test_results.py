@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import gym_loop
 from gym_loop import Estimate, LoopEstimator, evaluate
-from gym_loop._results import Estimates
+from gym_loop._intervals.results import Estimates
 from tests.support import RIGHT, RIVER
 
 
@@ -154,3 +155,17 @@ def test_a_table_tells_its_rows_apart(noise):
     )
     lines = str(replace(one_step_episodes(range(12)), _estimates=rows)).splitlines()[4:6]
     assert [float(line.split()[1]) for line in lines] == [0.01, 0.02]
+
+
+def test_the_keys_of_json():
+    comparison = gym_loop.compare({"a": "random", "b": "random"}, "FrozenLake-v1", n_steps=9)
+    data = comparison.to_dict()
+    assert (
+        " ".join(data) == "best results differences notes note_codes contenders estimates n_steps"
+    )
+    assert " ".join(data["differences"][0]) == "a b value stderr low high count"
+    assert " ".join(data["results"]["a"]["states"][0]) == "state value stderr low high count"
+    assert " ".join(data["results"]["a"]) == (
+        "start states gamma confidence n_steps n_episodes notes note_codes converged "
+        "episode_return discounted_return episode_length success_rate"
+    )

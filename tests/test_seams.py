@@ -16,11 +16,11 @@ from hypothesis import strategies as st
 
 import gym_loop
 from gym_loop import RecordStateValues, Trajectory, compare, evaluate, evaluate_critic, read_log
+from gym_loop._intervals.interval import Interval
+from gym_loop._offline.actions import PolicyValue
+from gym_loop._offline.experience import Experience
+from gym_loop._offline.model import PolicyModel
 from gym_loop._policies.base import PolicyTable
-from gym_loop._stats.actions import PolicyValue
-from gym_loop._stats.experience import Experience
-from gym_loop._stats.intervals import Interval
-from gym_loop._stats.model import PolicyModel
 
 KEEP = 10**5
 OF_THE_MARKOV_CHECK = {"not_markov", "drift"}

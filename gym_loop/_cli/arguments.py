@@ -8,11 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+from gym_loop import __version__
 from gym_loop._cli.policies import names_policy
-from gym_loop._comparison import TITLES
-from gym_loop._core import segments
-from gym_loop._estimators import KINDS
-from gym_loop._version import __version__
+from gym_loop._compare.comparison import TITLES
+from gym_loop._estimators import KINDS, segments
 
 _PICKLE_WARNING = (
     "Loading an SB3 model or its statistics runs pickled code: load only files that you trust"

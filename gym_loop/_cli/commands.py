@@ -11,14 +11,14 @@ from typing import Any
 
 import gymnasium as gym
 
-from gym_loop._checks import as_count, check_choice
+from gym_loop._base.checks import as_count, check_choice
 from gym_loop._cli.arguments import LOG_COLUMNS, Default
 from gym_loop._cli.policies import Source, find_sources, load_policies
 from gym_loop._compare import compare
 from gym_loop._evaluate import evaluate
-from gym_loop._evaluate_actions import evaluate_actions
-from gym_loop._evaluation import Interrupted
-from gym_loop._io.logs import read_log
+from gym_loop._evaluate.actions import evaluate_actions
+from gym_loop._evaluate.evaluation import Interrupted
+from gym_loop._logs.logs import read_log
 from gym_loop._theory.exact import exact_values
 from gym_loop._theory.paper import reproduce
 

@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from gym_loop._checks import as_positive, as_probability
+from gym_loop._base.checks import as_positive, as_probability
 
 REJECT, ADMIT = 0, 1
 

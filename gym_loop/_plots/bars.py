@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from gym_loop._core.states import Names
+from gym_loop._base.text import format_label
+from gym_loop._intervals.results import StateValues
 from gym_loop._plots import BLUE, ORANGE, PLAIN, RED, points, shortened
-from gym_loop._results import StateValues
-from gym_loop._text import format_label
+from gym_loop._steps.states import Names
 
 MOST_NAMED = 30
 _MOST_DRAWN = 2000

@@ -5,7 +5,7 @@ import reprlib
 import numpy as np
 from matplotlib.axes import Axes
 
-from gym_loop._calibration import Calibration
+from gym_loop._critic.calibration import Calibration
 from gym_loop._plots import BLUE
 from gym_loop._plots.charts import _axes
 

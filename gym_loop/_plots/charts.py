@@ -9,18 +9,18 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.markers import CARETLEFTBASE
 
-from gym_loop._comparison import TITLES, Comparison, verdict
-from gym_loop._core.states import Names, to_state
-from gym_loop._core.steps import Origin
-from gym_loop._critic import CriticCheck
+from gym_loop._base.text import format_label
+from gym_loop._compare.comparison import TITLES, Comparison, verdict
+from gym_loop._critic.check import CriticCheck
+from gym_loop._intervals.results import StateValues
+from gym_loop._offline.action_values import ActionValues
 from gym_loop._plots import BLUE, GREEN, PALETTE, PLAIN, shortened, tuples
 from gym_loop._plots.bars import MOST_NAMED, draw_bars, lies_down
 from gym_loop._plots.grid import attribute, draw_grid, map_of
 from gym_loop._policies import policy_table
-from gym_loop._results import StateValues
-from gym_loop._sources.envs import opened
-from gym_loop._stats.action_values import ActionValues
-from gym_loop._text import format_label
+from gym_loop._recording.envs import opened
+from gym_loop._steps.states import Names, to_state
+from gym_loop._steps.steps import Origin
 
 
 def plot_values(

@@ -10,11 +10,11 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 
-from gym_loop._checks import Array
-from gym_loop._core.states import Names
+from gym_loop._base.checks import Array
+from gym_loop._base.text import format_number
+from gym_loop._intervals.results import StateValues
 from gym_loop._plots import ORANGE, PINK, PLAIN, RED, points
-from gym_loop._results import StateValues
-from gym_loop._text import format_number
+from gym_loop._steps.states import Names
 
 _STYLES: dict[str, dict[str, Any]] = {
     "hole": {"facecolor": "black"},

@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
 from matplotlib.ticker import MaxNLocator
 
-from gym_loop._checks import Array
+from gym_loop._base.checks import Array
+from gym_loop._intervals.results import StateValues
 from gym_loop._plots import RED
-from gym_loop._results import StateValues
 
 _MOST_CELLS, _MOST_PANELS, _PER_LINE = 100, 8, 4
 

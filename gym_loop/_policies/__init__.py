@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from gym_loop._core.states import State
-from gym_loop._core.steps import Origin
-from gym_loop._extras import is_from_sb3, sb3_adapter
-from gym_loop._notes import Note
+from gym_loop._base.extras import is_from_sb3, sb3_adapter
+from gym_loop._base.notes import Note
 from gym_loop._policies.altered import Corrected
 from gym_loop._policies.base import MissingAction, Policy, PolicyTable, Setting
 from gym_loop._policies.improved import ImprovedPolicy
 from gym_loop._policies.models import Cache, FunctionPolicy, PredictPolicy
 from gym_loop._policies.tables import DictPolicy, RandomPolicy, array_policy
+from gym_loop._steps.states import State
+from gym_loop._steps.steps import Origin
 
 _MASKS_NOTE = Note(
     "masks_guessed",

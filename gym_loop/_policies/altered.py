@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from gym_loop._checks import Array
-from gym_loop._core.states import short_name, to_state
-from gym_loop._core.steps import lost_state_fn
-from gym_loop._notes import Note, has_code
+from gym_loop._base.checks import Array
+from gym_loop._base.notes import Note, has_code
 from gym_loop._policies.base import Batch, Policy, Probabilities, Setting
 from gym_loop._policies.improved import ImprovedPolicy
+from gym_loop._steps.states import short_name, to_state
+from gym_loop._steps.steps import lost_state_fn
 
 _DISCRETE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from gymnasium import spaces
 
-from gym_loop._checks import Array, as_number
-from gym_loop._core.packed import Packed, unpack
-from gym_loop._core.states import State, StateFn, short_name, to_state
-from gym_loop._notes import Note
+from gym_loop._base.checks import Array, as_number
+from gym_loop._base.notes import Note
+from gym_loop._steps.packed import Packed, unpack
+from gym_loop._steps.states import State, StateFn, short_name, to_state
 
 # To find out whether a policy is random: the draws over all states, and the least in each. If it
 # is random anywhere, it is drawn from many times everywhere.

@@ -8,10 +8,10 @@ import cloudpickle
 import numpy as np
 from gymnasium import spaces
 
-from gym_loop._core.states import StateFn, to_state
-from gym_loop._core.steps import Origin
-from gym_loop._extras import is_from_sb3, sb3_adapter
+from gym_loop._base.extras import is_from_sb3, sb3_adapter
 from gym_loop._policies.base import Batch, Policy, Setting
+from gym_loop._steps.states import StateFn, to_state
+from gym_loop._steps.steps import Origin
 
 
 @dataclass(frozen=True, eq=False)

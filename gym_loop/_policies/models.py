@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from gym_loop._checks import Array
-from gym_loop._core.states import to_state
+from gym_loop._base.checks import Array
 from gym_loop._policies.base import Batch, Policy, Probabilities, Setting
 from gym_loop._policies.tables import thresholds
+from gym_loop._steps.states import to_state
 
 
 class FunctionPolicy(Policy):

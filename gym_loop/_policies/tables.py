@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from gym_loop._checks import Array, as_numbers, check_distributions
-from gym_loop._core.states import State, short_name, to_state
+from gym_loop._base.checks import Array, as_numbers, check_distributions
 from gym_loop._policies.base import MissingAction, Policy, Probabilities, Setting
+from gym_loop._steps.states import State, short_name, to_state
 
 
 def thresholds(probabilities: Array) -> Any:

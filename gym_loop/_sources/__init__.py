@@ -1,1 +1,1 @@
-"""Turn what environments return into transitions, and nothing more."""
+"""Saved ``EnvSpec``s and Minari datasets name the wrapper by this path, so it must stay."""

@@ -7,13 +7,11 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 from gymnasium.core import ActType, ObsType
 
-from gym_loop._core.buffer import StepBuffer
-from gym_loop._core.states import StateFn, to_states
-from gym_loop._core.steps import Origin, Steps
+from gym_loop._base.notes import Note
 from gym_loop._estimators import Estimator, EstimatorLike, make_estimator
-from gym_loop._notes import Note
-from gym_loop._results import StateValues
-from gym_loop._sources.envs import (
+from gym_loop._intervals.results import StateValues
+from gym_loop._offline.trajectory import Trajectory, buffer_for
+from gym_loop._recording.envs import (
     check_observations,
     layers,
     refuse_double_feed,
@@ -21,8 +19,10 @@ from gym_loop._sources.envs import (
     resets_itself,
     single_spaces,
 )
-from gym_loop._sources.recorder import Recorder
-from gym_loop._trajectory import Trajectory, buffer_for
+from gym_loop._recording.recorder import Recorder
+from gym_loop._steps.buffer import StepBuffer
+from gym_loop._steps.states import StateFn, to_states
+from gym_loop._steps.steps import Origin, Steps
 
 
 class Recording(gym.utils.RecordConstructorArgs):

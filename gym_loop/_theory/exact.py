@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from gym_loop._core.states import to_state
+from gym_loop._base.notes import Note
+from gym_loop._base.text import plural, some
 from gym_loop._estimators import first_gamma
-from gym_loop._notes import Note
+from gym_loop._intervals.results import Estimate, Estimates, StateValues
 from gym_loop._policies import model_gamma
-from gym_loop._results import Estimate, Estimates, StateValues
-from gym_loop._text import plural, some
+from gym_loop._steps.states import to_state
 from gym_loop._theory.process import MarkovRewardProcess
 
 

@@ -10,7 +10,7 @@ import joblib
 import numpy as np
 from tqdm import tqdm
 
-from gym_loop._checks import Array, as_count, as_seeds
+from gym_loop._base.checks import Array, as_count, as_seeds
 from gym_loop._envs.river_swim import RIGHT, RiverSwim
 from gym_loop._estimators import Estimator, LoopEstimator, ModelBasedEstimator, TDEstimator
 from gym_loop._theory.process import MarkovRewardProcess

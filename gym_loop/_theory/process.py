@@ -7,9 +7,9 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from gym_loop._checks import Array, as_count, as_gamma, as_numbers, check_distributions
-from gym_loop._core.arrays import can_reach
-from gym_loop._core.solver import Solver
+from gym_loop._base.arrays import can_reach
+from gym_loop._base.checks import Array, as_count, as_gamma, as_numbers, check_distributions
+from gym_loop._solve.solver import Solver
 from gym_loop._theory.tables import Outcomes, read_table
 
 # A row this close to summing to 1 never terminates.

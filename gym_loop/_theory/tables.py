@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from gym_loop._checks import Array, check_distributions
-from gym_loop._core.kernel import as_reward
+from gym_loop._base.checks import Array, as_reward, check_distributions
 from gym_loop._policies import make_policy
 from gym_loop._policies.base import MissingAction, Setting
-from gym_loop._sources.envs import layers, opened
+from gym_loop._recording.envs import layers, opened
 
 # Wrappers that step the environment, yet leave its observations, actions and rewards alone.
 _HARMLESS = {

@@ -6,21 +6,19 @@ from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from gym_loop._checks import Array
-from gym_loop._core.states import State
-from gym_loop._critic import GROUPED_STATES
-from gym_loop._notes import Note
+from gym_loop._base.checks import Array
+from gym_loop._base.notes import Note
+from gym_loop._critic.check import GROUPED_STATES
+from gym_loop._critic.critics import stacked
+from gym_loop._critic.sb3 import ModelCritic as ModelCritic
+from gym_loop._critic.sb3 import learns_stochastic as learns_stochastic
+from gym_loop._critic.sb3 import why_unreadable
+from gym_loop._evaluate.drivers import Driver
+from gym_loop._evaluate.sb3 import VecEnvDriver, workers_of
+from gym_loop._intervals.results import StateValues
 from gym_loop._policies.base import Policy, Setting, observation_of
-from gym_loop._policies.critics import stacked
 from gym_loop._policies.models import Cache, DistributionCache, PredictPolicy
-from gym_loop._results import StateValues
-from gym_loop._rollout.drivers import Driver
-from gym_loop._sources.envs import observation_wrappers
-from gym_loop.sb3._critics import ModelCritic as ModelCritic
-from gym_loop.sb3._critics import learns_stochastic as learns_stochastic
-from gym_loop.sb3._critics import why_unreadable
-from gym_loop.sb3._loaded import as_stock
-from gym_loop.sb3._models import (
+from gym_loop._policies.sb3 import (
     action_distribution,
     action_values,
     depends_on_observation_alone,
@@ -32,7 +30,9 @@ from gym_loop.sb3._models import (
     normalizers_of,
     observation_normalizer,
 )
-from gym_loop.sb3._vec_env import VecEnvDriver, workers_of
+from gym_loop._recording.envs import observation_wrappers
+from gym_loop._steps.states import State
+from gym_loop.sb3._loaded import as_stock
 
 _STATES_PER_PASS = 4096
 _UNNORMALIZED_NOTE = Note(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import json_to_data
 
-from gym_loop._checks import check_choice
+from gym_loop._base.checks import check_choice
 
 
 class _Algorithm(NamedTuple):

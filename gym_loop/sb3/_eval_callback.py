@@ -15,21 +15,21 @@ from stable_baselines3.common.callbacks import (
 )
 from stable_baselines3.common.vec_env import VecEnv
 
-from gym_loop._calibration import Calibration, calibration_of
-from gym_loop._checks import as_count, as_seeds, check_choice
-from gym_loop._core.states import StateFn
+from gym_loop._base.checks import as_count, as_seeds, check_choice
+from gym_loop._base.notes import Note
+from gym_loop._critic.calibration import Calibration, calibration_of
+from gym_loop._critic.probe import Probe
+from gym_loop._critic.sb3 import ModelCritic, why_unreadable
 from gym_loop._estimators import EstimatorLike, first_gamma, make_estimator, refuse_instance
 from gym_loop._evaluate import evaluate
-from gym_loop._evaluation import Evaluation
-from gym_loop._notes import Note
+from gym_loop._evaluate.evaluation import Evaluation
+from gym_loop._evaluate.seeding import borrowed_generators
 from gym_loop._policies import model_gamma
-from gym_loop._rollout.probe import Probe
-from gym_loop._rollout.seeding import borrowed_generators
-from gym_loop._sources.envs import is_env, layers, sub_envs
+from gym_loop._policies.sb3 import lost_normalizer, normalizers_of, save_model
+from gym_loop._recording.envs import is_env, layers, sub_envs
+from gym_loop._recording.sb3 import normalizers
+from gym_loop._steps.states import StateFn
 from gym_loop.sb3 import _logging
-from gym_loop.sb3._critics import ModelCritic, why_unreadable
-from gym_loop.sb3._models import lost_normalizer, normalizers_of, save_model
-from gym_loop.sb3._raw import normalizers
 
 _GROUP = "eval_value"
 

@@ -11,19 +11,19 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from gym_loop._core.states import START, State, short_name, to_state
-from gym_loop._core.steps import Origin, Steps
-from gym_loop._notes import START_VALUE, Note, doubting
+from gym_loop._base.notes import START_VALUE, Note, doubting
+from gym_loop._intervals.interval import Interval
+from gym_loop._intervals.results import NO_ESTIMATE, Estimate
+from gym_loop._offline.action_values import ActionValues
+from gym_loop._offline.actions import PolicyValue, action_values
+from gym_loop._offline.experience import Experience
+from gym_loop._offline.model import Model, PolicyModel
 from gym_loop._policies.base import PolicyTable, observation_of
-from gym_loop._results import NO_ESTIMATE, Estimate
-from gym_loop._sources.envs import batch, is_discrete
-from gym_loop._stats.action_values import ActionValues
-from gym_loop._stats.actions import PolicyValue, action_values
-from gym_loop._stats.experience import Experience
-from gym_loop._stats.intervals import Interval
-from gym_loop._stats.model import Model, PolicyModel
-from gym_loop.sb3._models import inference, is_recurrent, normalizers_of, save_model
-from gym_loop.sb3._raw import normalize_raw
+from gym_loop._policies.sb3 import inference, is_recurrent, normalizers_of, save_model
+from gym_loop._recording.envs import batch, is_discrete
+from gym_loop._recording.sb3 import normalize_raw
+from gym_loop._steps.states import START, State, short_name, to_state
+from gym_loop._steps.steps import Origin, Steps
 
 _CONFIDENCE = 0.95
 _STATES_PER_PASS = 256

@@ -3,8 +3,8 @@
 from functools import cache
 from typing import Any
 
-from gym_loop._notes import Note
-from gym_loop.sb3._models import observation_normalizer
+from gym_loop._base.notes import Note
+from gym_loop._policies.sb3 import observation_normalizer
 
 
 class Loaded:

@@ -10,12 +10,12 @@ from typing import Any
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from gym_loop._notes import Note
+from gym_loop._base.notes import Note
 from gym_loop._policies.models import _fits
+from gym_loop._policies.sb3 import lost_observation_normalizer
+from gym_loop._recording.sb3 import normalizers
 from gym_loop.sb3._algorithms import load_model
 from gym_loop.sb3._loaded import as_loaded
-from gym_loop.sb3._models import lost_observation_normalizer
-from gym_loop.sb3._raw import normalizers
 from gym_loop.sb3._zoo import ZooRun, find_run
 
 _SHARED_NAMES = ("vecnormalize.pkl", "vec_normalize.pkl")

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.logger import Figure, Logger
 
-from gym_loop._core.archive import write_npz
-from gym_loop._critic import compared
-from gym_loop._results import StateValues
+from gym_loop._critic.check import compared
+from gym_loop._estimators.files import write_npz
+from gym_loop._intervals.results import StateValues
 from gym_loop.sb3._adapter import critic_obstacle, critic_values
 
 _NOT_FOR_FIGURES = ("stdout", "log", "csv", "json")

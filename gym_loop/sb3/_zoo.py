@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gym_loop._extras import missing_extra
+from gym_loop._base.extras import missing_extra
 
 
 @dataclass(frozen=True, repr=False)

@@ -120,7 +120,7 @@ def test_the_standard_errors_are_the_spread_over_runs():
 def test_a_large_systems_errors_are_near_the_exact_ones(monkeypatch):
     steps = exact.sample(LAKE, BEST, 0.5, 20_000, np.random.default_rng(0))
     small = steps.action_values(0.99, WRONG).columns()
-    monkeypatch.setattr("gym_loop._core.equations.EXACT_ERRORS_UP_TO", 0)
+    monkeypatch.setattr("gym_loop._solve.equations.EXACT_ERRORS_UP_TO", 0)
     large = steps.action_values(0.99, WRONG).columns()
     for name in ("stderr", "advantage_stderr"):  # 100 probes are off by 7%, and 13% is added.
         np.testing.assert_allclose(large[name], 1.13 * small[name], rtol=Z * 0.071)

@@ -17,11 +17,11 @@ from gym_loop import (
     exact_values,
     read_log,
 )
-from gym_loop._core.equations import Equations
-from gym_loop._core.moments import Extremes, Moments, concatenate_moments
-from gym_loop._stats.allowance import Allowance
-from gym_loop._stats.intervals import Interval
-from gym_loop._stats.transitions import Transitions
+from gym_loop._intervals.allowance import Allowance
+from gym_loop._intervals.interval import Interval
+from gym_loop._offline.transitions import Transitions
+from gym_loop._solve.equations import Equations
+from gym_loop._solve.moments import Extremes, Moments, concatenate_moments
 from tests.support import (
     LAKE,
     RIVER,

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 import gym_loop
 from gym_loop import LoopEstimator, RecordStateValues, evaluate
-from gym_loop._core import kernel
-from gym_loop._estimators import KINDS
+from gym_loop._estimators import KINDS, kernel
 from tests.monte_carlo import MonteCarloEstimator
 from tests.support import CHAIN_VALUES, ESTIMATORS, Chain, act_randomly, values_of
 

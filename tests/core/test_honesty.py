@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import costs, zoo
 from gym_loop import LoopEstimator, ModelBasedEstimator, Trajectory, compare, evaluate
-from gym_loop._core.equations import equations_of
+from gym_loop._solve.equations import equations_of
 from tests.support import CLIFF, RIGHT, RIVER, SURE, assert_covers, assert_rate_at_most
 
 each_kind = pytest.mark.parametrize("kind", ["loop", "model"])

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from gym_loop._core.arrays import strong_components
-from gym_loop._core.solver import Solver
+from gym_loop._base.arrays import strong_components
+from gym_loop._solve.solver import Solver
 
 
 def links(shape, n):

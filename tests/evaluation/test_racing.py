@@ -10,13 +10,13 @@ from scipy import optimize, stats
 
 from benchmarks import actions, choosing
 from gym_loop import Interrupted, Seeds, compare, evaluate, exact_values
+from gym_loop._compare.ceiling import BegunEpisodes, mean_at_most
+from gym_loop._intervals.interval import Interval
+from gym_loop._offline.actions import PolicyValue
+from gym_loop._offline.differences import difference
+from gym_loop._offline.model import Model, PolicyModel
+from gym_loop._offline.transitions import Transitions
 from gym_loop._policies.base import PolicyTable
-from gym_loop._stats.actions import PolicyValue
-from gym_loop._stats.ceiling import BegunEpisodes, mean_at_most
-from gym_loop._stats.differences import difference
-from gym_loop._stats.intervals import Interval
-from gym_loop._stats.model import Model, PolicyModel
-from gym_loop._stats.transitions import Transitions
 from tests.support import (
     LAKE,
     RIGHT,

@@ -15,8 +15,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNorm
 
 from benchmarks.learners import q_learning
 from gym_loop import compare, exact_values
-from gym_loop._stats.changes import changed_rows
-from gym_loop._stats.transitions import Transitions
+from gym_loop._offline.changes import changed_rows
+from gym_loop._offline.transitions import Transitions
 from gym_loop.plotting import plot_history
 from gym_loop.sb3 import StateValueCallback, StateValueEvalCallback
 from tests.sb3.support import ALGORITHMS, boxed_pond, make_model, ponds, watch_logs

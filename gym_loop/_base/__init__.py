@@ -1,0 +1,1 @@
+"""What every topic uses: checks on arguments, text, notes and optional dependencies."""

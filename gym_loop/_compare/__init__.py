@@ -1,0 +1,176 @@
+"""Runs several policies, to rank them."""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from gym_loop._base.checks import as_flag, as_positive, as_seeds, check_choice
+from gym_loop._compare.comparison import TITLES, Comparison
+from gym_loop._compare.judges import Judge
+from gym_loop._compare.pooling import Pool
+from gym_loop._compare.race import Entrant, Race, blaming
+from gym_loop._compare.race_judge import RaceJudge
+from gym_loop._compare.ranking import INTERRUPTED, Rule, rank
+from gym_loop._estimators import refuse_instance
+from gym_loop._evaluate import evaluate
+from gym_loop._evaluate.evaluation import Interrupted
+from gym_loop._evaluate.seeding import PairedSeeds, borrowed_generators, next_seed, run_seeds
+from gym_loop._intervals.interval import Interval
+from gym_loop._policies import model_gamma
+from gym_loop._steps.states import to_states
+
+
+class Seeds:
+    """One method, trained several times. In `compare` each of its models gives one sample.
+
+    Attributes:
+        policies: The models, or policies of any other form.
+    """
+
+    def __init__(self, policies: Iterable[Any]) -> None:
+        if isinstance(policies, str | Mapping) or not isinstance(policies, Iterable):
+            raise TypeError(f"Seeds takes a list of trained policies, got {policies!r}")
+        self.policies = tuple(policies)
+        if len(self.policies) < 2:
+            raise ValueError(f"Seeds needs two or more policies, got {len(self.policies)}")
+
+
+class _Run(NamedTuple):
+    """One policy to evaluate: the how-manyth under its name, and what errors call it."""
+
+    name: Any
+    number: int
+    title: str
+    policy: Any
+
+
+def compare(
+    policies: Mapping[Any, Any],
+    env: Any,
+    *,
+    by: str = "value",
+    paired: bool = False,
+    tolerance: float | None = None,
+    pool: bool = False,
+    **options: Any,
+) -> Comparison:
+    """Evaluate policies at one gamma, and rank them.
+
+    Args:
+        policies: Two or more policies, or `Seeds`, by name.
+        env: As for `evaluate`.
+        by: The start ``"value"``; ``"episode_return"``, ``"discounted_return"`` or
+            ``"success_rate"``; or ``"average_reward"``, for a task that never ends.
+        paired: For the three averages over episodes: give episode k of every policy the same seed.
+        tolerance: Race them: give steps only to those that could still win, and stop once the
+            leader is surely within this much of the best.
+        pool: Value every policy from the steps of all. It needs ``by="value"``, discrete Markov
+            states, discrete actions, and policies without memory.
+        **options: Those of `evaluate`. Each policy, and each seed, gets the whole budget, or in a
+            race at most that.
+
+    Example:
+        >>> swimmers = {"up": [1] * 6, "random": "random"}
+        >>> compare(swimmers, "gym_loop/RiverSwim-v0", n_steps=20_000, seed=0).best
+        'up'
+    """
+    if not isinstance(policies, Mapping):
+        raise TypeError(f"policies must be a dict from name to policy, got {policies!r}")
+    if len(policies) < 2:
+        raise ValueError(f"policies must hold two or more, got {list(policies)}")
+    check_choice("by", by, tuple(TITLES))
+    if (paired := as_flag("paired", paired)) and by in ("value", "average_reward"):
+        raise ValueError(
+            "paired=True compares episodes: pass by='discounted_return', 'episode_return' or "
+            f"'success_rate', got by={by!r}"
+        )
+    refuse_instance(options.get("estimator", "loop"), "compare")
+    tolerance = None if tolerance is None else as_positive("tolerance", tolerance)
+    if (pool := as_flag("pool", pool)) or tolerance:
+        _check_race("pool=True" if pool else "tolerance", policies, options)
+    if pool and by != "value":
+        raise ValueError(f"pool=True needs by='value', got by={by!r}")
+    if by == "average_reward" and not options.get("keep_steps", 1):
+        raise ValueError("by='average_reward' needs the steps, got keep_steps=0")
+    runs = []
+    for name, given in policies.items():
+        if isinstance(given, Seeds):
+            runs += [
+                _Run(name, i, f"{name!r}, seed {i + 1}", x) for i, x in enumerate(given.policies)
+            ]
+        else:
+            runs.append(_Run(name, 0, repr(name), given))
+    options["gamma"] = _common_gamma({run.title: run.policy for run in runs}, options.get("gamma"))
+    if options.get("states") is not None:
+        options["states"] = to_states(options["states"])
+    wanted = (options.get("confidence", 0.95), options.get("interval", "normal"))
+    interval = Interval.parse(*wanted, options.get("return_range"))
+    root = run_seeds(options.pop("seed", None))
+    seeds: list[Any] = root.spawn(len(runs))
+    if paired:
+        shared = next_seed(root)
+        seeds = [
+            PairedSeeds(own, (shared, run.number)) for own, run in zip(seeds, runs, strict=True)
+        ]
+
+    dry_run: dict[str, Any] = {**options, "n_steps": 0, "n_jobs": 1, "progress_bar": False}
+    with borrowed_generators(as_seeds(0), []):
+        evaluate("random", env, seed=seeds[0] if paired else None, **dry_run)
+        for _, _, title, policy in runs:  # A bad policy should not cost the runs before it.
+            with blaming(title):
+                empty = evaluate(policy, env, **dry_run)
+
+    def judge(results: dict[Any, Any]) -> Judge:
+        return (RaceJudge if tolerance else Judge)(results, by, paired, interval)
+
+    if pool or tolerance:
+        arguments = inspect.signature(evaluate).bind(None, env, **{"min_steps": 0, **options})
+        arguments.apply_defaults()
+        options = {**arguments.arguments, "gamma": empty.gamma}
+        if pool and not empty._has_states:
+            raise ValueError("pool=True needs discrete states: pass state_fn, or leave pool out")
+        entrants = [
+            Entrant(run.name, {**options, "policy": run.policy}, interval, seed)
+            for run, seed in zip(runs, seeds, strict=True)
+        ]
+        shared_steps = Pool(dict(policies), empty.gamma, options["deterministic"]) if pool else None
+        return Race(entrants, judge, shared_steps, tolerance, options, empty).run()
+
+    results: dict[Any, Any] = {}
+
+    def keep(name: Any, result: Any) -> None:
+        several = isinstance(policies[name], Seeds)
+        results[name] = (*results.get(name, ()), result) if several else result
+
+    for (name, _, title, policy), seed in zip(runs, seeds, strict=True):
+        try:
+            with blaming(title):
+                keep(name, evaluate(policy, env, seed=seed, **options))
+        except KeyboardInterrupt as stop:
+            if isinstance(stop, Interrupted):
+                keep(name, stop.result)
+            raise Interrupted(rank(judge(results), Rule(), [INTERRUPTED])) from None
+    return rank(judge(results), Rule(), [])
+
+
+def _check_race(asked: str, policies: Mapping[Any, Any], options: dict[str, Any]) -> None:
+    for name, given in policies.items():
+        if isinstance(given, Seeds):
+            raise ValueError(
+                f"{asked} is for single policies, but {name!r} is Seeds, whose spread no number of "
+                "steps would narrow"
+            )
+    refused = ["precision"]
+    if asked == "pool=True":
+        refused += ["states", "return_range"]
+    for name in refused:
+        if options.get(name) is not None:
+            raise ValueError(f"{asked} does not go with {name}, got {name}={options[name]!r}")
+
+
+def _common_gamma(policies: Mapping[str, Any], gamma: float | None) -> float | None:
+    own = {name: g for name, policy in policies.items() if (g := model_gamma(policy)) is not None}
+    if gamma is None and len(set(own.values())) > 1:
+        listed = ", ".join(f"{name}: {g}" for name, g in own.items())
+        raise ValueError(f"the models were trained at different gammas ({listed}): pass gamma")
+    return next(iter(own.values()), None) if gamma is None else gamma

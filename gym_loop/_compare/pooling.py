@@ -1,0 +1,208 @@
+"""Values every policy of a comparison from the steps of all."""
+
+import math
+import random
+from collections import Counter, defaultdict
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gym_loop._base.notes import LASTING, START_VALUE, Note, doubting
+from gym_loop._base.text import format_label
+from gym_loop._compare.judges import Judge
+from gym_loop._intervals.interval import Interval
+from gym_loop._intervals.results import Estimate
+from gym_loop._intervals.summary import SMALL_SHARE
+from gym_loop._offline.actions import PolicyValue
+from gym_loop._offline.changes import log_likelihood_ratio
+from gym_loop._offline.differences import difference
+from gym_loop._offline.experience import Experience
+from gym_loop._offline.model import Model, PolicyModel
+from gym_loop._policies import make_policy
+from gym_loop._policies.base import MissingAction, PolicyTable, Setting
+from gym_loop._policies.tables import RandomPolicy
+from gym_loop._steps.states import START, State
+from gym_loop._steps.steps import Origin, Steps
+
+_FALSE_ALARMS = 1e-6  # It is asked of every policy, at every look.
+_EXACT = 1e12  # The draws that exact probabilities count as.
+
+_STEPS_TO_CHECK = 10_000  # Before that, the Markov check may well miss what a state_fn hides.
+
+
+class Reading:
+    """What one policy does in each state: by asking it, or else by what it has been seen to do.
+
+    Asking takes the policy's own observation and mask, which the steps of others may not hold.
+    """
+
+    def __init__(self, policy: Any, deterministic: bool) -> None:
+        self._policy, self._deterministic = policy, deterministic
+        self._probabilities: dict[State, Any] = {}
+        self._n_samples: dict[State, float] = {}
+        self._seen: defaultdict[State, Counter[State]] = defaultdict(Counter)
+        self._actor: Any = None
+        self._grouped = self._can_be_asked = self.sees_more = False
+
+    def see(self, steps: Steps) -> None:
+        """Some of its own steps."""
+        if self._actor is None:
+            self._meet(steps.origin)
+        pairs = Counter(zip(steps.state.tolist(), steps.action.tolist(), strict=True))
+        for (state, action), n in pairs.items():
+            self._seen[steps.state_names[state]][steps.action_names[action]] += n
+        self.sees_more = self._grouped and any(len(own) > 1 for own in self._seen.values())
+
+    def table(self, states: list[State]) -> PolicyTable:
+        """Where nothing is known of it, it takes no action that was tried."""
+        if self._can_be_asked:
+            try:
+                return self._asked(states)
+            except MissingAction:  # A function may fail in a state that only others come to.
+                self._can_be_asked = False
+        seen = PolicyTable.from_counts(self._seen)
+        return seen._replace(
+            probabilities={state: seen.probabilities.get(state, {}) for state in states}
+        )
+
+    def acts_otherwise(self) -> bool:
+        """Whether its own steps contradict its answers, by a G-test of each action's share."""
+        if not self._can_be_asked:
+            return False
+        taken, visits, probabilities, n_samples = [], [], [], []
+        for state, own in self._seen.items():
+            for action, n in own.items():
+                taken.append(n)
+                visits.append(own.total())
+                probabilities.append(min(self._probabilities[state].get(action, 0.0), 1))
+                n_samples.append(self._n_samples.get(state, _EXACT))
+        evidence = log_likelihood_ratio(
+            np.array([taken, np.multiply(probabilities, n_samples)]), np.array([visits, n_samples])
+        )
+        return bool(evidence.max(initial=0) > math.log(max(len(taken), 1) / _FALSE_ALARMS))
+
+    def _asked(self, states: list[State]) -> PolicyTable:
+        if new := [state for state in states if state not in self._probabilities]:
+            asked = self._actor.table(dict.fromkeys(new))
+            self._probabilities |= {state: asked.probabilities.get(state, {}) for state in new}
+            self._n_samples |= asked.n_samples
+        return PolicyTable(self._probabilities, self._n_samples)
+
+    def _meet(self, origin: Origin) -> None:
+        setting = Setting(
+            origin.observation_space,
+            origin.action_space,
+            self._deterministic,
+            state_fn=origin.state_fn,
+            rng=random.Random(0),
+        )
+        self._grouped = origin.state_fn is not None and not origin.by_state
+        if self._grouped:
+            self._actor, self._can_be_asked = self._policy, False
+        else:
+            self._actor = make_policy(self._policy, setting)
+            cannot_list_actions = isinstance(self._actor, RandomPolicy) and not setting.actions
+            self._can_be_asked = not (self._actor.wants_masks or cannot_list_actions)
+
+
+class Pool:
+    def __init__(self, policies: dict[Any, Any], gamma: float, deterministic: bool) -> None:
+        self._gamma, self._experience = gamma, Experience(gamma)
+        self._readings = {name: Reading(policy, deterministic) for name, policy in policies.items()}
+        self._rollouts: dict[tuple[Any, int], int] = {}
+        self.failure: Note | None = None
+
+    def add(self, name: Any, rollout: int, env: int, steps: Steps) -> None:
+        if not len(steps) or self.failure:
+            return
+        if not (steps.state.all() and steps.action.all()):
+            raise ValueError(
+                "pool=True needs discrete states and actions, and env lacks them: leave pool out"
+            )
+        self._readings[name].see(steps)
+        self._experience.add(
+            self._rollouts.setdefault((name, rollout), len(self._rollouts)), env, steps
+        )
+
+    def judge(self, own: Judge) -> Judge:
+        """One that goes by all steps; or ``own``, once that has proved unsound."""
+        if self.failure or not self._rollouts:
+            return own
+        model, values = self._experience.model(), {}
+        for name in own.results:
+            reading = self._readings[name]
+            if reading.sees_more:
+                return self._fail(own, f"{format_label(name)} sees more than state_fn shows.")
+            values[name] = self._value(model, reading, own.interval)
+            if reading.acts_otherwise():
+                reason = (
+                    f"{format_label(name)} acts otherwise in its run than when it is asked about a "
+                    "state: it may have memory, or env may normalise its observations."
+                )
+                return self._fail(own, reason)
+            notes = self._experience.doubts(values[name].solved)
+            if model.origin.state_fn is not None:  # Its own steps can show sooner what that hides.
+                notes = [*notes, *own.results[name].notes]
+            for note in notes:
+                if note.code in ("not_markov", "drift"):
+                    return self._fail(own, note)
+        if model.origin.state_fn is not None and model.n_steps < _STEPS_TO_CHECK:
+            return own
+        return PooledJudge(own, values, self._experience.notes)
+
+    def _value(self, model: Model, reading: Reading, interval: Interval) -> PolicyValue:
+        solved = PolicyModel(model, reading.table(model.left_states()), self._gamma)
+        return PolicyValue(solved, interval, has_run=True)
+
+    def _fail(self, own: Judge, reason: str) -> Judge:
+        self.failure = Note("not_pooled", f"Each policy is valued from its own steps. {reason}")
+        return own
+
+
+class PooledJudge(Judge):
+    def __init__(self, own: Judge, values: dict[Any, PolicyValue], notes: list[Note]) -> None:
+        super().__init__(own.results, own.by, False, own.interval)
+        self.method, self._values, self._own = "pooled", values, own
+        self._tails = [note for note in notes if note.code == "heavy_tails"]
+
+    def estimate(self, name: Any, confidence: float | None = None) -> Estimate:
+        if self._goes_by_own(name):
+            return self._own.estimate(name, confidence or self.interval.confidence)
+        return self._pooled(name, confidence or self.interval.confidence)
+
+    def _pooled(self, name: Any, confidence: float) -> Estimate:
+        if (name, confidence) not in self._known:
+            wanted = replace(self.interval, confidence=confidence)
+            value = PolicyValue(self._values[name].solved, wanted, has_run=True)
+            start = value.start(fitted=False)
+            self._known[name, confidence] = self._own.capped(name, start, confidence)
+        return self._known[name, confidence]
+
+    def _goes_by_own(self, name: Any) -> bool:
+        """Whether its own episodes say more, since nobody has tried much of what it would do."""
+        if not self._values[name].solved.equations.unresolved[START] > SMALL_SHARE:
+            return False
+        if self._own.doubts(name):
+            return False
+        level = self.interval.confidence
+        own, pooled = self._own.estimate(name, level), self._pooled(name, level)
+        return own.half_width < pooled.half_width or math.isnan(pooled.half_width)
+
+    def difference(self, a: Any, b: Any, confidence: float) -> Estimate:
+        """Policies that act far apart share little, and their own intervals say more."""
+        apart = super().difference(a, b, confidence)
+        if self._goes_by_own(a) or self._goes_by_own(b):
+            return apart
+        joint = difference(self._values[a], self._values[b], confidence)
+        low, high = np.fmax(joint.low, apart.low), np.fmin(joint.high, apart.high)
+        return replace(joint, low=float(low), high=float(high))
+
+    def doubts(self, name: Any) -> list[Note]:
+        """Those of its own run that more steps would not lift, and those of all steps together."""
+        value, own = self._values[name], self.results[name]
+        lasting = [note for note in own.notes if note.code in LASTING]
+        notes = [*lasting, *self._tails, *(value.notes() if value.summary.is_short else [])]
+        if not value.solved.model.n_episodes and len(value.solved.model.starts) > 1:
+            notes += super().doubts(name)
+        return doubting(notes, START_VALUE)

@@ -1,0 +1,172 @@
+"""Which policy is best, and how sure that is."""
+
+import math
+from dataclasses import replace
+from itertools import permutations
+from typing import Any, NamedTuple
+
+from gym_loop._base.notes import Note, has_code
+from gym_loop._base.text import format_label, plural, some
+from gym_loop._compare.comparison import TITLES, Comparison, runs_of
+from gym_loop._compare.judges import Judge
+from gym_loop._intervals.results import Estimate
+
+_FEW_SEEDS = 5
+INTERRUPTED = Note("interrupted", "The comparison was interrupted.")
+
+
+class Rule(NamedTuple):
+    """When a policy is out of contention.
+
+    Attributes:
+        tolerance: It is out once it is surely not better than the leader by this much. With None,
+            it must be surely worse.
+        n_looks: How often that may be asked in all.
+    """
+
+    tolerance: float | None = None
+    n_looks: int = 1
+
+    def risk(self, judge: Judge) -> float:
+        """Of each one-sided bound, by Bonferroni's correction for the ways to a wrong pick.
+
+        One of the other policies is lucky when the race ends, or the best one is unlucky at one of
+        its looks. docs/method.md has the reasoning, and docs/accuracy.md the measured rates.
+        """
+        n = len(judge.results)
+        bounds = n if self.tolerance is None else n - 1 + self.n_looks
+        return (1 - judge.interval.confidence) / max(bounds, 1)
+
+
+def ranked(judge: Judge) -> list[Any]:
+    """The names, the leader first, and those with no estimate last."""
+    values = {name: judge.estimate(name).value for name in judge.results}
+    return sorted(values, key=lambda name: math.inf if math.isnan(values[name]) else -values[name])
+
+
+def contenders(judge: Judge, rule: Rule) -> list[Any]:
+    """The leader, and its rivals. One whose estimate is in doubt cannot be out."""
+    if not judge.results:
+        return []
+    leader, *others = ranked(judge)
+    if judge.doubts(leader):
+        return [leader, *others]
+    least, risk = -(rule.tolerance or 0), rule.risk(judge)
+    return [
+        leader,
+        *(x for x in others if judge.doubts(x) or not judge.lead(leader, x, risk) > least),
+    ]
+
+
+def rank(judge: Judge, rule: Rule, notes: list[Note]) -> Comparison:
+    """``notes`` say how the runs went."""
+    results, finished = judge.results, not has_code(notes, "interrupted")
+    order, left = ranked(judge), contenders(judge, rule)
+    obstacles = _obstacles(judge)
+    best = left[0] if finished and len(left) == 1 and not obstacles else None
+    if finished and best is None and not obstacles:
+        obstacles = [_undecided(judge, rule, left)]
+    notes = [*notes, *obstacles]
+    fewest = min((len(x) for x in results.values() if isinstance(x, tuple)), default=_FEW_SEEDS)
+    if fewest < _FEW_SEEDS and finished:
+        text = (
+            f"With {plural(fewest, 'seed')}, the spread between seeds is hardly known, so only a "
+            f"large difference can show. Train {_FEW_SEEDS} or more."
+        )
+        notes.append(Note("few_seeds", text))
+    estimates = {name: judge.estimate(name) for name in results}
+    if order:
+        estimates[order[0]] = _picked(judge, rule, order)
+    confidence = judge.interval.confidence
+    return Comparison(
+        by=judge.by,
+        best=best,
+        contenders=tuple(left),
+        notes=tuple(notes),
+        _results=results,
+        _estimates=estimates,
+        _differences={
+            pair: judge.difference(*pair, confidence) for pair in permutations(results, 2)
+        },
+        _order=tuple(order),
+        _method=judge.method,
+        _tolerance=rule.tolerance,
+    )
+
+
+def _picked(judge: Judge, rule: Rule, order: list[Any]) -> Estimate:
+    """The leader's estimate. Any policy that it has not surely beaten could have had its luck.
+
+    So its lower bound is one that holds for all of those at once. A race also stops sooner when
+    its leader is lucky, so there it is one that holds for all policies.
+    """
+    leader, *others = order
+    estimate, risk = judge.estimate(leader), Rule().risk(judge)
+    n_close = len(others)
+    if rule.tolerance is None:
+        n_close = sum(not judge.lead(leader, other, risk) > 0 for other in others)
+    if not n_close:
+        return estimate
+    wider = judge.estimate(leader, 1 - (1 - judge.interval.confidence) / (1 + n_close))
+    if math.isnan(estimate.low):  # Its own run never varied, but the others' did.
+        return wider
+    return replace(estimate, low=wider.low) if wider.low < estimate.low else estimate
+
+
+def _obstacles(judge: Judge) -> list[Note]:
+    by, results = judge.by, judge.results
+    if by not in ("value", "average_reward"):
+        missing = [
+            name
+            for name, own in results.items()
+            if not all(run._metric(by).count for run in runs_of(own))
+        ]
+        if missing:
+            cause = "ended. Raise n_steps, or add a time limit"
+            if by == "success_rate":
+                cause = "ended with info['is_success']. Have the environment set it, or change by="
+            text = (
+                f"There is no {TITLES[by]} for {some(missing, format_label)}: no episode {cause}."
+            )
+            return [Note("no_episodes", text)]
+    doubts = {name: own for name in results if (own := judge.doubts(name))}
+    if not doubts:
+        return []
+    notes = [note for own in doubts.values() for note in own]
+    starts = [note for note in notes if note.code == "different_starts"][:1]
+    if not (others := [note for note in notes if note.code != "different_starts"]):
+        return starts
+    doubtful = some([name for name, own in doubts.items() if own != starts], format_label)
+    text = f"The {TITLES[by]} of {doubtful} is in doubt, so none is named best. {others[0]}"
+    return [Note("in_doubt", text, others[0].doubts), *starts]
+
+
+def _undecided(judge: Judge, rule: Rule, left: list[Any]) -> Note:
+    runs = [run for name in left for run in runs_of(judge.results[name])]
+    if judge.by == "value" and any(has_code(run.notes, "beyond_time_limit") for run in runs):
+        text = (
+            "Too much of the start value lies beyond the time limit to tell the policies apart. "
+            f"Compare what happens within it: by={_deciding_metric(judge, rule)!r}."
+        )
+    elif any(math.isnan(judge.lead(left[0], other, rule.risk(judge))) for other in left[1:]):
+        text = "Some differences have no interval, so none is named best: see each policy's notes."
+    elif rule.tolerance is None:
+        text = (
+            "No policy is surely ahead of all others. More steps may tell them apart; if any "
+            "policy that is nearly the best will do, pass tolerance."
+        )
+    else:
+        text = (
+            f"The budget ran out before one policy was surely within {rule.tolerance:g} of the "
+            "best. Raise n_steps, or the tolerance."
+        )
+    return Note("undecided", text)
+
+
+def _deciding_metric(judge: Judge, rule: Rule) -> str:
+    """The average over episodes that leaves the fewest contenders in these very runs."""
+
+    def n_left(by: str) -> int:
+        return len(contenders(Judge(judge.results, by, False, judge.interval), rule))
+
+    return min(("discounted_return", "episode_return"), key=n_left)

@@ -1,1 +1,0 @@
-"""Steps -> segments -> moments -> equations. docs/method.md defines the terms."""

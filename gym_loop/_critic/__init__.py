@@ -1,0 +1,121 @@
+"""Runs a policy, and measures how far its critic is from the truth, on any observations."""
+
+import reprlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from numpy.random import SeedSequence
+
+from gym_loop._base.checks import as_count, as_flag, as_probability
+from gym_loop._base.extras import is_from_sb3, sb3_adapter
+from gym_loop._base.notes import Note, has_code
+from gym_loop._critic.calibration import Calibration, calibration_of
+from gym_loop._critic.critics import Critic, FunctionCritic
+from gym_loop._critic.probe import Probe
+from gym_loop._estimators import first_gamma
+from gym_loop._evaluate import interrupted_note
+from gym_loop._evaluate.drivers import Driver
+from gym_loop._evaluate.evaluation import Interrupted
+from gym_loop._evaluate.rollout import Plan
+from gym_loop._evaluate.run import running
+from gym_loop._policies import model_gamma
+from gym_loop._recording.envs import layers
+from gym_loop._recording.normalizers import scales_rewards
+
+_UNITS_NOTE = Note(
+    "critic_units",
+    "The environment normalises rewards, but the critic was held against the task's own. If it "
+    "learnt from normalised ones, scale its values back, and leave that wrapper out.",
+)
+
+
+def evaluate_critic(
+    policy: Any,
+    env: Any,
+    *,
+    critic: Callable[[Any], Any] | None = None,
+    gamma: float | None = None,
+    n_steps: int = 20_000,
+    deterministic: bool | None = None,
+    n_envs: int = 1,
+    confidence: float = 0.95,
+    seed: int | SeedSequence | None = None,
+    progress_bar: bool = False,
+) -> Calibration:
+    """Run a policy, and estimate by how much a critic overestimates its value.
+
+    The truth ignores the time limit, as a critic does. Any observations will do, and none is kept.
+
+    Args:
+        policy: Anything that `evaluate` takes.
+        env: Likewise.
+        critic: A function from a batch of observations, as the policy sees them, to their values.
+            A torch module, or a method of one, is given a tensor. By default it is the SB3
+            model's own.
+        gamma: The discount factor that the critic learnt; by default the SB3 model's, else 0.99.
+        n_steps: The whole budget, over all sub-environments.
+        deterministic: Passed to ``predict``. By default it gives the policy that the SB3 model's
+            critic describes, and is True for other models.
+        n_envs: Step this many copies of an id or a function together.
+        confidence: The level of the intervals.
+        seed: The policy's and the environment's seeds are spawned from it.
+        progress_bar: Whether to show one, on stderr.
+
+    Raises:
+        Interrupted: On Ctrl-C. It is a ``KeyboardInterrupt`` that holds the result so far.
+
+    Example:
+        >>> hopeful = lambda states: [1.0] * len(states)
+        >>> result = evaluate_critic("random", "FrozenLake-v1", critic=hopeful, seed=0)
+        >>> round(result.start_bias.value, 1)
+        1.0
+    """
+    gamma = first_gamma(gamma, model_gamma(policy))
+    confidence, n_steps = as_probability("confidence", confidence), as_count("n_steps", n_steps)
+    if deterministic is None:
+        deterministic = not (is_from_sb3(policy) and sb3_adapter().learns_stochastic(policy))
+    deterministic = as_flag("deterministic", deterministic)
+    probe = Probe(policy, _critic_maker(policy, critic, gamma, deterministic))
+    n_envs = as_count("n_envs", n_envs, 1)
+    plan = Plan(probe, env, None, deterministic, None, n_steps, n_envs=n_envs, blind=True)
+
+    with running(plan, seed, 1, progress_bar) as (run, progress):
+
+        def result(*more: Note) -> Calibration:
+            notes = [note for own in run.notes() for note in own if note.code != "no_states"]
+            return calibration_of(probe, gamma, confidence, [*more, *notes])
+
+        try:
+            run.run_to(n_steps, lambda *_: None, progress)
+        except KeyboardInterrupt:
+            probe.ask()
+            raise Interrupted(result(interrupted_note(run.n_steps, n_steps))) from None
+        return result()
+
+
+def _critic_maker(
+    policy: Any, critic: Any, gamma: float, deterministic: bool
+) -> Callable[[Driver], Critic]:
+    if callable(critic):
+        return partial(_function_critic, critic)
+    if critic is not None:
+        raise TypeError(
+            f"critic must be a function of a batch of observations, got {reprlib.repr(critic)}"
+        )
+    if not is_from_sb3(policy):
+        raise TypeError(
+            "only an SB3 model has a critic of its own: pass critic, a function from a batch of "
+            f"observations to their values. Got policy={reprlib.repr(policy)}"
+        )
+    if reason := sb3_adapter().why_unreadable(policy, gamma):
+        raise ValueError(f"the critic cannot be evaluated: {reason}")
+    return partial(sb3_adapter().ModelCritic, policy, deterministic)
+
+
+def _function_critic(function: Callable[[Any], Any], driver: Driver) -> Critic:
+    by_sb3 = any(
+        getattr(layer, "norm_reward", 0) for layer in layers(driver.env) if is_from_sb3(layer)
+    )
+    by_gymnasium = scales_rewards(driver.env) and not has_code(driver.notes, "scaled_rewards")
+    return FunctionCritic(function, (_UNITS_NOTE,) if by_sb3 or by_gymnasium else ())

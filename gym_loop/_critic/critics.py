@@ -1,0 +1,89 @@
+"""The interface of a critic, and the critic that a user's function is."""
+
+import math
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gym_loop._base.checks import Array, as_numbers
+from gym_loop._base.notes import Note
+
+
+class Readings(NamedTuple):
+    """What a critic says of some observations, in reward units.
+
+    Attributes:
+        bonus: What it counts as reward on arriving there, beside the environment's.
+    """
+
+    value: Array
+    bonus: Array
+
+
+class Critic:
+    """Says what observations are worth.
+
+    Attributes:
+        reads_actions: Whether its values are those of the actions that were taken.
+        reward_limit: The size at which the rewards that it learnt from were clipped.
+        notes: What a reader of its errors must know.
+    """
+
+    reads_actions = False
+    reward_limit = math.inf
+    notes: tuple[Note, ...] = ()
+
+    def read(self, observations: Any, actions: Sequence[Any]) -> Readings:
+        """For a `stacked` batch. An action is None where none was taken."""
+        raise NotImplementedError
+
+
+class FunctionCritic(Critic):
+    def __init__(self, function: Callable[[Any], Any], notes: tuple[Note, ...]) -> None:
+        self._function, self.notes = function, notes
+
+    def read(self, observations: Any, actions: Sequence[Any]) -> Readings:
+        values = answers_of(self._function, observations, len(actions))
+        if values.ndim > 1:
+            raise ValueError(
+                f"the critic must give one value for each observation, got the shape "
+                f"{values.shape}. Of Q-values, give that of the policy's action, such as the "
+                "greatest"
+            )
+        return Readings(values, np.zeros(len(values)))
+
+
+def answers_of(function: Callable[[Any], Any], observations: Any, n: int) -> Array:
+    """A value or a row of them for each of ``n`` observations. A torch module is given tensors."""
+    owner: Any = getattr(function, "__self__", function)
+    if hasattr(owner, "named_parameters") and isinstance(observations, np.ndarray):
+        for weights in list(owner.parameters())[:1]:
+            observations = weights.new_tensor(observations)
+    answer = function(observations)
+    if hasattr(answer, "detach"):
+        answer = answer.detach().cpu().double().numpy()
+    values = as_numbers("the critic's values", answer)
+    if n == 1 and not values.ndim:  # A squeeze leaves nothing of a batch of one.
+        values = values[None]
+    if values.shape[:1] != (n,) or values.ndim > 2:
+        raise ValueError(
+            f"the critic must take a batch, and give a value for each of its {n} observations, "
+            f"got {reprlib.repr(answer)} of the shape {values.shape}"
+        )
+    return values[:, 0] if values.shape[1:] == (1,) else values
+
+
+def stacked(observations: Sequence[Any]) -> Any:
+    """One array with a row for each; or a dict or a tuple of such, if the parts cannot share one.
+
+    >>> stacked([(1, 2), (3, 4)]).tolist(), stacked([{"x": 1}, {"x": 2}])
+    ([[1, 2], [3, 4]], {'x': array([1, 2])})
+    """
+    first = observations[0]
+    if isinstance(first, Mapping):
+        return {key: stacked([x[key] for x in observations]) for key in first}
+    if isinstance(first, tuple) and not all(map(np.isscalar, first)):
+        return tuple(map(stacked, zip(*observations, strict=True)))
+    return np.array(observations)

@@ -1,0 +1,294 @@
+"""A critic's error, as the value of its TD errors. docs/critic.md has the reasoning.
+
+With δ = r + γ·V(next) − V(s), the error V − v is the value function of the reward −δ. Bins of V
+stand for the states. They are not Markov, so a segment goes on to its run's end, as those of the
+start row always do, and only a cut bootstraps. For the same reason, intervals are over episodes.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import stdtrit
+
+from gym_loop._base.checks import Array
+from gym_loop._base.notes import START_VALUE, STATE_VALUES, Note
+from gym_loop._base.text import plural
+from gym_loop._intervals.allowance import Allowance, widened
+from gym_loop._intervals.interval import Interval
+from gym_loop._intervals.means import heavy_tail_notes
+from gym_loop._intervals.results import Estimates
+from gym_loop._intervals.summary import SMALL_SHARE
+from gym_loop._solve.equations import Equations
+from gym_loop._solve.moments import Extremes, Moments
+from gym_loop._steps.states import START
+
+# The rows of the equations: the start, all steps, each bin, and then those that cuts go on from.
+VISITED, FIRST_BIN = START + 1, START + 2
+_N_BINS = 10
+_BLOCKS_PER_LATE_BIN = 3
+_HORIZONS_PER_BLOCK, _BLOCKS_PER_RUN = 10, 30
+_FEW_BLOCKS = 10
+_MUCH, _NEARLY_ALL = 0.25, 0.75  # Shares of an estimate that lie beyond cuts.
+_LASTING = 0.5  # The correlation of one quarter of an episode with the next.
+_BEYOND_CHANCE = 3.0  # Standard errors.
+
+
+class CriticSteps(NamedTuple):
+    """Whole runs end to end, as columns, with what a critic said of them.
+
+    Attributes:
+        next_value, next_bonus: The `Readings` of where each step led; 0 after a termination.
+        begins: Whether each is the first of its run.
+    """
+
+    value: Array
+    reward: Array
+    next_value: Array
+    next_bonus: Array
+    terminated: Array
+    begins: Array
+
+
+class Fit(NamedTuple):
+    """Solved equations. Arrays go by row, and by block before that.
+
+    Attributes:
+        count: The segments of each block in each row.
+        influence: How far each block moves each estimate, to first order.
+    """
+
+    equations: Equations
+    count: Array  # type: ignore[assignment]
+    influence: Array
+
+
+class CriticErrors:
+    """Critic minus truth, from at least one step.
+
+    A *block* is an episode, or a stretch of a long one. Blocks are taken to be independent.
+
+    Attributes:
+        estimates: For the rows `START` and `VISITED`, and for each bin from `FIRST_BIN` on.
+        predicted: The mean of the critic's values in each bin.
+    """
+
+    def __init__(self, steps: CriticSteps, gamma: float, confidence: float) -> None:
+        self._steps, self._gamma = steps, gamma
+        self._rewards = steps.value - steps.reward - gamma * (steps.next_value + steps.next_bonus)
+        self._firsts = np.flatnonzero(steps.begins)
+        lengths = np.diff(self._firsts, append=len(steps.value))
+        self._run = np.repeat(np.arange(len(lengths)), lengths)
+        self._age = np.arange(len(self._run)) - self._firsts[self._run]
+        self._lasts = self._firsts + lengths - 1
+        self._cut = ~steps.terminated[self._lasts]
+        self._cut_age = float(np.median(lengths[self._cut])) if self._cut.any() else math.inf
+
+        # The segment from each step: its G and its Γ.
+        self._returns = returns_to_go(self._rewards, steps.begins, gamma)
+        remaining = lengths[self._run] - self._age
+        powers = gamma ** np.arange(lengths.max() + 1.0)
+        self._discounts = powers[remaining] * self._cut[self._run]
+        self._overlap = float(np.cumsum(powers)[remaining - 1].mean())
+        self._block = self._blocks(lengths)
+        self._bin = np.searchsorted(bin_edges(steps.value, _N_BINS), steps.value)
+        self.predicted = np.bincount(self._bin, steps.value) / np.bincount(self._bin)
+        self._n_shown = FIRST_BIN + len(self.predicted)
+
+        self._fit = self._solve(late=1 / 2)
+        self.estimates = self._summarize(confidence)
+
+    def _blocks(self, lengths: Array) -> Array:
+        """The block of each step. A run is split where its parts span many horizons each."""
+        long_enough = (lengths * (1 - self._gamma) / _HORIZONS_PER_BLOCK + 1e-9).astype(int)
+        # Whole episodes are surely independent, so they are split only while there are few.
+        parts = long_enough.clip(1, -(-_BLOCKS_PER_RUN // len(lengths)))
+        run = self._run
+        block: Array = (np.cumsum(parts) - parts)[run] + self._age * parts[run] // lengths[run]
+        return block
+
+    def _solve(self, late: float) -> Fit:
+        """A cut goes on from the error of like values at ages past the share ``late`` of its own.
+
+        Early states would not do: they may have the same values as a cut, and other errors.
+        """
+        steps, every = self._steps, np.arange(len(self._run))
+        lates = every[self._age >= np.floor(late * self._cut_age)]
+        n_late_bins = np.count_nonzero(np.bincount(self._block[lates])) // _BLOCKS_PER_LATE_BIN
+        edges = bin_edges(steps.value[lates], min(int(n_late_bins), _N_BINS))
+        step = np.concatenate([self._firsts, every, every, lates])
+        row = np.concatenate(
+            [
+                np.full(len(self._firsts), START),
+                np.full(len(every), VISITED),
+                FIRST_BIN + self._bin,
+                self._n_shown + np.searchsorted(edges, steps.value[lates]),
+            ]
+        )
+        cut_to = self._n_shown + np.searchsorted(edges, steps.next_value[self._lasts])
+        returns, discounts = self._returns[step], self._discounts[step]
+        end = np.where(discounts > 0, cut_to[self._run[step]], row)
+
+        n = int(row.max()) + 1
+        cell = row * n + end
+        size = np.bincount(cell)
+        used = np.flatnonzero(size)
+        reward, decay = (np.bincount(cell, x)[used] / size[used] for x in (returns, 1 - discounts))
+        equations = Equations(
+            Moments.constant(used // n, used % n, size[used] * 1.0, reward=reward, decay=decay)
+        )
+
+        values = equations.values
+        onward = values[np.where(equations.valued[end], end, row)]
+        place, n_places = self._block[step] * n + row, (self._block[-1] + 1) * n
+        count = np.bincount(place, minlength=n_places).reshape(-1, n)
+        sums = np.bincount(place, returns + discounts * onward - values[row], n_places)
+        # A block's errors look small beside a mean that it is part of (Bell and McCaffrey, 2002).
+        others = (1 - count / equations.count).clip(1e-6)
+        influence = sums.reshape(-1, n) / np.sqrt(others) @ equations.inverse_rows(np.arange(n)).T
+        return Fit(equations, count, influence)
+
+    def _summarize(self, confidence: float) -> Estimates:
+        equations, count, influence = self._fit
+        rewards, shown = self._rewards, np.arange(self._n_shown)
+        known = equations.known & (equations.unresolved < SMALL_SHARE)
+        extremes = Extremes(rewards.min(), rewards.max(), terminated=not self._cut.all())
+        span = Allowance.of(
+            equations.values[known], extremes, self._gamma, Interval(confidence)
+        ).span
+        # One unseen outcome enters every segment that is open at the time.
+        touched = np.minimum(equations.count / np.count_nonzero(count, axis=0), self._overlap)
+        unseen = span * (equations.inverse_rows(shown) * touched).max(axis=1)
+        stderr = np.linalg.norm(influence[:, shown], axis=0)
+        n_blocks = self._n_blocks()[shown]
+        t = stdtrit(np.maximum(n_blocks - 1, 1), (1 + confidence) / 2)
+        half = widened(t, stderr, unseen) + equations.unresolved[shown] * span
+
+        self._has_varied = bool(span)
+        has_interval = known[shown] & (n_blocks > 1) & self._has_varied
+        stderr, half = (np.where(has_interval, x, np.nan) for x in (stderr, half))
+        value = np.where(known, equations.values, np.nan)[shown]
+        return Estimates(value, stderr, value - half, value + half, count.sum(axis=0)[shown])
+
+    def _n_blocks(self) -> Array:
+        """The number of equal blocks that each row's are worth."""
+        count = self._fit.count.astype(float)
+        n_blocks: Array = count.sum(axis=0) ** 2 / np.square(count).sum(axis=0)
+        return n_blocks
+
+    def notes(self) -> list[Note]:
+        if np.isnan(self.estimates.value[[START, VISITED]]).any():
+            text = (
+                "Gamma is 1, and the data shows no way from where episodes were cut to a "
+                "termination, so there is no value to hold the critic against. Lower gamma."
+            )
+            return [Note("no_termination", text)]
+        notes = [*self._few_notes(), *self._cut_notes()]
+        if not self._has_varied:
+            text = (
+                "The critic's TD errors do not vary, so the data says nothing about its own noise "
+                "and there are no intervals. Run longer."
+            )
+            notes.append(Note("constant_rewards", text))
+        elif heavy_tail_notes("TD error", self._rewards):
+            text = (
+                "One step carries much of the variance of all the critic's TD errors. Others like "
+                "it are likely to be missing, so the intervals may be too narrow. Raise n_steps."
+            )
+            notes.append(Note("heavy_tails", text, (START_VALUE, STATE_VALUES)))
+        return notes
+
+    def _few_notes(self) -> list[Note]:
+        episodes = plural(len(self._firsts), "episode")
+        if self._n_blocks()[VISITED] < _FEW_BLOCKS:
+            text = (
+                f"The run has {episodes}, and under {_FEW_BLOCKS} stretches of like length that "
+                "are independent, so the intervals are missing or may be too narrow. Raise n_steps."
+            )
+            return [Note("few_episodes", text)]
+        if len(self._firsts) < _FEW_BLOCKS:
+            text = (
+                f"The bias at the start rests on {episodes}, so its interval is missing or may be "
+                "too narrow. Raise n_steps or n_envs, or add a time limit."
+            )
+            return [Note("few_episodes", text, (START_VALUE,))]
+        return []
+
+    def _cut_notes(self) -> list[Note]:
+        share = float(self._discounts.mean())
+        if share > SMALL_SHARE and self._is_unsettled():
+            why = "The critic's error is still changing when they are cut, so that may be wrong."
+        elif share > SMALL_SHARE and self._has_long_memory(share):
+            why = "Its errors change too slowly to have settled by then, so that may be wrong."
+        elif share > _NEARLY_ALL:
+            why = "They are too short to show whether that is so."
+        elif share > _MUCH:
+            why = ""
+        else:
+            return []
+        text = (
+            f"{share:.0%} of the bias lies beyond where episodes were cut, where the critic is "
+            f"taken to err as it does late in episodes, at like values. {why}{' ' if why else ''}"
+            "A longer time limit would lower that share."
+        )
+        return [Note("rests_on_cuts", text, (START_VALUE, STATE_VALUES) if why else ())]
+
+    def _is_unsettled(self) -> bool:
+        """Whether going on from still later steps moves the bias, surely and by much."""
+        usual, later = self._fit, self._solve(late=3 / 4)
+        shift = abs(later.equations.values[VISITED] - usual.equations.values[VISITED])
+        noise = np.linalg.norm(later.influence[:, VISITED] - usual.influence[:, VISITED])
+        return bool(
+            shift > _BEYOND_CHANCE * noise and shift > self.estimates[VISITED].half_width / 2
+        )
+
+    def _has_long_memory(self, share: float) -> bool:
+        """Whether TD errors, beyond what the values explain, last through much of an episode.
+
+        A drift can then be far too slow to see, and yet add up to much after the cut.
+        """
+        quarter = int(self._cut_age) // 4
+        firsts = self._firsts[self._lasts - self._firsts + 1 >= self._cut_age]
+        if not quarter or len(firsts) < _FEW_BLOCKS:
+            return False
+        second_half = (firsts[:, None] + np.arange(2 * quarter, 4 * quarter)).ravel()
+        values, rewards = self._steps.value[second_half], self._rewards[second_half]
+        bins = np.searchsorted(bin_edges(values, _N_BINS), values)
+        unexplained = rewards - (np.bincount(bins, rewards) / np.bincount(bins))[bins]
+        quarters = unexplained.reshape(-1, 2, quarter).mean(axis=2)
+        (third, lasting), (_, fourth) = np.cov(quarters.T)
+        least = max(_LASTING, _BEYOND_CHANCE / math.sqrt(len(firsts)))
+        if not lasting > least * math.sqrt(third * fourth):
+            return False
+        horizon = 1 / (1 - self._gamma) if self._gamma < 1 else self._cut_age
+        return share * horizon * math.sqrt(lasting) > self.estimates[VISITED].half_width
+
+
+def returns_to_go(rewards: Array, begins: Array, gamma: float) -> Array:
+    """The discounted reward from each step to its run's end. Each pass doubles the steps summed.
+
+    >>> returns_to_go(np.ones(5), np.array([1, 0, 0, 1, 0], bool), 0.5).tolist()
+    [1.75, 1.5, 1.0, 1.5, 1.0]
+    """
+    totals, discounts, n = rewards.copy(), gamma * ~np.append(begins[1:], True), 1
+    while discounts.any():
+        totals[:-n] += discounts[:-n] * totals[n:]
+        discounts[:-n] = discounts[:-n] * discounts[n:]
+        n *= 2
+    return totals
+
+
+def bin_edges(values: Array, n_bins: int) -> Array:
+    """For `np.searchsorted`: the greatest value of each bin but the last. None is empty.
+
+    They are quantiles, unless there are few enough values for each to have its own bin.
+
+    >>> bin_edges(np.arange(9), 3).tolist(), bin_edges(np.array([1, 1, 1, 1, 1, 2, 3]), 3).tolist()
+    ([2, 5], [1, 2])
+    """
+    ordered = np.sort(values)
+    edges = ordered[:-1][np.diff(ordered) > 0]
+    if len(edges) < n_bins:
+        return edges
+    quantiles = np.unique(ordered[(np.arange(1, n_bins) * len(ordered) - 1) // n_bins])
+    return quantiles[quantiles < ordered[-1:]]

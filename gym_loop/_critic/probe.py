@@ -1,0 +1,125 @@
+"""Asks a critic about each step of a rollout, in batches, and keeps only its answers."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gym_loop._base.checks import Array
+from gym_loop._base.interrupts import uninterrupted
+from gym_loop._critic.critics import Critic, Readings, stacked
+from gym_loop._critic.errors import CriticSteps
+from gym_loop._evaluate.drivers import Driver
+from gym_loop._policies.altered import Altered
+from gym_loop._policies.base import Batch, Policy
+from gym_loop._steps.steps import Steps
+
+# The first batch is small, so that a critic's mistake shows at once. It tells the size of the rest.
+_FIRST_BATCH, _LARGEST_BATCH, _BYTES_PER_BATCH = 16, 1024, 2**21
+
+
+class Probe:
+    """Stands for ``policy`` in the `Plan` of one rollout in this process, and listens in on it.
+
+    Args:
+        policy: What acts.
+        make_critic: Gives the critic, once the environment is open.
+    """
+
+    critic: Critic
+
+    def __init__(self, policy: Any, make_critic: Callable[[Driver], Critic]) -> None:
+        self.policy, self._make_critic = policy, make_critic
+        self._batch_size = _FIRST_BATCH
+        self._waiting: list[tuple[int, bool, Any, Any]] = []
+        self._answers = [(np.zeros(0, int), np.zeros(0, bool), np.zeros(0), np.zeros(0))]
+        self._outcomes: defaultdict[int, list[tuple[Array, ...]]] = defaultdict(list)
+
+    def attach(self, policy: Policy, driver: Driver) -> Policy:
+        """The policy for ``driver`` to follow."""
+        self.critic, driver.on_cut = self._make_critic(driver), self.see_last
+        return _Watched(policy, self)
+
+    def see(self, env: int, observation: Any, action: Any, is_last: bool = False) -> None:
+        action = _copied(action) if self.critic.reads_actions else None
+        self._waiting.append((env, is_last, _copied(observation), action))
+        if len(self._waiting) >= self._batch_size:
+            self.ask()
+
+    def see_last(self, env: int, observation: Any) -> None:
+        """Where an environment's latest step has led, if no action may follow."""
+        self.see(env, observation, None, is_last=True)
+
+    def ask(self) -> None:
+        """Put what is waiting to the critic."""
+        if not self._waiting:
+            return
+        envs, is_last, observations, actions = zip(*self._waiting, strict=True)
+        batch = stacked(observations)
+        self._batch_size = min(1 + _BYTES_PER_BATCH * len(envs) // _n_bytes(batch), _LARGEST_BATCH)
+        value, bonus = self.critic.read(batch, actions)
+        with uninterrupted():
+            self._answers.append((np.array(envs), np.array(is_last), value, bonus))
+            self._waiting.clear()
+
+    def add(self, env: int, steps: Steps) -> None:
+        self._outcomes[env].append((steps.reward, steps.terminated, steps.ended, steps.begins))
+
+    def steps(self) -> CriticSteps:
+        """Those of each environment, end to end."""
+        envs, is_last, value, bonus = map(np.concatenate, zip(*self._answers, strict=True))
+        order = np.argsort(envs, kind="stable")
+        by_env = np.split(order, np.cumsum(np.bincount(envs, minlength=len(self._outcomes))))
+        parts = [
+            _matched(self._outcomes[env], is_last[own], Readings(value[own], bonus[own]))
+            for env, own in zip(self._outcomes, by_env, strict=False)
+        ]
+        return CriticSteps(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _matched(outcomes: list[tuple[Array, ...]], is_last: Array, readings: Readings) -> CriticSteps:
+    """One environment's steps, each with the reading before it and the one after."""
+    reward, terminated, ended, begins = map(np.concatenate, zip(*outcomes, strict=True))
+    before = np.flatnonzero(~is_last)[: len(reward)]  # Ctrl-C may have left one more.
+    goes_on = ~ended & ~np.append(begins[1:], True)
+    seen = goes_on | np.append(is_last, False)[before + 1]
+    value, bonus = (np.where(terminated, 0, np.append(x, 0)[before + 1]) for x in readings)
+    steps = CriticSteps(readings.value[before], reward, value, bonus, terminated, begins)
+    # Where the last observation is lost, the episode is cut one step sooner.
+    return CriticSteps(*[column[seen | terminated] for column in steps])
+
+
+class _Watched(Altered):
+    def __init__(self, inner: Policy, probe: Probe) -> None:
+        super().__init__(inner)
+        self._see = probe.see
+
+    def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
+        action = self.inner.act(observation, state, mask, fresh)
+        self.has_memory = self.inner.has_memory
+        self._see(0, observation, action)
+        return action
+
+    def act_all(self, batch: Batch) -> list[Any]:
+        actions = self.inner.act_all(batch)
+        self.has_memory = self.inner.has_memory
+        for env, state in enumerate(batch.states):
+            if state is not None:
+                self._see(env, batch.observations[env], actions[env])
+        return actions
+
+
+def _copied(thing: Any) -> Any:
+    """An environment may write its next observation over the last."""
+    if type(thing) is np.ndarray:
+        return thing.copy()
+    return thing if type(thing) is int else copy.deepcopy(thing)
+
+
+def _n_bytes(batch: Any) -> int:
+    if isinstance(batch, np.ndarray):
+        return batch.nbytes
+    parts: Sequence[Any] = list(batch.values()) if isinstance(batch, dict) else batch
+    return sum(map(_n_bytes, parts))

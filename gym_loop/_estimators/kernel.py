@@ -1,0 +1,413 @@
+"""What a step means for every estimator: the one place that knows of episodes, gaps and streams.
+
+It all begins with Algorithm 1 of Dai and Walter (2021), the loop estimator for one state:
+
+>>> def loop_estimator(states, rewards, gamma, s):
+...     sum_g = sum_u = 0.0  # ΣG and Σ(1 − Γ), over the finished loops.
+...     first = states.index(s)  # No loop is under way before that.
+...     for state, reward, next_state in zip(states[first:], rewards[first:], states[first + 1 :]):
+...         if state == s:
+...             g, discount = 0.0, 1.0  # G and Γ of the loop that begins.
+...         g, discount = g + discount * reward, discount * gamma
+...         if next_state == s:
+...             sum_g, sum_u = sum_g + g, sum_u + 1 - discount
+...     return sum_g / sum_u
+>>> loop_estimator("ABABA", [3, 0, 3, 0], gamma=0.5, s="A")
+4.0
+
+`SegmentKernel.advance`, in segments.py, does that for all states at once. The `Kernel` here hands
+it, and every other estimator, unbroken runs of clean steps: `start_run`, then `advance` for each
+step, then `cut` unless the last one terminated.
+
+Cython compiles this file, with the types in kernel.pxd.
+"""
+
+import math
+import threading
+import warnings
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from gym_loop._base.checks import (
+    MAX_REWARD,
+    Bounds,
+    as_count,
+    as_flag,
+    as_reward,
+    as_table,
+)
+from gym_loop._base.interrupts import uninterrupted
+from gym_loop._base.notes import Note
+from gym_loop._steps.states import START, UNTRACKED, State, StateIndex, to_state
+from gym_loop._steps.steps import Steps, Successors
+
+ANY_RETURN = Bounds(-MAX_REWARD * 1e40, MAX_REWARD * 1e40)
+NEVER = 2**62
+FEW_EPISODES = 30
+_STEPS_AT_ONCE = 2**16
+
+# A kernel's saved state: arrays, and plain data that JSON can hold. See docs/logs.md.
+Snapshot = dict[str, Any]
+
+
+class RunningValue:
+    """A row's value as steps come, ``numerator / denominator``, from ``count`` finished segments.
+
+    ``unresolved / denominator`` of it rests on ends that have no value.
+    """
+
+    __slots__ = ("count", "denominator", "numerator", "row", "unresolved")
+
+    def __init__(self, row: int) -> None:
+        self.row, self.count = row, 0
+        self.numerator = self.denominator = self.unresolved = 0.0
+
+    def add(self, end: "RunningValue | None", reward: float, decay: float) -> None:
+        """With loops alone, this makes the paper's estimate ΣG / Σ(1 − Γ)."""
+        if end is not self and decay < 1.0:  # A cut: bootstrap from the value of its end.
+            if end is not None and end.denominator != 0.0:
+                weight = (1.0 - decay) / end.denominator
+                reward += weight * end.numerator
+                self.unresolved += weight * end.unresolved
+                decay = 1.0
+            else:
+                self.unresolved += 1.0 - decay
+        self.count += 1
+        self.numerator += reward
+        self.denominator += decay
+
+
+class Stream:
+    """Where one trajectory stands. An estimator that needs to know more subclasses it.
+
+    Attributes:
+        state: The state that the next step should leave; None if no run is under way.
+        at_reset: Whether the next step begins an episode.
+    """
+
+    def __init__(self) -> None:
+        self.state: Any = None
+        self.at_reset = False
+
+
+@dataclass
+class History:
+    """What is remembered of episodes, in constant memory: enough to say what a start value means.
+
+    Attributes:
+        starts: The start states of the first `FEW_EPISODES` episodes.
+        starts_vary: Whether episodes have begun in more than one state.
+        aliased: Whether a ``state_fn`` made the states, so that one may stand for several.
+    """
+
+    first_state: Any = None
+    starts: list[Any] = field(default_factory=list)
+    starts_vary: bool = False
+    n_ended: int = 0
+    n_terminated: int = 0
+    n_gaps: int = 0
+    aliased: bool = False
+
+    def merge(self, other: "History") -> None:
+        if self.first_state is None:
+            self.first_state = other.first_state
+        self.starts_vary |= other.starts_vary or len({*self.starts, *other.starts}) > 1
+        self.starts = [*self.starts, *other.starts][:FEW_EPISODES]
+        self.n_ended += other.n_ended
+        self.n_terminated += other.n_terminated
+        self.n_gaps += other.n_gaps
+        self.aliased |= other.aliased
+
+    def start_states(self) -> tuple[State, ...]:
+        """The states whose mean value is the start value; none if episodes must speak for it."""
+        if not self.starts:
+            return () if self.first_state is None else (self.first_state,)
+        if not self.starts_vary:
+            return (self.starts[0],)
+        few = len(self.starts) < FEW_EPISODES and not self.n_terminated
+        return tuple(self.starts) if few else ()
+
+    def starts_are_mixed_up(self) -> bool:
+        """With many gaps, the row after an episode's end may be the middle of another."""
+        return self.starts_vary and 0 < self.n_ended < 100 * self.n_gaps
+
+
+class Kernel:
+    """All that an estimator knows.
+
+    Attributes:
+        index: Gives each tracked state a row.
+        values: The running values, by row.
+        n_chosen: How many states the user asked for, in the first rows; 0 if all are wanted.
+        due: The count of steps at which `upkeep` is next called.
+        stale: Whether steps have come in bulk, so that the running values wait for `refresh`.
+        lock: Whoever uses the kernel holds this. `update`, `feed` and `feed_run` take it.
+    """
+
+    def __init__(self, gamma: float, max_states: int) -> None:
+        self.gamma, self.max_states = gamma, max_states
+        self.n_steps = self.n_chosen = 0
+        self.index = StateIndex()
+        self.rows = self.index.rows
+        self.values = [RunningValue(START)]
+        self.streams: dict[State, Stream] = {}
+        self.history = History()
+        self.due = NEVER
+        self.overflowed = self.stale = False
+        self.lock = threading.RLock()
+        self.acquire, self.release = self.lock.acquire, self.lock.release  # Quicker than `with`.
+
+    def step(
+        self,
+        stream: Stream,
+        state: State,
+        reward: float,
+        next_state: State,
+        terminated: bool,
+        truncated: bool,
+    ) -> None:
+        if state is not stream.state and state != stream.state:
+            self.jump(stream, state)
+        self.advance(stream, reward, next_state, terminated)
+        stream.state = next_state
+        self.n_steps += 1
+        if self.n_steps >= self.due:
+            self.upkeep()
+        if terminated or truncated:
+            self.end_episode(stream, terminated)
+
+    def begin_episode(self, stream: Stream) -> None:
+        if stream.state is not None:
+            self.end_episode(stream, False)
+        stream.at_reset = True
+
+    def jump(self, stream: Stream, state: State) -> None:
+        """Start a run at ``state``. If one is under way elsewhere, the data has a gap."""
+        history = self.history
+        if stream.state is not None:
+            history.n_gaps += 1
+            self.cut(stream)
+        if history.first_state is None:
+            history.first_state = state
+        if stream.at_reset:
+            if len(history.starts) < FEW_EPISODES:
+                history.starts.append(state)
+            history.starts_vary |= state != history.starts[0]
+        self.start_run(stream, state)
+        stream.at_reset = False
+
+    def end_episode(self, stream: Stream, terminated: bool) -> None:
+        if terminated:
+            self.history.n_terminated += 1
+        else:
+            self.cut(stream)
+        self.history.n_ended += 1
+        stream.state, stream.at_reset = None, True
+
+    # What each estimator defines.
+
+    def start_run(self, stream: Any, state: State) -> None:
+        """A run begins at ``state``; it is an episode's first state if ``stream.at_reset``."""
+        raise NotImplementedError
+
+    def advance(self, stream: Any, reward: float, next_state: State, terminated: bool) -> None:
+        """The run takes a step from ``stream.state``, or from where it began."""
+        raise NotImplementedError
+
+    def cut(self, stream: Any) -> None:
+        """The run breaks off at ``stream.state``."""
+        raise NotImplementedError
+
+    # What an estimator may define.
+
+    def make_stream(self) -> Stream:
+        return Stream()
+
+    def upkeep(self) -> None:
+        """Work that is spread over many steps has fallen `due`."""
+
+    def refresh(self) -> None:
+        """`stale` running values are about to be read."""
+
+    def bulk(self) -> AbstractContextManager[None]:
+        """A context in which steps come with no one reading."""
+        return nullcontext()
+
+    def add_successors(self, state_names: list[Any], successors: Successors) -> None:
+        """Learn where the pseudo-states of `Steps.uncensored` lead."""
+
+    # The ways in and out.
+
+    def update(
+        self, state: Any, reward: Any, next_state: Any, terminated: Any, truncated: Any, name: Any
+    ) -> None:
+        """`step`, with the arguments as a user gave them."""
+        terminated, truncated = as_flag("terminated", terminated), as_flag("truncated", truncated)
+        if type(state) is not int:
+            state = to_state(state)
+        if type(next_state) is not int:
+            next_state = None if terminated else to_state(next_state)
+        checked = as_reward(reward)
+        self.acquire()
+        try:
+            self.step(self.stream(name), state, checked, next_state, terminated, truncated)
+        finally:
+            self.release()
+
+    def feed(self, name: Any, steps: Steps) -> None:
+        """`step` for each of some steps of one stream. Ctrl-C waits for the end of a chunk."""
+        size = max(_STEPS_AT_ONCE, 4 * len(steps.state_names))
+        for first in range(0, len(steps), size):
+            chunk = steps[first : first + size] if len(steps) > size else steps
+            with self.lock, uninterrupted(), self.bulk():
+                self.history.aliased |= steps.origin.state_fn is not None
+                self.take_each(self.stream(name), chunk)
+
+    def take_each(self, stream: Stream, steps: Any) -> None:
+        own = self.index.states  # A dict finds the very object that it holds much faster.
+        names = [own[self.rows[x]] if x in self.rows else x for x in steps.state_names]
+        state, reward, next_state = steps.state.data, steps.reward.data, steps.next_state.data
+        begins, terminated = steps.begins.data, steps.terminated.data
+        truncated = steps.truncated.data
+        for t in range(len(reward)):
+            if begins[t]:
+                self.begin_episode(stream)
+            self.step(
+                stream,
+                names[state[t]],
+                reward[t],
+                names[next_state[t]],
+                terminated[t],
+                truncated[t],
+            )
+
+    def feed_run(self, steps: Steps, terminal: int | None = None) -> None:
+        """`feed` all streams of a kept run or a log.
+
+        Args:
+            steps: They may be right-censored.
+            terminal: The row of a state. If given, episodes end on arriving there, and only there.
+        """
+        steps, successors = steps.uncensored()
+        if terminal is not None:
+            arrives, never = steps.next_state == terminal, np.zeros_like(steps.begins)
+            steps = replace(steps, begins=never, terminated=arrives)
+            successors.next_state[successors.next_state == terminal] = 0
+        with self.lock:
+            for own in steps.streams():
+                self.feed(self.new_stream(), own)
+            if len(successors.state):
+                self.add_successors(steps.state_names, successors)
+
+    def read(self, state: State) -> tuple[float, int]:
+        """The running value of a state, and its count."""
+        if self.stale:
+            self.refresh()
+        value = self.find(state)
+        if value is None:
+            return math.nan, 0
+        if value.count and value.unresolved < value.denominator:
+            return value.numerator / value.denominator, value.count
+        return math.nan, value.count
+
+    def stream(self, name: Any) -> Stream:
+        if type(name) is not int:
+            name = to_state(name)
+        stream = self.streams.get(name)
+        if stream is None:
+            stream = self.streams[name] = self.make_stream()
+        return stream
+
+    def new_stream(self) -> int:
+        """The name of a stream that nobody has yet. It is negative, unlike most users' names."""
+        with self.lock:
+            name = -len(self.streams) - 1
+            while name in self.streams:
+                name -= 1
+            self.stream(name)
+        return name
+
+    def find(self, state: State) -> RunningValue | None:
+        row = self.rows.get(state)
+        return None if row is None else self.values[row]
+
+    def track(self, state: State) -> RunningValue | None:
+        """The running value of ``state``: a new one if there is room, else None."""
+        value = self.find(state)
+        if value is None:
+            if len(self.values) <= self.max_states:
+                value = RunningValue(self.index.add(state))
+                self.values.append(value)
+            elif not self.overflowed:
+                self.overflowed = True
+                warnings.warn(self.overflow_note(), stacklevel=2)
+        return value
+
+    def overflow_note(self) -> Note:
+        return Note(
+            "too_many_states",
+            f"More than max_states={self.max_states:,} states were seen. Later ones are passed "
+            "over: raise the estimator's max_states, choose some with states=, or group them with "
+            "state_fn.",
+        )
+
+    # Saving. An estimator extends both methods with what it adds.
+
+    def snapshot(self) -> Snapshot:
+        return {
+            "n_steps": self.n_steps,
+            "states": self.index.states[1:],
+            "overflowed": self.overflowed,
+            "history": asdict(self.history),
+            "streams": [
+                {"id": name, "state": stream.state, "at_reset": stream.at_reset}
+                for name, stream in self.streams.items()
+            ],
+        }
+
+    def restore(self, saved: Snapshot) -> None:
+        """Fill a new kernel from a `snapshot`, trusting no number in it."""
+        n_steps = as_table("n_steps", [saved["n_steps"]], count=Bounds(0, NEVER / 2, whole=True))
+        self.n_steps = int(n_steps[0, 0])
+        self.overflowed = as_flag("overflowed", saved["overflowed"])
+        states = [to_state(state) for state in saved["states"]]
+        if len(states) > self.max_states:
+            raise ValueError(f"states has {len(states)} entries, but max_states={self.max_states}")
+        for state in states:
+            self.track(state)
+        if self.index.states[1:] != states:
+            raise ValueError("states has an entry twice, or does not begin with the chosen ones")
+
+        history = self.history = History(**saved["history"])
+        history.first_state = None if history.first_state is None else to_state(history.first_state)
+        history.starts = list(map(to_state, history.starts))
+        for name in ("n_ended", "n_terminated", "n_gaps"):
+            setattr(history, name, as_count(name, getattr(history, name)))
+        for name in ("starts_vary", "aliased"):
+            setattr(history, name, as_flag(name, getattr(history, name)))
+
+        for entry in saved["streams"]:
+            stream = self.stream(entry["id"])
+            stream.at_reset = as_flag("at_reset", entry["at_reset"])
+            stream.state = None if entry["state"] is None else to_state(entry["state"])
+        if len(self.streams) != len(saved["streams"]):
+            raise ValueError("streams has an id twice")
+
+    def rows_from(self, least: int) -> Bounds:
+        return Bounds(least, len(self.values) - 1, whole=True)
+
+    def value_at(self, stream: Stream, saved_row: Any) -> RunningValue | None:
+        """The running value of a restored stream's state, if the stream was tracking that."""
+        row = int(as_table("streams", [saved_row], row=self.rows_from(UNTRACKED))[0, 0])
+        if stream.state is None or row == UNTRACKED:
+            return None
+        if self.index.states[row] != stream.state:
+            raise ValueError(f"streams: the row {row} is not that of {stream.state!r}")
+        return self.values[row]
+
+
+def row_of(value: RunningValue | None) -> int:
+    return UNTRACKED if value is None else value.row

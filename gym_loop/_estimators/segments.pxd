@@ -1,0 +1,66 @@
+cimport cython
+
+from gym_loop._estimators.kernel cimport Kernel, RunningValue, Stream, row_of
+from gym_loop._solve.moments cimport MomentTable
+
+cdef double _DWARFED
+cdef Py_ssize_t _SPARE_MARKS
+
+
+@cython.final
+cdef class Mark:
+    cdef readonly RunningValue value
+    cdef public double total, discount
+    cdef public long long clock, step
+    cdef public bint listed
+
+
+@cython.final
+cdef class SegmentStream(Stream):
+    cdef public double total, discount
+    cdef public long long clock
+    cdef public dict marks
+    cdef public list open
+    cdef public Mark mark
+
+
+cdef class SegmentKernel(Kernel):
+    cdef readonly bint loops
+    cdef readonly double smoothing
+    cdef readonly long long block_size, period, lifetime
+    cdef readonly object schedule
+    cdef public long long window_start, block_start
+    cdef public MomentTable table
+    cdef public list tables
+
+    @cython.locals(own=SegmentStream)
+    cpdef advance(self, stream, double reward, next_state, bint terminated)
+    @cython.final
+    cdef inline int prepare_for(self, SegmentStream stream, double reward) except -1
+    @cython.final
+    @cython.locals(mark=Mark, value=RunningValue)
+    cdef inline int arrive(self, SegmentStream stream, state) except -1
+    @cython.final
+    @cython.locals(
+        began=cython.longlong, value=RunningValue, table=MomentTable, reward=double, decay=double
+    )
+    cdef inline int finish(self, SegmentStream stream, Mark mark, RunningValue end) except -1
+    @cython.final
+    cdef inline int file(
+        self, MomentTable table, RunningValue value, RunningValue end, double reward, double decay
+    ) except -1
+    @cython.locals(own=SegmentStream)
+    cpdef start_run(self, stream, state)
+    @cython.locals(end=RunningValue)
+    cpdef cut(self, stream)
+    cdef count_cut(self, MomentTable table, RunningValue end)
+    @cython.final
+    cdef inline int begin(self, SegmentStream stream, Mark mark) except -1
+    @cython.locals(mark=Mark)
+    cdef finish_all(self, SegmentStream stream, RunningValue end)
+    @cython.locals(mark=Mark, marks=list, total=double, discount=double)
+    cdef restart(self, SegmentStream stream, long long faded_by)
+    @cython.locals(
+        table=MomentTable, stream=SegmentStream, mark=Mark, end=RunningValue, reward=double
+    )
+    cpdef MomentTable open_segments(self)

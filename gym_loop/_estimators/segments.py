@@ -1,0 +1,402 @@
+"""The rule for one step of the loop and model-based estimators. `advance` is Algorithm 1.
+
+Dai and Walter keep, for one state s, the discounted reward G and the discount Γ of the loop under
+way, and add both to running sums when s comes again (kernel.py begins with that). It is the
+regenerative method: the process starts afresh at each visit, so loops are independent. Here all
+states share one running sum per stream, and a loop under way is a `Mark` on it, so a step costs
+O(1) for all states together.
+
+A *segment* is a loop, or the part of one up to a termination or a cut.
+
+Cython compiles this file, with the types in segments.pxd. Without a compiler it runs as it is.
+"""
+
+import math
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from gym_loop._base.checks import MAX_REWARD, Bounds, as_table
+from gym_loop._estimators.kernel import (
+    ANY_RETURN,
+    NEVER,
+    Kernel,
+    RunningValue,
+    Snapshot,
+    Stream,
+    row_of,
+)
+from gym_loop._estimators.schedule import Schedule, move_window, set_running_values
+from gym_loop._solve.moments import Extremes, Moments, MomentTable
+from gym_loop._steps.states import CUTS, START, UNTRACKED, State
+from gym_loop._steps.steps import Successors
+
+# A reward this many times smaller than the running sum would lose its digits in it.
+_DWARFED = 2.0**30
+# A stream keeps up to this many marks for use again, which is faster than making them.
+_SPARE_MARKS = 8192
+_FINITE, _ROUNDING = Bounds(-1e300, 1e300), 1e-9
+
+
+class Mark:
+    """An open segment: its stream's total, discount and clock, and the kernel's step, at its start.
+
+    Its G is (stream.total − total)/discount, and its Γ is stream.discount/discount. The step is −1
+    while no segment is open. ``listed`` says whether it is in its stream's ``open``.
+    """
+
+    __slots__ = ("clock", "discount", "listed", "step", "total", "value")
+    total: float
+    discount: float
+    clock: int
+
+    def __init__(self, value: RunningValue) -> None:
+        self.value = value
+        self.step, self.listed = -1, False
+
+
+class SegmentStream(Stream):
+    """A stream, and the segments that are open in it.
+
+    Attributes:
+        total: The discounted reward since this sum last restarted.
+        discount: The discount since then.
+        clock: The steps that this stream has taken.
+        marks: Marks by state, and under None that of the episode.
+        open: Those that have begun.
+        mark: The one that the next step begins; None if its state is not tracked.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.total, self.discount, self.clock = 0.0, 1.0, 0
+        self.marks: dict[Any, Mark] = {}
+        self.open: list[Mark] = []
+        self.mark: Mark | None = None
+
+
+class SegmentKernel(Kernel):
+    """Opens a segment at each visit to a tracked state, and sums it up when it ends.
+
+    Attributes:
+        loops: Whether a segment runs until its own state comes again, or to any tracked state.
+        smoothing: The pseudo-count of steps from each state to a uniformly random one.
+        tables: The moments of the segments, by the block of steps in which they began, oldest
+            first. Filing a segment by its end would favour long ones.
+        window_start: The first step of the first block. What began earlier has left the window.
+        table, block_start: The last of them, and its first step.
+        period: The steps in which the discount falls below 1e-3. Then the running sum restarts,
+            since dividing by a smaller discount would cost too many digits.
+        lifetime: The steps in which it falls below 2⁻⁶⁰. A segment that old is finished at the
+            next restart, so at most ``lifetime + period`` are open.
+    """
+
+    streams: dict[Any, Any]
+
+    def __init__(
+        self,
+        gamma: float,
+        max_states: int,
+        loops: bool,
+        block_size: int = NEVER,
+        smoothing: float = 0.0,
+    ) -> None:
+        super().__init__(gamma, max_states)
+        self.loops, self.block_size, self.smoothing = loops, block_size, smoothing
+        self.window_start = self.block_start = 0
+        self.table = MomentTable()
+        self.tables = [self.table]
+        self.period = self.lifetime = NEVER if gamma else 1
+        if 0 < gamma < 1:
+            self.period = math.floor(math.log(1e-3, gamma)) + 1
+            self.lifetime = math.floor(math.log(2.0**-60, gamma)) + 1
+        self.schedule = Schedule()
+        self.schedule.plan(self)
+
+    def advance(
+        self, stream: SegmentStream, reward: float, next_state: State, terminated: bool
+    ) -> None:
+        own = stream  # Typed in segments.pxd, which an overriding method's argument cannot be.
+        self.prepare_for(own, reward)
+        if own.mark is not None:  # We leave a tracked state: its next loop begins.
+            self.begin(own, own.mark)
+        own.total += own.discount * reward  # G grows in every open loop,
+        own.discount *= self.gamma  # and Γ shrinks.
+        own.clock += 1
+        if len(own.open) > self.table.most_open:
+            self.table.most_open = len(own.open)
+
+        if terminated:
+            self.table.terminated = True
+            own.discount = 0.0  # Nothing that follows counts.
+            self.finish_all(own, None)
+        else:
+            self.arrive(own, next_state)  # If it has been here before, a loop is complete.
+            if own.clock % self.period == 0:
+                self.restart(own, own.clock - self.lifetime)
+
+    def prepare_for(self, stream: SegmentStream, reward: float) -> None:
+        """Note an extreme reward, and see that a tiny one is not lost in the running sum."""
+        if abs(stream.total) > _DWARFED * stream.discount * abs(reward) > 0.0:
+            self.restart(stream, -1)
+        if reward < self.table.least_reward:
+            self.table.least_reward = reward
+        if reward > self.table.greatest_reward:
+            self.table.greatest_reward = reward
+
+    def arrive(self, stream: SegmentStream, state: State) -> None:
+        mark = stream.marks.get(state)
+        if mark is None:
+            value = self.find(state) if self.n_chosen else self.track(state)
+            if value is not None:
+                mark = stream.marks[state] = Mark(value)
+        if mark is not None and not self.loops:
+            self.finish_all(stream, mark.value)
+        elif mark is not None and mark.step >= 0:  # The state has come again: its loop is complete.
+            self.finish(stream, mark, mark.value)
+        stream.mark = mark
+
+    def finish(self, stream: SegmentStream, mark: Mark, end: RunningValue | None) -> None:
+        """Add a segment's G and U = 1 − Γ to its state's sums."""
+        began, mark.step = mark.step, -1
+        if began >= self.window_start:
+            value, table = mark.value, self.table
+            reward = (stream.total - mark.total) / mark.discount
+            decay = 1.0 - stream.discount / mark.discount
+            if began < self.block_start:
+                table = self.tables[(began - self.window_start) // self.block_size]
+            self.file(table, value, end, reward, decay)
+            if not self.stale:
+                value.add(end, reward, decay)
+
+    def file(
+        self,
+        table: MomentTable,
+        value: RunningValue,
+        end: RunningValue | None,
+        reward: float,
+        decay: float,
+    ) -> None:
+        if end is value or decay == 1.0:
+            table.add_loop(table.cell(value.row, value.row), reward, decay)
+        else:
+            table.add(
+                table.cell(value.row, UNTRACKED if end is None else end.row), 1, reward, decay
+            )
+
+    def start_run(self, stream: SegmentStream, state: State) -> None:
+        own = stream
+        if own.at_reset:
+            if None not in own.marks:
+                own.marks[None] = Mark(self.values[START])
+            self.begin(own, own.marks[None])
+        self.arrive(own, state)
+
+    def cut(self, stream: SegmentStream) -> None:
+        # A state that was not asked for is tracked from here on, as its value is now needed.
+        end = self.track(stream.state)
+        self.finish_all(stream, end)
+        self.count_cut(self.table, end)
+
+    def count_cut(self, table: MomentTable, end: RunningValue | None) -> None:
+        table.add(table.cell(CUTS, row_of(end)), 1, 0, 0)
+
+    def begin(self, stream: SegmentStream, mark: Mark) -> None:
+        mark.total = stream.total
+        mark.discount = stream.discount
+        mark.clock = stream.clock
+        mark.step = self.n_steps
+        if not mark.listed:
+            mark.listed = True
+            stream.open.append(mark)
+
+    def finish_all(self, stream: SegmentStream, end: RunningValue | None) -> None:
+        if end is not None:
+            for mark in stream.open:
+                self.table.expect(mark.value.row, end.row)
+            self.table.prefetch()
+        while stream.open:
+            mark = stream.open.pop()
+            mark.listed = False
+            self.finish(stream, mark, end)
+        if len(stream.marks) > _SPARE_MARKS:
+            stream.marks.clear()
+        stream.mark, stream.total, stream.discount = None, 0.0, 1.0
+
+    def restart(self, stream: SegmentStream, faded_by: int) -> None:
+        """Begin the running sum afresh, and finish the segments that began by ``faded_by``."""
+        total, discount, marks = stream.total, stream.discount, stream.open
+        stream.discount, stream.open = 0.0, []
+        for mark in marks:
+            if mark.step >= 0 and mark.clock > faded_by:
+                mark.total = (mark.total - total) / discount
+                mark.discount /= discount
+                stream.open.append(mark)
+            else:
+                mark.listed = False
+                self.finish(stream, mark, None)
+        stream.total, stream.discount = 0.0, 1.0
+        if len(stream.marks) > 2 * len(marks) + _SPARE_MARKS:
+            self.drop_spare_marks(stream)
+
+    def drop_spare_marks(self, stream: SegmentStream) -> None:
+        stream.marks = {s: x for s, x in stream.marks.items() if x.listed or x is stream.mark}
+
+    def open_segments(self) -> MomentTable:
+        """Each open segment as if cut now. To drop those would favour short ones."""
+        table = MomentTable()
+        for stream in self.streams.values():
+            end = self.find(stream.state)
+            if stream.state is not None:
+                self.count_cut(table, end)
+            for mark in stream.open:
+                if mark.step >= self.window_start:
+                    reward = (stream.total - mark.total) / mark.discount
+                    self.file(table, mark.value, end, reward, 1.0 - stream.discount / mark.discount)
+        return table
+
+    def make_stream(self) -> SegmentStream:
+        return SegmentStream()
+
+    def upkeep(self) -> None:
+        self.schedule.run(self)
+
+    def refresh(self) -> None:
+        self.schedule.refresh(self)
+
+    def bulk(self) -> AbstractContextManager[None]:
+        return self.schedule.bulk(self)
+
+    def add_successors(self, state_names: list[Any], successors: Successors) -> None:
+        """Each is a segment that takes no time and pays nothing."""
+        rows = np.array([self.rows.get(state, UNTRACKED) for state in state_names])
+        row, terminates = rows[successors.state], successors.next_state == 0
+        end = np.where(terminates, row, rows[successors.next_state])
+        segments = Moments.constant(row, end, successors.count, reward=0, decay=terminates)
+        self.table.add_all(segments.select(row != UNTRACKED))
+        self.table.most_open += 1  # Each known step now counts in one more row.
+
+    def merge(self, other: "SegmentKernel") -> None:
+        """Pool the data of a kernel like this one, with its open segments as cuts."""
+        rows = np.array([START, *[row_of(self.track(state)) for state in other.index.states[1:]]])
+        tables = [other.table, other.open_segments()]
+        self.table.add_all(Moments.of(tables).renumbered(rows))
+        Extremes.of([self.table, *tables]).write(self.table)
+        self.history.merge(other.history)
+        self.overflowed |= other.overflowed
+        self.n_steps += other.n_steps
+
+    def snapshot(self) -> Snapshot:
+        saved, streams = super().snapshot(), self.streams.values()
+        for entry, stream in zip(saved["streams"], streams, strict=True):
+            entry["row"] = UNTRACKED if stream.mark is None else stream.mark.value.row
+        marks = [
+            (position, mark.value.row, mark.total, mark.discount, mark.clock, mark.step)
+            for position, stream in enumerate(streams)
+            for mark in stream.open
+            if mark.step >= 0
+        ]
+        saved |= {
+            "blocks": np.array([(x.n_cells, *Extremes.of([x])) for x in self.tables], float),
+            "sums": np.column_stack(Moments.of(self.tables)),
+            "tracks": np.reshape([(x.total, x.discount, x.clock) for x in streams], (-1, 3)),
+            "marks": np.reshape(marks, (-1, 6)),
+        }
+        if not self.stale:
+            saved["running"] = np.array(
+                [(x.row, x.count, x.numerator, x.denominator, x.unresolved) for x in self.values]
+            )
+        return saved
+
+    def restore(self, saved: Snapshot) -> None:
+        super().restore(saved)
+        counts = Bounds(0, 2 * self.n_steps, whole=True)
+        self.restore_tables(saved, counts)
+        self.restore_streams(saved)
+        self.stale = "running" not in saved
+        row, *columns = as_table(
+            "running",
+            saved.get("running", ()),
+            row=self.rows_from(START),
+            count=counts,
+            numerator=_FINITE,
+            denominator=Bounds(-_ROUNDING, _FINITE.high),
+            unresolved=_FINITE,
+        ).T
+        set_running_values(self, row.astype(int), *columns)
+        self.schedule.plan(self)
+
+    def restore_tables(self, saved: Snapshot, counts: Bounds) -> None:
+        cells = as_table(
+            "sums",
+            saved["sums"],
+            row=self.rows_from(CUTS),
+            end=self.rows_from(UNTRACKED),
+            size=counts._replace(low=1),
+            reward=ANY_RETURN,
+            decay=Bounds(-_ROUNDING, 1 + _ROUNDING),
+            scatter=Bounds(0, counts.high),
+            slope=_FINITE,
+            residual=Bounds(0, _FINITE.high),
+            final=counts,
+        )
+        moments = Moments(*cells.T)
+        if (moments.row == UNTRACKED).any():
+            raise ValueError(f"sums has the row {UNTRACKED}, a state that the file does not have")
+        if not (np.sqrt(moments.scatter) * np.abs(moments.slope) <= ANY_RETURN.high).all():
+            raise ValueError("sums has a slope that no rewards could give")
+        blocks = as_table(
+            "blocks",
+            saved["blocks"],
+            cells=Bounds(0, len(cells), whole=True),
+            **dict.fromkeys(Extremes._fields[:4], Bounds(-math.inf, math.inf)),
+            terminated=Bounds(0, 1, whole=True),
+            most_open=Bounds(0, NEVER, whole=True),
+        )
+        move_window(self, forget=False)
+        if len(blocks) != len(self.tables) or blocks[:, 0].sum() != len(cells):
+            raise ValueError("blocks does not match sums and the window")
+        for table, block in zip(self.tables, blocks.tolist(), strict=True):
+            n_cells, least, greatest, least_return, greatest_return, terminated, most_open = block
+            if (least, greatest) != (math.inf, -math.inf):
+                as_table("blocks", [least, greatest], reward=Bounds(-MAX_REWARD, MAX_REWARD))
+            Extremes(
+                least, greatest, least_return, greatest_return, bool(terminated), int(most_open)
+            ).write(table)
+            table.add_all(moments.select(slice(int(n_cells))))
+            moments = moments.select(slice(int(n_cells), None))
+
+    def restore_streams(self, saved: Snapshot) -> None:
+        streams, steps = list(self.streams.values()), Bounds(0, self.n_steps, whole=True)
+        tracks = as_table(
+            "tracks", saved["tracks"], total=ANY_RETURN, discount=Bounds(1e-4, 1), clock=steps
+        )
+        if len(tracks) != len(streams):
+            raise ValueError(f"tracks has {len(tracks)} lines for {len(streams)} streams")
+        for stream, (total, discount, clock) in zip(streams, tracks.tolist(), strict=True):
+            stream.total, stream.discount, stream.clock = total, discount, int(clock)
+        for position, row, total, discount, clock, began in as_table(
+            "marks",
+            saved["marks"],
+            stream=Bounds(0, len(streams) - 1, whole=True),
+            row=self.rows_from(START),
+            total=Bounds(ANY_RETURN.low * 1e40, ANY_RETURN.high * 1e40),
+            discount=Bounds(0, 1e40),
+            clock=steps,
+            step=steps,
+        ).tolist():
+            stream, mark = streams[int(position)], Mark(self.values[int(row)])
+            if stream.state is None or discount < stream.discount * (1 - _ROUNDING):
+                raise ValueError(f"marks has a segment of row {row:g} that cannot be open")
+            if abs(stream.total - total) > ANY_RETURN.high * discount:
+                raise ValueError(f"marks has the total {total:g}, which no rewards could give")
+            if stream.marks.setdefault(self.index.states[int(row)], mark) is not mark:
+                raise ValueError(f"marks has the row {row:g} twice in one stream")
+            mark.total, mark.discount = total, discount
+            mark.clock, mark.step, mark.listed = int(clock), int(began), True
+            stream.open.append(mark)
+        for stream, entry in zip(streams, saved["streams"], strict=True):
+            value = self.value_at(stream, entry["row"])
+            if value is not None:
+                stream.mark = stream.marks[stream.state] = Mark(value)

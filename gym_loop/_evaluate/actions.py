@@ -1,0 +1,136 @@
+"""Runs a policy with some random actions, to find its mistakes."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.random import SeedSequence
+
+from gym_loop._base.checks import Array, as_count, as_flag, as_number, as_probability
+from gym_loop._base.notes import Note
+from gym_loop._base.text import plural
+from gym_loop._estimators import first_gamma
+from gym_loop._evaluate import interrupted_note
+from gym_loop._evaluate.evaluation import Interrupted
+from gym_loop._evaluate.rollout import Chunk, Plan
+from gym_loop._evaluate.run import as_workers, running
+from gym_loop._offline.action_values import ActionValues
+from gym_loop._offline.actions import action_values, steps_notes
+from gym_loop._offline.model import Model
+from gym_loop._offline.trajectory import Trajectory
+from gym_loop._offline.transitions import Transitions
+from gym_loop._policies import model_gamma
+from gym_loop._policies.base import OWN_CHOICE, PolicyTable
+from gym_loop._steps.buffer import StepBuffer
+from gym_loop._steps.states import Names, StateFn
+from gym_loop._steps.steps import Steps
+
+
+def evaluate_actions(
+    policy: Any,
+    env: Any,
+    *,
+    explore: float = 0.2,
+    gamma: float | None = None,
+    n_steps: int = 100_000,
+    deterministic: bool = True,
+    state_fn: StateFn | None = None,
+    confidence: float = 0.95,
+    seed: int | SeedSequence | None = None,
+    n_jobs: int = 1,
+    label_fn: Callable[[Any], str] | None = None,
+    progress_bar: bool = False,
+) -> ActionValues:
+    """The value of each action, the policy's costliest mistakes, and what correcting each gains.
+
+    Each step takes a random allowed action with the probability ``explore``. The results are
+    those of the policy itself. The other arguments are as for `evaluate`; actions must be discrete.
+
+    Raises:
+        Interrupted: On Ctrl-C, with the result so far.
+
+    Example:
+        >>> timid = [1, 1, 1, 1, 1, 0]
+        >>> result = evaluate_actions(timid, "gym_loop/RiverSwim-v0", seed=0)
+        >>> result.mistakes[0].state, result.mistakes[0].better
+        (5, 1)
+    """
+    if not 0 <= as_number("explore", explore) <= 1:
+        raise ValueError(f"explore must be a probability from 0 to 1, got {explore!r}")
+    gamma, names = first_gamma(gamma, model_gamma(policy)), Names(label_fn)
+    confidence, n_steps = as_probability("confidence", confidence), as_count("n_steps", n_steps)
+    deterministic, buffer = as_flag("deterministic", deterministic), StepBuffer(n_steps)
+    explored: dict[tuple[int, int], list[Array]] = {}
+    plan = Plan(
+        policy,
+        env,
+        state_fn,
+        deterministic,
+        None,
+        n_steps,
+        needs_states=True,
+        explore=float(explore),
+    )
+
+    def consume(rollout: int, chunks: list[Chunk]) -> None:
+        for env, chunk in enumerate(chunks):
+            buffer.add(rollout, env, chunk.steps)
+            explored.setdefault((rollout, env), []).append(chunk.explored)
+
+    def result(*notes: Note) -> ActionValues:
+        of_steps, of_policy = run.notes()
+        steps = Trajectory._of(buffer.steps().with_origin(notes=(*notes, *of_steps)), names)._steps
+        model = Model(Transitions.of(steps))
+        table = _chosen(model, run.detours)._replace(notes=of_policy)
+        if state_fn is not None and not steps.origin.by_state and len(steps):
+            flags = np.concatenate([part for key in sorted(explored) for part in explored[key]])
+            steps, table = _unconfounded(steps, flags, table)
+            model = Model(Transitions.of(steps))
+        found = action_values(model, table, policy, gamma, confidence, steps_notes(steps, gamma))
+        return replace(found, improved=replace(found.improved, _deterministic=deterministic))
+
+    with running(plan, seed, as_workers(n_jobs), progress_bar) as (run, progress):
+        try:
+            run.run_to(n_steps, consume, progress)
+        except KeyboardInterrupt:
+            raise Interrupted(result(interrupted_note(run.n_steps, n_steps))) from None
+    return result()
+
+
+def _chosen(model: Model, detours: Counter[Any]) -> PolicyTable:
+    """The policy, read from what it chose before exploring overruled it."""
+    chosen = model.tried()
+    for (state, action), n in detours.items():
+        if state in chosen:
+            chosen[state][action] = chosen[state].get(action, 0) + n
+    return PolicyTable.from_counts(chosen)
+
+
+def _unconfounded(steps: Steps, explored: Array, table: PolicyTable) -> tuple[Steps, PolicyTable]:
+    """Where the policy's action varies within a state, its own choice becomes an action apart.
+
+    It may choose by what the state hides, and then its own steps flatter each action. Only the
+    random ones tell what an action is worth to someone who sees the state alone.
+    """
+    varied = {state: own for state, own in table.probabilities.items() if len(own) > 1}
+    if not varied:
+        return steps, table
+    own = np.array([state in varied for state in steps.state_names])[steps.state] & ~explored
+    steps = replace(
+        steps,
+        action_names=[*steps.action_names, OWN_CHOICE],
+        action=np.where(own, len(steps.action_names), steps.action).astype(np.intc),
+    )
+    text = (
+        f"The policy's action varies within {plural(len(varied), 'state')} "
+        f"({steps.origin.names.some(list(varied))}), so it may see more than state_fn shows. "
+        "There, action values rest on the random steps alone, and a mistake is an action that is "
+        "better whatever the observation."
+    )
+    return steps, table._replace(
+        probabilities={**table.probabilities, **{state: {OWN_CHOICE: 1.0} for state in varied}},
+        notes=(*table.notes, Note("policy_sees_more", text)),
+        choices=varied,
+    )

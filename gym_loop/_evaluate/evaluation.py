@@ -1,0 +1,253 @@
+"""What `evaluate` returns."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gym_loop._base.checks import Array
+from gym_loop._base.notes import EPISODES, START_VALUE, Note, doubting, has_code
+from gym_loop._base.text import plural
+from gym_loop._compare.ceiling import BegunEpisodes
+from gym_loop._estimators import Estimator, LoopEstimator
+from gym_loop._evaluate.episodes import Episodes, concatenate_episodes
+from gym_loop._intervals.allowance import possible_returns
+from gym_loop._intervals.interval import Interval
+from gym_loop._intervals.means import mean_estimate, possible_totals, rate_estimate, within
+from gym_loop._intervals.results import NO_ESTIMATE, Estimate, StateValues
+from gym_loop._intervals.summary import SMALL_SHARE
+from gym_loop._offline.average import batch_means
+from gym_loop._offline.trajectory import Trajectory
+from gym_loop._solve.moments import Extremes
+
+_ENOUGH_FOR_EXTREMES = 8
+# The averages over episodes, and the column of `Episodes` that each is of.
+AVERAGES = {
+    "episode_return": "reward",
+    "discounted_return": "discounted_reward",
+    "episode_length": "length",
+    "success_rate": "success",
+}
+
+
+@dataclass(frozen=True)
+class StartFromEpisodes:
+    """The Monte Carlo start value, for when there are no states to bootstrap from after a cut.
+
+    Its interval spans all that the rewards could add up to there.
+    """
+
+    episodes: Episodes
+    gamma: float
+    reward_range: tuple[float, float]
+
+    @property
+    def _discounts(self) -> Array:
+        """On what follows each episode."""
+        return np.where(self.episodes.terminated, 0, self.gamma**self.episodes.length)
+
+    def estimate(self, interval: Interval) -> Estimate:
+        returns, discounts = self.episodes.discounted_reward, self._discounts
+        if not (decay := np.sum(1 - discounts)):
+            return NO_ESTIMATE
+        extremes = Extremes(*self.reward_range, terminated=bool(self.episodes.terminated.any()))
+        rests = interval.return_range or possible_returns(extremes, self.gamma)
+        possible = interval.return_range or possible_totals(self.reward_range, self.gamma, math.inf)
+        likely = float(np.clip(returns.sum() / decay, *rests))  # As if it began again there.
+        middle, low, high = (
+            _mean(returns + np.where(discounts, rest, 0) * discounts, interval)
+            for rest in (likely, *rests)
+        )
+        if not high.value - low.value > 1e-9 * abs(middle.value):
+            return within(middle, *possible)
+        # A constant sample has no interval of its own, but here the rest gives it one.
+        least, greatest = np.fmin(low.low, low.value), np.fmax(high.high, high.value)
+        return within(replace(middle, low=float(least), high=float(greatest)), *possible)
+
+    def notes(self) -> list[Note]:
+        if not self.episodes.n:
+            text = (
+                "No episode has ended, so there is no start value. Raise n_steps, or add a time "
+                "limit."
+            )
+            return [Note("no_episodes", text)]
+        share = self._discounts.mean()
+        if share <= (0 if self.gamma == 1 else SMALL_SHARE):
+            return []
+        text = (
+            f"{share:.0%} of the start value lies beyond the time limit, and without discrete "
+            "states nothing tells what happens there. The interval spans all that the rewards "
+            "could add up to. Lower gamma, or read discounted_return, which stops at the limit."
+        )
+        return [Note("beyond_time_limit", text)]
+
+
+def _mean(sample: Array, interval: Interval) -> Estimate:
+    if not np.isfinite(sample).all():
+        return Estimate(float(sample.sum()), math.nan, math.nan, math.nan, len(sample))
+    if not interval.return_range:
+        return mean_estimate(sample, interval.confidence, interval.borrowed_span)
+    # As episodes of one step, they get the intervals that a declared range allows.
+    estimator, zeros = LoopEstimator(0), np.zeros(len(sample), dtype=int)
+    estimator.update_batch(zeros, sample, zeros, zeros + 1)
+    return estimator._estimate(interval)[0]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Evaluation(StateValues):
+    """`StateValues`, with the run's estimator and plain averages over its whole episodes.
+
+    The values ignore the time limit, as a critic's do. The averages stop at it. Where an SB3
+    ``Monitor`` reports episodes, their returns and lengths are the Monitor's.
+
+    Attributes:
+        converged: Whether ``precision`` was reached, with no note that doubts the start value.
+        estimator: The estimator, to save, to merge or to read at another confidence.
+        trajectory: The latest ``keep_steps`` steps; None if nothing was kept.
+    """
+
+    converged: bool
+    estimator: Estimator
+    trajectory: Trajectory | None
+    _episodes: Episodes
+    _start_from_episodes: StartFromEpisodes | None
+    _rewards: Array  # Of the first steps, if there is no trajectory to hold them.
+    _n_envs: int
+
+    @property
+    def episodes(self) -> dict[str, Array]:
+        """Those that count, as columns: return, discounted_return, length and terminated."""
+        return self._episodes.totals.columns(self._episodes.terminated)
+
+    @cached_property
+    def episode_return(self) -> Estimate:
+        """The undiscounted return, as SB3 reports it."""
+        return self._average("episode_return", Interval(self.confidence))
+
+    @cached_property
+    def discounted_return(self) -> Estimate:
+        """The discounted return, up to the episode's end."""
+        return self._average("discounted_return", Interval(self.confidence))
+
+    @cached_property
+    def episode_length(self) -> Estimate:
+        """The number of steps."""
+        return self._average("episode_length", Interval(self.confidence))
+
+    @cached_property
+    def success_rate(self) -> Estimate:
+        """The share of episodes that ended with a true ``info["is_success"]``."""
+        return self._average("success_rate", Interval(self.confidence))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON data, with None for NaN and lists for tuples."""
+        averages = {name: getattr(self, name).to_dict() for name in AVERAGES}
+        return {**super().to_dict(), "converged": self.converged, **averages}
+
+    def _metric(self, name: str) -> Estimate:
+        """The start ``"value"``, the ``"average_reward"``, or one of `AVERAGES`."""
+        if name == "average_reward":
+            return self._average_reward[0]
+        found: Estimate = getattr(self, "start" if name == "value" else name)
+        return found
+
+    def _with_interval(self, name: str, interval: Interval) -> Estimate:
+        """`_metric` with another interval, while the estimator is as the run left it."""
+        if name == "average_reward":
+            return self._long_run(interval)[0]
+        if name != "value":
+            return self._average(name, interval)
+        if self._start_from_episodes:
+            return self._start_from_episodes.estimate(interval)
+        return self._values_with(interval).start
+
+    @cached_property
+    def _begun(self) -> BegunEpisodes:
+        assert self.trajectory is not None
+        return BegunEpisodes.of(self.trajectory._steps, self.gamma)
+
+    def _values_with(self, interval: Interval) -> StateValues:
+        """A race asks again at every look, though only one policy may have moved."""
+        if self._span:
+            interval = replace(interval, borrowed_span=0.0)
+        if interval not in self._known_values:
+            self._known_values[interval] = self.estimator._estimate(interval)
+        return self._known_values[interval]
+
+    @cached_property
+    def _known_values(self) -> dict[Interval, StateValues]:
+        return {}
+
+    @cached_property
+    def _average_reward(self) -> tuple[Estimate, list[Note]]:
+        return self._long_run(Interval(self.confidence))
+
+    def _long_run(self, interval: Interval) -> tuple[Estimate, list[Note]]:
+        if self.trajectory is None:
+            return batch_means(self._rewards, interval)
+        try:
+            return self.trajectory._average_reward(interval)
+        except ValueError as error:  # Its parts never meet.
+            return NO_ESTIMATE, [Note("rarely_meet", f"So far, {error}.")]
+
+    def _doubts(self, metric: str) -> list[Note]:
+        if metric == "average_reward":  # What doubts all else is a fault of the steps themselves.
+            of_steps = doubting(doubting(self.notes, START_VALUE), EPISODES)
+            return [*of_steps, *self._average_reward[1]]
+        return doubting(self.notes, START_VALUE if metric == "value" else EPISODES)
+
+    def _sample(self, name: str) -> Array:
+        """One of `AVERAGES`, for each episode."""
+        sample: Array = getattr(self._episodes, AVERAGES[name])
+        # Many environments say nothing of success when time runs out.
+        return sample[:0] if np.isnan(sample).all() else np.nan_to_num(sample)
+
+    def _average(self, name: str, interval: Interval) -> Estimate:
+        if name == "success_rate":
+            return rate_estimate(self._sample(name), interval.confidence)
+        mean = mean_estimate(self._sample(name), interval.confidence, interval.borrowed_span)
+        # A policy that is being compared may yet meet rewards that only the others have.
+        return mean if interval.borrowed_span else within(mean, *possible_average(name, [self]))
+
+    def _headlines(self) -> list[str]:
+        lines = super()._headlines()
+        if count := self.episode_return.count:
+            success = f", success {self.success_rate}" if self.success_rate.count else ""
+            lines += [
+                f"Mean of {plural(count, 'episode')}: undiscounted return {self.episode_return}, "
+                f"length {self.episode_length.value:,.1f}{success}",
+                f"Mean discounted return, up to each episode's end: {self.discounted_return}",
+            ]
+        return lines
+
+
+def possible_average(name: str, runs: list[Evaluation]) -> tuple[float, float]:
+    """What a mean over episodes could be, by the rewards and the time limit that some runs show."""
+    episodes, longest = concatenate_episodes([run._episodes for run in runs]), math.inf
+    cut = episodes.length[episodes.terminated == 0]
+    if len(cut) and cut.min() == episodes.length.max():
+        longest = float(cut.min())
+    if name == "episode_length":
+        return 1, longest
+    rewards = np.ravel([run._reward_range for run in runs if run._reward_range])
+    # A few episodes may not have shown the extremes of rewards that vary continuously.
+    too_few = episodes.n < _ENOUGH_FOR_EXTREMES and np.mod(rewards, 1).any()
+    in_other_units = any(has_code(run.notes, "monitor_differs") for run in runs)
+    if not name.endswith("_return") or not len(rewards) or too_few or in_other_units:
+        return -math.inf, math.inf
+    gamma = runs[0].gamma if name == "discounted_return" else 1
+    return possible_totals((float(rewards.min()), float(rewards.max())), gamma, longest)
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C stopped `evaluate`, `evaluate_actions`, `evaluate_critic` or `compare`.
+
+    Attributes:
+        result: The result so far.
+    """
+
+    def __init__(self, result: Any) -> None:
+        super().__init__("the result so far is in this exception's .result")
+        self.result = result

@@ -1,0 +1,329 @@
+"""Runs a policy in this process, and produces its steps. Who consumes them is not its concern."""
+
+import itertools
+import math
+import random
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
+
+import gymnasium as gym
+import numpy as np
+from numpy.random import SeedSequence
+
+from gym_loop._base.checks import Array
+from gym_loop._base.extras import sb3_adapter
+from gym_loop._base.interrupts import uninterrupted
+from gym_loop._base.notes import Note
+from gym_loop._evaluate.drivers import Driver, EnvDriver, Report, VectorEnvDriver
+from gym_loop._evaluate.repeats import Openings
+from gym_loop._evaluate.seeding import (
+    SeedEachEpisode,
+    borrowed_generators,
+    episode_seeds,
+    next_seed,
+)
+from gym_loop._policies import make_policy
+from gym_loop._policies.altered import Exploring
+from gym_loop._policies.base import Setting
+from gym_loop._recording.envs import (
+    check_observations,
+    is_discrete,
+    observation_wrappers,
+    opened,
+    refuse_shared_env,
+)
+from gym_loop._recording.normalizers import EMPTY_NOTE
+from gym_loop._recording.recorder import Recorder
+from gym_loop._steps.packed import n_packed_bytes
+from gym_loop._steps.states import StateFn
+from gym_loop._steps.steps import Origin, Steps
+
+_MEMORY_NOTE = Note(
+    "policy_memory",
+    "The policy has memory, so a state's value depends on the way there. Only the episode "
+    "averages hold: read episode_return or discounted_return, and compare by one of those.",
+)
+_NO_MASKS_NOTE = Note(
+    "no_masks",
+    "The policy takes action masks, but the environment gives none, so every action was allowed. "
+    "Give it an action_masks() method, or an info['action_mask'].",
+)
+_STEPS_PER_TICK = 1000
+_STEPS_PER_PASS = 16_000
+
+
+class Chunk(NamedTuple):
+    """The next steps of one environment. Where there are no states, their rows are 0.
+
+    Attributes:
+        reports: The numbers of a `Report` for each episode that they end.
+        current_game: The game that is under way after them.
+        quota: The games that this environment was asked for, if any number was.
+        explored: Whether each took a random action in place of the policy's; empty unless any may.
+    """
+
+    steps: Steps
+    reports: Array
+    current_game: int
+    quota: float
+    explored: Array
+
+
+class RunNotes(NamedTuple):
+    """What was noticed of a run's steps, whoever took them; and of the policy that did."""
+
+    of_steps: tuple[Note, ...] = ()
+    of_policy: tuple[Note, ...] = ()
+
+    def joined(self, other: "RunNotes") -> "RunNotes":
+        both = zip(self, other, strict=True)
+        return RunNotes(*[tuple(dict.fromkeys(ours + theirs)) for ours, theirs in both])
+
+
+# Takes the number of a rollout, and a chunk for each of its environments.
+Consumer: TypeAlias = Callable[[int, list[Chunk]], None]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What to run.
+
+    Attributes:
+        policy: As users give it, or a `Probe` that holds it.
+        n_steps: The whole budget.
+        n_episodes: Stop once this many have ended, spread evenly over the environments.
+        needs_states: Whether a run is of no use without them.
+        episode_seed: What each episode's own seed is made from, if they are to have one.
+        explore: The probability of a random action in place of the policy's, if it is to explore.
+        n_envs: The copies of ``env`` to step together.
+        blind: Whether to make no states and keep no image, unless the policy goes by states.
+    """
+
+    policy: Any
+    env: Any
+    state_fn: StateFn | None
+    deterministic: bool
+    cache_policy: bool | None
+    n_steps: int
+    n_episodes: int | None = None
+    needs_states: bool = False
+    episode_seed: tuple[int, ...] | None = None
+    explore: float | None = None
+    n_envs: int = 1
+    blind: bool = False
+
+
+def shares(total: int, n: int) -> list[int]:
+    """``total`` in ``n`` nearly equal parts, the way SB3 shares out episodes."""
+    return [(total + i) // n for i in range(n)]
+
+
+class Rollout:
+    """Use `Rollout.open`.
+
+    Attributes:
+        n_steps: The steps that it has passed on.
+        detours: Those of `Exploring`.
+    """
+
+    def __init__(self, plan: Plan, driver: Driver, seeds: SeedSequence | None, probe: Any) -> None:
+        space, self._probe = driver.raw_space, probe
+        setting = Setting(
+            driver.observation_space,
+            driver.action_space,
+            plan.deterministic,
+            plan.cache_policy,
+            state_fn=plan.state_fn,
+            normalized=driver.normalized,
+            wrappers=observation_wrappers(driver.env),
+            # A network's output depends on the size of its batch, in the last digits.
+            repeats=is_discrete(space) is not False
+            and not (plan.blind and _has_images(space))
+            and not (plan.n_episodes and isinstance(driver.action_space, gym.spaces.Box)),
+            rng=random.Random(next_seed(seeds)) if seeds else random,
+        )
+        self.env, self.n_steps = driver.env, 0
+        self._driver, self._policy = driver, make_policy(plan.policy, setting)
+        self._openings = Openings()
+        self.detours: Counter[Any] = Counter()
+        self._explored: dict[int, list[bool]] = {}
+        reads_observations = self._policy.reads_observations
+        if plan.explore is not None:
+            self._policy = Exploring(self._policy, plan.explore)
+            self.detours, self._explored = self._policy.detours, self._policy.explored
+        optional = not (plan.needs_states or self._policy.reads_states)
+        if plan.state_fn is not None or not optional:
+            if driver.no_raw:
+                raise ValueError(driver.no_raw)
+            check_observations(space, plan.state_fn)
+        self._novelty = Novelty(plan.n_steps) if optional else None
+        origin = Origin(space, driver.action_space, plan.state_fn, by_state=not reads_observations)
+        self._recorders = [Recorder(origin, None, optional) for _ in range(driver.n_envs)]
+        self._why_no_states = "the observations are continuous"
+        for recorder in self._recorders:
+            recorder.hold()
+            if plan.blind and optional:
+                recorder.go_blind()
+        if plan.n_episodes is not None:
+            driver.wanted = [*shares(plan.n_episodes, driver.n_envs)]
+        self._quotas = list(driver.wanted)
+        seed = next_seed(seeds) if seeds else None
+        if plan.episode_seed is not None and plan.n_envs == 1:
+            if driver.n_envs > 1:
+                raise ValueError(
+                    "paired=True must seed each episode, which a vector environment does not "
+                    f"allow: pass one environment, or use n_envs. Got {driver.n_envs} in env"
+                )
+            driver.seeds = episode_seeds(plan.episode_seed)
+            seed = next(driver.seeds)
+        acting = probe.attach(self._policy, driver) if probe else self._policy
+        driver.start(self._recorders, acting, seed)
+
+    @classmethod
+    @contextmanager
+    def open(cls, plan: Plan, seeds: SeedSequence | None) -> Iterator["Rollout"]:
+        """A run that has been reset. On leaving, all that it borrowed is as it was.
+
+        Without ``seeds`` it draws from the shared generators as they stand, as SB3 does.
+        """
+        if probe := plan.policy if hasattr(plan.policy, "see_last") else None:
+            plan = replace(plan, policy=probe.policy)
+        with ExitStack() as stack:
+            if seeds:
+                own_space = getattr(plan.policy, "action_space", None)
+                stack.enter_context(borrowed_generators(seeds, [own_space]))
+            env = stack.enter_context(opened(plan.env, plan.n_envs, _pairing(plan)))
+            refuse_shared_env(env)
+            driver = _driver(env)
+            if seeds:
+                stack.enter_context(borrowed_generators(seeds, [driver.action_space]))
+            driver.freeze(stack)
+            yield cls(plan, driver, seeds, probe)
+
+    @property
+    def finished(self) -> bool:
+        """Whether it has all the episodes that were wanted."""
+        return max(self._driver.wanted) <= 0
+
+    def run_to(self, n_steps: int, consume: Consumer, progress: Callable[[int], object]) -> None:
+        """Go on up to ``n_steps`` in all, or as near as a vector environment can come."""
+        n_envs, held = self._driver.n_envs, 0
+        try:
+            while (n_calls := (n_steps - self.n_steps - held) // n_envs) and not self.finished:
+                self._driver.run(min(n_calls, -(-_STEPS_PER_TICK // n_envs)))
+                before, held = held, sum(recorder.n_held for recorder in self._recorders)
+                progress(held - before)
+                self._watch_states(self.n_steps + held)
+                if held >= max(_STEPS_PER_PASS, _STEPS_PER_TICK * n_envs):
+                    self._pass_on(consume)
+                    held = 0
+            if self._probe:
+                self._show_where_it_stops(self._probe)
+        finally:
+            self._pass_on(consume)
+
+    def notes(self) -> RunNotes:
+        of_steps, of_policy = self._openings.notes(), list(self._policy.notes)
+        for note in dict.fromkeys(self._driver.notes):
+            if note is not EMPTY_NOTE or self._policy.reads_observations:
+                of_steps.append(note)
+        if self._policy.has_memory:
+            of_policy.append(_MEMORY_NOTE)
+        if self._policy.needs_masks and not self._driver.has_masks:
+            of_policy.append(_NO_MASKS_NOTE)
+        if any(recorder.blind for recorder in self._recorders):
+            text = (
+                f"There are no per-state values, because {self._why_no_states}. For those, pass a "
+                "state_fn, a function from an observation to a discrete state."
+            )
+            of_steps.append(Note("no_states", text))
+        return RunNotes(tuple(of_steps), tuple(of_policy))
+
+    def _show_where_it_stops(self, probe: Any) -> None:
+        for env, observation in enumerate(self._driver.observations()):
+            if not (self._recorders[env].over or self._recorders[env].fresh):
+                probe.see_last(env, observation)
+        probe.ask()
+
+    def _watch_states(self, n_steps: int) -> None:
+        if self._novelty and self._novelty.is_endless(self._recorders, n_steps):
+            self._why_no_states = "nearly every observation was new"
+        elif not any(recorder.blind for recorder in self._recorders):
+            return
+        self._novelty = None
+        for recorder in self._recorders:
+            recorder.go_blind()
+
+    def _pass_on(self, consume: Consumer) -> None:
+        with uninterrupted():
+            chunks, driver = [], self._driver
+            for env, recorder in enumerate(self._recorders):
+                steps, reports = recorder.take(), driver.reports[env]
+                self.n_steps += len(steps)
+                self._openings.add(0, env, steps)
+                if self._probe:
+                    self._probe.add(env, steps)
+                # Ctrl-C can fall between an episode's last step and its report.
+                if len(reports) < np.count_nonzero(steps.ended):
+                    reports.append(Report(math.nan, math.nan, math.nan, driver.games[env]))
+                table = np.reshape(reports, (-1, len(Report._fields)))
+                explored = np.array(self._explored.pop(env, [])[: len(steps)], dtype=bool)
+                chunks.append(Chunk(steps, table, driver.games[env], self._quotas[env], explored))
+                reports.clear()
+            consume(0, chunks)
+
+
+def _has_images(space: Any) -> bool:
+    if isinstance(space, gym.spaces.Dict):
+        return any(map(_has_images, space.values()))
+    return len(getattr(space, "shape", None) or ()) == 3
+
+
+def _pairing(plan: Plan) -> Callable[[Any], Any] | None:
+    """What gives each copy of the environment its own series of episode seeds."""
+    if (shared := plan.episode_seed) is None:
+        return None
+    numbers = itertools.count()
+    return lambda env: SeedEachEpisode(env, episode_seeds((*shared, next(numbers))))
+
+
+def _driver(env: Any) -> Driver:
+    if isinstance(env, gym.vector.VectorEnv):  # EnvPool's are both.
+        return VectorEnvDriver(env)
+    if isinstance(env, gym.Env):
+        return EnvDriver(env)
+    driver: Driver = sb3_adapter().driver_of(env)
+    return driver
+
+
+_NEARLY_ALL = 0.9
+_LEAST_STEPS, _MOST_STEPS = 1000, 50_000
+_MOST_BYTES = 2**25
+
+
+class Novelty:
+    """Notices when nearly every observation is new, so that collecting states is of no use.
+
+    A large world is all new at first too, so it gets half the budget, memory allowing.
+    """
+
+    def __init__(self, budget: int) -> None:
+        self._patience = min(max(budget // 2, _LEAST_STEPS), _MOST_STEPS)
+        self._seen: set[int] | None = set()
+        self._bytes = 0
+
+    def is_endless(self, recorders: list[Recorder], n_steps: int) -> bool:
+        """Call it before the recorders' steps are taken."""
+        if self._seen is None or n_steps < _LEAST_STEPS:
+            return False
+        for state in (state for recorder in recorders for state in recorder.index.rows):
+            if (key := hash(state)) not in self._seen:
+                self._seen.add(key)
+                self._bytes += n_packed_bytes(state)
+        new = len(self._seen) > _NEARLY_ALL * n_steps
+        if not (new or self._bytes > _LEAST_STEPS * n_steps):
+            self._seen = None
+        return new and (n_steps >= self._patience or self._bytes > _MOST_BYTES)

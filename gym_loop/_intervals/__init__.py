@@ -1,0 +1,1 @@
+"""Estimates with intervals, and what those allow for. docs/method.md derives them."""

@@ -1,0 +1,267 @@
+"""What estimators return."""
+
+import math
+import reprlib
+from collections.abc import Iterator, Mapping
+from dataclasses import KW_ONLY, asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gym_loop._base.checks import Array, as_count, check_choice
+from gym_loop._base.notes import Note, notes_as_json
+from gym_loop._base.text import Page, Printable, format_number, plural, table_resolution
+from gym_loop._steps.packed import unpack
+from gym_loop._steps.states import Names, State, as_json, to_state
+
+FIELDS = ("value", "stderr", "low", "high", "count")
+_ALL_SHOWN_UP_TO = 30
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value with its standard error, its interval, and the number of samples behind it.
+
+    What the data cannot give is NaN.
+
+    >>> print(Estimate(value=0.5421, stderr=0.006, low=0.5301, high=0.5541, count=2300))
+    0.542 [0.530, 0.554]
+    """
+
+    value: float
+    stderr: float
+    low: float
+    high: float
+    count: int
+
+    @property
+    def half_width(self) -> float:
+        """Half the interval's width."""
+        return (self.high - self.low) / 2
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON data, with None for NaN."""
+        return {key: finite_or_none(x) for key, x in asdict(self).items()}
+
+    def __float__(self) -> float:
+        return self.value
+
+    def __format__(self, spec: str) -> str:
+        """The value alone under a number's format, such as ``.3f``; else the whole text."""
+        return format(self.value if set(spec) & set(".,eEfFgG%") else str(self), spec)
+
+    def __str__(self) -> str:
+        resolution = self.half_width
+        if resolution == math.inf:  # It is bounded on one side at most.
+            resolution = min(self.value - self.low, self.high - self.value)
+        value, low, high = (format_number(x, resolution) for x in (self.value, self.low, self.high))
+        if math.isnan(self.half_width) and not math.isnan(self.value):
+            return f"{value} [no interval]"
+        return f"{value} [{low}, {high}]" if self.half_width > 0 else value
+
+
+NO_ESTIMATE = Estimate(math.nan, math.nan, math.nan, math.nan, 0)
+
+
+def finite_or_none(number: float) -> float | None:
+    return number if math.isfinite(number) else None
+
+
+@dataclass(frozen=True, eq=False)
+class Estimates:
+    """Many of `Estimate`, as columns."""
+
+    value: Array
+    stderr: Array
+    low: Array
+    high: Array
+    count: Array
+
+    @classmethod
+    def bare(cls, value: Any, count: Any) -> "Estimates":
+        """With no intervals."""
+        unknown = np.full(len(value), np.nan)
+        return cls(np.array(value, dtype=float), unknown, unknown, unknown, np.array(count, int))
+
+    def __getitem__(self, position: int) -> Estimate:
+        value, stderr, low, high, count = (getattr(self, name)[position] for name in FIELDS)
+        return Estimate(float(value), float(stderr), float(low), float(high), int(count))
+
+    def take(self, positions: Any) -> "Estimates":
+        """Those at some positions, where −1 gives `NO_ESTIMATE`."""
+        positions = np.asarray(positions, dtype=int)
+        columns = (np.append(getattr(self, name), getattr(NO_ESTIMATE, name)) for name in FIELDS)
+        return Estimates(*[column[positions] for column in columns])
+
+    def columns(self) -> dict[str, Array]:
+        return {name: getattr(self, name).copy() for name in FIELDS}
+
+
+NO_ESTIMATES = Estimates.bare([], [])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class StateValues(Printable, Mapping[Any, Estimate]):
+    """A read-only mapping from state to `Estimate`. A raw observation serves as a key too.
+
+    Attributes:
+        start: The value of where episodes began.
+        gamma: The discount factor.
+        confidence: The level of every interval.
+        n_steps: All the steps that the estimator has seen.
+        n_episodes: The episodes that have ended.
+        notes: What a reader must know; empty when all is well.
+    """
+
+    _: KW_ONLY
+    start: Estimate
+    gamma: float
+    confidence: float
+    n_steps: int
+    n_episodes: int
+    notes: tuple[Note, ...]
+
+    _states: tuple[State, ...] = ()  # In ascending order.
+    _estimates: Estimates = NO_ESTIMATES
+    _return_stds: Array | None = None
+    _names: Names = field(default_factory=Names)
+    _start_states: tuple[State, ...] = ()  # Empty if `start` is of the whole start distribution.
+    _suspects: tuple[State, ...] = ()  # Those that fail the Markov check.
+    _reward_range: tuple[float, float] | None = None
+    _span: float = 0.0  # The size of an unseen outcome that the intervals allow for.
+    _aliased: bool = False  # Whether a state_fn made the states.
+    _exact: bool = False
+    _has_states: bool = True
+
+    def __getitem__(self, observation: Any) -> Estimate:
+        return self._estimates[self._position(observation)]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(unpack, self._states)
+
+    def __len__(self) -> int:
+        return len(self._states)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, StateValues):
+            return super().__eq__(other)
+        ours, theirs = self.to_dict(), other.to_dict()  # In these, NaN equals NaN.
+        shared = (ours.keys() & theirs.keys()) - {"notes", "note_codes"}
+        return all(ours[key] == theirs[key] for key in shared)
+
+    def return_std(self, state: Any) -> float:
+        """The standard deviation of the discounted return from ``state``: its risk."""
+        position = self._position(state)
+        if self._return_stds is None or math.isnan(self._estimates.value[position]):
+            return math.nan
+        return float(self._return_stds[position])
+
+    def to_array(self, n: int | tuple[int, ...], field: str = "value") -> Array:
+        """One field of `Estimate` for the states 0 to ``n - 1``, NaN where there is none.
+
+        For states that are tuples of integers, ``n`` is a shape. Integers fill a shape row by row.
+        """
+        check_choice("field", field, FIELDS)
+        shape = [as_count("n", side) for side in (n if isinstance(n, tuple | list) else [n])]
+        array = np.full(shape, np.nan)
+        for state, number in zip(self._states, getattr(self._estimates, field), strict=True):
+            place: Any = state if isinstance(state, tuple) else (state,)
+            target = array if isinstance(state, tuple) else array.reshape(-1)
+            if len(place) != target.ndim or not all(type(x) is int for x in place):
+                raise TypeError(
+                    f"to_array needs integer states, or tuples that fit the shape {n}, got "
+                    f"{self._names(state)}: use columns()"
+                )
+            if all(0 <= x < side for x, side in zip(place, target.shape, strict=True)):
+                target[place] = number
+        return array
+
+    def columns(self) -> dict[str, Any]:
+        """Columns of equal length, for ``pandas.DataFrame(result.columns())``."""
+        columns = {"state": list(self), **self._estimates.columns()}
+        if labels := self._names.labels:
+            columns["label"] = [labels[state] for state in self._states]
+        return columns
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON data, with None for NaN and lists for tuples."""
+        states = []
+        for position, state in enumerate(self._states):
+            states.append({"state": as_json(state), **self._estimates[position].to_dict()})
+            if self._names.labels:
+                states[-1]["label"] = self._names.labels[state]
+        return {
+            "start": self.start.to_dict(),
+            "states": states,
+            "gamma": self.gamma,
+            "confidence": self.confidence,
+            "n_steps": self.n_steps,
+            "n_episodes": self.n_episodes,
+            **notes_as_json(self.notes),
+        }
+
+    def _with_notes(self, *notes: Note) -> "StateValues":
+        return replace(self, notes=tuple(dict.fromkeys([*self.notes, *notes])))
+
+    @cached_property
+    def _positions(self) -> dict[State, int]:
+        return {state: position for position, state in enumerate(self._states)}
+
+    def _position(self, observation: Any) -> int:
+        try:
+            return self._positions[to_state(observation)]
+        except (KeyError, TypeError, ValueError):
+            raise KeyError(
+                f"no value for {reprlib.repr(observation)}: it was never visited, is terminal, or "
+                "is not tracked"
+            ) from None
+
+    def _headlines(self) -> list[str]:
+        starts = self._start_states
+        where = f" (state {self._names(starts[0])})" if len(starts) == 1 else ""
+        facts = [f"gamma {self.gamma}"]
+        if self._exact:
+            facts.append("exact")
+        else:
+            facts.append(f"{self.confidence * 100:g}% intervals")
+            facts += [plural(self.n_steps, "step"), plural(self.n_episodes, "episode")]
+            if self._has_states:
+                facts.append(plural(len(self), "state"))
+        if self._reward_range:
+            facts.append("rewards seen from {:g} to {:g}".format(*self._reward_range))
+        return [f"Start value{where}: {self.start}", ", ".join(facts)]
+
+    def _shown(self) -> dict[int, str]:
+        """The positions to print, each with the reason if not all are."""
+        if len(self) <= _ALL_SHOWN_UP_TO:
+            return dict.fromkeys(range(len(self)), "")
+        values, counts = self._estimates.value, self._estimates.count
+        ranked = np.argsort(-values, kind="stable")[: np.count_nonzero(~np.isnan(values))].tolist()
+        best, worst = dict.fromkeys(ranked[:5], "best"), dict.fromkeys(ranked[5:][-5:], "worst")
+        often = np.argsort(-counts, kind="stable")[:20].tolist()
+        often = [position for position in often if position not in best | worst][:10]
+        return dict.fromkeys(often, "first" if self._exact else "most visited") | best | worst
+
+    def _page(self, exact: "StateValues | None" = None) -> Page:
+        shown = self._shown()
+        rows = {self._states[position]: self._estimates[position] for position in shown}
+        resolution = table_resolution(
+            [row.value for row in rows.values()], [row.half_width for row in rows.values()]
+        )
+        table = [["state", "value", "low", "high", "count"]]
+        for state, row in rows.items():
+            numbers = [format_number(x, resolution) for x in (row.value, row.low, row.high)]
+            table.append([self._names(state), *numbers, f"{row.count:,}"])
+        if self._exact:
+            table = [line[:2] for line in table]
+        headlines, below = self._headlines(), []
+        if exact is not None:
+            headlines.insert(1, f"Exact start value: {exact.start}")
+            truths = ["exact", *(format_number(exact[state].value, resolution) for state in rows)]
+            table = [[*line, truth] for line, truth in zip(table, truths, strict=True)]
+        if len(self) > len(rows):
+            reasons = ["why", *shown.values()]
+            table = [[*line, why] for line, why in zip(table, reasons, strict=True)]
+            below = [f"Those are {len(rows)} of {len(self):,} states: columns() has them all."]
+        return Page(headlines, table, below, self.notes)

@@ -1,0 +1,160 @@
+"""Turns solved `Equations` into estimates, intervals and notes, whoever set them up."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gym_loop._base.checks import Array
+from gym_loop._base.notes import Note
+from gym_loop._base.text import plural
+from gym_loop._intervals.allowance import Allowance
+from gym_loop._intervals.interval import Interval
+from gym_loop._intervals.results import Estimates
+from gym_loop._solve.equations import Equations, Errors
+from gym_loop._solve.moments import Extremes
+from gym_loop._steps.states import START, Names, is_pseudo_state, sort_order
+
+NO_STEPS_NOTE = Note("no_steps", "No steps have been seen.")
+SMALL_SHARE = 0.05
+_FEW_HORIZONS = 5
+
+
+class Summary:
+    """What some equations say. Its arrays go by position in them.
+
+    Args:
+        equations: Those of an estimator's segments, or of a policy on a model of the steps.
+        state_names: The state of each row.
+        extremes: Of the steps.
+        n_steps: The steps that the equations rest on.
+        gamma: The discount factor.
+        interval: The one that is wanted.
+        count: The real samples behind each row, if the equations' own count is not that.
+
+    Attributes:
+        traps: The mask of rows in closed recurrent classes.
+        endless: Of those whose episodes may never end, and so have no value at gamma 1.
+        known: Of those that have a value.
+        allowance: For outcomes that have not been seen.
+    """
+
+    def __init__(
+        self,
+        equations: Equations,
+        state_names: list[Any],
+        extremes: Extremes,
+        n_steps: int,
+        gamma: float,
+        interval: Interval,
+        count: Array | None = None,
+    ) -> None:
+        self.equations, self.interval, self._state_names = equations, interval, state_names
+        self._extremes, self._n_steps, self._gamma = extremes, n_steps, gamma
+        self.traps = equations.traps(
+            extremes.terminated, equations.count if count is None else count
+        )
+        self.endless = np.zeros_like(self.traps)
+        if gamma == 1 and not interval.return_range:
+            self.endless = equations.leading_to(self.traps)
+        self.known = equations.known & ~self.endless
+        self.allowance = self.allowance_for(equations.values[self.known])
+
+    def allowance_for(self, values: Array) -> Allowance:
+        allowance = Allowance.of(values, self._extremes, self._gamma, self.interval)
+        return allowance._replace(saturates=not self.is_short)
+
+    def estimates(self, errors: Errors, bounds: tuple[Array, Array]) -> Estimates:
+        """Each row's value and interval."""
+        equations = self.equations
+        return self.tabulate(equations.values, errors.stderr, bounds, equations.count, self.known)
+
+    def tabulate(
+        self, values: Array, stderr: Array, bounds: tuple[Array, Array], count: Array, known: Array
+    ) -> Estimates:
+        """With NaN for what is not ``known``, and for every interval if nothing has varied."""
+        has_interval = known & (self.allowance.span > 0)
+        stderr, low, high = (np.where(has_interval, x, np.nan) for x in (stderr, *bounds))
+        values = np.where(known, values, np.nan)
+        return Estimates(values, stderr, low, high, count.round().astype(int))
+
+    def shown(self, rows: Array | None = None) -> tuple[tuple[Any, ...], Array]:
+        """The states of ``rows`` in order, and their positions; by default all real ones."""
+        equations, names = self.equations, self._state_names
+        if rows is None:
+            rows = equations.rows[(equations.count > 0) & (equations.rows != START)]
+            rows = rows[[not is_pseudo_state(names[row]) for row in rows.tolist()]]
+        states = [names[row] for row in rows.tolist()]
+        order = sort_order(states)
+        return tuple([states[i] for i in order]), equations.positions(rows[order])
+
+    def notes(
+        self, shown: Array, names: Names, stuck_share: Callable[[], float] | None = None
+    ) -> list[Note]:
+        """Those on the positions ``shown``. ``stuck_share`` gives that of episodes in traps."""
+        equations, notes = self.equations, []
+        visited = shown[np.append(equations.count, 0)[shown] > 0]
+
+        def those(positions: Array) -> str:
+            often = positions[np.argsort(-equations.count[positions], kind="stable")]
+            return names.some([self._state_names[row] for row in equations.rows[often].tolist()])
+
+        if self.traps.any():
+            subject = "The policy can get"
+            if stuck_share:
+                subject = f"{100 * stuck_share():.3g}% of episodes end"
+            text = (
+                f"{subject} stuck in a trap, a loop of states that the data shows no way out of: "
+                f"{those(np.intersect1d(np.flatnonzero(self.traps), visited))}. Look at what the "
+                "policy does there."
+            )
+            if self.endless.any():
+                text += " At gamma 1, what rests on a trap has no value: lower gamma."
+            notes.append(Note("trap", text))
+        if len(endless := visited[~equations.valued[visited]]) and self._gamma == 1:
+            text = (
+                f"No value for {plural(len(endless), 'state')} ({those(endless)}): gamma is 1, and "
+                "the data shows no way from there to a termination. Lower gamma, or take more "
+                "steps."
+            )
+            notes.append(Note("no_termination", text))
+            visited = np.setdiff1d(visited, endless)
+        if len(unresolved := visited[~equations.known[visited]]):
+            text = (
+                f"No value for {plural(len(unresolved), 'state')} ({those(unresolved)}): too much "
+                "rests on what the steps do not show, after they stop or after an action that was "
+                "never tried. More steps would help."
+            )
+            notes.append(Note("unresolved", text))
+        if not self.allowance.span and self.known.any():
+            text = (
+                "The rewards seen do not vary, so the data says nothing about its own noise and "
+                "there are no intervals. Run longer, or give evaluate or estimate a "
+                "return_range=(low, high) that holds every possible discounted return."
+            )
+            notes.append(Note("constant_rewards", text))
+        if self.is_short:
+            horizon = 1 / (1 - self._gamma)
+            text = (
+                f"The data has {plural(self._n_steps, 'step')} and no termination, but gamma looks "
+                f"about {horizon:,.0f} steps ahead, so the intervals may be too narrow. Use at "
+                f"least {_FEW_HORIZONS * horizon:,.0f} steps, or a lower gamma."
+            )
+            notes.append(Note("short_run", text))
+        return notes
+
+    @property
+    def is_short(self) -> bool:
+        """Whether the data spans only a few effective horizons, 1/(1 − gamma)."""
+        n_horizons = self._n_steps * (1 - self._gamma)
+        return not self._extremes.terminated and 0 < n_horizons < _FEW_HORIZONS
+
+
+def gaps_note(n_gaps: int, consequence: str = "", doubts: tuple[str, ...] = ()) -> Note:
+    return Note(
+        "gaps",
+        f"The data has {plural(n_gaps, 'gap')}, where a step did not start from the last step's "
+        "next state. Each was treated as a truncation. If trajectories take turns, give each its "
+        f"own stream=, or sort the rows by episode.{consequence}",
+        doubts,
+    )

@@ -1,1 +1,0 @@
-"""What users have on disk: saved estimators and datasets."""

@@ -1,0 +1,1 @@
+"""Makes trajectories of logs and datasets."""

@@ -1,0 +1,138 @@
+"""What `evaluate_actions` and `Trajectory.action_values` return."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from gym_loop._base.notes import Note, notes_as_json
+from gym_loop._base.text import Page, Printable, format_number, plural
+from gym_loop._intervals.results import Estimate, Estimates, StateValues, finite_or_none
+from gym_loop._policies.base import PolicyTable
+from gym_loop._policies.improved import ImprovedPolicy
+from gym_loop._steps.packed import unpack
+from gym_loop._steps.states import State, as_json, short_name, to_state
+
+_ROWS_SHOWN = 15
+
+
+@dataclass(frozen=True)
+class Mistake:
+    """A state where another action is surely better than what the policy does.
+
+    Attributes:
+        state: The state.
+        action: What the policy does there; for a random one, the likeliest action but ``better``.
+        better: The action that would gain most, among those that are surely better.
+        advantage: What taking that once adds to the state's value.
+        gain: The rise in the start value if the policy always took it there. It is infinite
+            if, at gamma 1, episodes would then never end.
+    """
+
+    state: Any
+    action: Any
+    better: Any
+    advantage: Estimate
+    gain: float
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON data, with None for NaN and lists for tuples."""
+        names = {name: as_json(getattr(self, name)) for name in ("state", "action", "better")}
+        return {**names, "advantage": self.advantage.to_dict(), "gain": finite_or_none(self.gain)}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ActionValues(Printable):
+    """``result[state, action]`` is the value of taking the action once, then the policy's.
+
+    Attributes:
+        values: The state values of the policy itself, whoever took the steps.
+        mistakes: At most one for each state, the greatest gain first.
+        improved: The policy with its mistakes corrected, to evaluate, to call, or to use as an
+            SB3 model. It was chosen from these steps, so they value it too highly: run it afresh,
+            or pass ``fitted=True``.
+        notes: What a reader must know; empty when all is well.
+    """
+
+    values: StateValues
+    mistakes: tuple[Mistake, ...]
+    improved: ImprovedPolicy
+    notes: tuple[Note, ...]
+    _pairs: tuple[tuple[State, State], ...]
+    _q: Estimates
+    _advantages: Estimates
+    _table: PolicyTable
+    _missed: str = ""  # How large a mistake could have gone unnamed.
+
+    def __getitem__(self, pair: tuple[Any, Any]) -> Estimate:
+        return self._q[self._position(pair)]
+
+    def advantage(self, state: Any, action: Any) -> Estimate:
+        """The action's value minus the state's."""
+        return self._advantages[self._position((state, action))]
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        return ((unpack(state), unpack(action)) for state, action in self._pairs)
+
+    def __len__(self) -> int:
+        return len(self._pairs)
+
+    def columns(self) -> dict[str, Any]:
+        """A row for each pair that was tried, for ``pandas.DataFrame(result.columns())``."""
+        advantages = self._advantages.columns()
+        columns = {
+            "state": [state for state, _ in self],
+            "action": [action for _, action in self],
+            **self._q.columns(),
+            "advantage": advantages["value"],
+            **{f"advantage_{name}": advantages[name] for name in ("stderr", "low", "high")},
+        }
+        if labels := self.values._names.labels:
+            columns["label"] = [labels[state] for state, _ in self._pairs]
+        return columns
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON data, with None for NaN and lists for tuples."""
+        return {
+            "mistakes": [mistake.to_dict() for mistake in self.mistakes],
+            "values": self.values.to_dict(),
+            "actions": [
+                {
+                    "state": as_json(state),
+                    "action": as_json(action),
+                    **self._q[position].to_dict(),
+                    "advantage": self._advantages[position].to_dict(),
+                }
+                for position, (state, action) in enumerate(self._pairs)
+            ],
+            **notes_as_json(self.notes),
+        }
+
+    @cached_property
+    def _positions(self) -> dict[tuple[State, State], int]:
+        return {pair: position for position, pair in enumerate(self._pairs)}
+
+    def _position(self, pair: tuple[Any, Any]) -> int:
+        if not (isinstance(pair, tuple) and len(pair) == 2):
+            raise KeyError(f"the key must be a state and an action, got {pair!r}")
+        if (key := (to_state(pair[0]), to_state(pair[1]))) not in self._positions:
+            raise KeyError(f"the action {key[1]!r} was never tried in state {short_name(key[0])}")
+        return self._positions[key]
+
+    def _page(self) -> Page:
+        values, n = self.values, len(self.mistakes)
+        gains = [abs(one.gain) for one in self.mistakes if math.isfinite(one.gain)]
+        table = [["state", "action", "better", "advantage", "gain"]]
+        for one in self.mistakes[:_ROWS_SHOWN]:
+            gain = format_number(one.gain, max(gains) / 10) if one.gain < math.inf else "unbounded"
+            actions = map(short_name, (one.action, one.better))
+            table.append([values._names(one.state), *actions, str(one.advantage), gain])
+        above = [f"{plural(n, 'mistake')}, by what correcting each would add to the start value:"]
+        below = [f"And {n - _ROWS_SHOWN:,} more."] if n > _ROWS_SHOWN else []
+        below += [
+            f"Start value of the policy: {values.start}",
+            f"gamma {values.gamma}, {values.confidence * 100:g}% intervals, "
+            f"{plural(values.n_steps, 'step')}, {plural(len(values), 'state')}",
+        ]
+        return Page(above if n else ["No mistakes found.", self._missed], table, below, self.notes)

@@ -1,0 +1,99 @@
+"""All the steps that changing policies took, as one model of the environment. See docs/method.md.
+
+The policy changes during training, but the environment does not. So all steps value the policy of
+the moment, with no window and no lag.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from gym_loop._base.notes import Note
+from gym_loop._intervals.summary import SMALL_SHARE
+from gym_loop._offline.actions import steps_notes
+from gym_loop._offline.changes import changed_rows
+from gym_loop._offline.model import Model, PolicyModel
+from gym_loop._offline.transitions import Transitions
+from gym_loop._steps.buffer import StepBuffer
+from gym_loop._steps.states import START, State, StateIndex
+from gym_loop._steps.steps import Steps, concatenate_steps
+
+_CHECKED_STEPS = 100_000
+_MOST_PENDING = 50_000
+
+
+class Experience:
+    """Neither its memory nor the time of a look grows with the steps, only with the transitions.
+
+    Attributes:
+        notes: What the checks have found. A failure of the Markov check stays.
+        suspects: The states that have failed it.
+    """
+
+    def __init__(self, gamma: float) -> None:
+        self._gamma, self._indices = gamma, (StateIndex(), StateIndex())
+        self._latest = StepBuffer(_CHECKED_STEPS)
+        self._pending: list[Steps] = []
+        self._n_pending = self._next_check = 0
+        self._nothing = Transitions.of(concatenate_steps([]))
+        self._before_check = self._since_check = self._nothing
+        self.notes: list[Note] = []
+        self.suspects: tuple[State, ...] = ()
+
+    @property
+    def n_states(self) -> int:
+        return len(self._indices[0].rows)
+
+    def add(self, rollout: int, env: int, steps: Steps) -> None:
+        if not len(steps):
+            return
+        self._latest.add(rollout, env, steps)
+        self._pending.append(steps)
+        self._n_pending += len(steps)
+        if self._n_pending > _MOST_PENDING:
+            self._sum_up()
+
+    def model(self) -> Model:
+        """Of all steps. It runs the checks that are due: the Markov check, when those double."""
+        self._sum_up()
+        earlier, later = self._before_check, self._since_check
+        sums = earlier + later if later.n_steps else earlier
+        if len(rows := changed_rows(earlier, later)):
+            where = sums.origin.names.some([sums.state_names[row] for row in rows if row])
+            what = f"what follows the same action in state {where}" if where else "the start state"
+            text = f"The environment has changed: {what} is not as it was earlier."
+            self._keep(Note("drift", text))
+        if sums.n_steps > self._next_check:
+            self._next_check = 2 * sums.n_steps - 1
+            self._before_check, self._since_check = sums, self._nothing
+            notes, suspects = steps_notes(self._latest.steps(), self._gamma)
+            self.suspects = tuple(dict.fromkeys([*self.suspects, *suspects]))
+            self.notes = [note for note in self.notes if note.code != "heavy_tails"]
+            for note in notes:
+                if note.code != "gaps":  # A step that the callback missed is no fault of the data.
+                    self._keep(note)
+        return Model(sums)
+
+    def doubts(self, solved: PolicyModel) -> list[Note]:
+        """The notes, without that of the Markov check if little of a start value rests on it."""
+        if not self.suspects or rests_on(solved, self.suspects) > SMALL_SHARE:
+            return self.notes
+        return [note for note in self.notes if note.code != "not_markov"]
+
+    def _keep(self, note: Note) -> None:
+        if all(note.code != own.code for own in self.notes):
+            self.notes.append(note)
+
+    def _sum_up(self) -> None:
+        if self._pending:
+            steps = concatenate_steps(self._pending).renumbered(*self._indices)
+            frozen = replace(steps, state_names=list(steps.state_names))
+            self._since_check += Transitions.of(frozen)
+            self._pending, self._n_pending = [], 0
+
+
+def rests_on(solved: PolicyModel, states: tuple[State, ...]) -> float:
+    """The share of a policy's start value that rests on the values of some states."""
+    among = set(states)
+    goals = np.array([state in among for state in solved.states()])
+    return float(solved.equations.weight_on(goals)[START])

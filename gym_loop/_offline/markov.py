@@ -1,0 +1,229 @@
+"""Tests whether what follows a state depends on the past. docs/method.md has the reasoning.
+
+Each test is a G-test of one event of a step against one context, with Bonferroni's correction.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gym_loop._base.arrays import factorize
+from gym_loop._base.checks import Array
+from gym_loop._base.notes import Note, notes_as_json
+from gym_loop._base.text import Page, Printable, plural
+from gym_loop._estimators.segments import SegmentKernel
+from gym_loop._offline.changes import binomial_fit
+from gym_loop._steps.packed import unpack
+from gym_loop._steps.states import Names, State, as_json
+from gym_loop._steps.steps import Steps
+
+_FALSE_ALARMS = 0.01
+_LEAST_STEPS = 5
+_LEAST_VISITS = 20  # For a state to have a value of its own in the test.
+_GREATEST_GAMMA = 0.999  # At 1, a state may have no value to test with.
+_ROWS_SHOWN = 10
+_ENOUGH = 1_000_000
+
+
+@dataclass(frozen=True, repr=False)
+class MarkovCheck(Printable):
+    """Whether what follows each state is independent of the past. Passing proves nothing.
+
+    Attributes:
+        states: Those that fail, the clearest first.
+        notes: For each of them, why.
+        n_steps: The steps tested.
+    """
+
+    states: tuple[Any, ...]
+    notes: tuple[Note, ...]
+    n_steps: int
+
+    @property
+    def passed(self) -> bool:
+        """Whether no state fails. A Markov problem passes in 99% of runs or more."""
+        return not self.states
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON data, with lists for tuples."""
+        return {
+            "passed": self.passed,
+            "states": list(map(as_json, self.states)),
+            **notes_as_json(self.notes),
+            "n_steps": self.n_steps,
+        }
+
+    def _note(self, names: Names, consequence: str, doubts: tuple[str, ...] | None = None) -> Note:
+        """One note for a result whose steps have failed the check."""
+        text = (
+            f"The Markov check fails for {plural(len(self.states), 'state')} "
+            f"({names.some(self.states)}): {self.notes[0]}. {consequence}"
+        )
+        return Note(self.notes[0].code, text, doubts)
+
+    def _page(self) -> Page:
+        verdict = "passed" if self.passed else f"failed for {plural(len(self.states), 'state')}"
+        lines = [f"{note[0].upper()}{note[1:]}." for note in self.notes[:_ROWS_SHOWN]]
+        if len(self.notes) > _ROWS_SHOWN:
+            lines.append(f"And {len(self.notes) - _ROWS_SHOWN:,} more.")
+        headline = f"Markov check {verdict}, on {plural(self.n_steps, 'step')}."
+        return Page([headline], [[]], lines, [])
+
+
+class _Context(NamedTuple):
+    """Something of each step's past, which should make no difference to what follows.
+
+    Attributes:
+        vague: Whether it is given as the reason only if there is no other.
+    """
+
+    of_step: Array
+    finding: str
+    code: str = "not_markov"
+    vague: bool = False
+
+
+class _Outcome(NamedTuple):
+    """Some yes-or-no events, whose probability should be the same for all steps of a group."""
+
+    name: str
+    group: Array
+    counted: Array
+    events: list[Array]
+
+
+def check_markov(steps: Steps, gamma: float, by_action: bool = False) -> MarkovCheck:
+    """Test each step's outcome against its contexts. ``by_action``: given the action too."""
+    if len(steps) < 2 * _LEAST_STEPS:
+        return MarkovCheck((), (), len(steps))
+    outcomes = _outcomes(steps, min(gamma, _GREATEST_GAMMA), by_action)
+    tests = []
+    for context in _contexts(steps, outcomes[0].events[0]):
+        for outcome in outcomes:
+            events = [event & outcome.counted for event in outcome.events if event.any()]
+            cell = _pair_ids(outcome.group, context.of_step) if events else None
+            for event in events:
+                ratios, examples = _likelihood_ratios(outcome.group, cell, outcome.counted, event)
+                tests.append((ratios, steps.state[examples], outcome.name, context[1:]))
+
+    threshold = math.log(max(sum(len(ratios) for ratios, *_ in tests), 1) / _FALSE_ALARMS)
+    failures = []
+    for ratios, rows, name, (finding, code, vague) in tests:
+        failed = ratios > threshold
+        for ratio, row in zip(ratios[failed].tolist(), rows[failed].tolist(), strict=True):
+            failures.append((vague, -ratio, row, name, finding, code))
+    notes: dict[State, Note] = {}
+    for _, _, row, name, finding, code in sorted(failures):
+        if (state := steps.state_names[row]) not in notes:
+            notes[state] = Note(code, f"{name} state {steps.origin.names(state)} {finding}")
+    return MarkovCheck(tuple(map(unpack, notes)), tuple(notes.values()), len(steps))
+
+
+def thinned(steps: Steps) -> Steps:
+    """For a check that nobody asked for: of a very long run, four chunks from first to last."""
+    if len(steps) <= _ENOUGH:
+        return steps
+    firsts = np.linspace(0, len(steps) - _ENOUGH // 4, 4).astype(int)
+    return steps[(firsts[:, None] + np.arange(_ENOUGH // 4)).ravel()]
+
+
+def _outcomes(steps: Steps, gamma: float, by_action: bool) -> list[_Outcome]:
+    """The first event of the first is a TD error above 0."""
+    goes_on, censored, every = ~steps.terminated, steps.censored, np.ones(len(steps), dtype=bool)
+    group = _pair_ids(steps.state, steps.action) if by_action else factorize(steps.state)[1]
+    target = steps.reward + gamma * goes_on * _values(steps, gamma)[steps.next_state]
+    # Where a log is censored, only what terminates is known in full. So the other events are then
+    # tested on steps that go on, lest the place of the censoring pass for a context.
+    known = goes_on & ~censored if censored.any() else every
+    td_error = (target - _group_means(group, target, known)) * known
+    large = np.square(td_error) > 4 * _group_means(group, np.square(td_error), known)
+    transition = _pair_ids(group, (steps.next_state + 1) * goes_on)
+    generous = steps.reward > _group_means(transition, steps.reward, known | steps.terminated)
+    return [
+        _Outcome("what follows", group, known, [td_error > 0, large]),
+        _Outcome("what follows", group, every, [steps.terminated]),
+        _Outcome("the reward for leaving", transition, ~censored, [generous]),
+    ]
+
+
+def _values(steps: Steps, gamma: float) -> Array:
+    """The model-based value of each row. Any fixed function would do; this one matters most.
+
+    A rare state's own value is no fixed function. It is the future of the very step under test, and
+    so tells how near the time limit was. All rare states therefore share one value.
+    """
+    n = len(steps.state_names)
+    arrivals = np.append(steps.state[steps.starts_run], steps.next_state[~steps.terminated])
+    merged = np.arange(n, dtype=np.intc)
+    merged[1:][np.bincount(arrivals, minlength=n)[1:] < _LEAST_VISITS] = n
+    rows = list(range(n + 1))
+    model = SegmentKernel(gamma, len(rows), loops=False)
+    state, next_state = merged[steps.state], merged[steps.next_state]
+    model.feed(0, replace(steps, state_names=rows, state=state, next_state=next_state))
+    values: Array = np.nan_to_num([model.read(row)[0] for row in rows])[merged]
+    return values
+
+
+def _contexts(steps: Steps, went_well: Array) -> Iterator[_Context]:
+    starts_run, age, time = steps.starts_run, steps.age, np.arange(len(steps))
+    previous = np.where(starts_run, 0, np.roll(steps.state, 1))
+    arrival = np.maximum.accumulate(time * (previous != steps.state))
+    yield _Context(previous[arrival], "depends on the state before it")
+
+    yield _Context(np.frexp(age)[1], "depends on how long the episode has lasted")
+
+    # NumPy sorts small integers by radix, in linear time.
+    order = np.argsort(
+        steps.state.astype(np.min_scalar_type(len(steps.state_names))), kind="stable"
+    )
+    earlier, later = order[:-1], order[1:]
+    again = (steps.state[earlier] == steps.state[later]) & (earlier >= (time - age)[later])
+    last_time = np.zeros(len(steps), dtype=np.intp)
+    last_time[later] = np.where(again, 1 + went_well[earlier], 0)
+    yield _Context(last_time, "depends on what followed it last time in the episode", vague=True)
+
+    yield _quarters(steps)
+
+
+def _quarters(steps: Steps) -> _Context:
+    """Which quarter of the steps, in the order of time, each belongs to."""
+    cause = "as it does when the policy or the environment changes"
+    if steps.time is None:
+        quarter = np.concatenate([4 * np.arange(len(own)) // len(own) for own in steps.streams()])
+        return _Context(quarter, f"changes over the run, {cause}", code="drift")
+    counts = np.bincount(steps.time)
+    middles = np.cumsum(counts) - (counts + 1) // 2
+    # If all episodes begin at one time, then the time is only their age.
+    beginnings = steps.time[steps.begins]
+    is_age = len(beginnings) > 1 and beginnings.min() == beginnings.max()
+    quarter = (4 * middles // len(steps))[steps.time]
+    return _Context(quarter, f"changes over time, {cause}", code="drift", vague=bool(is_age))
+
+
+def _pair_ids(one: Array, other: Array) -> Array:
+    """A small number for each distinct pair."""
+    return factorize(one.astype(np.int64) * (int(other.max()) + 1) + other)[1]
+
+
+def _group_means(group: Array, numbers: Array, counted: Array) -> Array:
+    means: Array = np.bincount(group, numbers * counted) / np.bincount(group, counted).clip(1)
+    return means[group]
+
+
+def _likelihood_ratios(
+    group: Array, cell: Any, counted: Array, event: Array
+) -> tuple[Array, Array]:
+    """Of each cell against the rest of its group, where both could differ; and a step in it."""
+    example = np.empty(cell.max() + 1, dtype=np.intp)
+    example[cell] = np.arange(len(cell))
+    n, k = (np.bincount(cell[mask], minlength=len(example)) for mask in (counted, event))
+    owner = group[example]
+    all_n, all_k = np.bincount(owner, n)[owner], np.bincount(owner, k)[owner]
+    tested = (n >= _LEAST_STEPS) & (n < all_n) & (all_k > 0) & (all_k < all_n)
+    n, k, all_n, all_k = n[tested], k[tested], all_n[tested], all_k[tested]
+    return binomial_fit(k, n) + binomial_fit(all_k - k, all_n - n) - binomial_fit(
+        all_k, all_n
+    ), example[tested]

@@ -1,0 +1,242 @@
+"""A kept run, which answers further questions with no further steps."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gym_loop._base.checks import Array, as_count, as_flag, as_gamma, as_probability
+from gym_loop._base.notes import START_VALUE, STATE_VALUES, Note, has_code
+from gym_loop._base.text import plural, some
+from gym_loop._estimators import Estimator, EstimatorLike, make_estimator
+from gym_loop._intervals.interval import Interval
+from gym_loop._intervals.means import heavy_reward_notes, whole_episodes
+from gym_loop._intervals.results import Estimate, StateValues
+from gym_loop._intervals.summary import SMALL_SHARE
+from gym_loop._offline.action_values import ActionValues
+from gym_loop._offline.actions import action_values, steps_notes
+from gym_loop._offline.average import average_reward
+from gym_loop._offline.markov import MarkovCheck, check_markov, thinned
+from gym_loop._offline.model import Model
+from gym_loop._offline.transitions import Transitions
+from gym_loop._policies import policy_table
+from gym_loop._policies.base import PolicyTable
+from gym_loop._steps.buffer import StepBuffer
+from gym_loop._steps.columns import read_columns
+from gym_loop._steps.packed import unpack
+from gym_loop._steps.states import Names, has_fraction, to_state
+from gym_loop._steps.steps import Steps, concatenate_steps
+
+_CONFOUNDED_NOTE = Note(
+    "policy_sees_more",
+    "The states are made by a state_fn. If the policy that took these steps went by more than that "
+    "shows, its steps flatter each action and mistakes may be false. evaluate_actions can tell.",
+)
+
+
+class Trajectory:
+    """Steps in the order taken, as columns that `Estimator.update_batch` would take.
+
+    The first row begins an episode, and so does each row after an end. Several streams lie end to
+    end, with the last row of each marked as truncated. Where a log is censored, a truncated row may
+    have None for its next state.
+
+    Example:
+        >>> run = Trajectory([0, 1, 2], [1, 1, 1], [1, 2, 3], terminated=[False, False, True])
+        >>> run.estimate(0.5).start.value, run.estimate(1).start.value
+        (1.75, 3.0)
+    """
+
+    def __init__(
+        self,
+        states: Any,
+        rewards: Any,
+        next_states: Any,
+        terminated: Any = None,
+        truncated: Any = None,
+        *,
+        actions: Any = None,
+    ) -> None:
+        chunks = read_columns(
+            may_stop=True,
+            states=states,
+            rewards=rewards,
+            next_states=next_states,
+            terminated=terminated,
+            truncated=truncated,
+            actions=actions,
+        )
+        steps = concatenate_steps(list(chunks))
+        self._steps = replace(steps, begins=steps.follows_end)
+
+    @classmethod
+    def _of(cls, steps: Steps, names: Names | None = None) -> "Trajectory":
+        trajectory = cls.__new__(cls)
+        trajectory._steps = steps.with_origin(
+            names=(names or Names()).frozen(steps.state_names[1:])
+        )
+        return trajectory
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def __repr__(self) -> str:
+        steps = self._steps
+        ended, terminated = int(steps.ended.sum()), int(steps.terminated.sum())
+        episodes = plural(ended, "ended episode")
+        if ended:
+            episodes += f" ({terminated:,} terminated, {ended - terminated:,} cut)"
+        states = plural(len(np.unique(steps.state)), "state")
+        actions = "with actions" if steps.action.any() else "without actions"
+        return f"<Trajectory of {plural(len(steps), 'step')}, {episodes}, {states}, {actions}>"
+
+    def columns(self) -> dict[str, Any]:
+        """Columns of equal length, for ``pandas.DataFrame(trajectory.columns())``."""
+        steps = self._steps
+        columns = {
+            "state": _named(steps.state_names, steps.state),
+            "reward": steps.reward.copy(),
+            "next_state": _named(steps.state_names, steps.next_state),
+            "terminated": steps.terminated.copy(),
+            "truncated": steps.truncated | (steps.paused & ~steps.terminated),
+        }
+        if steps.action.any():
+            columns["action"] = _named(steps.action_names, steps.action)
+        return columns
+
+    def estimate(
+        self,
+        gamma: float,
+        *,
+        estimator: EstimatorLike = "loop",
+        confidence: float = 0.95,
+        interval: str = "normal",
+        return_range: tuple[float, float] | None = None,
+    ) -> StateValues:
+        """Every state's value, as if the estimator had been fed online. It runs `check_markov`.
+
+        The options are those of `evaluate`.
+        """
+        wanted, steps = Interval.parse(confidence, interval, return_range), self._steps
+        made, origin = make_estimator(estimator, gamma), steps.origin
+        made._kernel.feed_run(steps)
+        values = made._estimate(wanted, origin.names)
+        notes = origin.notes_at(values.gamma)
+        values = replace(values, notes=(*notes, *origin.policy_notes, *values.notes))
+        if not wanted.return_range:
+            values = values._with_notes(*heavy_reward_notes(steps))
+        return with_markov_check(values, made, steps)
+
+    def action_values(
+        self, gamma: float, policy: Any = None, *, confidence: float = 0.95, fitted: bool = False
+    ) -> ActionValues:
+        """The values and mistakes of ``policy``, whoever took these steps; by default, theirs.
+
+        This needs states that are Markov, and a behaviour policy that went by the state alone.
+        One that saw more (unobserved confounding) can mislead, and no test can rule that out.
+
+        ``fitted=True`` says that the policy was learnt from these very steps, and so favours
+        actions that were lucky in them. The intervals then reach further down.
+        """
+        if not self._steps.action.all():
+            raise ValueError(
+                "action values need discrete actions, and this trajectory has none: pass actions=, "
+                "or name their column in read_log. Continuous ones are not kept"
+            )
+        if fractions := list(filter(has_fraction, self._steps.action_names)):
+            raise ValueError(f"action values need discrete actions, got the action {fractions[0]}")
+        gamma, confidence = as_gamma(gamma), as_probability("confidence", confidence)
+        steps, model = self._steps, Model(Transitions.of(self._steps))
+        origin, tried, taken = steps.origin, model.tried(), set(steps.action_names)
+        if policy is None:
+            table = PolicyTable.from_counts(tried)._replace(notes=origin.policy_notes)
+            policy = table.as_dict()
+        else:
+            table = policy_table(policy, origin, tried)
+        if len(steps) and all(map(taken.isdisjoint, table.probabilities.values())):
+            raise ValueError(
+                f"none of the policy's actions, such as {table.likeliest(model.keys[0][0])!r}, is "
+                f"among those of the steps: {some(steps.action_names[1:], repr)}"
+            )
+        if origin.state_fn and not origin.by_state and len(model.keys) > len(tried):
+            table = table._replace(notes=(*table.notes, _CONFOUNDED_NOTE))
+        checked, fitted = steps_notes(steps, gamma), as_flag("fitted", fitted)
+        return action_values(model, table, policy, gamma, confidence, checked, fitted)
+
+    def average_reward(self, *, confidence: float = 0.95) -> Estimate:
+        """The reward per step in the long run, as if there were no time limit.
+
+        Raises:
+            ValueError: If the data splits into parts that never meet, and so has no one average.
+        """
+        found, notes = self._average_reward(Interval(as_probability("confidence", confidence)))
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
+        return found
+
+    def _average_reward(self, interval: Interval) -> tuple[Estimate, list[Note]]:
+        steps = self._steps
+        found, notes = average_reward(steps, interval)
+        # Only what comes after a cut rests on the states.
+        if steps.truncated.any() and not (check := check_markov(thinned(steps), 1)).passed:
+            notes.append(check._note(steps.origin.names, "The average reward may be biased."))
+        return found, notes
+
+    def episodes(self, gamma: float = 1.0) -> dict[str, Array]:
+        """Whole episodes as columns: return, discounted_return, length and terminated."""
+        return whole_episodes(self._steps, as_gamma(gamma))
+
+    def check_markov(self, gamma: float = 0.99) -> MarkovCheck:
+        """Test whether what follows each state depends on the past, as far as gamma sees."""
+        return check_markov(self._steps, as_gamma(gamma))
+
+
+def with_markov_check(values: StateValues, estimator: Estimator, steps: Steps) -> StateValues:
+    """``values``, which ``estimator`` has from ``steps``, with a note if those fail the check."""
+    check = check_markov(thinned(steps), values.gamma)
+    if check.passed:
+        return values
+    suspects = tuple(map(to_state, check.states))
+    doubts, text = [STATE_VALUES], "Their values are blends, with intervals that may miss."
+    if has_code(check.notes, "drift"):
+        doubts.insert(0, START_VALUE)
+        text += f" So is the start value: {_remedy(check, steps)}"
+    elif (share := estimator._start_weight_on(suspects)) > SMALL_SHARE:
+        doubts.insert(0, START_VALUE)
+        text += f" {min(share, 1):.0%} of the start value rests on them: {_remedy(check, steps)}"
+    else:
+        text += (
+            " The start value hardly depends on those values. To correct them, add "
+            "what is missing to the state."
+        )
+    note = check._note(steps.origin.names, text, tuple(doubts))
+    return replace(values, notes=(*values.notes, note), _suspects=suspects)
+
+
+def _remedy(check: MarkovCheck, steps: Steps) -> str:
+    """What can be done with these steps, when their start value is in doubt."""
+    remedy = "add what is missing to the state"
+    if check.notes[0].code == "drift":
+        return f"value each period by itself, or {remedy}."
+    # An environment's time limit is part of its task. Where a log stops is not.
+    is_log = steps.origin.observation_space is None
+    if is_log and (cut := np.count_nonzero(steps.truncated & ~steps.terminated)):
+        return (
+            f"{remedy}. A plain mean of the returns is biased too, since it takes the "
+            f"{plural(int(cut), 'cut episode')} for finished."
+        )
+    return f"read the episode averages, or {remedy}." if steps.ended.any() else f"{remedy}."
+
+
+def _named(names: list[Any], rows: Array) -> Array:
+    """An array of integers if that is what they are, else one of objects."""
+    if rows.all() and all(type(name) is int and abs(name) < 2**63 for name in names[1:]):
+        return np.array([0, *names[1:]])[rows]
+    return np.fromiter(map(unpack, names), dtype=object)[rows]
+
+
+def buffer_for(estimator: Estimator, keep_steps: int) -> StepBuffer | None:
+    """None if nothing is to be kept. One who chose ``states`` wants constant memory."""
+    keep_steps = as_count("keep_steps", keep_steps)
+    return StepBuffer(keep_steps) if keep_steps and not estimator._settings.get("states") else None

@@ -1,0 +1,1 @@
+"""Looks into environments, and turns what they return into steps."""

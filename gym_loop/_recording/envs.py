@@ -1,0 +1,193 @@
+"""Making environments, and looking into them and their spaces."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from gym_loop._base.extras import is_from_sb3
+from gym_loop._steps.states import StateFn
+
+
+def is_env(thing: object) -> bool:
+    is_vec_env = is_from_sb3(thing) and hasattr(thing, "step_wait")
+    return is_vec_env or isinstance(thing, gym.Env | gym.vector.VectorEnv)
+
+
+@contextmanager
+def opened(env: Any, n_envs: int = 1, wrap: Callable[[Any], Any] | None = None) -> Iterator[Any]:
+    """``env`` itself; or ``n_envs`` of what an id or a function makes, closed afterwards.
+
+    Each of several copies is given to ``wrap`` first.
+    """
+    if is_env(env) and n_envs == 1:
+        yield env
+        return
+    if is_env(env):
+        raise ValueError(
+            f"n_envs={n_envs} makes copies, so env must be an id or a function that makes one "
+            f"environment, got {env!r}"
+        )
+    with ExitStack() as stack:
+        copies = [stack.enter_context(closing(_made(env))) for _ in range(n_envs)]
+        if n_envs == 1:
+            yield copies[0]
+            return
+        if not isinstance(copies[0], gym.Env) or isinstance(copies[0], gym.vector.VectorEnv):
+            raise ValueError(f"n_envs={n_envs} needs single environments, got {copies[0]!r}")
+        makers: Any = [lambda copy=copy: copy for copy in map(wrap or (lambda x: x), copies)]
+        envs = gym.vector.SyncVectorEnv(makers, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
+        yield envs
+        envs.closed = True  # The stack closes each copy.
+
+
+def _made(env: Any) -> Any:
+    if isinstance(env, str):
+        return gym.make(env, disable_env_checker=True)
+    if not (callable(env) and is_env(made := env())):
+        raise TypeError(
+            "env must be an id, a Gymnasium or SB3 environment, or a function that makes one, got "
+            f"{env!r}"
+        )
+    return made
+
+
+def layers(env: Any) -> list[Any]:
+    """``env`` and all that it wraps, from the outside in."""
+    # Never vars(env): asking for an object's dict slows every later use of its attributes.
+    if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+        return [env, *layers(env.env)]
+    return [env, *layers(env.venv)] if is_from_sb3(env) and hasattr(env, "venv") else [env]
+
+
+def sub_envs(env: Any) -> list[Any]:
+    """Those of a vector environment that are in this process."""
+    found = getattr(layers(env)[-1], "envs", ())
+    return list(filter(is_env, found)) if isinstance(found, list | tuple) else []
+
+
+def stacks(env: Any) -> list[list[Any]]:
+    """From the outside in, the layers round each innermost environment that is in this process."""
+    outer = layers(env)
+    return [[*outer, *layers(sub_env)] for sub_env in sub_envs(env)] or [outer]
+
+
+def observation_wrappers(env: Any) -> tuple[type, ...]:
+    """The kinds of wrapper in this process that may change the observations."""
+    kinds = gym.ObservationWrapper | gym.vector.VectorObservationWrapper
+    return tuple(
+        type(layer)
+        for layer in stacks(env)[0][:-1]
+        if isinstance(layer, kinds) or (hasattr(layer, "venv") and not _is_stock(type(layer)))
+    )
+
+
+def _is_stock(kind: type) -> bool:
+    return kind.__module__.startswith("stable_baselines3.")
+
+
+def refuse_shared_env(env: Any) -> None:
+    """Its slots would each get the steps that the others had begun."""
+    cores = [layers(sub_env)[-1] for sub_env in sub_envs(env)]
+    if len(set(map(id, cores))) < len(cores):
+        raise ValueError(
+            f"one environment object is in several slots of {env!r}: have each function make its "
+            "own, as in `lambda: gym.make(...)`, not `lambda: env`"
+        )
+
+
+def resets_itself(env: Any) -> bool:
+    """Whether the step after an episode's end is a reset."""
+    return any(isinstance(layer, gym.wrappers.Autoreset) for layer in layers(env))
+
+
+def refuse_double_feed(env: Any, estimator: object) -> None:
+    """Data counted twice would halve every variance."""
+    for layer in layers(env):
+        if getattr(layer, "estimator", None) is estimator:
+            raise ValueError(
+                f"{layer} already feeds estimator={estimator!r}, which would see each step twice"
+            )
+    for sub_env in sub_envs(env):
+        refuse_double_feed(sub_env, estimator)
+
+
+_ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def is_discrete(space: spaces.Space[Any]) -> bool | None:
+    """None if only its observations can tell."""
+    if isinstance(space, _ARRAYS):
+        return np.dtype(space.dtype).kind in "iub"
+    if isinstance(space, spaces.Dict | spaces.Tuple | spaces.OneOf):
+        parts = space.values() if isinstance(space, spaces.Dict) else space.spaces
+        answers = set(map(is_discrete, parts))
+        return False if False in answers else None if None in answers else True
+    return isinstance(space, spaces.Text) or None
+
+
+def not_discrete(what: str) -> ValueError:
+    return ValueError(
+        f"{what} is not discrete: pass state_fn, a function from an observation to a discrete "
+        "state, such as the cell of a grid"
+    )
+
+
+def check_observations(space: spaces.Space[Any], state_fn: StateFn | None) -> None:
+    """Refuse a space whose observations are not states, unless ``state_fn`` makes them so."""
+    if state_fn is None and is_discrete(space) is False:
+        raise not_discrete(f"the observation space {space}")
+    if state_fn is not None and not callable(state_fn):
+        raise TypeError(f"state_fn must be a function of the observation, got {state_fn!r}")
+
+
+def single_spaces(envs: Any) -> tuple[Any, Any]:
+    """The observation and action space of one environment. Native ones may have no batched ones."""
+    observations, actions = (
+        getattr(envs, f"single_{name}" if hasattr(envs, f"single_{name}") else name)
+        for name in ("observation_space", "action_space")
+    )
+    return observations, actions
+
+
+def unbatch(space: Any, batch: Any) -> list[Any]:
+    """Each environment's part of a batch, where ``space`` is that of one part.
+
+    Gymnasium's ``iterate`` needs the batched space, which a native environment may lack, and gives
+    NumPy's integers, which are slow as states.
+    """
+    if type(batch) is not np.ndarray:
+        if isinstance(space, spaces.Dict) and isinstance(batch, Mapping):
+            parts = [unbatch(space[key], batch[key]) for key in space]
+            return [dict(zip(space, one, strict=True)) for one in zip(*parts, strict=True)]
+        if isinstance(space, spaces.Tuple):
+            return list(zip(*map(unbatch, space, batch), strict=True))
+        if not hasattr(batch, "__array__"):
+            return list(batch)
+        batch = np.asarray(batch)
+    return batch.tolist() if batch.ndim == 1 else list(batch)
+
+
+def batch(space: Any, parts: list[Any]) -> Any:
+    """The opposite of `unbatch`, in the space's own type unless that would change a number.
+
+    Gymnasium's ``concatenate`` refuses actions that one environment takes, such as a bare number
+    for a ``Box`` of one, and wraps integers round that do not fit.
+    """
+    if isinstance(space, spaces.Dict):
+        return {key: batch(space[key], [part[key] for part in parts]) for key in space}
+    if isinstance(space, spaces.Tuple):
+        return tuple(batch(own, [part[i] for part in parts]) for i, own in enumerate(space))
+    if not isinstance(space, _ARRAYS):
+        return tuple(parts)
+    given = np.array([np.reshape(part, space.shape or ()) for part in parts])
+    cast = given.astype(space.dtype)
+    return cast if cast.dtype.kind == "f" or (cast == given).all() else given
+
+
+def as_batched(space: Any, observation: Any) -> Any:
+    """An episode's last observation comes as the environment made it, and the others batched."""
+    return unbatch(space, batch(space, [observation]))[0]

@@ -1,0 +1,172 @@
+"""Undoes what SB3's ``VecEnv`` wrappers do, to get observations as the environments made them."""
+
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import (
+    StackedObservations,
+    VecFrameStack,
+    VecNormalize,
+    VecTransposeImage,
+)
+
+from gym_loop._recording.envs import as_batched, layers
+from gym_loop._recording.recorder import UNKNOWN
+
+
+def normalizers(env: Any) -> list[Any]:
+    """Each ``VecNormalize`` in ``env``, from the outside in."""
+    return [layer for layer in layers(env) if isinstance(layer, VecNormalize)]
+
+
+def normalize_raw(normalizer: Any, observation: Any) -> Any:
+    """Its statistics may be those of images that a wrapper inside it had transposed."""
+
+    def fitted(part: Any, layer: Any, key: str | None) -> Any:
+        shape = (layer.obs_rms if key is None else layer.obs_rms[key]).mean.shape
+        turned = len(shape) == 3 and np.shape(part)[-3:] != shape
+        return np.moveaxis(part, -1, -3) if turned else part
+
+    return normalizer.normalize_obs(_replace(observation, normalizer, fitted, observation))
+
+
+class RawObservations:
+    """Normalising and transposing are undone. Stacked frames stay, and are stacked raw.
+
+    Attributes:
+        obstacle: Why that cannot be done, if so. Then the observations stay as they are.
+        space: The space of one raw observation.
+        normalized: Whether the environment normalises observations.
+    """
+
+    def __init__(self, env: Any) -> None:
+        scalers = [layer for layer in normalizers(env) if layer.norm_obs]
+        self.space, self.normalized = env.observation_space, bool(scalers)
+        self._undone: list[Any] = []
+        self.obstacle, stack = "", None
+        for layer in layers(env)[:-1]:
+            inner, shown = layer.venv.observation_space, layer.observation_space
+            if layer in scalers:
+                scalers.remove(layer)
+                self.space = _replace(self.space, layer, _unscaled, inner)
+            elif isinstance(layer, VecTransposeImage) and not layer.skip:
+                self.space = _replace(self.space, layer, _channels_last, self.space)
+            elif scalers and isinstance(layer, VecFrameStack) and not stack and shown.shape:
+                stack, self.space = layer.stacked_obs, inner
+            elif isinstance(layer, VecFrameStack) and not scalers:
+                continue
+            elif changed := _changes(inner, shown, scalers):
+                self.obstacle = (
+                    f"a wrapper outside VecNormalize turns {changed}, so the raw observations "
+                    "cannot be recovered: put that wrapper inside VecNormalize"
+                )
+                self.space, self._undone, stack = env.observation_space, [], None
+                break
+            elif inner != shown and not scalers:
+                break  # What it shows is taken for the observation.
+            else:
+                continue
+            self._undone.append(layer)
+
+        self._frame, self._stack = self.space, None
+        if stack:
+            after = self._undone[
+                [getattr(x, "stacked_obs", 0) for x in self._undone].index(stack) :
+            ]
+            first = stack.channels_first and not any(
+                isinstance(x, VecTransposeImage) for x in after
+            )
+            order = "first" if first else "last"
+            self._stack = StackedObservations(env.num_envs, stack.n_stack, self.space, order)
+            self.space = self._stack.stacked_observation_space
+
+    def reset(self, observations: Any) -> Any:
+        observations = self._frames(observations)
+        return self._stack.reset(observations) if self._stack else observations
+
+    def step(self, observations: Any, dones: Any, lasts: dict[int, Any]) -> Any:
+        """The raw batch. ``lasts``, the last observations of some episodes, become raw too."""
+        for i, last in lasts.items():
+            lasts[i] = self._last_frame(last)
+        observations = self._frames(observations)
+        if self._stack:
+            known = {i: last for i, last in lasts.items() if last is not UNKNOWN}
+            infos = [{"terminal_observation": known.get(i, x)} for i, x in enumerate(observations)]
+            observations, infos = self._stack.update(observations, dones, infos)
+            lasts.update({i: infos[i]["terminal_observation"] for i in known})
+        return observations
+
+    def _frames(self, observations: Any) -> Any:
+        for layer in self._undone:
+            if isinstance(layer, VecNormalize):
+                observations = _replace(
+                    observations, layer, lambda x, *_: x, layer.get_original_obs()
+                )
+            elif isinstance(layer, VecTransposeImage):
+                observations = _replace(observations, layer, _transposed, observations)
+        return observations
+
+    def _last_frame(self, last: Any) -> Any:
+        """SB3 keeps only the outermost form of an episode's last observation."""
+        for layer in self._undone:
+            if last is UNKNOWN:
+                break
+            if isinstance(layer, VecFrameStack):
+                stack = layer.stacked_obs
+                last = np.split(last, stack.n_stack, axis=0 if stack.channels_first else -1)[-1]
+            else:
+                undo = _unnormalized if isinstance(layer, VecNormalize) else _transposed
+                last = _replace(last, layer, undo, last)
+                if isinstance(last, dict) and any(part is UNKNOWN for part in last.values()):
+                    last = UNKNOWN
+        return last if last is UNKNOWN else as_batched(self._frame, last)
+
+
+def _replace(whole: Any, layer: Any, change: Any, source: Any) -> Any:
+    """``whole``, with each part that ``layer`` works on made by ``change`` from ``source``."""
+    if not isinstance(whole, dict | spaces.Dict):
+        return change(source, layer, None)
+    keys: Any = layer.norm_obs_keys if isinstance(layer, VecNormalize) else layer.image_space_keys
+    parts = {key: change(source[key], layer, key) if key in keys else x for key, x in whole.items()}
+    return spaces.Dict(parts) if isinstance(whole, spaces.Dict) else parts
+
+
+def _changes(inner: Any, shown: Any, scalers: list[Any]) -> str:
+    """How a wrapper changes what has been normalised inside it, if it does."""
+    keys = [key for layer in scalers for key in layer.norm_obs_keys or ()]
+    if isinstance(inner, spaces.Dict) and isinstance(shown, spaces.Dict):
+        return "" if all(shown.get(key) == inner[key] for key in keys) else f"{inner} into {shown}"
+    return f"{inner} into {shown}" if scalers and inner != shown else ""
+
+
+def _unscaled(space: Any, layer: Any, key: str | None) -> Any:
+    """In a Dict, ``VecNormalize`` has overwritten the space of an image, even the env's own."""
+    if key is not None and len(space.shape) == 3:
+        scaled = spaces.Box(-layer.clip_obs, layer.clip_obs, space.shape, np.float32)
+        return spaces.Box(0, 255, space.shape, np.uint8) if space == scaled else space
+    return space
+
+
+def _channels_last(space: Any, *_: Any) -> Any:
+    return spaces.Box(_transposed(space.low), _transposed(space.high), dtype=space.dtype)
+
+
+def _transposed(image: Any, *_: Any) -> Any:
+    return np.moveaxis(image, -3, -1)
+
+
+def _unnormalized(scaled: Any, layer: Any, key: str | None) -> Any:
+    if not np.abs(scaled).max() < np.float32(layer.clip_obs):
+        return UNKNOWN
+    statistics, like = (x if key is None else x[key] for x in (layer.obs_rms, layer.old_obs))
+    shift = scaled * np.sqrt(statistics.var + layer.epsilon)
+    raw = shift + statistics.mean
+    if like.dtype.kind != "f":
+        return raw.round().astype(like.dtype)
+    # Floats that stand for discrete states, such as 3 or 2/5, must come back exactly too.
+    fractions = [float(Fraction(float(x)).limit_denominator(1000)) for x in raw.flat]
+    simple = np.reshape(fractions, raw.shape)
+    close = np.abs(raw - simple) <= 2e-7 * (np.abs(shift) + np.abs(raw))
+    return np.where(close, simple, raw).astype(like.dtype)

@@ -1,0 +1,94 @@
+"""Records Gymnasium's vector environments, in any autoreset mode."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from gym_loop._recording.envs import as_batched, single_spaces, unbatch
+from gym_loop._recording.recorder import UNKNOWN, Recorder
+
+_LAST_KEYS = ("final_obs", "final_observation", "terminal_observation")
+
+
+def actions_for(recorders: list[Recorder], space: Any, actions: Any) -> list[Any]:
+    """Each sub-environment's action, if it is to be kept."""
+    return unbatch(space, actions) if recorders[0].with_actions else [None] * len(recorders)
+
+
+def info_of(infos: Any, env: int) -> dict[str, Any]:
+    """One sub-environment's part of ``infos``. Native environments may leave out the masks."""
+    if isinstance(infos, list | tuple | np.ndarray):
+        return infos[env] or {}
+    return {
+        key: info_of(x, env) if isinstance(x, dict) else x[env]
+        for key, x in infos.items()
+        if (isinstance(x, dict) or np.ndim(x)) and (f"_{key}" not in infos or infos[f"_{key}"][env])
+    }
+
+
+class VectorRecorder:
+    def __init__(self, envs: VectorEnv[Any, Any, Any], recorders: list[Recorder]) -> None:
+        self.recorders = recorders
+        self._space, self._action_space = single_spaces(envs)
+        # Older Gymnasium shares one metadata dict among all vector environments of a kind.
+        mode = getattr(envs.unwrapped, "autoreset_mode", envs.metadata.get("autoreset_mode"))
+        self._mode_is_guessed = mode is None
+        self._set_mode(AutoresetMode(mode or AutoresetMode.NEXT_STEP))
+
+    def _set_mode(self, mode: AutoresetMode) -> None:
+        self.mode = mode
+        for recorder in self.recorders:
+            recorder.origin = replace(recorder.origin, slow_resets=mode is AutoresetMode.NEXT_STEP)
+
+    def reset(self, observations: Any, mask: Any = None) -> Any:
+        """Returns the mask of what was really reset: a native environment may ignore ``mask``."""
+        pairs = list(zip(self.recorders, unbatch(self._space, observations), strict=True))
+        if mask is None or any(
+            r.has_moved(x) for (r, x), m in zip(pairs, mask, strict=True) if not m
+        ):
+            mask = np.ones(len(pairs), dtype=bool)
+        for i in np.flatnonzero(mask).tolist():
+            self.recorders[i].reset(pairs[i][1])
+        return mask
+
+    def step(
+        self,
+        actions: Any,
+        observations: Any,
+        rewards: Any,
+        terminated: Any,
+        truncated: Any,
+        infos: Any,
+    ) -> None:
+        columns = (np.ravel(column).tolist() for column in (rewards, terminated, truncated))
+        taken = actions_for(self.recorders, self._action_space, actions)
+        steps = zip(
+            self.recorders, taken, unbatch(self._space, observations), *columns, strict=True
+        )
+        for i, (recorder, action, observation, reward, ended, cut) in enumerate(steps):
+            if self._mode_is_guessed and (ended or cut):
+                self._mode_is_guessed = False
+                if self._last(infos, i) is not UNKNOWN:  # So the observation is the next one's.
+                    self._set_mode(AutoresetMode.SAME_STEP)
+            if recorder.over:  # NEXT_STEP: this call was a reset, not a transition.
+                if self.mode is AutoresetMode.NEXT_STEP:
+                    recorder.reset(observation)
+            elif self.mode is AutoresetMode.SAME_STEP and (ended or cut):
+                recorder.roll_over(action, self._last(infos, i), reward, ended, cut, observation)
+            else:
+                recorder.step(action, observation, reward, ended, cut)
+
+    def _last(self, infos: Any, env: int) -> Any:
+        """The last observation of an episode, where ``infos`` has it."""
+        listed = not isinstance(infos, dict)
+        holder = infos[env] if listed else infos
+        lasts = next((holder[key] for key in _LAST_KEYS if key in holder), None)
+        if lasts is None:
+            return UNKNOWN
+        if listed:
+            return as_batched(self._space, lasts)
+        if isinstance(lasts, dict | tuple):
+            return unbatch(self._space, lasts)[env]
+        return as_batched(self._space, lasts[env])

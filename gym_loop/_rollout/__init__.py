@@ -1,1 +1,0 @@
-"""Runs a policy in an environment, and produces its steps and episodes."""

@@ -1,0 +1,1 @@
+"""States, and the one form that checked transitions take."""

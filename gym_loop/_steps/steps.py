@@ -1,0 +1,217 @@
+"""The one form that checked transitions take, whether an environment or a log gave them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from gym_loop._base.arrays import factorize
+from gym_loop._base.checks import Array
+from gym_loop._base.notes import Note
+from gym_loop._steps.states import AFTER, Names, StateFn, StateIndex
+
+_COLUMNS = {
+    **dict.fromkeys(["state", "action", "next_state"], np.intc),
+    "reward": float,
+    **dict.fromkeys(["terminated", "truncated", "begins", "paused"], bool),
+}
+
+
+def lost_state_fn(observation: Any) -> NoReturn:
+    """Stands in a pickled `Origin` for its ``state_fn``, which may not pickle."""
+    raise ValueError(
+        "this needs the state_fn that made the states, which a pickled run lacks: ask the run "
+        "before you pickle it"
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """Where some steps came from. A log has no spaces.
+
+    Attributes:
+        observation_space, action_space: Those of one environment, before any normalising.
+        state_fn: What made states of the observations, if anything did.
+        names: What the states are called.
+        notes: What was noticed of the steps as they were taken.
+        policy_notes: What was noticed of the behaviour policy, which took them.
+        by_state: Whether it is known to have gone by the state alone.
+        slow_resets: Whether each reset took the place of a step, as in Gymnasium's NEXT_STEP mode.
+    """
+
+    observation_space: Any = None
+    action_space: Any = None
+    state_fn: StateFn | None = None
+    names: Names = field(default_factory=Names)
+    notes: tuple[Note, ...] = ()
+    policy_notes: tuple[Note, ...] = ()
+    by_state: bool = False
+    slow_resets: bool = False
+
+    def notes_at(self, gamma: float) -> tuple[Note, ...]:
+        """Those of ``notes`` that bear on values at this gamma."""
+        return tuple(note for note in self.notes if gamma < 1 or note.code != "uneven_times")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"state_fn": None if self.state_fn is None else lost_state_fn}
+
+
+class Successors(NamedTuple):
+    """``count`` steps led from ``state`` to ``next_state``, or terminated where that is 0."""
+
+    state: Array
+    next_state: Array
+    count: Array  # type: ignore[assignment]
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class Steps:
+    """Transitions in the order taken, in 24 bytes each.
+
+    A *run* is an unbroken chain of steps. It ends with its episode, its stream, or a gap.
+
+    Attributes:
+        state_names, action_names: The ``states`` of a `StateIndex` each. Some may go unused.
+        state, action, next_state: Rows in those, as C ints; 0 for what is not known.
+        begins: Whether a reset is known to have come just before.
+        paused: Whether the next step is another stream's.
+        time: For a log, the rank of each step's time, from 0; all 0 if it has none. None if the
+            steps' own order is that of time.
+    """
+
+    origin: Origin
+    state_names: list[Any]
+    action_names: list[Any]
+    state: Array
+    action: Array
+    reward: Array
+    next_state: Array
+    terminated: Array
+    truncated: Array
+    begins: Array
+    paused: Array
+    time: Array | None = None
+
+    def __len__(self) -> int:
+        return len(self.reward)
+
+    def __getitem__(self, which: Any) -> "Steps":
+        columns = {name: getattr(self, name)[which] for name in _COLUMNS}
+        return replace(self, **columns, time=None if self.time is None else self.time[which])
+
+    def with_origin(self, **changes: Any) -> "Steps":
+        return replace(self, origin=replace(self.origin, **changes))
+
+    @property
+    def ended(self) -> Array:
+        """Whether each step is the last of an episode."""
+        ended: Array = self.terminated | self.truncated
+        return ended
+
+    @property
+    def follows_end(self) -> Array:
+        """Whether each step is the very first, or comes after the last of an episode."""
+        return np.append(True, self.ended)[:-1]
+
+    @property
+    def starts_run(self) -> Array:
+        starts: Array = self.begins | self.follows_end
+        starts[1:] |= self.paused[:-1] | (self.next_state[:-1] != self.state[1:])
+        return starts
+
+    @property
+    def ends_run(self) -> Array:
+        return np.roll(self.starts_run, -1)
+
+    @property
+    def age(self) -> Array:
+        """How many steps of its run came before each."""
+        time = np.arange(len(self))
+        age: Array = time - np.maximum.accumulate(time * self.starts_run)
+        return age
+
+    @property
+    def n_gaps(self) -> int:
+        """The runs that break off in mid-episode, with no reset to account for it."""
+        expected = self.begins | self.follows_end | np.roll(self.paused, 1)
+        return int(np.count_nonzero(self.starts_run & ~expected))
+
+    @property
+    def censored(self) -> Array:
+        """Whether a log stops at each step: the episode went on, to a state that is not known."""
+        censored: Array = ~self.terminated & (self.next_state == 0)
+        return censored
+
+    def streams(self) -> list["Steps"]:
+        bounds = [0, *(np.flatnonzero(self.paused[:-1]) + 1).tolist(), len(self)]
+        return [self[first:last] for first, last in pairwise(bounds)]
+
+    def uncensored(self) -> tuple["Steps", Successors]:
+        """These steps with a next state for each, and where the added states lead.
+
+        To drop a right-censored step would favour those that terminate, and to take it for an end
+        would lose the future. So it leads to a pseudo-state, "what follows this state and action
+        when the episode goes on", which leads on as the known steps of that kind did.
+        """
+        censored, n_states, n_actions = self.censored, len(self.state_names), len(self.action_names)
+        if not censored.any():
+            return self, Successors(*np.zeros((3, 0), dtype=int))
+        pair = self.state.astype(np.int64) * n_actions + self.action
+        censored_pairs, which = factorize(pair[censored])
+        added = [
+            (AFTER, self.state_names[x // n_actions], self.action_names[x % n_actions] or 0)
+            for x in censored_pairs.tolist()
+        ]
+        next_state = self.next_state.copy()
+        next_state[censored] = n_states + which
+
+        known = ~self.terminated & ~censored & np.isin(pair, censored_pairs)
+        links, link = factorize(
+            np.searchsorted(censored_pairs, pair[known]) * n_states + self.next_state[known]
+        )
+        return (
+            replace(self, state_names=[*self.state_names, *added], next_state=next_state),
+            Successors(n_states + links // n_states, links % n_states, np.bincount(link)),
+        )
+
+    def renumbered(self, states: StateIndex, actions: StateIndex) -> "Steps":
+        """The same steps, with rows of other indices, which grow as needed."""
+        state, next_state = _renumber(self.state_names, states, self.state, self.next_state)
+        (action,) = _renumber(self.action_names, actions, self.action)
+        return replace(
+            self,
+            state_names=states.states,
+            action_names=actions.states,
+            state=state,
+            action=action,
+            next_state=next_state,
+        )
+
+
+def _renumber(old: list[Any], index: StateIndex, *columns: Array) -> list[Array]:
+    if old is index.states:
+        return list(columns)
+    rows = np.zeros(len(old), np.intc)
+    for column in columns:
+        rows[column] = 1
+    rows[0] = 0
+    used = np.flatnonzero(rows)
+    rows[used] = [index.add(old[row]) for row in used.tolist()]
+    return [rows[column] for column in columns]
+
+
+def concatenate_steps(parts: Sequence[Steps]) -> Steps:
+    """Steps end to end, with indices of their own and the origin of the last."""
+    states, actions = StateIndex(), StateIndex()
+    parts = [part.renumbered(states, actions) for part in parts]
+    return Steps(
+        origin=parts[-1].origin if parts else Origin(),
+        state_names=states.states,
+        action_names=actions.states,
+        **{
+            name: np.concatenate([np.zeros(0, kind), *(getattr(part, name) for part in parts)])
+            for name, kind in _COLUMNS.items()
+        },
+    )
