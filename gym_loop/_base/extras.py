@@ -1,8 +1,5 @@
 """The optional dependencies, which are imported only when they are needed."""
 
-import importlib
-from typing import Any
-
 
 def missing_extra(feature: str, package: str, extra: str) -> ImportError:
     return ImportError(
@@ -14,8 +11,3 @@ def missing_extra(feature: str, package: str, extra: str) -> ImportError:
 def is_from_sb3(thing: object) -> bool:
     """Whether this is an SB3 object, without importing SB3."""
     return any(kind.__module__.startswith("stable_baselines3.") for kind in type(thing).__mro__)
-
-
-def sb3_adapter() -> Any:
-    """The one way from the core to `gym_loop.sb3`, for use once an SB3 object is in hand."""
-    return importlib.import_module("gym_loop.sb3._adapter")

@@ -8,10 +8,10 @@ from typing import Any
 from numpy.random import SeedSequence
 
 from gym_loop._base.checks import as_count, as_flag, as_probability
-from gym_loop._base.extras import is_from_sb3, sb3_adapter
+from gym_loop._base.extras import is_from_sb3
 from gym_loop._base.notes import Note, has_code
 from gym_loop._critic.calibration import Calibration, calibration_of
-from gym_loop._critic.critics import Critic, FunctionCritic
+from gym_loop._critic.critics import Critic, FunctionCritic, learns_stochastic
 from gym_loop._critic.probe import Probe
 from gym_loop._estimators import first_gamma
 from gym_loop._evaluate import interrupted_note
@@ -74,7 +74,7 @@ def evaluate_critic(
     gamma = first_gamma(gamma, model_gamma(policy))
     confidence, n_steps = as_probability("confidence", confidence), as_count("n_steps", n_steps)
     if deterministic is None:
-        deterministic = not (is_from_sb3(policy) and sb3_adapter().learns_stochastic(policy))
+        deterministic = not learns_stochastic(policy)
     deterministic = as_flag("deterministic", deterministic)
     probe = Probe(policy, _critic_maker(policy, critic, gamma, deterministic))
     n_envs = as_count("n_envs", n_envs, 1)
@@ -108,9 +108,11 @@ def _critic_maker(
             "only an SB3 model has a critic of its own: pass critic, a function from a batch of "
             f"observations to their values. Got policy={reprlib.repr(policy)}"
         )
-    if reason := sb3_adapter().why_unreadable(policy, gamma):
+    from gym_loop._critic.sb3 import ModelCritic, why_unreadable
+
+    if reason := why_unreadable(policy, gamma):
         raise ValueError(f"the critic cannot be evaluated: {reason}")
-    return partial(sb3_adapter().ModelCritic, policy, deterministic)
+    return partial(ModelCritic, policy, deterministic)
 
 
 def _function_critic(function: Callable[[Any], Any], driver: Driver) -> Critic:

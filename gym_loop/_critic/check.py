@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gym_loop._base.checks import as_number
-from gym_loop._base.extras import is_from_sb3, sb3_adapter
+from gym_loop._base.extras import is_from_sb3
 from gym_loop._base.notes import Note, notes_as_json
 from gym_loop._base.text import Page, Printable, format_number, plural
-from gym_loop._critic.critics import answers_of, stacked
+from gym_loop._critic.critics import GROUPED_STATES, answers_of, stacked
 from gym_loop._intervals.results import Estimate, StateValues, finite_or_none
 from gym_loop._offline.action_values import ActionValues
 from gym_loop._policies.base import observation_of
@@ -21,9 +21,6 @@ from gym_loop._steps.states import State, as_json, short_name, to_state
 
 _ROWS_SHOWN = 10
 _STATES_PER_CALL = 1024
-GROUPED_STATES = (
-    "the states come from a state_fn, and the critic takes observations. Use evaluate_critic"
-)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -99,9 +96,11 @@ def check_critic(
         )
     epsilon = 0.0
     if is_from_sb3(model):
-        if reason := sb3_adapter().critic_obstacle(model, values):
+        from gym_loop._critic.sb3 import critic_obstacle, critic_values
+
+        if reason := critic_obstacle(model, values):
             raise ValueError(f"the critic cannot be checked: {reason}")
-        beliefs = sb3_adapter().critic_values(model, values._states)
+        beliefs = critic_values(model, values._states)
         epsilon = 0 if deterministic else getattr(model, "exploration_rate", 0)
     else:
         beliefs = _beliefs(_table_of(model, values) if callable(model) else model, values)
@@ -109,6 +108,15 @@ def check_critic(
     if isinstance(result, ActionValues) or epsilon:
         return check
     return replace(check, notes=(*check.notes, *_greedy_notes(beliefs, values)))
+
+
+def check_if_possible(model: Any, result: StateValues, epsilon: float) -> CriticCheck | None:
+    """Of an SB3 model that explores with ``epsilon``; None where `check_critic` would refuse."""
+    from gym_loop._critic.sb3 import critic_obstacle, critic_values
+
+    if critic_obstacle(model, result):
+        return None
+    return compared(critic_values(model, result._states), result, epsilon)
 
 
 def _table_of(function: Any, result: StateValues) -> dict[State, Any]:

@@ -8,7 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gym_loop._base.checks import Array, as_numbers
+from gym_loop._base.extras import is_from_sb3
 from gym_loop._base.notes import Note
+
+GROUPED_STATES = (
+    "the states come from a state_fn, and the critic takes observations. Use evaluate_critic"
+)
 
 
 class Readings(NamedTuple):
@@ -53,6 +58,17 @@ class FunctionCritic(Critic):
                 "greatest"
             )
         return Readings(values, np.zeros(len(values)))
+
+
+def is_soft(network: Any) -> bool:
+    """Whether its values hold an entropy bonus, as those of SAC, TQC and CrossQ do."""
+    return hasattr(getattr(network, "actor", None), "action_log_prob")
+
+
+def learns_stochastic(model: Any) -> bool:
+    """Whether an SB3 model's critic describes the stochastic policy, not the deterministic one."""
+    network = getattr(model, "policy", model) if is_from_sb3(model) else None
+    return hasattr(network, "predict_values") or is_soft(network)
 
 
 def answers_of(function: Callable[[Any], Any], observations: Any, n: int) -> Array:

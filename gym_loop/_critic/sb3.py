@@ -11,9 +11,17 @@ import torch
 
 from gym_loop._base.checks import Array
 from gym_loop._base.notes import Note, has_code
-from gym_loop._critic.critics import Critic, Readings
+from gym_loop._critic.critics import (
+    GROUPED_STATES,
+    Critic,
+    Readings,
+    is_soft,
+    learns_stochastic,
+    stacked,
+)
 from gym_loop._evaluate.drivers import Driver
-from gym_loop._evaluate.sb3 import teaches_scaled_rewards
+from gym_loop._intervals.results import StateValues
+from gym_loop._policies.base import observation_of
 from gym_loop._policies.sb3 import (
     action_values,
     inference,
@@ -23,8 +31,10 @@ from gym_loop._policies.sb3 import (
     normalizers_of,
     observation_normalizer,
 )
-from gym_loop._recording.sb3 import normalizers
+from gym_loop._recording.sb3 import normalizers, teaches_scaled_rewards
+from gym_loop._steps.states import State
 
+_STATES_PER_PASS = 4096
 _GYMNASIUM_UNITS_NOTE = Note(
     "critic_units",
     "The critic seems to have learnt from the rewards of Gymnasium's NormalizeReward, but was held "
@@ -33,27 +43,16 @@ _GYMNASIUM_UNITS_NOTE = Note(
 )
 
 
-def _is_soft(network: Any) -> bool:
-    """Whether its values hold an entropy bonus, as those of SAC, TQC and CrossQ do."""
-    return hasattr(getattr(network, "actor", None), "action_log_prob")
-
-
-def learns_stochastic(model: Any) -> bool:
-    """Whether the critic describes the stochastic policy, and not the deterministic one."""
-    network = network_of(model)
-    return hasattr(network, "predict_values") or _is_soft(network)
-
-
 def why_unreadable(model: Any, gamma: float) -> str | None:
     """Why the critic says nothing of values at ``gamma``, if it does not."""
     network, name = network_of(model), type(model).__name__
     if is_recurrent(model):
         return f"that of {name} is recurrent"
     of_states = any(hasattr(network, x) for x in ("predict_values", "q_net", "quantile_net"))
-    of_actions = _is_soft(network) or hasattr(getattr(network, "critic", None), "q1_forward")
+    of_actions = is_soft(network) or hasattr(getattr(network, "critic", None), "q1_forward")
     if not (of_states or of_actions):
         return f"{name} has no critic of a known kind"
-    if _is_soft(network) and not hasattr(model, "ent_coef_optimizer"):
+    if is_soft(network) and not hasattr(model, "ent_coef_optimizer"):
         return f"a bare {name} lacks the entropy coefficient: pass the model"
     if gamma != getattr(model, "gamma", gamma):
         return f"it was trained at gamma={model.gamma}, not at gamma={gamma}"
@@ -68,7 +67,7 @@ class ModelCritic(Critic):
         self._prepare = None if driver.normalized else observation_normalizer(model)
         self._epsilon = 0.0 if deterministic else getattr(model, "exploration_rate", 0.0)
         self._deterministic, self._scale = deterministic, 1.0
-        self.reads_actions = _is_soft(self._network)
+        self.reads_actions = is_soft(self._network)
 
         training_env = model.get_env() if hasattr(model, "get_env") else None
         scalers = normalizers_of(model)
@@ -110,7 +109,7 @@ class ModelCritic(Critic):
                 value = network.predict_values(tensor)
             elif (q := action_values(network, tensor)) is not None:
                 value = (1 - self._epsilon) * q.amax(dim=1) + self._epsilon * q.mean(dim=1)
-            elif _is_soft(network):
+            elif is_soft(network):
                 value, bonus = self._soft(tensor, actions)
             else:
                 value = network.critic.q1_forward(tensor, network.actor(tensor))
@@ -155,3 +154,41 @@ def _switched_off_notes(scaler: Any) -> list[Note]:
         "to True again. If it was not, the figures stand."
     )
     return [Note("critic_units", text)]
+
+
+def critic_obstacle(model: Any, result: StateValues) -> str | None:
+    """Why the critic and ``result`` do not speak of the same thing, if they do not."""
+    network = network_of(model)
+    if reason := why_unreadable(model, result.gamma):
+        return reason
+    if result._aliased:
+        return GROUPED_STATES
+    if not any(hasattr(network, name) for name in ("predict_values", "q_net", "quantile_net")):
+        return f"{type(model).__name__} has no value function of the state. Use evaluate_critic"
+    if lost_normalizer(model):
+        return "it was trained under VecNormalize: load the model with env= the saved one"
+    scalers = [normalizer for normalizer in normalizers_of(model) if normalizer.norm_obs]
+    if scalers and scalers[0].observation_space != model.observation_space:
+        return "a wrapper outside VecNormalize changes the observations"
+    return None
+
+
+def critic_values(model: Any, states: Sequence[State]) -> dict[State, Any]:
+    """By state, the critic's value or a dict of its Q-values, in reward units."""
+    passes = (states[i : i + _STATES_PER_PASS] for i in range(0, len(states), _STATES_PER_PASS))
+    found = [x for some in passes for x in _critic(model, some).tolist()]
+    beliefs = (dict(enumerate(x)) if isinstance(x, list) else x for x in found)
+    return dict(zip(states, beliefs, strict=True))
+
+
+def _critic(model: Any, states: Sequence[State]) -> Array:
+    network, normalize = network_of(model), observation_normalizer(model)
+    batch = stacked([observation_of(model.observation_space, state) for state in states])
+    with inference(network):
+        tensor, _ = network.obs_to_tensor(normalize(batch) if normalize else batch)
+        if (output := action_values(network, tensor)) is None:
+            output = network.predict_values(tensor).flatten()
+    values: Array = output.cpu().numpy().astype(float)
+    for normalizer in normalizers_of(model):
+        values = normalizer.unnormalize_reward(values)
+    return values

@@ -14,7 +14,6 @@ import numpy as np
 from numpy.random import SeedSequence
 
 from gym_loop._base.checks import Array
-from gym_loop._base.extras import sb3_adapter
 from gym_loop._base.interrupts import uninterrupted
 from gym_loop._base.notes import Note
 from gym_loop._evaluate.drivers import Driver, EnvDriver, Report, VectorEnvDriver
@@ -295,8 +294,9 @@ def _driver(env: Any) -> Driver:
         return VectorEnvDriver(env)
     if isinstance(env, gym.Env):
         return EnvDriver(env)
-    driver: Driver = sb3_adapter().driver_of(env)
-    return driver
+    from gym_loop._evaluate.sb3 import VecEnvDriver
+
+    return VecEnvDriver(env)
 
 
 _NEARLY_ALL = 0.9

@@ -18,7 +18,7 @@ from gym_loop._base.interrupts import uninterrupted
 from gym_loop._evaluate.repeats import Openings
 from gym_loop._evaluate.rollout import Chunk, Consumer, Plan, Rollout, RunNotes, shares
 from gym_loop._evaluate.seeding import PairedSeeds, deserialize, run_seeds, serialize
-from gym_loop._policies.improved import portable
+from gym_loop._policies import portable
 from gym_loop._recording.envs import is_env
 
 # A worker keeps nothing between tasks, so each round starts new trajectories. Rounds must be long

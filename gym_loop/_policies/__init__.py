@@ -7,11 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from gym_loop._base.extras import is_from_sb3, sb3_adapter
+from gym_loop._base.extras import is_from_sb3
 from gym_loop._base.notes import Note
-from gym_loop._policies.altered import Corrected
-from gym_loop._policies.base import MissingAction, Policy, PolicyTable, Setting
-from gym_loop._policies.improved import ImprovedPolicy
+from gym_loop._policies.base import Derived, MissingAction, Policy, PolicyTable, Setting
 from gym_loop._policies.models import Cache, FunctionPolicy, PredictPolicy
 from gym_loop._policies.tables import DictPolicy, RandomPolicy, array_policy
 from gym_loop._steps.states import State
@@ -31,16 +29,17 @@ _GROUPS_NOTE = Note(
 
 
 def make_policy(policy: Any, setting: Setting) -> Policy:
-    if isinstance(policy, ImprovedPolicy):
-        return Corrected(policy, setting, make_policy)
+    if isinstance(policy, Derived):
+        return policy._in_setting(setting)
     if hasattr(policy, "predict"):
         for name in ("observation_space", "action_space"):
             if getattr(setting, name) is None:  # A log has none, but a model may know its own.
                 own: dict[str, Any] = {name: getattr(policy, name, None)}
                 setting = replace(setting, **own)
         if is_from_sb3(policy):
-            adapted: Policy = sb3_adapter().policy_of(policy, setting)
-            return adapted
+            from gym_loop._policies.sb3 import policy_of
+
+            return policy_of(policy, setting)
         model = PredictPolicy(policy, setting)
         return Cache(model) if setting.cache and setting.deterministic else model
     if isinstance(policy, str):
@@ -91,6 +90,15 @@ def policy_table(policy: Any, origin: Origin, tried: Mapping[State, Any]) -> Pol
 
 def model_gamma(policy: Any) -> float | None:
     """The discount factor that an SB3 model was trained with."""
-    if isinstance(policy, ImprovedPolicy):
+    if isinstance(policy, Derived):
         return model_gamma(policy.policy)
     return getattr(policy, "gamma", None) if is_from_sb3(policy) else None
+
+
+def portable(policy: Any) -> Any:
+    """Without what only training needs, and could not be sent to another process."""
+    if not is_from_sb3(policy):
+        return policy
+    from gym_loop._policies.sb3 import without_training
+
+    return without_training(policy)

@@ -1,9 +1,7 @@
-"""Policies made from another: one that explores, and one with its mistakes corrected."""
+"""Policies made from another: what they share, and the one that explores."""
 
 import copy
 from collections import Counter, defaultdict
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +9,8 @@ from gymnasium import spaces
 
 from gym_loop._base.checks import Array
 from gym_loop._base.notes import Note, has_code
-from gym_loop._policies.base import Batch, Policy, Probabilities, Setting
-from gym_loop._policies.improved import ImprovedPolicy
+from gym_loop._policies.base import Batch, Policy
 from gym_loop._steps.states import short_name, to_state
-from gym_loop._steps.steps import lost_state_fn
 
 _DISCRETE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -95,69 +91,15 @@ class Exploring(Altered):
 
     def _by_parts(self, mask: Array) -> Array:
         space: Any = self._space
-        parts = [np.flatnonzero(own) for own in _masks_of_parts(mask, space)]
+        parts = [np.flatnonzero(own) for own in masks_of_parts(mask, space)]
         picks = np.reshape([part[int(self._draw() * len(part))] for part in parts], space.shape)
         action: Array = (picks + getattr(space, "start", 0)).astype(space.dtype)
         return action
 
 
-class Corrected(Altered):
-    """An `ImprovedPolicy`. It keeps to the states that it was found in, whatever the run's are."""
-
-    def __init__(
-        self, improved: ImprovedPolicy, setting: Setting, make: Callable[[Any, Setting], Policy]
-    ) -> None:
-        unknown = improved._observation_space is None or (
-            improved.state_fn is lost_state_fn and setting.state_fn
-        )
-        self._same_states = bool(unknown) or improved.state_fn is setting.state_fn
-        self._state_fn = setting.state_fn if self._same_states else improved.state_fn
-        super().__init__(make(improved.policy, replace(setting, state_fn=self._state_fn)))
-        self.reads_states = self._same_states
-        self.reads_observations = self.inner.reads_observations or not self._same_states
-        self._same_states |= setting.observation_space is None  # There is nothing else to go by.
-        space = self.setting.action_space
-        self._corrections = {
-            to_state(state): np.array(action, space.dtype)
-            if isinstance(space, _DISCRETE[1:])
-            else self.setting.clean_action(action)
-            for state, action in improved.corrections.items()
-        }
-
-    def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
-        return super().act(observation, self._own_state(observation, state), mask, fresh)
-
-    def act_all(self, batch: Batch) -> list[Any]:
-        states = list(map(self._own_state, batch.raw, batch.states))
-        return super().act_all(batch._replace(states=states))
-
-    def alter(self, action: Any, state: Any, mask: Any, env: int) -> Any:
-        if state not in self._corrections:
-            return action
-        better = self._corrections[state]
-        if mask is not None and not _allows(mask, self.setting.action_space, better):
-            return action
-        return copy.copy(better)
-
-    def probabilities(self, observation: Any, state: Any, mask: Any) -> Probabilities | None:
-        if (state := self._own_state(observation, state)) in self._corrections:
-            return {to_state(self._corrections[state]): 1.0}
-        return self.inner.probabilities(observation, state, mask)
-
-    def _own_state(self, observation: Any, state: Any) -> Any:
-        if self._same_states or state is None:
-            return state
-        return to_state(observation if self._state_fn is None else self._state_fn(observation))
-
-
-def _masks_of_parts(mask: Any, space: Any) -> list[Array]:
+def masks_of_parts(mask: Any, space: Any) -> list[Array]:
     """sb3-contrib lays the masks of an action's parts end to end."""
     if not isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary):
         return [np.ravel(mask)]
     sizes = np.broadcast_to(getattr(space, "nvec", 2), space.shape).ravel()
     return np.split(np.ravel(mask), np.cumsum(sizes)[:-1])
-
-
-def _allows(mask: Any, space: Any, action: Any) -> bool:
-    places = np.ravel(action - getattr(space, "start", 0)).astype(int)
-    return all(own[i] for own, i in zip(_masks_of_parts(mask, space), places, strict=True))

@@ -197,6 +197,15 @@ class Policy:
         return observation_of(self.setting.observation_space, state)
 
 
+class Derived:
+    """A form of policy that users hold and that is made of another, ``policy``, in any form."""
+
+    policy: Any
+
+    def _in_setting(self, setting: Setting) -> Policy:
+        raise NotImplementedError
+
+
 def observation_of(space: Any, state: Any) -> Any:
     """The observation in ``space`` that a state names; with no space, the state as users see it."""
     if type(state) is int and not getattr(space, "shape", ()):

@@ -1,5 +1,6 @@
 """A policy with its mistakes corrected, as users get it: to evaluate, to deploy and to pickle."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -8,14 +9,15 @@ import cloudpickle
 import numpy as np
 from gymnasium import spaces
 
-from gym_loop._base.extras import is_from_sb3, sb3_adapter
-from gym_loop._policies.base import Batch, Policy, Setting
+from gym_loop._policies import make_policy, portable
+from gym_loop._policies.altered import Altered, masks_of_parts
+from gym_loop._policies.base import Batch, Derived, Policy, Probabilities, Setting
 from gym_loop._steps.states import StateFn, to_state
-from gym_loop._steps.steps import Origin
+from gym_loop._steps.steps import Origin, lost_state_fn
 
 
 @dataclass(frozen=True, eq=False)
-class ImprovedPolicy:
+class ImprovedPolicy(Derived):
     """A policy with some of its actions replaced. Call it on an observation, or use `predict`.
 
     It takes observations as the environment makes them: an SB3 model keeps its own normaliser.
@@ -67,12 +69,13 @@ class ImprovedPolicy:
         shown = Batch(observation, parts, parts, states, action_masks, starts)
         return np.array(actor.act_all(shown)), None
 
+    def _in_setting(self, setting: Setting) -> Policy:
+        return Corrected(self, setting)
+
     def _state(self, observation: Any) -> Any:
         return to_state(observation if self.state_fn is None else self.state_fn(observation))
 
     def _actor(self, deterministic: bool | None) -> Policy:
-        from gym_loop._policies import make_policy  # Which has to know of this class.
-
         deterministic = self._deterministic if deterministic is None else deterministic
         if deterministic not in self._actors:
             setting = Setting(
@@ -83,7 +86,7 @@ class ImprovedPolicy:
                 state_fn=self.state_fn,
                 seen_actions=self._actions,
             )
-            self._actors[deterministic] = make_policy(self, setting)
+            self._actors[deterministic] = self._in_setting(setting)
         return self._actors[deterministic]
 
     def _parts(self) -> tuple[Any, ...]:
@@ -99,9 +102,56 @@ def _unpickle(parts: bytes) -> ImprovedPolicy:
     return ImprovedPolicy(*cloudpickle.loads(parts))
 
 
-def portable(policy: Any) -> Any:
-    """Without what only training needs, and could not be sent to another process."""
-    return sb3_adapter().portable(policy) if is_from_sb3(policy) else policy
+class Corrected(Altered):
+    """An `ImprovedPolicy`. It keeps to the states that it was found in, whatever the run's are."""
+
+    def __init__(self, improved: ImprovedPolicy, setting: Setting) -> None:
+        unknown = improved._observation_space is None or (
+            improved.state_fn is lost_state_fn and setting.state_fn
+        )
+        self._same_states = bool(unknown) or improved.state_fn is setting.state_fn
+        self._state_fn = setting.state_fn if self._same_states else improved.state_fn
+        super().__init__(make_policy(improved.policy, replace(setting, state_fn=self._state_fn)))
+        self.reads_states = self._same_states
+        self.reads_observations = self.inner.reads_observations or not self._same_states
+        self._same_states |= setting.observation_space is None  # There is nothing else to go by.
+        space = self.setting.action_space
+        self._corrections = {
+            to_state(state): np.array(action, space.dtype)
+            if isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary)
+            else self.setting.clean_action(action)
+            for state, action in improved.corrections.items()
+        }
+
+    def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
+        return super().act(observation, self._own_state(observation, state), mask, fresh)
+
+    def act_all(self, batch: Batch) -> list[Any]:
+        states = list(map(self._own_state, batch.raw, batch.states))
+        return super().act_all(batch._replace(states=states))
+
+    def alter(self, action: Any, state: Any, mask: Any, env: int) -> Any:
+        if state not in self._corrections:
+            return action
+        better = self._corrections[state]
+        if mask is not None and not _allows(mask, self.setting.action_space, better):
+            return action
+        return copy.copy(better)
+
+    def probabilities(self, observation: Any, state: Any, mask: Any) -> Probabilities | None:
+        if (state := self._own_state(observation, state)) in self._corrections:
+            return {to_state(self._corrections[state]): 1.0}
+        return self.inner.probabilities(observation, state, mask)
+
+    def _own_state(self, observation: Any, state: Any) -> Any:
+        if self._same_states or state is None:
+            return state
+        return to_state(observation if self._state_fn is None else self._state_fn(observation))
+
+
+def _allows(mask: Any, space: Any, action: Any) -> bool:
+    places = np.ravel(action - getattr(space, "start", 0)).astype(int)
+    return all(own[i] for own, i in zip(masks_of_parts(mask, space), places, strict=True))
 
 
 def _split(space: Any, observation: Any) -> list[Any] | None:

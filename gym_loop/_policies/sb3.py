@@ -1,5 +1,6 @@
 """What can be known of an SB3 model, beyond calling ``predict``."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,9 +14,75 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from gym_loop._base.checks import Array
-from gym_loop._recording.sb3 import normalize_raw, normalizers
+from gym_loop._base.notes import Note
+from gym_loop._policies.base import Policy, Setting
+from gym_loop._policies.models import Cache, DistributionCache, PredictPolicy
+from gym_loop._recording.envs import observation_wrappers
+from gym_loop._recording.sb3 import normalize_raw, normalizers, workers_of
 
 _LIBRARIES = ("stable_baselines3.", "sb3_contrib.")
+_UNNORMALIZED_NOTE = Note(
+    "lost_normalizer",
+    "The model was trained under VecNormalize, whose statistics are not in its file. If that "
+    "normalised observations, these are the values of another policy: pass the saved VecNormalize "
+    "as env, or to load_policy (--vec-normalize).",
+)
+
+
+def policy_of(model: Any, setting: Setting) -> Policy:
+    model = as_stock(model)
+    prepare = None if setting.normalized else observation_normalizer(model)
+    noise = None if setting.deterministic else noise_of(model)
+    policy: Policy = PredictPolicy(model, setting, prepare, noise)
+    stateless = depends_on_observation_alone(model)
+    cache = (stateless and setting.repeats) if setting.cache is None else setting.cache
+    if cache and setting.deterministic:
+        policy = Cache(policy)
+    elif cache and stateless and (distribution := action_distribution(model, prepare)):
+        policy = DistributionCache(policy, distribution)  # One draw must not stand for them all.
+    if not setting.normalized and lost_observation_normalizer(model):
+        policy.notes = (_UNNORMALIZED_NOTE,)
+    if prepare and (extra := [x for x in setting.wrappers if not _trains_in(model, x)]):
+        text = (
+            f"The model's VecNormalize was applied to what {extra[0].__name__} gives, a wrapper "
+            "that it is not known to have trained in. If that normalises too, these are the values "
+            "of another policy: leave it out. If not, pass the VecNormalize around it as env."
+        )
+        policy.notes = (Note("normalized_twice", text),)
+    if prepare:
+        policy.notes += getattr(model, "_normalizer_notes", ())
+    return policy
+
+
+def _trains_in(model: Any, wrapper: Any) -> bool:
+    if (env := model.get_env()) is None:
+        return wrapper.__name__ in getattr(model, "_wrappers", ())
+    if wrapper in observation_wrappers(env):
+        return True
+    if workers := workers_of(env):  # By name: a class that a worker cannot import would kill it.
+        return f"<{wrapper.__name__}<" in workers.env_method("__str__", indices=0)[0]
+    return False
+
+
+def without_training(model: Any) -> Any:
+    """A shallow copy that can predict in another process: no environment, buffers or logger."""
+    if not isinstance(model, BaseAlgorithm):
+        return model
+    light = copy.copy(model)
+    vars(light).update(env=None, replay_buffer=None, rollout_buffer=None, _logger=None)
+    vars(light)["_normalizers"] = normalizers_of(model)  # A pickled one loses those inside it.
+    if model.get_env() is not None:
+        vars(light)["_wrappers"] = [x.__name__ for x in observation_wrappers(model.get_env())]
+    return light
+
+
+def as_stock(model: Any) -> Any:
+    """``model`` with its algorithm's own ``predict``, for a caller that does the normalising."""
+    if not hasattr(model, "_algorithm"):
+        return model
+    stock = object.__new__(model._algorithm)
+    vars(stock).update(vars(model))
+    return stock
 
 
 def network_of(model: Any) -> Any:

@@ -1,19 +1,32 @@
-"""Undoes what SB3's ``VecEnv`` wrappers do, to get observations as the environments made them."""
+"""Records an SB3 ``VecEnv``. What its wrappers do to observations and rewards is undone."""
 
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.wrappers import NormalizeReward
 from stable_baselines3.common.vec_env import (
     StackedObservations,
+    SubprocVecEnv,
+    VecEnv,
     VecFrameStack,
     VecNormalize,
     VecTransposeImage,
 )
 
-from gym_loop._recording.envs import as_batched, layers
-from gym_loop._recording.recorder import UNKNOWN
+from gym_loop._base.notes import Note
+from gym_loop._recording.envs import as_batched, layers, unbatch
+from gym_loop._recording.normalizers import scales_rewards
+from gym_loop._recording.recorder import UNKNOWN, Recorder
+from gym_loop._recording.vector import actions_for
+
+_ENDS_NOTE = Note(
+    "ends_unclear",
+    "The VecEnv does not say whether episodes were truncated, so each end was taken for a "
+    "termination. If a time limit ends some, the values are wrong: have it set "
+    "info['TimeLimit.truncated'], or read the episode averages.",
+)
 
 
 def normalizers(env: Any) -> list[Any]:
@@ -30,6 +43,60 @@ def normalize_raw(normalizer: Any, observation: Any) -> Any:
         return np.moveaxis(part, -1, -3) if turned else part
 
     return normalizer.normalize_obs(_replace(observation, normalizer, fitted, observation))
+
+
+def workers_of(env: Any) -> SubprocVecEnv | None:
+    """The ``SubprocVecEnv`` in ``env``, while its processes can be asked."""
+    innermost = layers(env)[-1]
+    return innermost if isinstance(innermost, SubprocVecEnv) and not innermost.closed else None
+
+
+def teaches_scaled_rewards(env: Any) -> bool:
+    """`scales_rewards`, which here looks into worker processes too."""
+    if (workers := workers_of(env)) and any(workers.env_is_wrapped(NormalizeReward)):
+        return True
+    return scales_rewards(env)
+
+
+class VecEnvRecorder:
+    """Reports a ``VecEnv`` to a recorder for each environment, which the owner sets."""
+
+    def __init__(self, env: VecEnv) -> None:
+        self.recorders: list[Recorder] = []
+        self.raw, self._action_space = RawObservations(env), env.action_space
+        self.observations: list[Any] = []  # The latest raw one of each environment.
+        self.notes: list[Note] = []
+        self._innermost = normalizers(env)[-1:]
+
+    def reset(self, observations: Any) -> None:
+        self.observations = unbatch(self.raw.space, self.raw.reset(observations))
+        for recorder, observation in zip(self.recorders, self.observations, strict=True):
+            recorder.reset(observation)
+
+    def step(self, actions: Any, observations: Any, rewards: Any, dones: Any, infos: Any) -> None:
+        for normalizer in self._innermost:
+            rewards = normalizer.get_original_reward()
+        dones, rewards, lasts = dones.tolist(), rewards.tolist(), {}
+        if True in dones:  # Only a cut needs the last observation, unless steps are kept.
+            lasts = {
+                i: info.get("terminal_observation", UNKNOWN)
+                for i, (info, recorder) in enumerate(zip(infos, self.recorders, strict=True))
+                if dones[i] and not recorder.blind
+                if recorder.holding or info.get("TimeLimit.truncated")
+            }
+        observations = unbatch(self.raw.space, self.raw.step(observations, dones, lasts))
+        self.observations = observations
+        taken = actions_for(self.recorders, self._action_space, actions)
+        for i, recorder in enumerate(self.recorders):
+            if dones[i]:
+                cut = bool(infos[i].get("TimeLimit.truncated"))
+                if "TimeLimit.truncated" not in infos[i] and _ENDS_NOTE not in self.notes:
+                    self.notes.append(_ENDS_NOTE)
+                recorder.roll_over(
+                    taken[i], lasts.get(i), rewards[i], not cut, cut, observations[i]
+                )
+            else:
+                recorder.step(taken[i], observations[i], rewards[i], False, False)
 
 
 class RawObservations:

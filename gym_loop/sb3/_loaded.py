@@ -48,15 +48,6 @@ def as_loaded(model: Any, normalizers: list[Any], notes: tuple[Note, ...]) -> An
     return loaded
 
 
-def as_stock(model: Any) -> Any:
-    """``model`` with its algorithm's own ``predict``, for a caller that does the normalising."""
-    if not isinstance(model, Loaded):
-        return model
-    stock = object.__new__(model._algorithm)
-    vars(stock).update(vars(model))
-    return stock
-
-
 def _blank(algorithm: type) -> Any:
     return object.__new__(_loaded_class(algorithm))
 

@@ -6,19 +6,16 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.logger import Figure, Logger
 
-from gym_loop._critic.check import compared
+from gym_loop._critic.check import check_if_possible
 from gym_loop._estimators.files import write_npz
 from gym_loop._intervals.results import StateValues
-from gym_loop.sb3._adapter import critic_obstacle, critic_values
 
 _NOT_FOR_FIGURES = ("stdout", "log", "csv", "json")
 
 
 def metrics_of(model: Any, result: StateValues, epsilon: float) -> dict[str, float]:
     """What both callbacks log, with NaN for what there is not: without a ``model``, its critic."""
-    critic = None
-    if model is not None and not critic_obstacle(model, result):
-        critic = compared(critic_values(model, result._states), result, epsilon)
+    critic = None if model is None else check_if_possible(model, result, epsilon)
     return {
         "start": result.start.value,
         "start_low": result.start.low,

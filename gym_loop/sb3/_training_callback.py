@@ -16,12 +16,12 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from gym_loop._base.checks import as_count, as_flag
 from gym_loop._base.notes import Note
 from gym_loop._estimators import Estimator, EstimatorLike, make_estimator
-from gym_loop._evaluate.sb3 import VecEnvRecorder, teaches_scaled_rewards
 from gym_loop._intervals.results import NO_ESTIMATE, StateValues
 from gym_loop._offline.action_values import ActionValues
 from gym_loop._offline.trajectory import Trajectory, buffer_for
 from gym_loop._recording.envs import check_observations, refuse_double_feed, refuse_shared_env
 from gym_loop._recording.recorder import Recorder
+from gym_loop._recording.sb3 import VecEnvRecorder, teaches_scaled_rewards
 from gym_loop._sources.wrapper import kept, recorders_for
 from gym_loop._steps.states import StateFn, to_states
 from gym_loop._steps.steps import Origin
