@@ -9,7 +9,8 @@ import numpy as np
 from benchmarks.actions import truth
 from benchmarks.learners import TASKS, q_learning
 from benchmarks.problems import repeat, sharpness, table
-from gym_loop import _racing, compare, evaluate
+from gym_loop import compare, evaluate
+from gym_loop._compare import race as racing
 from tests.support import Bandit
 
 N_POLICIES, BUDGET = 12, 10**6
@@ -21,13 +22,13 @@ BIASES = 0.001 * np.array([8, 19, 21, 23, 25, 28, 32, 38, 48, 62, 85, 120])
 
 def equal_shares():
     """The yardstick: the same rounds and the same stopping rule, but nobody sits a round out."""
-    contenders = _racing.contenders
+    contenders = racing.contenders
 
     def all_or_one(judge, rule):
         left = contenders(judge, rule)
         return left if len(left) == 1 else list(judge.results)
 
-    return mock.patch.multiple(_racing, contenders=all_or_one, most_telling=lambda *_: [])
+    return mock.patch.multiple(racing, contenders=all_or_one, most_telling=lambda *_: [])
 
 
 def outcome(policies, env, exact, rng, **options):

@@ -10,7 +10,8 @@ from gym_loop._critic.check import CriticCheck, check_critic
 from gym_loop._estimators import Estimator, LoopEstimator, ModelBasedEstimator, TDEstimator, load
 from gym_loop._evaluate import evaluate
 from gym_loop._evaluate.actions import evaluate_actions
-from gym_loop._evaluate.evaluation import Evaluation, Interrupted
+from gym_loop._evaluate.evaluation import Evaluation
+from gym_loop._evaluate.run import Interrupted
 from gym_loop._intervals.results import Estimate, StateValues
 from gym_loop._logs.logs import read_log
 from gym_loop._logs.minari import from_minari, read_minari

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 from gym_loop import __version__
 from gym_loop._cli.policies import names_policy
-from gym_loop._compare.comparison import TITLES
 from gym_loop._estimators import KINDS, segments
+from gym_loop._evaluate.metrics import METRICS
 
 _PICKLE_WARNING = (
     "Loading an SB3 model or its statistics runs pickled code: load only files that you trust"
@@ -82,7 +82,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     _add_run_options(compare)
     _add_stopping_options(compare)
-    compare.add_argument("--by", choices=list(TITLES), default="value", help="(default: value)")
+    compare.add_argument("--by", choices=list(METRICS), default="value", help="(default: value)")
     compare.add_argument("--paired", action="store_true", help="the same seeds for all episodes")
     tolerance = "race the policies, and stop once the leader is within this much of the best"
     compare.add_argument("--tolerance", type=float, help=tolerance)

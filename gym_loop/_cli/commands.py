@@ -17,7 +17,7 @@ from gym_loop._cli.policies import Source, find_sources, load_policies
 from gym_loop._compare import compare
 from gym_loop._evaluate import evaluate
 from gym_loop._evaluate.actions import evaluate_actions
-from gym_loop._evaluate.evaluation import Interrupted
+from gym_loop._evaluate.run import Interrupted
 from gym_loop._logs.logs import read_log
 from gym_loop._theory.exact import exact_values
 from gym_loop._theory.paper import reproduce

@@ -1,23 +1,22 @@
 """Runs several policies, to rank them."""
 
-import inspect
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from gym_loop._base.checks import as_flag, as_positive, as_seeds, check_choice
-from gym_loop._compare.comparison import TITLES, Comparison
+from gym_loop._base.checks import as_flag, as_positive, as_seeds
+from gym_loop._compare.comparison import Comparison
 from gym_loop._compare.judges import Judge
-from gym_loop._compare.pooling import Pool
+from gym_loop._compare.pooling import Contribution, Pool
 from gym_loop._compare.race import Entrant, Race, blaming
 from gym_loop._compare.race_judge import RaceJudge
 from gym_loop._compare.ranking import INTERRUPTED, Rule, rank
 from gym_loop._estimators import refuse_instance
-from gym_loop._evaluate import evaluate
-from gym_loop._evaluate.evaluation import Interrupted
+from gym_loop._evaluate.evaluator import Evaluator, Options
+from gym_loop._evaluate.metrics import as_metric
+from gym_loop._evaluate.run import Interrupted
 from gym_loop._evaluate.seeding import PairedSeeds, borrowed_generators, next_seed, run_seeds
-from gym_loop._intervals.interval import Interval
 from gym_loop._policies import model_gamma
-from gym_loop._steps.states import to_states
 
 
 class Seeds:
@@ -78,34 +77,31 @@ def compare(
         raise TypeError(f"policies must be a dict from name to policy, got {policies!r}")
     if len(policies) < 2:
         raise ValueError(f"policies must hold two or more, got {list(policies)}")
-    check_choice("by", by, tuple(TITLES))
-    if (paired := as_flag("paired", paired)) and by in ("value", "average_reward"):
+    metric = as_metric("by", by)
+    if (paired := as_flag("paired", paired)) and not metric.of_episodes:
         raise ValueError(
             "paired=True compares episodes: pass by='discounted_return', 'episode_return' or "
             f"'success_rate', got by={by!r}"
         )
-    refuse_instance(options.get("estimator", "loop"), "compare")
     tolerance = None if tolerance is None else as_positive("tolerance", tolerance)
+    root = run_seeds(options.pop("seed", None))
+    given = Options(**{"min_steps": 0, **options} if tolerance or pool else options)
+    refuse_instance(given.estimator, "compare")
     if (pool := as_flag("pool", pool)) or tolerance:
-        _check_race("pool=True" if pool else "tolerance", policies, options)
-    if pool and by != "value":
+        _check_race("pool=True" if pool else "tolerance", policies, given)
+    if pool and not metric.of_states:
         raise ValueError(f"pool=True needs by='value', got by={by!r}")
-    if by == "average_reward" and not options.get("keep_steps", 1):
-        raise ValueError("by='average_reward' needs the steps, got keep_steps=0")
+    if metric.needs_steps and not given.keep_steps:
+        raise ValueError(f"by={by!r} needs the steps, got keep_steps=0")
     runs = []
-    for name, given in policies.items():
-        if isinstance(given, Seeds):
+    for name, own in policies.items():
+        if isinstance(own, Seeds):
             runs += [
-                _Run(name, i, f"{name!r}, seed {i + 1}", x) for i, x in enumerate(given.policies)
+                _Run(name, i, f"{name!r}, seed {i + 1}", x) for i, x in enumerate(own.policies)
             ]
         else:
-            runs.append(_Run(name, 0, repr(name), given))
-    options["gamma"] = _common_gamma({run.title: run.policy for run in runs}, options.get("gamma"))
-    if options.get("states") is not None:
-        options["states"] = to_states(options["states"])
-    wanted = (options.get("confidence", 0.95), options.get("interval", "normal"))
-    interval = Interval.parse(*wanted, options.get("return_range"))
-    root = run_seeds(options.pop("seed", None))
+            runs.append(_Run(name, 0, repr(name), own))
+    given.gamma = _common_gamma({run.title: run.policy for run in runs}, given.gamma)
     seeds: list[Any] = root.spawn(len(runs))
     if paired:
         shared = next_seed(root)
@@ -113,28 +109,27 @@ def compare(
             PairedSeeds(own, (shared, run.number)) for own, run in zip(seeds, runs, strict=True)
         ]
 
-    dry_run: dict[str, Any] = {**options, "n_steps": 0, "n_jobs": 1, "progress_bar": False}
+    dry_run = replace(given, n_steps=0, n_jobs=1, progress_bar=False)
     with borrowed_generators(as_seeds(0), []):
-        evaluate("random", env, seed=seeds[0] if paired else None, **dry_run)
+        Evaluator("random", env, dry_run).evaluate(seeds[0] if paired else None)
         for _, _, title, policy in runs:  # A bad policy should not cost the runs before it.
             with blaming(title):
-                empty = evaluate(policy, env, **dry_run)
+                empty = Evaluator(policy, env, dry_run).evaluate(None)
 
     def judge(results: dict[Any, Any]) -> Judge:
-        return (RaceJudge if tolerance else Judge)(results, by, paired, interval)
+        kind = RaceJudge if tolerance and metric.of_states else Judge
+        return kind(results, metric, paired, given.wanted)
 
     if pool or tolerance:
-        arguments = inspect.signature(evaluate).bind(None, env, **{"min_steps": 0, **options})
-        arguments.apply_defaults()
-        options = {**arguments.arguments, "gamma": empty.gamma}
         if pool and not empty._has_states:
             raise ValueError("pool=True needs discrete states: pass state_fn, or leave pool out")
-        entrants = [
-            Entrant(run.name, {**options, "policy": run.policy}, interval, seed)
-            for run, seed in zip(runs, seeds, strict=True)
-        ]
-        shared_steps = Pool(dict(policies), empty.gamma, options["deterministic"]) if pool else None
-        return Race(entrants, judge, shared_steps, tolerance, options, empty).run()
+        given.gamma = empty.gamma
+        shared_steps = Pool(dict(policies), empty.gamma, given.deterministic) if pool else None
+        entrants = []
+        for (name, _, _, policy), seed in zip(runs, seeds, strict=True):
+            listeners = [Contribution(shared_steps, name)] if shared_steps else []
+            entrants.append(Entrant(name, Evaluator(policy, env, given, listeners), seed))
+        return Race(entrants, judge, shared_steps, tolerance, given, empty).run()
 
     results: dict[Any, Any] = {}
 
@@ -145,7 +140,7 @@ def compare(
     for (name, _, title, policy), seed in zip(runs, seeds, strict=True):
         try:
             with blaming(title):
-                keep(name, evaluate(policy, env, seed=seed, **options))
+                keep(name, Evaluator(policy, env, given).evaluate(seed))
         except KeyboardInterrupt as stop:
             if isinstance(stop, Interrupted):
                 keep(name, stop.result)
@@ -153,7 +148,7 @@ def compare(
     return rank(judge(results), Rule(), [])
 
 
-def _check_race(asked: str, policies: Mapping[Any, Any], options: dict[str, Any]) -> None:
+def _check_race(asked: str, policies: Mapping[Any, Any], options: Options) -> None:
     for name, given in policies.items():
         if isinstance(given, Seeds):
             raise ValueError(
@@ -164,8 +159,8 @@ def _check_race(asked: str, policies: Mapping[Any, Any], options: dict[str, Any]
     if asked == "pool=True":
         refused += ["states", "return_range"]
     for name in refused:
-        if options.get(name) is not None:
-            raise ValueError(f"{asked} does not go with {name}, got {name}={options[name]!r}")
+        if (value := getattr(options, name)) is not None:
+            raise ValueError(f"{asked} does not go with {name}, got {name}={value!r}")
 
 
 def _common_gamma(policies: Mapping[str, Any], gamma: float | None) -> float | None:

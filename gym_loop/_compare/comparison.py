@@ -14,15 +14,8 @@ import numpy as np
 from gym_loop._base.notes import Note, has_code, notes_as_json
 from gym_loop._base.text import Page, Printable, format_label, plural, some
 from gym_loop._evaluate.evaluation import Evaluation
+from gym_loop._evaluate.metrics import METRICS, VALUE, Metric
 from gym_loop._intervals.results import Estimate
-
-TITLES = {
-    "value": "start value",
-    "episode_return": "episode return",
-    "discounted_return": "discounted return",
-    "success_rate": "success rate",
-    "average_reward": "average reward",
-}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -48,6 +41,10 @@ class Comparison(Printable):
     _order: tuple[Any, ...]  # The leader first.
     _method: str  # "paired", "pooled" or neither.
     _tolerance: float | None
+
+    @property
+    def _metric(self) -> Metric:
+        return METRICS[self.by]
 
     @property
     def n_steps(self) -> int:
@@ -82,7 +79,7 @@ class Comparison(Printable):
             else:
                 seeds = [run.to_dict() for run in own]
                 results[keys[name]] = {**self._estimates[name].to_dict(), "seeds": seeds}
-        data = {
+        return {
             "best": None if self.best is None else keys[self.best],
             "results": results,
             "differences": [
@@ -93,12 +90,12 @@ class Comparison(Printable):
             "contenders": [keys[name] for name in self.contenders],
             "estimates": {keys[name]: self._estimates[name].to_dict() for name in self._order},
             "n_steps": self.n_steps,
+            "by": self.by,
+            "paired": self._method == "paired",
         }
-        paired = self._method == "paired"
-        return data if self.by == "value" else {**data, "by": self.by, "paired": paired}
 
     def _page(self) -> Page:
-        table, labelled = [["policy", TITLES[self.by], "behind the leader", "steps"]], []
+        table, labelled = [["policy", self._metric.title, "behind the leader", "steps"]], []
         for name in self._order:
             label, runs = format_label(name), runs_of(self._results[name])
             behind = "" if name is self._order[0] else str(self.difference(self._order[0], name))
@@ -108,7 +105,7 @@ class Comparison(Printable):
                 labelled.append((f"{label}, seed {i}" if len(runs) > 1 else label, run))
                 if len(runs) > 1:
                     table.append(
-                        [labelled[-1][0], str(run._metric(self.by)), "", f"{run.n_steps:,}"]
+                        [labelled[-1][0], str(self._metric.read(run)), "", f"{run.n_steps:,}"]
                     )
         above = [verdict(self), *(self._setting(run) for _, run in labelled[:1])]
         below = []
@@ -123,9 +120,9 @@ class Comparison(Printable):
         codes = {"no_states", "unresolved", "unvisited"}
         if self._tolerance is not None:  # A race allows for that, or says that it cannot.
             codes.add("few_starts")
-        if self.by in ("value", "average_reward"):
+        if not self._metric.of_episodes:
             codes |= {"episodes_left_out", "long_episode"}
-        if self.by != "value" or not any(np.isnan(x.low) for x in self._estimates.values()):
+        if not (self._metric.of_states and any(np.isnan(x.low) for x in self._estimates.values())):
             codes.add("constant_rewards")
         runs = [run for own in self._results.values() for run in runs_of(own)]
         return codes | {x.code for run in runs for x in run.notes if x in " ".join(self.notes)}
@@ -169,7 +166,8 @@ def verdict(comparison: Comparison) -> str:
     best = "undecided" if comparison.best is None else format_label(comparison.best)
     if comparison.best is not None and comparison._tolerance is not None:
         best += f", to within {comparison._tolerance:g}"
-    return f"Best{'' if comparison.by == 'value' else f' by {TITLES[comparison.by]}'}: {best}"
+    by = "" if comparison._metric is VALUE else f" by {comparison._metric.title}"
+    return f"Best{by}: {best}"
 
 
 def _json_keys(names: Any) -> dict[Any, Any]:

@@ -11,7 +11,8 @@ import numpy as np
 from gym_loop._base.checks import Array
 from gym_loop._base.notes import Note
 from gym_loop._compare.comparison import runs_of
-from gym_loop._evaluate.evaluation import Evaluation, possible_average
+from gym_loop._evaluate.evaluation import Evaluation
+from gym_loop._evaluate.metrics import Metric
 from gym_loop._intervals.allowance import widened
 from gym_loop._intervals.interval import Interval, z_score
 from gym_loop._intervals.means import mean_estimate, within
@@ -32,18 +33,20 @@ class Judge:
         method: How the errors of two policies are tied together, if they are.
     """
 
-    def __init__(self, results: dict[Any, Any], by: str, paired: bool, interval: Interval) -> None:
-        self.results, self.by, self._paired, self.interval = results, by, paired, interval
+    def __init__(
+        self, results: dict[Any, Any], metric: Metric, paired: bool, interval: Interval
+    ) -> None:
+        self.results, self.metric, self._paired, self.interval = results, metric, paired, interval
         self.method = "paired" if paired else ""
         self._runs = [run for own in results.values() for run in runs_of(own)]
-        self._guaranteed = interval.guaranteed and by == "value"
+        self._guaranteed = interval.guaranteed and metric.of_states
         self._known: dict[tuple[Any, float], Estimate] = {}
 
     def estimate(self, name: Any, confidence: float | None = None) -> Estimate:
         """As its own run gives it; or at another ``confidence``, and in the light of the others."""
         own = self.results[name]
         if confidence is None and isinstance(own, Evaluation):
-            return own._metric(self.by)
+            return self.metric.read(own)
         key = name, confidence or self.interval.confidence
         if key not in self._known:
             self._known[key] = self._estimate(own, key[1])
@@ -54,7 +57,7 @@ class Judge:
         if isinstance(x, tuple) and isinstance(y, tuple):
             return _welch(self._by_seed(x), self._by_seed(y), confidence)
         if self._paired and isinstance(x, Evaluation) and isinstance(y, Evaluation):
-            return mean_estimate(_pairs(x, y, self.by), confidence, self._span)
+            return mean_estimate(self.metric.differences(x, y), confidence, self._span)
         each = (1 + confidence) / 2 if self._guaranteed else confidence
         return _apart(self.estimate(a, each), self.estimate(b, each), self._guaranteed)
 
@@ -71,7 +74,7 @@ class Judge:
         return estimate
 
     def doubts(self, name: Any) -> list[Note]:
-        notes = [note for run in runs_of(self.results[name]) for note in run._doubts(self.by)]
+        notes = [note for run in runs_of(self.results[name]) for note in self.metric.doubts(run)]
         return [*notes, _STARTS_NOTE] if self._starts_differ else notes
 
     @cached_property
@@ -81,30 +84,21 @@ class Judge:
             for run in self._runs
             if run.n_steps
         }
-        return self.by == "value" and len(began) > 1
+        return self.metric.of_states and len(began) > 1
 
     @cached_property
     def _span(self) -> float:
         """A policy whose own runs never varied can still meet what the others did."""
-        if self.by == "value":
-            return max((run._span for run in self._runs), default=0)
-        if self.by == "average_reward":
-            pooled = np.ravel([run._reward_range for run in self._runs if run._reward_range])
-        else:
-            pooled = np.concatenate([[], *(run._sample(self.by) for run in self._runs)])
-        if len(pooled) and np.ptp(pooled):
-            return float(np.ptp(pooled))
-        least, greatest = self._possible
-        return greatest - least if math.isfinite(greatest - least) else 0.0
+        return self.metric.span(self._runs)
 
     @cached_property
     def _possible(self) -> tuple[float, float]:
-        return possible_average(self.by, self._runs)
+        return self.metric.possible(self._runs)
 
     def _estimate(self, own: Any, confidence: float) -> Estimate:
         if isinstance(own, Evaluation):
             wanted = replace(self.interval, confidence=confidence, borrowed_span=self._span)
-            return within(own._with_interval(self.by, wanted), *self._possible)
+            return within(self.metric.estimate(own, wanted), *self._possible)
         from scipy import stats  # It takes half a second to import.
 
         if len(sample := self._by_seed(own)) < 2:
@@ -116,7 +110,7 @@ class Judge:
         return Estimate(mean, stderr, float(low), float(high), len(sample))
 
     def _by_seed(self, runs: tuple[Evaluation, ...]) -> Array:
-        return np.array([run._metric(self.by).value for run in runs])
+        return np.array([self.metric.read(run).value for run in runs])
 
 
 def _welch(x: Array, y: Array, confidence: float) -> Estimate:
@@ -141,13 +135,3 @@ def _apart(x: Estimate, y: Estimate, guaranteed: bool) -> Estimate:
         low = value - math.hypot(x.value - x.low, y.high - y.value)
         high = value + math.hypot(x.high - x.value, y.value - y.low)
     return Estimate(value, math.hypot(x.stderr, y.stderr), low, high, min(x.count, y.count))
-
-
-def _pairs(x: Evaluation, y: Evaluation, by: str) -> Array:
-    """The differences between episodes that had the same seed: common random numbers."""
-    ours, theirs = x._sample(by), y._sample(by)
-    if not (len(ours) and len(theirs)):
-        return np.zeros(0)
-    keys = [run._episodes.rollout * 2**32 + run._episodes.place for run in (x, y)]
-    _, in_ours, in_theirs = np.intersect1d(keys[0], keys[1], return_indices=True)
-    return np.asarray(ours[in_ours] - theirs[in_theirs])

@@ -11,6 +11,7 @@ import numpy as np
 from gym_loop._base.notes import LASTING, START_VALUE, Note, doubting
 from gym_loop._base.text import format_label
 from gym_loop._compare.judges import Judge
+from gym_loop._evaluate.rollout import Chunk, Listener
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import Estimate
 from gym_loop._intervals.summary import SMALL_SHARE
@@ -160,9 +161,20 @@ class Pool:
         return own
 
 
+class Contribution(Listener):
+    """Hands one policy's steps to the pool."""
+
+    def __init__(self, pool: Pool, name: Any) -> None:
+        self._pool, self._name = pool, name
+
+    def add(self, rollout: int, chunks: list[Chunk]) -> None:
+        for env, chunk in enumerate(chunks):
+            self._pool.add(self._name, rollout, env, chunk.steps)
+
+
 class PooledJudge(Judge):
     def __init__(self, own: Judge, values: dict[Any, PolicyValue], notes: list[Note]) -> None:
-        super().__init__(own.results, own.by, False, own.interval)
+        super().__init__(own.results, own.metric, False, own.interval)
         self.method, self._values, self._own = "pooled", values, own
         self._tails = [note for note in notes if note.code == "heavy_tails"]
 

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from gym_loop._base.notes import Note, has_code
+from gym_loop._compare.ceiling import BegunEpisodes
 from gym_loop._compare.judges import Judge
 from gym_loop._evaluate.evaluation import Evaluation
+from gym_loop._evaluate.metrics import Metric
 from gym_loop._intervals.interval import Interval, z_score
 from gym_loop._intervals.means import within
 from gym_loop._intervals.results import Estimate
@@ -22,8 +24,10 @@ class RaceJudge(Judge):
     is the mean over a few start states, and nothing says how bad the others may be.
     """
 
-    def __init__(self, results: dict[Any, Any], by: str, paired: bool, interval: Interval) -> None:
-        super().__init__(results, by, paired, interval)
+    def __init__(
+        self, results: dict[Any, Any], metric: Metric, paired: bool, interval: Interval
+    ) -> None:
+        super().__init__(results, metric, paired, interval)
         self._ceilings: dict[tuple[Any, float], float] = {}
         self._starts_vary = any(not run._start_states for run in self._runs)
 
@@ -46,7 +50,7 @@ class RaceJudge(Judge):
             return estimate
         if (name, confidence) not in self._ceilings:
             values = run._values_with(replace(self.interval, confidence=confidence))
-            self._ceilings[name, confidence] = run._begun.ceiling(values, self._greatest_return)
+            self._ceilings[name, confidence] = _begun(run).ceiling(values, self._greatest_return)
         return within(estimate, -math.inf, self._ceilings[name, confidence])
 
     def doubts(self, name: Any) -> list[Note]:
@@ -57,14 +61,14 @@ class RaceJudge(Judge):
 
     def _has_ceiling(self, run: Evaluation) -> bool:
         """Whether its start value is the mean return of episodes like those that it has kept."""
-        if self.by != "value" or self._guaranteed or has_code(run.notes, "no_intervals"):
+        if self._guaranteed or has_code(run.notes, "no_intervals"):
             return False
         return run.trajectory is not None and run._start_from_episodes is None
 
     def _lowered(self, run: Evaluation, own: Estimate, confidence: float) -> Estimate:
         """From a start that it has not had yet, it may get stuck, if others do as badly."""
         worst = float(np.nanmin([other.start.value for other in self._runs]))
-        stuck = max(worst, run._begun.least_return)
+        stuck = max(worst, _begun(run).least_return)
         unseen_share = 1 - ((1 - confidence) / 2) ** (1 / max(own.count, 1))
         down = math.hypot(z_score(confidence) * own.stderr, unseen_share * (own.value - stuck))
         return replace(own, low=min(own.low, max(own.value - down, stuck)))
@@ -77,5 +81,10 @@ class RaceJudge(Judge):
         seen = [np.zeros(1)]
         for run in filter(self._has_ceiling, self._runs):
             # The values speak for the steps that are no longer kept.
-            seen.append(np.append(run._estimates.value, run._begun.greatest_return))
+            seen.append(np.append(run._estimates.value, _begun(run).greatest_return))
         return float(np.nanmax(np.concatenate(seen)))
+
+
+def _begun(run: Evaluation) -> BegunEpisodes:
+    assert run.trajectory is not None
+    return run._once(BegunEpisodes.of, run.trajectory._steps, run.gamma)

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from gym_loop._base.notes import Note, has_code
 from gym_loop._base.text import format_label, plural, some
-from gym_loop._compare.comparison import TITLES, Comparison, runs_of
+from gym_loop._compare.comparison import Comparison, runs_of
 from gym_loop._compare.judges import Judge
+from gym_loop._evaluate.metrics import METRICS
 from gym_loop._intervals.results import Estimate
 
 _FEW_SEEDS = 5
@@ -79,7 +80,7 @@ def rank(judge: Judge, rule: Rule, notes: list[Note]) -> Comparison:
         estimates[order[0]] = _picked(judge, rule, order)
     confidence = judge.interval.confidence
     return Comparison(
-        by=judge.by,
+        by=judge.metric.name,
         best=best,
         contenders=tuple(left),
         notes=tuple(notes),
@@ -114,21 +115,15 @@ def _picked(judge: Judge, rule: Rule, order: list[Any]) -> Estimate:
 
 
 def _obstacles(judge: Judge) -> list[Note]:
-    by, results = judge.by, judge.results
-    if by not in ("value", "average_reward"):
-        missing = [
-            name
-            for name, own in results.items()
-            if not all(run._metric(by).count for run in runs_of(own))
-        ]
-        if missing:
-            cause = "ended. Raise n_steps, or add a time limit"
-            if by == "success_rate":
-                cause = "ended with info['is_success']. Have the environment set it, or change by="
-            text = (
-                f"There is no {TITLES[by]} for {some(missing, format_label)}: no episode {cause}."
-            )
-            return [Note("no_episodes", text)]
+    metric, results = judge.metric, judge.results
+    missing = [
+        name
+        for name, own in results.items()
+        if metric.of_episodes and not all(metric.read(run).count for run in runs_of(own))
+    ]
+    if missing:
+        text = f"There is no {metric.title} for {some(missing, format_label)}: {metric.if_missing}."
+        return [Note("no_episodes", text)]
     doubts = {name: own for name in results if (own := judge.doubts(name))}
     if not doubts:
         return []
@@ -137,13 +132,13 @@ def _obstacles(judge: Judge) -> list[Note]:
     if not (others := [note for note in notes if note.code != "different_starts"]):
         return starts
     doubtful = some([name for name, own in doubts.items() if own != starts], format_label)
-    text = f"The {TITLES[by]} of {doubtful} is in doubt, so none is named best. {others[0]}"
+    text = f"The {metric.title} of {doubtful} is in doubt, so none is named best. {others[0]}"
     return [Note("in_doubt", text, others[0].doubts), *starts]
 
 
 def _undecided(judge: Judge, rule: Rule, left: list[Any]) -> Note:
     runs = [run for name in left for run in runs_of(judge.results[name])]
-    if judge.by == "value" and any(has_code(run.notes, "beyond_time_limit") for run in runs):
+    if judge.metric.of_states and any(has_code(run.notes, "beyond_time_limit") for run in runs):
         text = (
             "Too much of the start value lies beyond the time limit to tell the policies apart. "
             f"Compare what happens within it: by={_deciding_metric(judge, rule)!r}."
@@ -167,6 +162,6 @@ def _deciding_metric(judge: Judge, rule: Rule) -> str:
     """The average over episodes that leaves the fewest contenders in these very runs."""
 
     def n_left(by: str) -> int:
-        return len(contenders(Judge(judge.results, by, False, judge.interval), rule))
+        return len(contenders(Judge(judge.results, METRICS[by], False, judge.interval), rule))
 
     return min(("discounted_return", "episode_return"), key=n_left)

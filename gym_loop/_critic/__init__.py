@@ -14,11 +14,9 @@ from gym_loop._critic.calibration import Calibration, calibration_of
 from gym_loop._critic.critics import Critic, FunctionCritic, learns_stochastic
 from gym_loop._critic.probe import Probe
 from gym_loop._estimators import first_gamma
-from gym_loop._evaluate import interrupted_note
 from gym_loop._evaluate.drivers import Driver
-from gym_loop._evaluate.evaluation import Interrupted
 from gym_loop._evaluate.rollout import Plan
-from gym_loop._evaluate.run import running
+from gym_loop._evaluate.run import Run
 from gym_loop._policies import model_gamma
 from gym_loop._recording.envs import layers
 from gym_loop._recording.normalizers import scales_rewards
@@ -76,22 +74,15 @@ def evaluate_critic(
     if deterministic is None:
         deterministic = not learns_stochastic(policy)
     deterministic = as_flag("deterministic", deterministic)
-    probe = Probe(policy, _critic_maker(policy, critic, gamma, deterministic))
+    probe = Probe(_critic_maker(policy, critic, gamma, deterministic))
     n_envs = as_count("n_envs", n_envs, 1)
-    plan = Plan(probe, env, None, deterministic, None, n_steps, n_envs=n_envs, blind=True)
+    run = Run(Plan(policy, env, n_steps, deterministic, n_envs=n_envs, blind=True), [probe])
 
-    with running(plan, seed, 1, progress_bar) as (run, progress):
+    def result(more: list[Note]) -> Calibration:
+        notes = [note for own in run.notes() for note in own if note.code != "no_states"]
+        return calibration_of(probe, gamma, confidence, [*more, *notes])
 
-        def result(*more: Note) -> Calibration:
-            notes = [note for own in run.notes() for note in own if note.code != "no_states"]
-            return calibration_of(probe, gamma, confidence, [*more, *notes])
-
-        try:
-            run.run_to(n_steps, lambda *_: None, progress)
-        except KeyboardInterrupt:
-            probe.ask()
-            raise Interrupted(result(interrupted_note(run.n_steps, n_steps))) from None
-        return result()
+    return run.complete(seed, result, progress_bar)
 
 
 def _critic_maker(

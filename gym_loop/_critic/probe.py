@@ -12,33 +12,31 @@ from gym_loop._base.interrupts import uninterrupted
 from gym_loop._critic.critics import Critic, Readings, stacked
 from gym_loop._critic.errors import CriticSteps
 from gym_loop._evaluate.drivers import Driver
+from gym_loop._evaluate.rollout import Chunk, Listener
 from gym_loop._policies.altered import Altered
 from gym_loop._policies.base import Batch, Policy
-from gym_loop._steps.steps import Steps
 
 # The first batch is small, so that a critic's mistake shows at once. It tells the size of the rest.
 _FIRST_BATCH, _LARGEST_BATCH, _BYTES_PER_BATCH = 16, 1024, 2**21
 
 
-class Probe:
-    """Stands for ``policy`` in the `Plan` of one rollout in this process, and listens in on it.
+class Probe(Listener):
+    """Listens in on one rollout in this process.
 
     Args:
-        policy: What acts.
         make_critic: Gives the critic, once the environment is open.
     """
 
     critic: Critic
 
-    def __init__(self, policy: Any, make_critic: Callable[[Driver], Critic]) -> None:
-        self.policy, self._make_critic = policy, make_critic
+    def __init__(self, make_critic: Callable[[Driver], Critic]) -> None:
+        self._make_critic = make_critic
         self._batch_size = _FIRST_BATCH
         self._waiting: list[tuple[int, bool, Any, Any]] = []
         self._answers = [(np.zeros(0, int), np.zeros(0, bool), np.zeros(0), np.zeros(0))]
         self._outcomes: defaultdict[int, list[tuple[Array, ...]]] = defaultdict(list)
 
     def attach(self, policy: Policy, driver: Driver) -> Policy:
-        """The policy for ``driver`` to follow."""
         self.critic, driver.on_cut = self._make_critic(driver), self.see_last
         return _Watched(policy, self)
 
@@ -64,11 +62,18 @@ class Probe:
             self._answers.append((np.array(envs), np.array(is_last), value, bonus))
             self._waiting.clear()
 
-    def add(self, env: int, steps: Steps) -> None:
-        self._outcomes[env].append((steps.reward, steps.terminated, steps.ended, steps.begins))
+    def add(self, rollout: int, chunks: list[Chunk]) -> None:
+        for env, steps in enumerate(chunk.steps for chunk in chunks):
+            self._outcomes[env].append((steps.reward, steps.terminated, steps.ended, steps.begins))
+
+    def pause(self, observations: dict[int, Any]) -> None:
+        for env, observation in observations.items():
+            self.see_last(env, observation)
+        self.ask()
 
     def steps(self) -> CriticSteps:
         """Those of each environment, end to end."""
+        self.ask()
         envs, is_last, value, bonus = map(np.concatenate, zip(*self._answers, strict=True))
         order = np.argsort(envs, kind="stable")
         by_env = np.split(order, np.cumsum(np.bincount(envs, minlength=len(self._outcomes))))

@@ -12,10 +12,9 @@ from gym_loop._base.checks import Array, as_count, as_flag, as_number, as_probab
 from gym_loop._base.notes import Note
 from gym_loop._base.text import plural
 from gym_loop._estimators import first_gamma
-from gym_loop._evaluate import interrupted_note
-from gym_loop._evaluate.evaluation import Interrupted
-from gym_loop._evaluate.rollout import Chunk, Plan
-from gym_loop._evaluate.run import as_workers, running
+from gym_loop._evaluate.rollout import Chunk, Listener, Plan
+from gym_loop._evaluate.run import Run
+from gym_loop._evaluate.workers import as_workers
 from gym_loop._offline.action_values import ActionValues
 from gym_loop._offline.actions import action_values, steps_notes
 from gym_loop._offline.model import Model
@@ -61,42 +60,53 @@ def evaluate_actions(
         raise ValueError(f"explore must be a probability from 0 to 1, got {explore!r}")
     gamma, names = first_gamma(gamma, model_gamma(policy)), Names(label_fn)
     confidence, n_steps = as_probability("confidence", confidence), as_count("n_steps", n_steps)
-    deterministic, buffer = as_flag("deterministic", deterministic), StepBuffer(n_steps)
-    explored: dict[tuple[int, int], list[Array]] = {}
+    deterministic, explored = as_flag("deterministic", deterministic), _Explored(n_steps)
     plan = Plan(
         policy,
         env,
-        state_fn,
-        deterministic,
-        None,
         n_steps,
+        deterministic,
+        state_fn,
         needs_states=True,
         explore=float(explore),
+        n_jobs=as_workers(n_jobs),
     )
+    run = Run(plan, [explored])
 
-    def consume(rollout: int, chunks: list[Chunk]) -> None:
-        for env, chunk in enumerate(chunks):
-            buffer.add(rollout, env, chunk.steps)
-            explored.setdefault((rollout, env), []).append(chunk.explored)
-
-    def result(*notes: Note) -> ActionValues:
+    def result(notes: list[Note]) -> ActionValues:
         of_steps, of_policy = run.notes()
-        steps = Trajectory._of(buffer.steps().with_origin(notes=(*notes, *of_steps)), names)._steps
+        steps = Trajectory._of(explored.steps(*notes, *of_steps), names)._steps
         model = Model(Transitions.of(steps))
-        table = _chosen(model, run.detours)._replace(notes=of_policy)
+        table = _chosen(model, explored.detours)._replace(notes=of_policy)
         if state_fn is not None and not steps.origin.by_state and len(steps):
-            flags = np.concatenate([part for key in sorted(explored) for part in explored[key]])
-            steps, table = _unconfounded(steps, flags, table)
+            steps, table = _unconfounded(steps, explored.flags(), table)
             model = Model(Transitions.of(steps))
         found = action_values(model, table, policy, gamma, confidence, steps_notes(steps, gamma))
         return replace(found, improved=replace(found.improved, _deterministic=deterministic))
 
-    with running(plan, seed, as_workers(n_jobs), progress_bar) as (run, progress):
-        try:
-            run.run_to(n_steps, consume, progress)
-        except KeyboardInterrupt:
-            raise Interrupted(result(interrupted_note(run.n_steps, n_steps))) from None
-    return result()
+    return run.complete(seed, result, progress_bar)
+
+
+class _Explored(Listener):
+    """Keeps all the steps of a run that explores, and where it did."""
+
+    def __init__(self, n_steps: int) -> None:
+        self._buffer = StepBuffer(n_steps)
+        self._flags: dict[tuple[int, int], list[Array]] = {}
+        self.detours: Counter[Any] = Counter()
+
+    def add(self, rollout: int, chunks: list[Chunk]) -> None:
+        for env, chunk in enumerate(chunks):
+            self._buffer.add(rollout, env, chunk.steps)
+            self._flags.setdefault((rollout, env), []).append(chunk.explored)
+            self.detours.update(chunk.detours)
+
+    def steps(self, *notes: Note) -> Steps:
+        return self._buffer.steps().with_origin(notes=notes)
+
+    def flags(self) -> Array:
+        """Whether each of `steps` took a random action."""
+        return np.concatenate([part for key in sorted(self._flags) for part in self._flags[key]])
 
 
 def _chosen(model: Model, detours: Counter[Any]) -> PolicyTable:

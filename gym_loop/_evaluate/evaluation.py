@@ -1,16 +1,16 @@
 """What `evaluate` returns."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from gym_loop._base.checks import Array
-from gym_loop._base.notes import EPISODES, START_VALUE, Note, doubting, has_code
+from gym_loop._base.notes import Note, has_code
 from gym_loop._base.text import plural
-from gym_loop._compare.ceiling import BegunEpisodes
 from gym_loop._estimators import Estimator, LoopEstimator
 from gym_loop._evaluate.episodes import Episodes, concatenate_episodes
 from gym_loop._intervals.allowance import possible_returns
@@ -22,6 +22,7 @@ from gym_loop._offline.average import batch_means
 from gym_loop._offline.trajectory import Trajectory
 from gym_loop._solve.moments import Extremes
 
+Answer = TypeVar("Answer")
 _ENOUGH_FOR_EXTREMES = 8
 # The averages over episodes, and the column of `Episodes` that each is of.
 AVERAGES = {
@@ -146,43 +147,25 @@ class Evaluation(StateValues):
         averages = {name: getattr(self, name).to_dict() for name in AVERAGES}
         return {**super().to_dict(), "converged": self.converged, **averages}
 
-    def _metric(self, name: str) -> Estimate:
-        """The start ``"value"``, the ``"average_reward"``, or one of `AVERAGES`."""
-        if name == "average_reward":
-            return self._average_reward[0]
-        found: Estimate = getattr(self, "start" if name == "value" else name)
-        return found
-
-    def _with_interval(self, name: str, interval: Interval) -> Estimate:
-        """`_metric` with another interval, while the estimator is as the run left it."""
-        if name == "average_reward":
-            return self._long_run(interval)[0]
-        if name != "value":
-            return self._average(name, interval)
-        if self._start_from_episodes:
-            return self._start_from_episodes.estimate(interval)
-        return self._values_with(interval).start
-
-    @cached_property
-    def _begun(self) -> BegunEpisodes:
-        assert self.trajectory is not None
-        return BegunEpisodes.of(self.trajectory._steps, self.gamma)
-
     def _values_with(self, interval: Interval) -> StateValues:
-        """A race asks again at every look, though only one policy may have moved."""
         if self._span:
             interval = replace(interval, borrowed_span=0.0)
-        if interval not in self._known_values:
-            self._known_values[interval] = self.estimator._estimate(interval)
-        return self._known_values[interval]
+        return self._once(self.estimator._estimate, interval)
+
+    def _average_reward(self, interval: Interval) -> tuple[Estimate, list[Note]]:
+        return self._once(self._long_run, interval)
+
+    def _once(self, function: Callable[..., Answer], *arguments: Any) -> Answer:
+        """A race asks again at every look, though only one policy may have moved."""
+        key = function.__qualname__, *arguments
+        if key not in self._answers:
+            self._answers[key] = function(*arguments)
+        answer: Answer = self._answers[key]
+        return answer
 
     @cached_property
-    def _known_values(self) -> dict[Interval, StateValues]:
+    def _answers(self) -> dict[Any, Any]:
         return {}
-
-    @cached_property
-    def _average_reward(self) -> tuple[Estimate, list[Note]]:
-        return self._long_run(Interval(self.confidence))
 
     def _long_run(self, interval: Interval) -> tuple[Estimate, list[Note]]:
         if self.trajectory is None:
@@ -191,12 +174,6 @@ class Evaluation(StateValues):
             return self.trajectory._average_reward(interval)
         except ValueError as error:  # Its parts never meet.
             return NO_ESTIMATE, [Note("rarely_meet", f"So far, {error}.")]
-
-    def _doubts(self, metric: str) -> list[Note]:
-        if metric == "average_reward":  # What doubts all else is a fault of the steps themselves.
-            of_steps = doubting(doubting(self.notes, START_VALUE), EPISODES)
-            return [*of_steps, *self._average_reward[1]]
-        return doubting(self.notes, START_VALUE if metric == "value" else EPISODES)
 
     def _sample(self, name: str) -> Array:
         """One of `AVERAGES`, for each episode."""
@@ -239,15 +216,3 @@ def possible_average(name: str, runs: list[Evaluation]) -> tuple[float, float]:
         return -math.inf, math.inf
     gamma = runs[0].gamma if name == "discounted_return" else 1
     return possible_totals((float(rewards.min()), float(rewards.max())), gamma, longest)
-
-
-class Interrupted(KeyboardInterrupt):
-    """Ctrl-C stopped `evaluate`, `evaluate_actions`, `evaluate_critic` or `compare`.
-
-    Attributes:
-        result: The result so far.
-    """
-
-    def __init__(self, result: Any) -> None:
-        super().__init__("the result so far is in this exception's .result")
-        self.result = result

@@ -9,13 +9,16 @@ from gym_loop._base.checks import Array
 from gym_loop._base.notes import START_VALUE, Note, doubting, has_code
 from gym_loop._base.text import plural
 from gym_loop._estimators import Estimator
+from gym_loop._evaluate.drivers import Driver
 from gym_loop._evaluate.episodes import EpisodeLog, Tally, concatenate_episodes
 from gym_loop._evaluate.evaluation import Evaluation, StartFromEpisodes
-from gym_loop._evaluate.rollout import Chunk, RunNotes
+from gym_loop._evaluate.rollout import Chunk, Listener, RunNotes
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.means import heavy_reward_notes, heavy_tail_notes
 from gym_loop._intervals.results import StateValues
 from gym_loop._offline.trajectory import Trajectory, buffer_for, with_markov_check
+from gym_loop._policies.base import Policy
+from gym_loop._recording.envs import refuse_double_feed
 from gym_loop._steps.states import Names
 
 _LONG_NOTE = Note(
@@ -41,7 +44,7 @@ _UNLIKE_NOTE = Note(
 )
 
 
-class Measurement:
+class Measurement(Listener):
     def __init__(
         self, estimator: Estimator, interval: Interval, keep_steps: int, names: Names
     ) -> None:
@@ -54,7 +57,12 @@ class Measurement:
         self._has_states, self._n_steps, self._n_ended = True, 0, 0
         self._least_reward, self._greatest_reward = math.inf, -math.inf
 
-    def consume(self, rollout: int, chunks: list[Chunk]) -> None:
+    def attach(self, policy: Policy, driver: Driver) -> Policy:
+        refuse_double_feed(driver.env, self._estimator)
+        return policy
+
+    def add(self, rollout: int, chunks: list[Chunk]) -> None:
+        self._estimator._kernel.history.aliased |= chunks[0].steps.origin.state_fn is not None
         if rollout not in self._logs:
             self._streams[rollout] = [self._estimator.new_stream() for _ in chunks]
             self._logs[rollout] = EpisodeLog(rollout, len(chunks), self._estimator.gamma)
@@ -106,15 +114,9 @@ class Measurement:
         )
         return values, source
 
-    def result(
-        self,
-        values: StateValues,
-        source: StartFromEpisodes | None,
-        run_notes: RunNotes,
-        notes: list[Note],
-        precise: bool = False,
-    ) -> Evaluation:
-        """From what `values` gave. ``notes`` say how the run ended."""
+    def result(self, run_notes: RunNotes, notes: list[Note], precise: bool) -> Evaluation:
+        """``notes`` say how the run ended."""
+        values, source = self.values(run_notes)
         trajectory = None
         if self._buffer and values._has_states:
             unlike = [note for note in values.notes if note.code == "unlike_envs"]
@@ -154,8 +156,6 @@ class Measurement:
         tally = Tally(
             *np.reshape(tallies, (-1, len(Tally._fields))).sum(axis=0, dtype=int).tolist()
         )
-        if sum(tally) != self._n_ended:
-            raise RuntimeError(f"{self._n_ended} episodes ended, but gym_loop accounts for {tally}")
         reasons = {
             "came after the first ones, of which each sub-environment gives its share, since "
             "those that end first are the short ones": tally.surplus,

@@ -6,7 +6,7 @@ import random
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import gymnasium as gym
@@ -16,8 +16,7 @@ from numpy.random import SeedSequence
 from gym_loop._base.checks import Array
 from gym_loop._base.interrupts import uninterrupted
 from gym_loop._base.notes import Note
-from gym_loop._evaluate.drivers import Driver, EnvDriver, Report, VectorEnvDriver
-from gym_loop._evaluate.repeats import Openings
+from gym_loop._evaluate.drivers import UNDER_WAY, Driver, EnvDriver, Report, VectorEnvDriver
 from gym_loop._evaluate.seeding import (
     SeedEachEpisode,
     borrowed_generators,
@@ -26,7 +25,7 @@ from gym_loop._evaluate.seeding import (
 )
 from gym_loop._policies import make_policy
 from gym_loop._policies.altered import Exploring
-from gym_loop._policies.base import Setting
+from gym_loop._policies.base import Policy, Setting
 from gym_loop._recording.envs import (
     check_observations,
     is_discrete,
@@ -62,6 +61,7 @@ class Chunk(NamedTuple):
         current_game: The game that is under way after them.
         quota: The games that this environment was asked for, if any number was.
         explored: Whether each took a random action in place of the policy's; empty unless any may.
+        detours: Those of `Exploring`, in these steps.
     """
 
     steps: Steps
@@ -69,6 +69,7 @@ class Chunk(NamedTuple):
     current_game: int
     quota: float
     explored: Array
+    detours: Counter[Any]
 
 
 class RunNotes(NamedTuple):
@@ -86,32 +87,49 @@ class RunNotes(NamedTuple):
 Consumer: TypeAlias = Callable[[int, list[Chunk]], None]
 
 
+class Listener:
+    """What is told of a run. Of one in workers, it hears only through `add`."""
+
+    def attach(self, policy: Policy, driver: Driver) -> Policy:
+        """The environment is open. Returns the policy that is to act in it."""
+        return policy
+
+    def add(self, rollout: int, chunks: list[Chunk]) -> None:
+        """The next steps of each of a rollout's environments."""
+        raise NotImplementedError
+
+    def pause(self, observations: dict[int, Any]) -> None:
+        """The run stops for now, with these environments in mid-episode."""
+
+
 @dataclass(frozen=True)
 class Plan:
     """What to run.
 
     Attributes:
-        policy: As users give it, or a `Probe` that holds it.
+        policy: As users give it.
         n_steps: The whole budget.
         n_episodes: Stop once this many have ended, spread evenly over the environments.
         needs_states: Whether a run is of no use without them.
         episode_seed: What each episode's own seed is made from, if they are to have one.
         explore: The probability of a random action in place of the policy's, if it is to explore.
         n_envs: The copies of ``env`` to step together.
+        n_jobs: The workers; 1 for none.
         blind: Whether to make no states and keep no image, unless the policy goes by states.
     """
 
     policy: Any
     env: Any
-    state_fn: StateFn | None
-    deterministic: bool
-    cache_policy: bool | None
     n_steps: int
+    deterministic: bool
+    state_fn: StateFn | None = None
+    cache_policy: bool | None = None
     n_episodes: int | None = None
     needs_states: bool = False
     episode_seed: tuple[int, ...] | None = None
     explore: float | None = None
     n_envs: int = 1
+    n_jobs: int = 1
     blind: bool = False
 
 
@@ -125,11 +143,12 @@ class Rollout:
 
     Attributes:
         n_steps: The steps that it has passed on.
-        detours: Those of `Exploring`.
     """
 
-    def __init__(self, plan: Plan, driver: Driver, seeds: SeedSequence | None, probe: Any) -> None:
-        space, self._probe = driver.raw_space, probe
+    def __init__(
+        self, plan: Plan, driver: Driver, seeds: SeedSequence | None, listeners: list[Listener]
+    ) -> None:
+        space, self._listeners = driver.raw_space, listeners
         setting = Setting(
             driver.observation_space,
             driver.action_space,
@@ -144,15 +163,14 @@ class Rollout:
             and not (plan.n_episodes and isinstance(driver.action_space, gym.spaces.Box)),
             rng=random.Random(next_seed(seeds)) if seeds else random,
         )
-        self.env, self.n_steps = driver.env, 0
+        self.n_steps = 0
         self._driver, self._policy = driver, make_policy(plan.policy, setting)
-        self._openings = Openings()
-        self.detours: Counter[Any] = Counter()
+        self._detours: dict[int, Counter[Any]] = {}
         self._explored: dict[int, list[bool]] = {}
         reads_observations = self._policy.reads_observations
         if plan.explore is not None:
             self._policy = Exploring(self._policy, plan.explore)
-            self.detours, self._explored = self._policy.detours, self._policy.explored
+            self._detours, self._explored = self._policy.detours, self._policy.explored
         optional = not (plan.needs_states or self._policy.reads_states)
         if plan.state_fn is not None or not optional:
             if driver.no_raw:
@@ -166,9 +184,7 @@ class Rollout:
             recorder.hold()
             if plan.blind and optional:
                 recorder.go_blind()
-        if plan.n_episodes is not None:
-            driver.wanted = [*shares(plan.n_episodes, driver.n_envs)]
-        self._quotas = list(driver.wanted)
+        self._quotas = [math.inf] * driver.n_envs
         seed = next_seed(seeds) if seeds else None
         if plan.episode_seed is not None and plan.n_envs == 1:
             if driver.n_envs > 1:
@@ -178,18 +194,20 @@ class Rollout:
                 )
             driver.seeds = episode_seeds(plan.episode_seed)
             seed = next(driver.seeds)
-        acting = probe.attach(self._policy, driver) if probe else self._policy
+        acting = self._policy
+        for listener in listeners:
+            acting = listener.attach(acting, driver)
         driver.start(self._recorders, acting, seed)
 
     @classmethod
     @contextmanager
-    def open(cls, plan: Plan, seeds: SeedSequence | None) -> Iterator["Rollout"]:
+    def open(
+        cls, plan: Plan, seeds: SeedSequence | None, listeners: list[Listener]
+    ) -> Iterator["Rollout"]:
         """A run that has been reset. On leaving, all that it borrowed is as it was.
 
         Without ``seeds`` it draws from the shared generators as they stand, as SB3 does.
         """
-        if probe := plan.policy if hasattr(plan.policy, "see_last") else None:
-            plan = replace(plan, policy=probe.policy)
         with ExitStack() as stack:
             if seeds:
                 own_space = getattr(plan.policy, "action_space", None)
@@ -200,15 +218,22 @@ class Rollout:
             if seeds:
                 stack.enter_context(borrowed_generators(seeds, [driver.action_space]))
             driver.freeze(stack)
-            yield cls(plan, driver, seeds, probe)
+            yield cls(plan, driver, seeds, listeners)
 
     @property
     def finished(self) -> bool:
         """Whether it has all the episodes that were wanted."""
         return max(self._driver.wanted) <= 0
 
-    def run_to(self, n_steps: int, consume: Consumer, progress: Callable[[int], object]) -> None:
-        """Go on up to ``n_steps`` in all, or as near as a vector environment can come."""
+    def run_to(
+        self,
+        n_steps: int,
+        n_episodes: int | None,
+        consume: Consumer,
+        progress: Callable[[int], object],
+    ) -> None:
+        """Go on up to these totals, or as near as a vector environment can come."""
+        self._want(n_episodes)
         n_envs, held = self._driver.n_envs, 0
         try:
             while (n_calls := (n_steps - self.n_steps - held) // n_envs) and not self.finished:
@@ -219,13 +244,12 @@ class Rollout:
                 if held >= max(_STEPS_PER_PASS, _STEPS_PER_TICK * n_envs):
                     self._pass_on(consume)
                     held = 0
-            if self._probe:
-                self._show_where_it_stops(self._probe)
+            self._pause()
         finally:
             self._pass_on(consume)
 
     def notes(self) -> RunNotes:
-        of_steps, of_policy = self._openings.notes(), list(self._policy.notes)
+        of_steps, of_policy = [], list(self._policy.notes)
         for note in dict.fromkeys(self._driver.notes):
             if note is not EMPTY_NOTE or self._policy.reads_observations:
                 of_steps.append(note)
@@ -241,11 +265,19 @@ class Rollout:
             of_steps.append(Note("no_states", text))
         return RunNotes(tuple(of_steps), tuple(of_policy))
 
-    def _show_where_it_stops(self, probe: Any) -> None:
-        for env, observation in enumerate(self._driver.observations()):
-            if not (self._recorders[env].over or self._recorders[env].fresh):
-                probe.see_last(env, observation)
-        probe.ask()
+    def _want(self, n_episodes: int | None) -> None:
+        driver = self._driver
+        self._quotas = [math.inf] * driver.n_envs
+        if n_episodes is not None:
+            self._quotas = [*shares(n_episodes, driver.n_envs)]
+        finished = [max(game - UNDER_WAY - 1, 0) for game in driver.games]
+        driver.wanted = [quota - n for quota, n in zip(self._quotas, finished, strict=True)]
+
+    def _pause(self) -> None:
+        pairs = enumerate(zip(self._recorders, self._driver.observations(), strict=True))
+        midway = {env: seen for env, (own, seen) in pairs if not (own.over or own.fresh)}
+        for listener in self._listeners:
+            listener.pause(midway)
 
     def _watch_states(self, n_steps: int) -> None:
         if self._novelty and self._novelty.is_endless(self._recorders, n_steps):
@@ -262,15 +294,14 @@ class Rollout:
             for env, recorder in enumerate(self._recorders):
                 steps, reports = recorder.take(), driver.reports[env]
                 self.n_steps += len(steps)
-                self._openings.add(0, env, steps)
-                if self._probe:
-                    self._probe.add(env, steps)
                 # Ctrl-C can fall between an episode's last step and its report.
                 if len(reports) < np.count_nonzero(steps.ended):
                     reports.append(Report(math.nan, math.nan, math.nan, driver.games[env]))
                 table = np.reshape(reports, (-1, len(Report._fields)))
                 explored = np.array(self._explored.pop(env, [])[: len(steps)], dtype=bool)
-                chunks.append(Chunk(steps, table, driver.games[env], self._quotas[env], explored))
+                detours = self._detours.pop(env, Counter())
+                game, quota = driver.games[env], self._quotas[env]
+                chunks.append(Chunk(steps, table, game, quota, explored, detours))
                 reports.clear()
             consume(0, chunks)
 

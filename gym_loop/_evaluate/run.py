@@ -1,138 +1,115 @@
-"""Runs of a policy in joblib's workers."""
+"""A policy in an environment. Whatever takes steps for an answer does so through a `Run`."""
 
-import threading
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
-import gymnasium as gym
-import joblib
-from numpy.random import SeedSequence
 from tqdm import tqdm
 
-from gym_loop._base.checks import as_count, as_number, as_seeds
-from gym_loop._base.interrupts import uninterrupted
+from gym_loop._base.checks import as_seeds
+from gym_loop._base.notes import Note
 from gym_loop._evaluate.repeats import Openings
-from gym_loop._evaluate.rollout import Chunk, Consumer, Plan, Rollout, RunNotes, shares
-from gym_loop._evaluate.seeding import PairedSeeds, deserialize, run_seeds, serialize
-from gym_loop._policies import portable
-from gym_loop._recording.envs import is_env
+from gym_loop._evaluate.rollout import Chunk, Listener, Plan, Rollout, RunNotes
+from gym_loop._evaluate.seeding import PairedSeeds, run_seeds
+from gym_loop._evaluate.workers import Workers
 
-# A worker keeps nothing between tasks, so each round starts new trajectories. Rounds must be long
-# for the sake of long episodes, and several for the sake of the progress bar and of Ctrl-C.
-_SHORTEST_ROUND, _LONGEST_ROUND = 100_000, 1_000_000
-_USUAL_ROUNDS = 8
-_IN_PROCESS = ("SyncVectorEnv", "DummyVecEnv")
-# Threads of one process share the global random generators, so their runs take turns.
-_ONE_AT_A_TIME = threading.Lock()
+Result = TypeVar("Result")
 
 
-class _Harvest(NamedTuple):
-    """What a worker brings back. ``passes`` has the chunks of each call of a `Consumer`."""
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C stopped `evaluate`, `evaluate_actions`, `evaluate_critic` or `compare`.
 
-    passes: list[list[Chunk]]
-    notes: RunNotes
-    n_steps: int
-    detours: Counter[Any]
-    finished: bool
+    Attributes:
+        result: The result so far.
+    """
+
+    def __init__(self, result: Any) -> None:
+        super().__init__("the result so far is in this exception's .result")
+        self.result = result
 
 
-class ParallelRollout:
-    """The counterpart of `Rollout`."""
+class Run:
+    """It can be advanced again and again, and tells its listeners of every step.
 
-    def __init__(self, plan: Plan, seeds: SeedSequence, parallel: Any, n_jobs: int) -> None:
-        is_one = isinstance(plan.env, gym.Env) and not isinstance(plan.env, gym.vector.VectorEnv)
-        copyable = is_one or type(plan.env).__name__ in _IN_PROCESS
-        if is_env(plan.env) and not copyable:
-            raise ValueError(
-                f"n_jobs={n_jobs} cannot copy env={plan.env!r} to its workers: pass a function "
-                "that makes it"
-            )
-        if isinstance(plan.env, str) and plan.env in gym.registry:
-            # Workers have their own registry.
-            plan = replace(
-                plan, env=partial(gym.make, gym.spec(plan.env), disable_env_checker=True)
-            )
-        plan = replace(plan, policy=portable(plan.policy))
-        self.detours: Counter[Any] = Counter()
-        self._job = serialize(plan)  # In one piece, since the policy may refer to the environment.
-        self._seeds, self._parallel, self._n_jobs = seeds, parallel, n_jobs
-        self._notes, self._state_fn = RunNotes(), plan.state_fn
-        self._openings = Openings()
-        self._budget_spent = self._n_runs = self.n_steps = 0
-        self.env, self._n_episodes, self.finished = plan.env, plan.n_episodes, False
+    Its steps come in *rollouts*, each of which begins with a reset: one for each time that it is
+    opened, or one for each task of a worker. They are numbered in the order of time.
 
-    @classmethod
+    Attributes:
+        n_steps: Those taken so far.
+        progress: Is told of steps as they are taken, by their number.
+    """
+
+    def __init__(self, plan: Plan, listeners: Iterable[Listener]) -> None:
+        self.plan, self.listeners = plan, list(listeners)
+        self.n_steps = 0
+        self.progress: Callable[[int], object] = lambda n_steps: None
+        self._source: Rollout | Workers | None = None
+        self._n_rollouts = self._first_rollout = 0
+        self._earlier_notes, self._openings = RunNotes(), Openings()
+
     @contextmanager
-    def open(cls, plan: Plan, seeds: SeedSequence, n_jobs: int) -> Iterator["ParallelRollout"]:
-        with joblib.Parallel(n_jobs) as parallel:
-            yield cls(plan, seeds, parallel, n_jobs)
+    def open(self, seed: Any) -> Iterator[None]:
+        """Reset the environment, or start the workers. On leaving, all is as it was."""
+        plan, self._first_rollout = self.plan, self._n_rollouts
+        if isinstance(seed, PairedSeeds):
+            plan, seed = replace(plan, episode_seed=seed.shared), seed.own
+        opening: Any
+        if plan.n_jobs == 1:
+            opening = Rollout.open(plan, None if seed is None else as_seeds(seed), self.listeners)
+        else:
+            opening = Workers.open(plan, run_seeds(seed))
+        with opening as source:
+            self._source = source
+            try:
+                yield
+            finally:
+                self._earlier_notes = self._earlier_notes.joined(source.notes())
+                self._source = None
 
-    def run_to(self, n_steps: int, consume: Consumer, progress: Callable[[int], object]) -> None:
-        total, self._budget_spent = n_steps - self._budget_spent, n_steps
-        each = total // self._n_jobs
-        n_rounds = max(min(each // _SHORTEST_ROUND, _USUAL_ROUNDS), each // _LONGEST_ROUND, 1)
-        quotas: list[Any] = [None] * self._n_jobs
-        if self._n_episodes is not None:  # No episode may be lost between rounds.
-            n_rounds, quotas = 1, shares(self._n_episodes, self._n_jobs)
-        budgets = iter(shares(total, n_rounds * self._n_jobs))
-        for _ in range(n_rounds):
-            tasks = zip(self._seeds.spawn(self._n_jobs), budgets, quotas, strict=False)
-            harvests = self._parallel(
-                joblib.delayed(_work)(self._job, number, *task)
-                for number, task in enumerate(tasks, self._n_runs)
-            )
-            with uninterrupted():
-                self.finished = all(harvest.finished for harvest in harvests)
-                for harvest in harvests:
-                    self._take_in(harvest, consume)
-                    progress(harvest.n_steps)
+    def advance(self, n_steps: int, n_episodes: int | None = None) -> bool:
+        """Go on up to these totals since it was opened. Returns whether it has the episodes."""
+        assert self._source is not None
+        self._source.run_to(n_steps, n_episodes, self._pass_on, self.progress)
+        return self._source.finished
 
-    def _take_in(self, harvest: _Harvest, consume: Consumer) -> None:
-        self.detours.update(harvest.detours)
-        self._n_runs += 1
-        self.n_steps += harvest.n_steps
-        self._notes = self._notes.joined(harvest.notes)
-        for chunks in harvest.passes:
-            chunks = [
-                x._replace(steps=x.steps.with_origin(state_fn=self._state_fn)) for x in chunks
-            ]
-            for env, chunk in enumerate(chunks):
-                self._openings.add(self._n_runs, env, chunk.steps)
-            consume(self._n_runs, chunks)
+    def complete(
+        self,
+        seed: Any,
+        result: Callable[[list[Note]], Result],
+        progress_bar: bool = False,
+        advance: Callable[[], list[Note]] | None = None,
+    ) -> Result:
+        """Open it, take its steps, and give the ``result``, which Ctrl-C does not lose.
+
+        Args:
+            seed: As users give it.
+            result: Makes it, given the notes on how the run ended.
+            progress_bar: Whether to show one.
+            advance: Takes the steps, and gives those notes. By default the whole budget is spent.
+        """
+        budget, notes = self.plan.n_steps, []
+        with self.open(seed), tqdm(total=budget, unit="step", disable=not progress_bar) as bar:
+            self.progress = bar.update
+            try:
+                if advance:
+                    notes = advance()
+                else:
+                    self.advance(budget)
+            except KeyboardInterrupt:
+                text = f"Interrupted after {self.n_steps:,} of {budget:,} steps."
+                raise Interrupted(result([Note("interrupted", text)])) from None
+        return result(notes)
 
     def notes(self) -> RunNotes:
-        return RunNotes(tuple(self._openings.notes())).joined(self._notes)
+        notes = RunNotes(tuple(self._openings.notes())).joined(self._earlier_notes)
+        return notes if self._source is None else notes.joined(self._source.notes())
 
-
-def _work(
-    job: bytes, number: int, seeds: SeedSequence, n_steps: int, n_episodes: int | None
-) -> _Harvest:
-    plan, passes = deserialize(job, seeds), []
-    episode_seed = plan.episode_seed and (*plan.episode_seed, number)
-    plan = replace(plan, n_steps=n_steps, n_episodes=n_episodes, episode_seed=episode_seed)
-    with _ONE_AT_A_TIME, Rollout.open(plan, seeds) as rollout:
-        rollout.run_to(n_steps, lambda _, chunks: passes.append(chunks), lambda _: None)
-    return _Harvest(passes, rollout.notes(), rollout.n_steps, rollout.detours, rollout.finished)
-
-
-@contextmanager
-def running(plan: Plan, seed: Any, n_jobs: int, progress_bar: bool) -> Iterator[tuple[Any, Any]]:
-    """A run of ``plan`` in this process or in workers, and what moves its progress bar."""
-    if isinstance(seed, PairedSeeds):
-        plan, seed = replace(plan, episode_seed=seed.shared), seed.own
-    opening: Any = (
-        Rollout.open(plan, None if seed is None else as_seeds(seed))
-        if n_jobs == 1
-        else ParallelRollout.open(plan, run_seeds(seed), n_jobs)
-    )
-    with opening as run, tqdm(total=plan.n_steps, unit="step", disable=not progress_bar) as bar:
-        yield run, bar.update
-
-
-def as_workers(n_jobs: int) -> int:
-    negative = as_number("n_jobs", n_jobs) < 0
-    return as_count("n_jobs", joblib.effective_n_jobs(n_jobs) if negative else n_jobs, 1)
+    def _pass_on(self, rollout: int, chunks: list[Chunk]) -> None:
+        rollout += self._first_rollout
+        self._n_rollouts = max(self._n_rollouts, rollout + 1)
+        for env, chunk in enumerate(chunks):
+            self.n_steps += len(chunk.steps)
+            self._openings.add(rollout, env, chunk.steps)
+        for listener in self.listeners:
+            listener.add(rollout, chunks)

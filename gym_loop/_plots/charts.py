@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.markers import CARETLEFTBASE
 
 from gym_loop._base.text import format_label
-from gym_loop._compare.comparison import TITLES, Comparison, verdict
+from gym_loop._compare.comparison import Comparison, verdict
 from gym_loop._critic.check import CriticCheck
 from gym_loop._intervals.results import StateValues
 from gym_loop._offline.action_values import ActionValues
@@ -105,7 +105,7 @@ def plot_comparison(comparison: Comparison, *, ax: Axes | None = None) -> Axes:
         if estimate.low == -np.inf:
             ax.plot(edge, position, marker=CARETLEFTBASE, markersize=11, color=colour)
         if isinstance(seeds := comparison.results[name], tuple):
-            values = [run._metric(comparison.by).value for run in seeds]
+            values = [comparison._metric.read(run).value for run in seeds]
             ax.plot(values, [position + 0.15] * len(values), "|", color="0.3", label="one seed")
     if seed_marks := [line for line in ax.lines if line.get_label() == "one seed"]:
         ax.legend(handles=seed_marks[:1])
@@ -117,7 +117,7 @@ def plot_comparison(comparison: Comparison, *, ax: Axes | None = None) -> Axes:
         place = {"xycoords": ("axes fraction", "data"), "va": "center", "size": "small"}
         ax.annotate(text, (1.02, position), **place, **PLAIN)  # type: ignore[arg-type]
     ax.set_yticks(range(len(estimates)), names, **PLAIN)
-    ax.set(ylim=(len(estimates) - 0.5, -0.5), xlabel=TITLES[comparison.by])
+    ax.set(ylim=(len(estimates) - 0.5, -0.5), xlabel=comparison._metric.title)
     ax.grid(axis="x", alpha=0.3)
     ax.set_title(verdict(comparison), **PLAIN)
     return ax

@@ -49,7 +49,8 @@ class Exploring(Altered):
     """ε-greedy: takes a random allowed action with the probability ``explore``.
 
     Attributes:
-        detours: By state and action, how much more often the policy chose it than it was taken.
+        detours: By environment, how much more often the policy chose each action in each state than
+            it was taken.
         explored: By environment, whether each step since this was last emptied took a random one.
     """
 
@@ -58,7 +59,7 @@ class Exploring(Altered):
         if not isinstance(space := self.setting.action_space, _DISCRETE):
             raise ValueError(f"action values need discrete actions, got the action space {space}")
         self.wants_masks, self._explore = True, explore
-        self.detours: Counter[tuple[Any, Any]] = Counter()
+        self.detours: defaultdict[int, Counter[tuple[Any, Any]]] = defaultdict(Counter)
         self.explored: defaultdict[int, list[bool]] = defaultdict(list)
         self._masks: dict[Any, bytes] = {}
         self._draw = self.setting.rng.random
@@ -76,8 +77,8 @@ class Exploring(Altered):
             taken = int(allowed[int(self._draw() * len(allowed))]) if len(allowed) else action
         else:
             taken = self._space.sample() if mask is None else self._by_parts(mask)
-        self.detours[state, to_state(action)] += 1
-        self.detours[state, to_state(taken)] -= 1
+        self.detours[env][state, to_state(action)] += 1
+        self.detours[env][state, to_state(taken)] -= 1
         return taken
 
     def _watch_mask(self, state: Any, mask: bytes) -> None:

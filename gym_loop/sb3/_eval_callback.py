@@ -21,8 +21,9 @@ from gym_loop._critic.calibration import Calibration, calibration_of
 from gym_loop._critic.probe import Probe
 from gym_loop._critic.sb3 import ModelCritic, why_unreadable
 from gym_loop._estimators import EstimatorLike, first_gamma, make_estimator, refuse_instance
-from gym_loop._evaluate import evaluate
 from gym_loop._evaluate.evaluation import Evaluation
+from gym_loop._evaluate.evaluator import Evaluator, Options
+from gym_loop._evaluate.metrics import METRICS, VALUE
 from gym_loop._evaluate.seeding import borrowed_generators
 from gym_loop._policies import model_gamma
 from gym_loop._policies.sb3 import lost_normalizer, normalizers_of, save_model
@@ -99,8 +100,8 @@ class StateValueEvalCallback(EventCallback):
         refuse_instance(estimator, "StateValueEvalCallback")
         if plot:
             importlib.import_module("gym_loop.plotting")  # Without matplotlib, fail now.
-        self._evaluate = partial(
-            evaluate,
+        self._options = partial(
+            Options,
             n_steps=as_count("n_steps", n_steps, 1),
             precision=precision,
             estimator=estimator,
@@ -125,7 +126,7 @@ class StateValueEvalCallback(EventCallback):
         self.evaluations_successes: list[list[bool]] = []
         self._is_success_buffer: list[bool] = []
         self._seeds = None if seed is None else as_seeds(seed)
-        self._best_by, self._plot = best_by, plot
+        self._best_by, self._plot = METRICS[best_by], plot
         self._history: list[dict[str, float]] = []
         self.last_result: Evaluation | None = None
         self._incumbent: Evaluation | None = None
@@ -155,9 +156,9 @@ class StateValueEvalCallback(EventCallback):
     def _new_probe(self) -> Probe | None:
         if why_unreadable(self.model, self._gamma) or lost_normalizer(self.model):
             return None
-        return Probe(self.model, partial(ModelCritic, self.model, self.deterministic))
+        return Probe(partial(ModelCritic, self.model, self.deterministic))
 
-    def _run(self, probe: Probe | None, **options: Any) -> Evaluation:
+    def _run(self, probe: Probe | None, seed: Any = None, **more: Any) -> Evaluation:
         def in_step(env: Any) -> Any:
             if isinstance(env, VecEnv):
                 _copy_statistics(normalizers_of(self.model), normalizers(env))
@@ -170,14 +171,13 @@ class StateValueEvalCallback(EventCallback):
             else in_step(self.eval_env)
         )
         was_training = self.model.policy.training
-        result = self._evaluate(
-            probe or self.model,
-            env,
+        options = self._options(
             gamma=self._gamma,
             deterministic=self.deterministic,
             n_episodes=self.n_eval_episodes,
-            **options,
+            **more,
         )
+        result = Evaluator(self.model, env, options, [probe] if probe else []).evaluate(seed)
         self.model.policy.set_training_mode(was_training)
         return result
 
@@ -190,9 +190,9 @@ class StateValueEvalCallback(EventCallback):
         self._log(result, probe)
 
         value, mean_reward = result.start.value, result.episode_return.value
-        by_value = self._best_by == "value"
+        by_value = self._best_by is VALUE
         is_best = self._beats_incumbent(result)
-        self._record_in_doubt |= bool(result._doubts(self._best_by))
+        self._record_in_doubt |= bool(self._best_by.doubts(result))
         # NaN is never greater, so `max` keeps the first.
         self.best_value = max(self.best_value, value)
         self.best_mean_reward = max(self.best_mean_reward, mean_reward)
@@ -221,23 +221,21 @@ class StateValueEvalCallback(EventCallback):
     def _beats_incumbent(self, result: Evaluation) -> bool:
         """By ``best_by``, unless a note puts that in doubt for either model."""
         by, incumbent = self._best_by, self._incumbent
-        record = self.best_value if by == "value" else self.best_mean_reward
+        record = self.best_value if by is VALUE else self.best_mean_reward
         if incumbent is None:
-            return result._metric(by).value > record
+            return by.read(result).value > record
         both = (result, incumbent)
-        if not any(run._doubts(by) for run in both):
+        if not any(by.doubts(run) for run in both):
             # A subclass may have set the record, but one that was in doubt does not count.
-            record = incumbent._metric(by).value if self._record_in_doubt else record
-            return result._metric(by).value > record
-        fallback = "discounted_return"
-        if by == "value" and all(
-            x._metric(fallback).count and not x._doubts(fallback) for x in both
-        ):
-            return result._metric(fallback).value > incumbent._metric(fallback).value
-        if not all(run._doubts(by) for run in both):
-            return not result._doubts(by) and not math.isnan(result._metric(by).value)
-        warnings.warn(f"The best model may not be the best. {result._doubts(by)[0]}", stacklevel=2)
-        return result._metric(by).value > incumbent._metric(by).value
+            record = by.read(incumbent).value if self._record_in_doubt else record
+            return by.read(result).value > record
+        fallback = METRICS["discounted_return"]
+        if by is VALUE and all(fallback.read(x).count and not fallback.doubts(x) for x in both):
+            return fallback.read(result).value > fallback.read(incumbent).value
+        if not all(by.doubts(run) for run in both):
+            return not by.doubts(result) and not math.isnan(by.read(result).value)
+        warnings.warn(f"The best model may not be the best. {by.doubts(result)[0]}", stacklevel=2)
+        return by.read(result).value > by.read(incumbent).value
 
     def _log(self, result: Evaluation, probe: Probe | None) -> None:
         epsilon = 0.0 if self.deterministic else getattr(self.model, "exploration_rate", 0.0)

@@ -9,8 +9,9 @@ import pytest
 from scipy import optimize, stats
 
 from benchmarks import actions, choosing
-from gym_loop import Interrupted, Seeds, compare, evaluate, exact_values
+from gym_loop import Interrupted, LoopEstimator, Seeds, compare, evaluate, exact_values
 from gym_loop._compare.ceiling import BegunEpisodes, mean_at_most
+from gym_loop._compare.race_judge import _begun
 from gym_loop._intervals.interval import Interval
 from gym_loop._offline.actions import PolicyValue
 from gym_loop._offline.differences import difference
@@ -110,7 +111,7 @@ def test_the_ceiling_counts_episodes_that_a_round_cuts_short():
         return 1, state, state == 0 and rng.random() < 0.5
 
     runs = [evaluate([0, 0], Rule(rule, 2), gamma=0.9, n_steps=60, seed=x) for x in range(300)]
-    columns = zip(*(run._begun[:3] for run in runs), strict=True)
+    columns = zip(*(_begun(run)[:3] for run in runs), strict=True)
     all_begun = BegunEpisodes(*map(np.concatenate, columns), 0, 10)
     assert 4.5 < all_begun.ceiling(runs[0], 10) < 6
 
@@ -391,3 +392,17 @@ def test_a_printout_gives_a_reason_once():
     found = compare({"a": RIGHT, "b": "random"}, RIVER, gamma=0.999, n_steps=300, seed=0)
     assert "short_run" in codes(found.results["a"])
     assert " ".join(str(found).split()).count("5,000 steps") == 1
+
+
+@pytest.mark.parametrize("how", [{}, {"tolerance": 0.05}, {"pool": True}])
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"estimator": lambda gamma: LoopEstimator(gamma, window=500), "n_jobs": 2}, "must merge"),
+        ({"deterministic": "no"}, "deterministic"),
+        ({"min_steps": -1}, "min_steps"),
+    ],
+)
+def test_a_race_refuses_what_a_plain_comparison_does(how, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        compare({"a": [0] * 16, "b": "random"}, "FrozenLake-v1", n_steps=2000, **how, **options)

@@ -1,0 +1,156 @@
+"""What policies are ranked by. `compare`, its plot and the command line take theirs from here."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from gym_loop._base.checks import Array, check_choice
+from gym_loop._base.notes import EPISODES, START_VALUE, Note, doubting
+from gym_loop._evaluate.evaluation import Evaluation, possible_average
+from gym_loop._intervals.interval import Interval
+from gym_loop._intervals.results import Estimate
+
+
+class Metric:
+    """One number of an `Evaluation`, of which more is better.
+
+    Attributes:
+        name: As users give it, in ``by=``.
+        title: As it is printed.
+        of_episodes: Whether it is a mean over whole episodes, which can be paired by their seeds.
+        of_states: Whether it rests on the states' values, where there are states.
+        needs_steps: Whether it is worked out from the kept steps.
+        if_missing: Why a run may have no sample of it, and what to do.
+    """
+
+    of_episodes = of_states = needs_steps = False
+    if_missing = ""
+
+    def __init__(self, name: str, title: str) -> None:
+        self.name, self.title = name, title
+
+    def read(self, run: Evaluation) -> Estimate:
+        """As the run itself gives it."""
+        raise NotImplementedError
+
+    def estimate(self, run: Evaluation, interval: Interval) -> Estimate:
+        """With another interval, while the estimator is as the run left it."""
+        raise NotImplementedError
+
+    def doubts(self, run: Evaluation) -> list[Note]:
+        """The notes under which its interval cannot be relied on."""
+        raise NotImplementedError
+
+    def span(self, runs: Sequence[Evaluation]) -> float:
+        """How far an outcome that one run has not met may lie, by what all of them have."""
+        raise NotImplementedError
+
+    def possible(self, runs: Sequence[Evaluation]) -> tuple[float, float]:
+        """The least and the greatest that it could be."""
+        return -math.inf, math.inf
+
+    def differences(self, one: Evaluation, other: Evaluation) -> Array:
+        """Between the episodes that had the same seed, if it is `of_episodes`."""
+        raise NotImplementedError
+
+    def needs_whole_episodes(self, run: Evaluation) -> bool:
+        """Whether the steps of an episode that has not ended are lost on it."""
+        return self.of_episodes or (self.of_states and not run._has_states)
+
+
+class StartValue(Metric):
+    of_states = True
+
+    def read(self, run: Evaluation) -> Estimate:
+        return run.start
+
+    def estimate(self, run: Evaluation, interval: Interval) -> Estimate:
+        if run._start_from_episodes:
+            return run._start_from_episodes.estimate(interval)
+        return run._values_with(interval).start
+
+    def doubts(self, run: Evaluation) -> list[Note]:
+        return doubting(run.notes, START_VALUE)
+
+    def span(self, runs: Sequence[Evaluation]) -> float:
+        return max((run._span for run in runs), default=0)
+
+
+class EpisodeAverage(Metric):
+    """The `Evaluation`'s attribute of the same name."""
+
+    of_episodes = True
+
+    def __init__(self, name: str, title: str, if_missing: str = "") -> None:
+        super().__init__(name, title)
+        self.if_missing = if_missing or "no episode ended. Raise n_steps, or add a time limit"
+
+    def read(self, run: Evaluation) -> Estimate:
+        found: Estimate = getattr(run, self.name)
+        return found
+
+    def estimate(self, run: Evaluation, interval: Interval) -> Estimate:
+        return run._average(self.name, interval)
+
+    def doubts(self, run: Evaluation) -> list[Note]:
+        return doubting(run.notes, EPISODES)
+
+    def span(self, runs: Sequence[Evaluation]) -> float:
+        seen = np.concatenate([[], *(run._sample(self.name) for run in runs)])
+        if len(seen) and np.ptp(seen):
+            return float(np.ptp(seen))
+        least, greatest = self.possible(runs)
+        return greatest - least if math.isfinite(greatest - least) else 0.0
+
+    def possible(self, runs: Sequence[Evaluation]) -> tuple[float, float]:
+        return possible_average(self.name, list(runs))
+
+    def differences(self, one: Evaluation, other: Evaluation) -> Array:
+        ours, theirs = one._sample(self.name), other._sample(self.name)
+        if not (len(ours) and len(theirs)):
+            return np.zeros(0)
+        keys = [run._episodes.rollout * 2**32 + run._episodes.place for run in (one, other)]
+        _, in_ours, in_theirs = np.intersect1d(keys[0], keys[1], return_indices=True)
+        return np.asarray(ours[in_ours] - theirs[in_theirs])
+
+
+class AverageReward(Metric):
+    needs_steps = True
+
+    def read(self, run: Evaluation) -> Estimate:
+        return self.estimate(run, Interval(run.confidence))
+
+    def estimate(self, run: Evaluation, interval: Interval) -> Estimate:
+        return run._average_reward(interval)[0]
+
+    def doubts(self, run: Evaluation) -> list[Note]:
+        # What doubts all else is a fault of the steps themselves.
+        of_steps = doubting(doubting(run.notes, START_VALUE), EPISODES)
+        return [*of_steps, *run._average_reward(Interval(run.confidence))[1]]
+
+    def span(self, runs: Sequence[Evaluation]) -> float:
+        rewards = np.ravel([run._reward_range for run in runs if run._reward_range])
+        return float(np.ptp(rewards)) if len(rewards) else 0.0
+
+
+VALUE = StartValue("value", "start value")
+METRICS = {
+    metric.name: metric
+    for metric in (
+        VALUE,
+        EpisodeAverage("episode_return", "episode return"),
+        EpisodeAverage("discounted_return", "discounted return"),
+        EpisodeAverage(
+            "success_rate",
+            "success rate",
+            "no episode ended with info['is_success']. Have the environment set it, or change by=",
+        ),
+        AverageReward("average_reward", "average reward"),
+    )
+}
+
+
+def as_metric(argument: str, name: str) -> Metric:
+    check_choice(argument, name, tuple(METRICS))
+    return METRICS[name]
