@@ -12,7 +12,7 @@ import numpy as np
 
 from gym_loop._base.checks import Array, as_count
 from gym_loop._estimators.kernel import Snapshot
-from gym_loop._estimators.schedule import BLOCKS_PER_WINDOW, block_size
+from gym_loop._estimators.segments import BLOCKS_PER_WINDOW, block_size
 from gym_loop._steps import packed
 
 FORMAT = "gym_loop estimator"

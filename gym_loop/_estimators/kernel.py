@@ -143,7 +143,7 @@ class Kernel:
         values: The running values, by row.
         n_chosen: How many states the user asked for, in the first rows; 0 if all are wanted.
         due: The count of steps at which `upkeep` is next called.
-        stale: Whether steps have come in bulk, so that the running values wait for `refresh`.
+        stale: Whether the running values are not kept up with each step, and wait for `refresh`.
         lock: Whoever uses the kernel holds this. `update`, `feed` and `feed_run` take it.
     """
 
@@ -231,6 +231,7 @@ class Kernel:
 
     def refresh(self) -> None:
         """`stale` running values are about to be read."""
+        raise NotImplementedError
 
     def bulk(self) -> AbstractContextManager[None]:
         """A context in which steps come with no one reading."""

@@ -28,10 +28,10 @@ cdef class SegmentKernel(Kernel):
     cdef readonly bint loops
     cdef readonly double smoothing
     cdef readonly long long block_size, period, lifetime
-    cdef readonly object schedule
     cdef public long long window_start, block_start
     cdef public MomentTable table
     cdef public list tables
+    cdef object refreshed
 
     @cython.locals(own=SegmentStream)
     cpdef advance(self, stream, double reward, next_state, bint terminated)

@@ -12,12 +12,11 @@ Cython compiles this file, with the types in segments.pxd. Without a compiler it
 """
 
 import math
-from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
-from gym_loop._base.checks import MAX_REWARD, Bounds, as_table
+from gym_loop._base.checks import MAX_REWARD, Array, Bounds, as_table
 from gym_loop._estimators.kernel import (
     ANY_RETURN,
     NEVER,
@@ -27,16 +26,21 @@ from gym_loop._estimators.kernel import (
     Stream,
     row_of,
 )
-from gym_loop._estimators.schedule import Schedule, move_window, set_running_values
+from gym_loop._solve.equations import equations_of
 from gym_loop._solve.moments import Extremes, Moments, MomentTable
 from gym_loop._steps.states import CUTS, START, UNTRACKED, State
 from gym_loop._steps.steps import Successors
 
+BLOCKS_PER_WINDOW = 8
 # A reward this many times smaller than the running sum would lose its digits in it.
 _DWARFED = 2.0**30
 # A stream keeps up to this many marks for use again, which is faster than making them.
 _SPARE_MARKS = 8192
-_FINITE, _ROUNDING = Bounds(-1e300, 1e300), 1e-9
+FINITE, ROUNDING = Bounds(-1e300, 1e300), 1e-9
+
+
+def block_size(window: int | None) -> int:
+    return NEVER if window is None else min(-(-window // BLOCKS_PER_WINDOW), NEVER)
 
 
 class Mark:
@@ -79,6 +83,8 @@ class SegmentStream(Stream):
 class SegmentKernel(Kernel):
     """Opens a segment at each visit to a tracked state, and sums it up when it ends.
 
+    It solves for its values when they are read. A `ScheduledKernel` keeps them up at every step.
+
     Attributes:
         loops: Whether a segment runs until its own state comes again, or to any tracked state.
         smoothing: The pseudo-count of steps from each state to a uniformly random one.
@@ -111,8 +117,8 @@ class SegmentKernel(Kernel):
         if 0 < gamma < 1:
             self.period = math.floor(math.log(1e-3, gamma)) + 1
             self.lifetime = math.floor(math.log(2.0**-60, gamma)) + 1
-        self.schedule = Schedule()
-        self.schedule.plan(self)
+        self.stale = True
+        self.refreshed: object = None
 
     def advance(
         self, stream: SegmentStream, reward: float, next_state: State, terminated: bool
@@ -259,14 +265,42 @@ class SegmentKernel(Kernel):
     def make_stream(self) -> SegmentStream:
         return SegmentStream()
 
-    def upkeep(self) -> None:
-        self.schedule.run(self)
-
     def refresh(self) -> None:
-        self.schedule.refresh(self)
+        """The values stay stale, so that reading changes no later value."""
+        data = self.n_steps, self.history.n_ended
+        if self.refreshed != data:
+            self.solve()
+            self.refreshed = data
 
-    def bulk(self) -> AbstractContextManager[None]:
-        return self.schedule.bulk(self)
+    def solve(self) -> None:
+        equations = equations_of(self.tables, len(self.values), self.gamma, self.smoothing)
+        cells, valued = equations.moments, equations.valued
+        denominator = equations.diagonal * valued
+        rewards = equations.total(cells.size * cells.reward)
+        cuts = equations.total(equations.carried * equations.cut)
+        numerator = np.where(valued, equations.values * denominator, rewards)
+        unresolved = np.where(valued, equations.unresolved * denominator, cuts)
+        real = equations.rows < len(self.values)  # Smoothing adds a row.
+        columns = (equations.rows, equations.count, numerator, denominator, unresolved)
+        self.set_running_values(*[column[real] for column in columns])
+
+    def set_running_values(self, rows: Array, *columns: Array) -> None:
+        """From the count, numerator, denominator and unresolved weight of ``rows``; else 0."""
+        table = np.zeros((len(columns), len(self.values)))
+        table[:, rows] = columns
+        counts, others = table[0].astype(int).tolist(), table[1:].tolist()
+        for value, *entry in zip(self.values, counts, *others, strict=True):
+            value.count, value.numerator, value.denominator, value.unresolved = entry
+
+    def move_window(self) -> None:
+        """Keep the block of the next step, and the eight before it."""
+        size = self.block_size
+        had, latest = self.window_start // size, self.n_steps // size
+        first = max(latest - BLOCKS_PER_WINDOW, 0)
+        tables = self.tables[first - had :]
+        tables += [MomentTable() for _ in range(latest + 1 - first - len(tables))]
+        self.tables, self.window_start = tables, first * size
+        self.table, self.block_start = tables[latest - first], latest * size
 
     def add_successors(self, state_names: list[Any], successors: Successors) -> None:
         """Each is a segment that takes no time and pays nothing."""
@@ -297,37 +331,20 @@ class SegmentKernel(Kernel):
             for mark in stream.open
             if mark.step >= 0
         ]
-        saved |= {
+        return saved | {
             "blocks": np.array([(x.n_cells, *Extremes.of([x])) for x in self.tables], float),
             "sums": np.column_stack(Moments.of(self.tables)),
             "tracks": np.reshape([(x.total, x.discount, x.clock) for x in streams], (-1, 3)),
             "marks": np.reshape(marks, (-1, 6)),
         }
-        if not self.stale:
-            saved["running"] = np.array(
-                [(x.row, x.count, x.numerator, x.denominator, x.unresolved) for x in self.values]
-            )
-        return saved
 
     def restore(self, saved: Snapshot) -> None:
         super().restore(saved)
-        counts = Bounds(0, 2 * self.n_steps, whole=True)
-        self.restore_tables(saved, counts)
+        self.restore_tables(saved)
         self.restore_streams(saved)
-        self.stale = "running" not in saved
-        row, *columns = as_table(
-            "running",
-            saved.get("running", ()),
-            row=self.rows_from(START),
-            count=counts,
-            numerator=_FINITE,
-            denominator=Bounds(-_ROUNDING, _FINITE.high),
-            unresolved=_FINITE,
-        ).T
-        set_running_values(self, row.astype(int), *columns)
-        self.schedule.plan(self)
 
-    def restore_tables(self, saved: Snapshot, counts: Bounds) -> None:
+    def restore_tables(self, saved: Snapshot) -> None:
+        counts = Bounds(0, 2 * self.n_steps, whole=True)
         cells = as_table(
             "sums",
             saved["sums"],
@@ -335,10 +352,10 @@ class SegmentKernel(Kernel):
             end=self.rows_from(UNTRACKED),
             size=counts._replace(low=1),
             reward=ANY_RETURN,
-            decay=Bounds(-_ROUNDING, 1 + _ROUNDING),
+            decay=Bounds(-ROUNDING, 1 + ROUNDING),
             scatter=Bounds(0, counts.high),
-            slope=_FINITE,
-            residual=Bounds(0, _FINITE.high),
+            slope=FINITE,
+            residual=Bounds(0, FINITE.high),
             final=counts,
         )
         moments = Moments(*cells.T)
@@ -354,7 +371,7 @@ class SegmentKernel(Kernel):
             terminated=Bounds(0, 1, whole=True),
             most_open=Bounds(0, NEVER, whole=True),
         )
-        move_window(self, forget=False)
+        self.move_window()
         if len(blocks) != len(self.tables) or blocks[:, 0].sum() != len(cells):
             raise ValueError("blocks does not match sums and the window")
         for table, block in zip(self.tables, blocks.tolist(), strict=True):
@@ -387,7 +404,7 @@ class SegmentKernel(Kernel):
             step=steps,
         ).tolist():
             stream, mark = streams[int(position)], Mark(self.values[int(row)])
-            if stream.state is None or discount < stream.discount * (1 - _ROUNDING):
+            if stream.state is None or discount < stream.discount * (1 - ROUNDING):
                 raise ValueError(f"marks has a segment of row {row:g} that cannot be open")
             if abs(stream.total - total) > ANY_RETURN.high * discount:
                 raise ValueError(f"marks has the total {total:g}, which no rewards could give")

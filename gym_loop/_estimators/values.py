@@ -10,8 +10,7 @@ from gym_loop._base.checks import Array
 from gym_loop._base.notes import START_VALUE, STATE_VALUES, Note
 from gym_loop._base.text import plural
 from gym_loop._estimators.kernel import FEW_EPISODES, Kernel
-from gym_loop._estimators.schedule import BLOCKS_PER_WINDOW
-from gym_loop._estimators.segments import SegmentKernel
+from gym_loop._estimators.segments import BLOCKS_PER_WINDOW, SegmentKernel
 from gym_loop._intervals.interval import Interval, check_return_range, guaranteed_bounds
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate, Estimates, StateValues
 from gym_loop._intervals.summary import NO_STEPS_NOTE, SMALL_SHARE, Summary, gaps_note
