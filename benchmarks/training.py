@@ -52,13 +52,11 @@ def cheap_run(task, rng):
         experience.add(0, 0, run._steps[seen:])
         seen, model, actions = len(run), experience.model(), dict(enumerate(policy))
         value = value_of(model, actions, GAMMA)
-        saves = incumbent is None or rank(value.start(False)) > rank(
-            value_of(model, incumbent, GAMMA).start(False)
+        saves = incumbent is None or rank(value.start()) > rank(
+            value_of(model, incumbent, GAMMA).start()
         )
         incumbent, ours = actions if saves else incumbent, value.start(fitted=True)
-        bounds = (
-            [np.nan] * 3 if experience.doubts(value.solved) else [ours.value, ours.low, ours.high]
-        )
+        bounds = [np.nan] * 3 if value.doubts() else [ours.value, ours.low, ours.high]
         looks.append(
             [*bounds, truth(env_id, policy)[0], *five_episodes(env_id, policy, rng, noise), saves]
         )

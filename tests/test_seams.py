@@ -16,10 +16,8 @@ from hypothesis import strategies as st
 
 import gym_loop
 from gym_loop import RecordStateValues, Trajectory, compare, evaluate, evaluate_critic, read_log
-from gym_loop._intervals.interval import Interval
-from gym_loop._offline.actions import PolicyValue
 from gym_loop._offline.experience import Experience
-from gym_loop._offline.model import PolicyModel
+from gym_loop._offline.valuation import Valuation
 from gym_loop._policies.base import PolicyTable
 
 KEEP = 10**5
@@ -305,6 +303,6 @@ def test_training_sums_up_the_steps_as_a_kept_run_does(task):
         experience.add(0, 0, run._steps[first : first + 7])
         model = experience.model()
     table = PolicyTable({state: {action: 1.0} for state, action in task.by_state.items()}, {})
-    found = PolicyValue(PolicyModel(model, table, task.gamma), Interval(0.95)).start(fitted=False)
+    found = Valuation(model, table, task.gamma).start()
     expected = run.action_values(task.gamma, task.by_state).values.start
     np.testing.assert_allclose([*vars(found).values()], [*vars(expected).values()], atol=1e-7)

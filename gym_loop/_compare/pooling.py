@@ -12,14 +12,12 @@ from gym_loop._base.notes import LASTING, START_VALUE, Note, doubting
 from gym_loop._base.text import format_label
 from gym_loop._compare.judges import Judge
 from gym_loop._evaluate.rollout import Chunk, Listener
-from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import Estimate
 from gym_loop._intervals.summary import SMALL_SHARE
-from gym_loop._offline.actions import PolicyValue
 from gym_loop._offline.changes import log_likelihood_ratio
 from gym_loop._offline.differences import difference
 from gym_loop._offline.experience import Experience
-from gym_loop._offline.model import Model, PolicyModel
+from gym_loop._offline.valuation import Valuation
 from gym_loop._policies import make_policy
 from gym_loop._policies.base import MissingAction, PolicyTable, Setting
 from gym_loop._policies.tables import RandomPolicy
@@ -135,14 +133,15 @@ class Pool:
             reading = self._readings[name]
             if reading.sees_more:
                 return self._fail(own, f"{format_label(name)} sees more than state_fn shows.")
-            values[name] = self._value(model, reading, own.interval)
+            table = reading.table(model.left_states())
+            values[name] = Valuation(model, table, self._gamma, own.interval, has_run=True)
             if reading.acts_otherwise():
                 reason = (
                     f"{format_label(name)} acts otherwise in its run than when it is asked about a "
                     "state: it may have memory, or env may normalise its observations."
                 )
                 return self._fail(own, reason)
-            notes = self._experience.doubts(values[name].solved)
+            notes = values[name].doubts()
             if model.origin.state_fn is not None:  # Its own steps can show sooner what that hides.
                 notes = [*notes, *own.results[name].notes]
             for note in notes:
@@ -151,10 +150,6 @@ class Pool:
         if model.origin.state_fn is not None and model.n_steps < _STEPS_TO_CHECK:
             return own
         return PooledJudge(own, values, self._experience.notes)
-
-    def _value(self, model: Model, reading: Reading, interval: Interval) -> PolicyValue:
-        solved = PolicyModel(model, reading.table(model.left_states()), self._gamma)
-        return PolicyValue(solved, interval, has_run=True)
 
     def _fail(self, own: Judge, reason: str) -> Judge:
         self.failure = Note("not_pooled", f"Each policy is valued from its own steps. {reason}")
@@ -173,7 +168,7 @@ class Contribution(Listener):
 
 
 class PooledJudge(Judge):
-    def __init__(self, own: Judge, values: dict[Any, PolicyValue], notes: list[Note]) -> None:
+    def __init__(self, own: Judge, values: dict[Any, Valuation], notes: list[Note]) -> None:
         super().__init__(own.results, own.metric, False, own.interval)
         self.method, self._values, self._own = "pooled", values, own
         self._tails = [note for note in notes if note.code == "heavy_tails"]
@@ -185,9 +180,7 @@ class PooledJudge(Judge):
 
     def _pooled(self, name: Any, confidence: float) -> Estimate:
         if (name, confidence) not in self._known:
-            wanted = replace(self.interval, confidence=confidence)
-            value = PolicyValue(self._values[name].solved, wanted, has_run=True)
-            start = value.start(fitted=False)
+            start = self._values[name].start(confidence)
             self._known[name, confidence] = self._own.capped(name, start, confidence)
         return self._known[name, confidence]
 
@@ -215,6 +208,6 @@ class PooledJudge(Judge):
         value, own = self._values[name], self.results[name]
         lasting = [note for note in own.notes if note.code in LASTING]
         notes = [*lasting, *self._tails, *(value.notes() if value.summary.is_short else [])]
-        if not value.solved.model.n_episodes and len(value.solved.model.starts) > 1:
+        if not value.model.n_episodes and len(value.model.starts) > 1:
             notes += super().doubts(name)
         return doubting(notes, START_VALUE)

@@ -15,11 +15,13 @@ from gym_loop._estimators import first_gamma
 from gym_loop._evaluate.rollout import Chunk, Listener, Plan
 from gym_loop._evaluate.run import Run
 from gym_loop._evaluate.workers import as_workers
+from gym_loop._intervals.interval import Interval
 from gym_loop._offline.action_values import ActionValues
-from gym_loop._offline.actions import action_values, steps_notes
+from gym_loop._offline.actions import action_values
+from gym_loop._offline.experience import checked_model
 from gym_loop._offline.model import Model
 from gym_loop._offline.trajectory import Trajectory
-from gym_loop._offline.transitions import Transitions
+from gym_loop._offline.valuation import Valuation
 from gym_loop._policies import model_gamma
 from gym_loop._policies.base import OWN_CHOICE, PolicyTable
 from gym_loop._steps.buffer import StepBuffer
@@ -76,12 +78,11 @@ def evaluate_actions(
     def result(notes: list[Note]) -> ActionValues:
         of_steps, of_policy = run.notes()
         steps = Trajectory._of(explored.steps(*notes, *of_steps), names)._steps
-        model = Model(Transitions.of(steps))
-        table = _chosen(model, explored.detours)._replace(notes=of_policy)
+        table = _chosen(Model.of(steps), explored.detours)._replace(notes=of_policy)
         if state_fn is not None and not steps.origin.by_state and len(steps):
             steps, table = _unconfounded(steps, explored.flags(), table)
-            model = Model(Transitions.of(steps))
-        found = action_values(model, table, policy, gamma, confidence, steps_notes(steps, gamma))
+        valuation = Valuation(checked_model(steps, gamma), table, gamma, Interval(confidence))
+        found = action_values(valuation, policy)
         return replace(found, improved=replace(found.improved, _deterministic=deterministic))
 
     return run.complete(seed, result, progress_bar)

@@ -1,65 +1,37 @@
 """Off-policy evaluation: a policy's action values and mistakes, from steps that anyone took."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from gym_loop._base.checks import Array
-from gym_loop._base.notes import START_VALUE, Note, has_code
-from gym_loop._base.text import plural
+from gym_loop._base.notes import Note
 from gym_loop._intervals.allowance import widened
-from gym_loop._intervals.interval import Interval, z_score
-from gym_loop._intervals.means import heavy_reward_notes
-from gym_loop._intervals.results import NO_ESTIMATE, NO_ESTIMATES, Estimate, StateValues
-from gym_loop._intervals.summary import NO_STEPS_NOTE, Summary, gaps_note
+from gym_loop._intervals.interval import z_score
+from gym_loop._intervals.results import NO_ESTIMATE, NO_ESTIMATES, StateValues
+from gym_loop._intervals.summary import NO_STEPS_NOTE
 from gym_loop._offline.action_values import ActionValues, Mistake
-from gym_loop._offline.markov import check_markov, thinned
-from gym_loop._offline.model import Model, PolicyModel
 from gym_loop._offline.model_errors import ModelErrors
-from gym_loop._offline.optimism import optimism
-from gym_loop._policies.base import OWN_CHOICE, PolicyTable
+from gym_loop._offline.valuation import Valuation, lowered_bounds
+from gym_loop._policies.base import OWN_CHOICE
 from gym_loop._policies.improved import ImprovedPolicy
-from gym_loop._solve.equations import Errors
 from gym_loop._steps.packed import unpack
-from gym_loop._steps.states import START, State, sort_order, to_state
-from gym_loop._steps.steps import Steps
+from gym_loop._steps.states import START, State, sort_order
 
 _OFTEN = 0.9  # The share of the policy's time that the states it visits often make up.
 
 
-def steps_notes(steps: Steps, gamma: float) -> tuple[list[Note], tuple[State, ...]]:
-    """What the order of some steps shows, which their sums cannot; and the states that fail."""
-    notes = heavy_reward_notes(steps)
-    if n_gaps := steps.n_gaps:
-        consequence = " It is unclear where episodes begin, so the start value may be off."
-        notes.append(gaps_note(n_gaps, consequence, (START_VALUE,)))
-    check = check_markov(thinned(steps), gamma, by_action=True)
-    if not check.passed:
-        consequence = "What rests on them may be wrong: add what is missing to the state."
-        notes.append(check._note(steps.origin.names, consequence))
-    return notes, tuple(map(to_state, check.states))
-
-
-def action_values(
-    model: Model,
-    table: PolicyTable,
-    policy: Any,
-    gamma: float,
-    confidence: float,
-    checked: tuple[list[Note], tuple[State, ...]],
-    fitted: bool = False,
-) -> ActionValues:
-    """Of ``policy``, whose probabilities are ``table``. ``checked`` is from `steps_notes`."""
-    origin, (later_notes, suspects) = model.origin, checked
+def action_values(valuation: Valuation, policy: Any, fitted: bool = False) -> ActionValues:
+    """All that a valuation says. ``policy`` is its policy as the user gave it, to be improved."""
+    model, table, gamma = valuation.model, valuation.table, valuation.gamma
+    origin, policy = model.origin, table.as_dict() if policy is None else policy
     notes = [*origin.notes_at(gamma), *table.notes]
     actions = [action for action in model.action_names[1:] if action != OWN_CHOICE]
     if not model.n_steps:
         values = StateValues(
             start=NO_ESTIMATE,
             gamma=gamma,
-            confidence=confidence,
+            confidence=valuation.interval.confidence,
             n_steps=0,
             n_episodes=0,
             notes=(*notes, NO_STEPS_NOTE),
@@ -69,8 +41,8 @@ def action_values(
             values, (), improved, values.notes, (), NO_ESTIMATES, NO_ESTIMATES, table
         )
 
-    findings = Findings(PolicyModel(model, table, gamma), Interval(confidence), fitted)
-    values = findings.state_values([*notes, *findings.notes(), *later_notes])
+    findings = Findings(valuation, fitted)
+    values = findings.state_values([*notes, *valuation.notes(), *model.notes])
     table = table.in_real_actions()
     mistakes = []
     for pair, gain in findings.mistakes():
@@ -81,7 +53,7 @@ def action_values(
     corrections = {mistake.state: mistake.better for mistake in mistakes}
     order = [i for i in sort_order(list(model.keys)) if model.keys[i][1] != OWN_CHOICE]
     return ActionValues(
-        values=replace(values, _suspects=suspects),
+        values=values,
         mistakes=tuple(mistakes),
         improved=ImprovedPolicy.of(policy, corrections, origin, actions),
         notes=values.notes,
@@ -93,82 +65,7 @@ def action_values(
     )
 
 
-class PolicyValue:
-    """The start value of a solved model, which costs far less than all its `Findings`.
-
-    If the policy ``has_run`` among those steps, what it does untried is just an unseen outcome.
-
-    Attributes:
-        q_known: Whether each pair has a value.
-    """
-
-    def __init__(self, solved: PolicyModel, interval: Interval, has_run: bool = False) -> None:
-        self.solved, model, equations = solved, solved.model, solved.equations
-        self.summary = summary = Summary(
-            equations,
-            model.state_names,
-            model.extremes,
-            model.n_steps,
-            solved.gamma,
-            interval,
-            count=solved.by_state(model.count * (solved.probabilities > 0)),
-        )
-        endless = model.onward[:, equations.rows[summary.endless]].getnnz(axis=1) > 0
-        self.q_known = (solved.q_unresolved < 1 - 1e-9) & ~endless
-        values = np.append(equations.values[summary.known], solved.q[self.q_known])
-        summary.allowance = summary.allowance_for(values)
-        if len(values) and (solved.q_unresolved.any() or equations.unresolved.any()):
-            stand_ins = np.append(values, equations.values[equations.valued & ~summary.endless])
-            sides = np.full(2, max(np.ptp(stand_ins), summary.allowance.span))
-            least, greatest = model.possible_returns(solved.gamma)
-            if solved.has_untried and not has_run:
-                # An action that was never tried may be worse than any that was, and better too.
-                far = np.array([stand_ins.max() - least, greatest - stand_ins.min()])
-                sides = np.where(np.isfinite(far), np.maximum(far, sides), sides)
-            summary.allowance = summary.allowance._replace(
-                unresolved=(sides[0], sides[1]), outermost=(least, greatest)
-            )
-        self.errors = ModelErrors(solved, summary.allowance, summary.known)
-
-    def start(self, fitted: bool) -> Estimate:
-        equations, at = self.solved.equations, [START]
-        errors, values = self.errors.of_start(), equations.values[at]
-        bounds = self._bounds(values, errors, equations.unresolved[at], self._luck(fitted)[at])
-        known = self.summary.known[at]
-        return self.summary.tabulate(values, errors.stderr, bounds, equations.count[at], known)[0]
-
-    def _luck(self, fitted: bool) -> Array:
-        """How much further down each state's interval reaches."""
-        return optimism(self.solved) if fitted else np.zeros(len(self.solved.equations.rows))
-
-    def _bounds(
-        self, values: Array, errors: Errors, unresolved: Array, luck: Array
-    ) -> tuple[Array, Array]:
-        allowance = self.summary.allowance
-        low, high = allowance.bounds(values, errors, unresolved)
-        return np.minimum(low, (low - luck).clip(allowance.possible[0])), high
-
-    def notes(self) -> list[Note]:
-        equations, summary = self.solved.equations, self.summary
-        notes = summary.notes(summary.shown()[1], self.solved.model.origin.names)
-        share = equations.unresolved[START] if equations.known[START] else 1
-        explained = not equations.known[START] and has_code(notes, "no_termination")
-        if share >= 0.001 and not explained:
-            text = (
-                f"{min(share, 1):.1%} of the start value is unresolved: it rests on actions that "
-                "were never tried, or on what would have come after the steps stop. The intervals "
-                "allow for that. More steps, or more varied ones, would help."
-            )
-            if untried := self.solved.untried_states():
-                text += (
-                    f" An action of the policy was never tried in {plural(len(untried), 'state')} "
-                    f"that it reaches ({self.solved.model.origin.names.some(untried)})."
-                )
-            notes.insert(0, Note("unresolved", text))
-        return notes
-
-
-class Findings(PolicyValue):
+class Findings:
     """All the estimates of a solved model.
 
     Attributes:
@@ -176,15 +73,19 @@ class Findings(PolicyValue):
         q, advantages: By pair.
     """
 
-    def __init__(self, solved: PolicyModel, interval: Interval, fitted: bool = False) -> None:
-        super().__init__(solved, interval)
-        luck = self._luck(fitted)
-        summary, model, equations = self.summary, solved.model, solved.equations
+    def __init__(self, valuation: Valuation, fitted: bool) -> None:
+        self.solved, self.summary = solved, summary = valuation.solved, valuation.summary
+        model, equations, allowance = solved.model, solved.equations, summary.allowance
+        luck = valuation.luck if fitted else np.zeros(len(equations.rows))
+        self.errors = ModelErrors(solved, allowance, summary.known)
         of_values, of_q, self._spread = self.errors.of_all()
-        bounds = self._bounds(equations.values, of_values, equations.unresolved, luck)
+        bounds = lowered_bounds(allowance, equations.values, of_values, equations.unresolved, luck)
         self.values = summary.estimates(of_values, bounds)
-        bounds = self._bounds(solved.q, of_q, solved.q_unresolved, solved.onward @ luck)
-        self.q = summary.tabulate(solved.q, of_q.stderr, bounds, model.count, self.q_known)
+        q_known = solved.q_known(summary.endless)
+        bounds = lowered_bounds(
+            allowance, solved.q, of_q, solved.q_unresolved, solved.onward @ luck
+        )
+        self.q = summary.tabulate(solved.q, of_q.stderr, bounds, model.count, q_known)
 
         # A deterministic policy's own action has no advantage, by definition.
         self._other = other = solved.probabilities < 1
@@ -198,7 +99,7 @@ class Findings(PolicyValue):
             np.where(other, self._spread.stderr, 0),
             (advantage - other * half, advantage + other * half),
             model.count,
-            self.q_known & summary.known[solved.own],
+            q_known & summary.known[solved.own],
         )
 
     def mistakes(self) -> list[tuple[int, float]]:
@@ -261,5 +162,6 @@ class Findings(PolicyValue):
             _names=model.origin.names,
             _start_states=starts if len(starts) == 1 else (),
             _reward_range=model.extremes[:2],
+            _suspects=model.suspects,
             _aliased=model.origin.state_fn is not None,
         )

@@ -7,13 +7,13 @@ from scipy.special import xlogy
 
 from gym_loop._base.arrays import factorize
 from gym_loop._base.checks import Array
-from gym_loop._offline.transitions import Transitions
+from gym_loop._offline.model import Model
 
 _FALSE_ALARMS = 1e-5  # It is asked at every look.
 _LEAST_REWARDS = 20
 
 
-def changed_rows(earlier: Transitions, later: Transitions) -> Array:
+def changed_rows(earlier: Model, later: Model) -> Array:
     """The states whose outcomes differ, given the action; row 0 if where episodes begin does.
 
     Both must number states and actions alike.

@@ -5,18 +5,18 @@ import numpy as np
 from gym_loop._intervals.allowance import widened
 from gym_loop._intervals.interval import z_score
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate
-from gym_loop._offline.actions import PolicyValue
-from gym_loop._offline.model import PolicyModel
+from gym_loop._offline.policy_model import PolicyModel
+from gym_loop._offline.valuation import Valuation
 from gym_loop._steps.states import START
 
 
-def difference(one: PolicyValue, other: PolicyValue, confidence: float) -> Estimate:
+def difference(one: Valuation, other: Valuation, confidence: float) -> Estimate:
     """Their errors come from the same steps, and cancel where they act alike."""
     if not (one.summary.known[START] and other.summary.known[START]):
         return NO_ESTIMATE
     a, b, model = one.solved, other.solved, one.solved.model
     span, z = max(x.summary.allowance.span for x in (one, other)), z_score(confidence)
-    n_starts = int(model.start_counts.sum())
+    n_starts = int(model.n_starts.sum())
     visits_a, visits_b = (x.occupancy[x.own] * x.probabilities for x in (a, b))
     if _agree(a, b):
         # They can still differ in a state that nobody has met, which is as likely as one met once.
@@ -29,9 +29,7 @@ def difference(one: PolicyValue, other: PolicyValue, confidence: float) -> Estim
     gaps = np.where(both_known, a.equations.values - b.equations.values, value)
     at_starts = gaps[a.equations.positions(model.starts)]
     variance = model.variance_of_difference(visits_a, a.noise, visits_b, b.noise)
-    variance += (
-        float(model.start_counts @ (at_starts - value) ** 2) / n_starts / max(n_starts - 1, 1)
-    )
+    variance += float(model.n_starts @ (at_starts - value) ** 2) / n_starts / max(n_starts - 1, 1)
     variance += sum(float(x.occupancy[1:] ** 2 @ x.choice_variances[1:]) for x in (a, b))
 
     # An unseen outcome moves it where they act apart, or by leading to where they do.

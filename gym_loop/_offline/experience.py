@@ -6,16 +6,14 @@ the moment, with no window and no lag.
 
 from dataclasses import replace
 
-import numpy as np
-
-from gym_loop._base.notes import Note
-from gym_loop._intervals.summary import SMALL_SHARE
-from gym_loop._offline.actions import steps_notes
+from gym_loop._base.notes import START_VALUE, Note
+from gym_loop._intervals.means import heavy_reward_notes
+from gym_loop._intervals.summary import gaps_note
 from gym_loop._offline.changes import changed_rows
-from gym_loop._offline.model import Model, PolicyModel
-from gym_loop._offline.transitions import Transitions
+from gym_loop._offline.markov import check_markov, thinned
+from gym_loop._offline.model import Model
 from gym_loop._steps.buffer import StepBuffer
-from gym_loop._steps.states import START, State, StateIndex
+from gym_loop._steps.states import State, StateIndex, to_state
 from gym_loop._steps.steps import Steps, concatenate_steps
 
 _CHECKED_STEPS = 100_000
@@ -35,7 +33,7 @@ class Experience:
         self._latest = StepBuffer(_CHECKED_STEPS)
         self._pending: list[Steps] = []
         self._n_pending = self._next_check = 0
-        self._nothing = Transitions.of(concatenate_steps([]))
+        self._nothing = Model.of(concatenate_steps([]))
         self._before_check = self._since_check = self._nothing
         self.notes: list[Note] = []
         self.suspects: tuple[State, ...] = ()
@@ -66,19 +64,13 @@ class Experience:
         if sums.n_steps > self._next_check:
             self._next_check = 2 * sums.n_steps - 1
             self._before_check, self._since_check = sums, self._nothing
-            notes, suspects = steps_notes(self._latest.steps(), self._gamma)
+            notes, suspects = _check(self._latest.steps(), self._gamma)
             self.suspects = tuple(dict.fromkeys([*self.suspects, *suspects]))
             self.notes = [note for note in self.notes if note.code != "heavy_tails"]
             for note in notes:
                 if note.code != "gaps":  # A step that the callback missed is no fault of the data.
                     self._keep(note)
-        return Model(sums)
-
-    def doubts(self, solved: PolicyModel) -> list[Note]:
-        """The notes, without that of the Markov check if little of a start value rests on it."""
-        if not self.suspects or rests_on(solved, self.suspects) > SMALL_SHARE:
-            return self.notes
-        return [note for note in self.notes if note.code != "not_markov"]
+        return replace(sums, notes=tuple(self.notes), suspects=self.suspects)
 
     def _keep(self, note: Note) -> None:
         if all(note.code != own.code for own in self.notes):
@@ -88,12 +80,23 @@ class Experience:
         if self._pending:
             steps = concatenate_steps(self._pending).renumbered(*self._indices)
             frozen = replace(steps, state_names=list(steps.state_names))
-            self._since_check += Transitions.of(frozen)
+            self._since_check += Model.of(frozen)
             self._pending, self._n_pending = [], 0
 
 
-def rests_on(solved: PolicyModel, states: tuple[State, ...]) -> float:
-    """The share of a policy's start value that rests on the values of some states."""
-    among = set(states)
-    goals = np.array([state in among for state in solved.states()])
-    return float(solved.equations.weight_on(goals)[START])
+def checked_model(steps: Steps, gamma: float) -> Model:
+    """The model of some steps, with what their order shows."""
+    notes, suspects = _check(steps, gamma)
+    return replace(Model.of(steps), notes=tuple(notes), suspects=suspects)
+
+
+def _check(steps: Steps, gamma: float) -> tuple[list[Note], tuple[State, ...]]:
+    notes = heavy_reward_notes(steps)
+    if n_gaps := steps.n_gaps:
+        consequence = " It is unclear where episodes begin, so the start value may be off."
+        notes.append(gaps_note(n_gaps, consequence, (START_VALUE,)))
+    check = check_markov(thinned(steps), gamma, by_action=True)
+    if not check.passed:
+        consequence = "What rests on them may be wrong: add what is missing to the state."
+        notes.append(check._note(steps.origin.names, consequence))
+    return notes, tuple(map(to_state, check.states))

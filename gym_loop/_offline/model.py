@@ -1,20 +1,25 @@
-"""The empirical model of states and actions, solved for a policy. See docs/method.md."""
+"""The empirical model of an environment, from any steps that were taken in it. See docs/method.md.
+
+`Valuation` values a policy on it.
+"""
 
 import math
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from gym_loop._base.arrays import can_reach, factorize
+from gym_loop._base.arrays import factorize
 from gym_loop._base.checks import Array
+from gym_loop._base.notes import Note
 from gym_loop._intervals.allowance import possible_returns
-from gym_loop._offline.transitions import CENSORED, TERMINATED, Transitions
+from gym_loop._offline.cells import CENSORED, Cells
 from gym_loop._policies.base import PolicyTable
-from gym_loop._solve.equations import Equations
-from gym_loop._solve.moments import Extremes, Moments, concatenate_moments
-from gym_loop._steps.states import START, UNTRACKED, State
+from gym_loop._solve.moments import Extremes
+from gym_loop._steps.states import State
+from gym_loop._steps.steps import Origin, Steps
 
 _SETTLED = 20
 
@@ -34,63 +39,134 @@ class Noise(NamedTuple):
     local: Array
 
 
+@dataclass(frozen=True, eq=False)
 class Model:
-    """The pairs of state and action that were tried, in the order of their states' rows.
+    """Sums of steps, to which later ones can be added. All else is worked out when it is asked for.
+
+    A *pair* is a state and an action that was tried there. They go in the order of their rows.
 
     Attributes:
-        state, action: Their rows.
-        count, reward, ending: Their steps, mean reward and probability of terminating.
-        onward: By pair and row, the probability of going on to there. A censored step is taken to
-            go where the pair's others went, or else to row 0.
-        reward_spread: The most that the rewards of one transition have varied.
-        n_repeats: The steps that were not their pair's first, and so could show it to vary.
-        starts, start_counts: The rows where episodes began, and how many did in each.
+        start_counts: By row, how many episodes are known to have begun there.
+        first_state: The row of the very first state, which stands in if none is; 0 without steps.
+        notes: What the order of the steps has shown, which their sums cannot.
+        suspects: The states that have failed the Markov check.
     """
 
-    def __init__(self, sums: Transitions) -> None:
-        self.origin, self.state_names, self._cells = sums.origin, sums.state_names, sums.cells
-        self.action_names, cells = sums.action_names, sums.cells
-        self.n_steps, self.n_episodes = sums.n_steps, sums.n_episodes
-        self._terminated, self._known = cells.next_state == TERMINATED, cells.next_state > 0
-        self.extremes = Extremes(
-            float(cells.least.min(initial=math.inf)),
-            float(cells.greatest.max(initial=-math.inf)),
-            terminated=bool(self._terminated.any()),
-        )
-        self.reward_spread = float((cells.greatest - cells.least).max(initial=0))
-        self.starts = np.flatnonzero(sums.start_counts)
-        self.start_counts = sums.start_counts[self.starts]
-        if not len(self.starts):
-            self.starts, self.start_counts = np.array([sums.first_state]), np.array([1])
+    origin: Origin
+    state_names: list[Any]
+    action_names: list[Any]
+    cells: Cells
+    start_counts: Array
+    first_state: int
+    n_episodes: int
+    notes: tuple[Note, ...] = ()
+    suspects: tuple[State, ...] = ()
 
-        n_actions = len(sums.action_names)
-        ids, self._pair = factorize(cells.state.astype(np.int64) * n_actions + cells.action)
-        self.state, self.action = np.divmod(ids, n_actions)
-        self.count = self._total(1)
-        self.n_repeats = max(self.n_steps - len(ids), 1)
-        self.reward = self._total(cells.reward) / self.count
-        self.ending = self._total(self._terminated) / self.count
-
-        n_known = self._total(self._known)
-        self._stands_for = (1 - self.ending) * self.count / n_known.clip(1)
-        only_censored = (cells.next_state == CENSORED) & (n_known == 0)[self._pair]
-        goes_on = self._known | only_censored
-        shares = cells.size * np.where(self._known, self._stands_for[self._pair], 1)
-        self.onward = sparse.csr_matrix(
-            (
-                (shares / self.count[self._pair])[goes_on],
-                (self._pair[goes_on], cells.next_state[goes_on]),
-            ),
-            shape=(len(ids), len(sums.state_names)),
+    @classmethod
+    def of(cls, steps: Steps) -> "Model":
+        return cls(
+            steps.origin,
+            steps.state_names,
+            steps.action_names,
+            Cells.of(steps),
+            np.bincount(steps.state[steps.begins], minlength=len(steps.state_names)),
+            int(steps.state[:1].sum()),
+            int(steps.ended.sum()),
         )
+
+    @property
+    def n_steps(self) -> int:
+        return int(self.cells.size.sum())
+
+    def __add__(self, later: "Model") -> "Model":
+        """``later`` must number states and actions as these do. It may know more of them."""
+        columns = zip(self.cells, later.cells, strict=True)
+        start_counts = later.start_counts.copy()
+        start_counts[: len(self.start_counts)] += self.start_counts
+        return Model(
+            later.origin,
+            later.state_names,
+            later.action_names,
+            Cells(*map(np.concatenate, columns)).pooled(),
+            start_counts,
+            self.first_state or later.first_state,
+            self.n_episodes + later.n_episodes,
+        )
+
+    @cached_property
+    def starts(self) -> Array:
+        """The rows where episodes began."""
+        began = np.flatnonzero(self.start_counts)
+        return began if len(began) else np.array([self.first_state])
+
+    @cached_property
+    def n_starts(self) -> Array:
+        """How many episodes began in each of `starts`."""
+        return self.start_counts[self.starts].clip(1)
+
+    @cached_property
+    def extremes(self) -> Extremes:
+        return Extremes(
+            float(self.cells.least.min(initial=math.inf)),
+            float(self.cells.greatest.max(initial=-math.inf)),
+            terminated=bool(self.cells.terminated.any()),
+        )
+
+    @cached_property
+    def pair(self) -> Array:
+        """That of each cell."""
+        cells = self.cells
+        return factorize(cells.state.astype(np.int64) * len(self.action_names) + cells.action)[1]
+
+    @cached_property
+    def state(self) -> Array:
+        """The row of each pair's state."""
+        return self._by_pair(self.cells.state)
 
     @cached_property
     def keys(self) -> list[tuple[State, State]]:
         """Each pair's state and action."""
-        return [
-            (self.state_names[state], self.action_names[action])
-            for state, action in zip(self.state.tolist(), self.action.tolist(), strict=True)
-        ]
+        rows = zip(self.state.tolist(), self._by_pair(self.cells.action).tolist(), strict=True)
+        return [(self.state_names[state], self.action_names[action]) for state, action in rows]
+
+    @cached_property
+    def count(self) -> Array:
+        """Each pair's steps."""
+        return self.total(1)
+
+    @property
+    def n_repeats(self) -> int:
+        """The steps that were not their pair's first, and so could show it to vary."""
+        return max(self.n_steps - len(self.state), 1)
+
+    @cached_property
+    def reward(self) -> Array:
+        """Each pair's mean."""
+        return self.total(self.cells.reward) / self.count
+
+    @cached_property
+    def ending(self) -> Array:
+        """Each pair's probability of terminating."""
+        return self.total(self.cells.terminated) / self.count
+
+    @cached_property
+    def stands_for(self) -> Array:
+        """By cell, the steps that one of its own stands for: censored ones go where others went."""
+        known = self.cells.known
+        per_known_step = (1 - self.ending) * self.count / self.total(known).clip(1)
+        return np.where(known, per_known_step[self.pair], 1)
+
+    @cached_property
+    def onward(self) -> Any:
+        """By pair and row, the probability of going on to there; to row 0 if no step shows it."""
+        cells, pair = self.cells, self.pair
+        only_censored = (cells.next_state == CENSORED) & (self.total(cells.known) == 0)[pair]
+        goes_on = cells.known | only_censored
+        shares = cells.size * self.stands_for / self.count[pair]
+        return sparse.csr_matrix(
+            (shares[goes_on], (pair[goes_on], cells.next_state[goes_on])),
+            shape=(len(self.state), len(self.state_names)),
+        )
 
     def left_states(self) -> list[State]:
         """Those that some step left."""
@@ -103,23 +179,28 @@ class Model:
             counts.setdefault(state, {})[action] = count
         return counts
 
+    def probabilities(self, table: PolicyTable) -> Array:
+        """A policy's, of each pair's action."""
+        by_state = table.probabilities
+        return np.array([by_state[state].get(action, 0.0) for state, action in self.keys])
+
     def noise(self, values: Array, gamma: float) -> Noise:
         """Of each pair's TD target. ``values`` go by row, with NaN where there is none."""
-        cells, pair, known = self._cells, self._pair, self._known
+        cells, pair, known = self.cells, self.pair, self.cells.known
         ahead = values[cells.next_state]
         ahead = gamma * np.nan_to_num(np.where(np.isnan(ahead), values[cells.state], ahead))
-        mean_ahead = (self._total(ahead * known) / self._total(known).clip(1))[pair]
+        mean_ahead = (self.total(ahead * known) / self.total(known).clip(1))[pair]
         gap = known * (ahead - mean_ahead)
-        target = cells.reward + ~self._terminated * mean_ahead
-        means = self._total(target) / self.count
+        target = cells.reward + ~cells.terminated * mean_ahead
+        means = self.total(target) / self.count
         target -= means[pair]
 
         # A known step stands for those that were censored too: in the mean its gap counts more
         # than once, and in the spread its square does.
-        stands_for, rewards = self._stands_for[pair], cells.scatter / cells.size
+        stands_for, rewards = self.stands_for, cells.scatter / cells.size
         td_errors = target + stands_for * gap
-        of_mean = self._total(td_errors**2 + rewards) / self.count
-        squares = self._total(target**2 + stands_for * gap * (gap + 2 * target) + rewards)
+        of_mean = self.total(td_errors**2 + rewards) / self.count
+        squares = self.total(target**2 + stands_for * gap * (gap + 2 * target) + rewards)
         extremes = target + gap + np.array([cells.least, cells.greatest]) - cells.reward
         lowest, highest = np.full(len(values), np.inf), np.full(len(values), -np.inf)
         np.minimum.at(lowest, cells.state, extremes[0] + means[pair])
@@ -141,21 +222,21 @@ class Model:
         which came only once.
         """
         settled = self.count >= _SETTLED
-        rare = self._total(self._cells.size == 1)[settled] > 0
+        rare = self.total(self.cells.size == 1)[settled] > 0
         return np.where(settled, (1 + rare.sum()) / (1 + len(rare)), 1)
 
     def variance_of_difference(self, a: Array, of_a: Noise, b: Array, of_b: Noise) -> float:
         """Of two sums of the pairs' noise, with the weights ``a`` and ``b``, under two policies."""
-        cells, pair = self._cells, self._pair
+        cells, pair = self.cells, self.pair
         errors = a[pair] * of_a.td_errors - b[pair] * of_b.td_errors
-        squares = self._total(errors**2 + (a - b)[pair] ** 2 * cells.scatter / cells.size)
+        squares = self.total(errors**2 + (a - b)[pair] ** 2 * cells.scatter / cells.size)
         return float(np.sum(squares / self.count / (self.count - 1).clip(1)))
 
     def possible_returns(self, gamma: float) -> tuple[float, float]:
         """What these rewards could add up to, given that some come only with a termination."""
-        cells = self._cells
+        cells = self.cells
         totals: list[float] = []
-        for kind, discount in ((self._terminated, 0.0), (~self._terminated, gamma)):
+        for kind, discount in ((cells.terminated, 0.0), (~cells.terminated, gamma)):
             if kind.any():
                 rewards = Extremes(
                     float(cells.least[kind].min()), float(cells.greatest[kind].max())
@@ -163,134 +244,10 @@ class Model:
                 totals += possible_returns(rewards, discount)
         return min(totals), max(totals)
 
-    def _total(self, per_step: Array | float) -> Array:
+    def total(self, per_step: Array | float) -> Array:
         """For each pair, the sum of a number that is given for the steps of each cell."""
-        return np.bincount(self._pair, self._cells.size * per_step, len(self.state)).astype(float)
+        return np.bincount(self.pair, self.cells.size * per_step, len(self.state)).astype(float)
 
-
-class PolicyModel:
-    """A policy's equations. Arrays of states go by position in them, and the first is the start.
-
-    N is (I − γ·P_π)⁻¹, the successor representation: the discounted visits from state to state.
-
-    Attributes:
-        probabilities: The policy's, of each pair's action.
-        own: The position of each pair's state.
-        onward: By pair and position, γ times the probability of going on to a state with a value.
-        q, q_unresolved: Each pair's value, and how much of it rests on what has none.
-        has_untried: Whether the policy ever takes an action that the steps did not take there.
-    """
-
-    def __init__(self, model: Model, table: PolicyTable, gamma: float) -> None:
-        self.model, self.gamma, self.table = model, gamma, table
-        self.probabilities = np.array(
-            [table.probabilities[state].get(action, 0.0) for state, action in model.keys]
-        )
-        self.equations = equations = Equations(self._moments())
-        equations.resolve_as_shares()
-        self.own = equations.positions(model.state)
-
-        values = equations.values
-        has_value = equations.valued & (equations.rows > 0)
-        self.onward = gamma * model.onward[:, equations.rows].multiply(has_value)
-        self.onward = self.onward.tocsr()
-        lost = (gamma * (1 - model.ending) - self.onward @ np.ones(len(values))).round(12).clip(0)
-        self.q = model.reward + self.onward @ values + lost * values[self.own]
-        self.q_unresolved = self.onward @ equations.unresolved + lost
-        self.q_unresolved[(lost > 0) & ~equations.valued[self.own]] = 1
-
-    def _moments(self) -> Moments:
-        """Each state's visits as one-step segments, shared out as if the policy had made them."""
-        model, links = self.model, self.model.onward.tocoo()
-        visits = np.bincount(model.state, model.count, len(model.state_names))
-        weights, left = self.probabilities * visits[model.state], np.flatnonzero(visits)
-        untried = (1 - np.bincount(model.state, self.probabilities, len(visits))[left]).round(12)
-        self.has_untried = bool(untried.any())
-        parts = [
-            Moments.constant(START, model.starts, model.start_counts, reward=0, decay=0),
-            Moments.constant(
-                model.state[links.row],
-                np.where(links.col, links.col, UNTRACKED),
-                weights[links.row] * links.data,
-                reward=model.reward[links.row],
-                decay=1 - self.gamma,
-            ),
-            Moments.constant(
-                model.state, model.state, weights * model.ending, reward=model.reward, decay=1
-            ),
-            Moments.constant(left, UNTRACKED, untried * visits[left], reward=0, decay=0),
-        ]
-        return concatenate_moments([part.select(part.size > 0) for part in parts])
-
-    @cached_property
-    def noise(self) -> Noise:
-        equations, by_row = self.equations, np.full(len(self.model.state_names), np.nan)
-        by_row[equations.rows] = np.where(equations.valued, equations.values, np.nan)
-        return self.model.noise(by_row, self.gamma)
-
-    @property
-    def variances(self) -> Array:
-        """Of each pair's own noise."""
-        return self.noise.of_mean
-
-    @cached_property
-    def choice_variances(self) -> Array:
-        """Of each state's noise from sampled actions, and the start's from the first states."""
-        model, equations = self.model, self.equations
-        advantages = np.where(self.q_unresolved < 1, self.q - equations.values[self.own], 0)
-        advantages -= self.by_state(self.probabilities * advantages)[self.own]
-        n_samples = [self.table.n_samples.get(state, math.inf) for state in self.states()]
-        variances: Array = self.by_state(self.probabilities * advantages**2) / n_samples
-        starts, n = equations.positions(model.starts), model.start_counts.sum()
-        gaps = (equations.values[starts] - equations.values[START]) * equations.known[starts]
-        variances[START] = model.start_counts @ gaps**2 / n / max(n - 1, 1)
-        return variances
-
-    @cached_property
-    def weights(self) -> Array:
-        """The most that one step weighs in each state's equation."""
-        weights = np.zeros(len(self.equations.rows))
-        np.maximum.at(weights, self.own, self.probabilities / self.model.count)
-        if len(self.model.starts) > 1:
-            weights[START] = 1 / self.model.start_counts.sum()
-        return weights
-
-    @cached_property
-    def occupancy(self) -> Array:
-        """The start's row of N: the discounted visits to each state."""
-        visits: Array = self.equations.inverse_rows(np.array([START]))[0] * self.equations.count
-        return visits
-
-    def states(self) -> list[Any]:
-        """By position; None for the start."""
-        return [self.model.state_names[row] for row in self.equations.rows.tolist()]
-
-    def untried_states(self) -> list[State]:
-        """Where the policy comes, and may take an action that no step took there."""
-        model, links = self.model, self.model.onward.tocoo()
-        n_rows, taken = len(model.state_names), self.probabilities[links.row] > 0
-        is_start = np.isin(np.arange(n_rows), model.starts)
-        # With the links turned round, what can reach a start is what a start leads to.
-        reached = can_reach(is_start, links.col[taken], model.state[links.row[taken]])
-        tried = np.bincount(model.state, self.probabilities, n_rows).round(12)
-        rows = np.intersect1d(np.flatnonzero(reached & (tried < 1)), model.state)
-        return [model.state_names[row] for row in rows.tolist()]
-
-    def by_state(self, per_pair: Array) -> Array:
-        return np.bincount(self.own, per_pair, len(self.equations.rows)).astype(float)
-
-    def accumulated(self, per_state: Array) -> Array:
-        """N·x: the values that there would be, if each state paid this much at each visit."""
-        return self.equations.solve(per_state * self.equations.count)
-
-    def escape_rates(self, pairs: Array) -> Array:
-        """N(s, s) − γ·P(s, a)·N(·, s) for each of some pairs.
-
-        It is the policy's visits to s, over what they would be if it always took a there.
-        """
-        links, own = self.onward[pairs].tocoo(), self.own[pairs]
-        sources, targets = np.append(own, links.col), np.append(own, own[links.row])
-        visits = self.equations.inverse_entries(sources, targets) * self.equations.count[targets]
-        staying, returning = np.split(visits, [len(pairs)])
-        rates: Array = staying - np.bincount(links.row, links.data * returning, len(pairs))
-        return np.where(rates > 1e-9 * staying, rates, 0)
+    def _by_pair(self, column: Array) -> Array:
+        """Of a column in which all cells of a pair agree."""
+        return column[np.flatnonzero(np.diff(self.pair, prepend=-1))].astype(np.intp)

@@ -6,7 +6,7 @@ import numpy as np
 
 from gym_loop._base.checks import Array
 from gym_loop._intervals.allowance import Allowance
-from gym_loop._offline.model import PolicyModel
+from gym_loop._offline.policy_model import PolicyModel
 from gym_loop._solve.equations import Errors, greatest_products
 from gym_loop._steps.states import START
 
@@ -72,7 +72,8 @@ class ModelErrors:
     def _outcomes(self, values: Array, count: Array, echoes: Array) -> Array:
         """A reward varies as those of one transition have, or fully but at the pooled rate."""
         model, full = self._solved.model, self._allowance.reward_range
-        rewards = np.maximum(model.reward_spread, full * np.minimum(count / model.n_repeats, 1))
+        spread = (model.cells.greatest - model.cells.least).max(initial=0)
+        rewards = np.maximum(spread, full * np.minimum(count / model.n_repeats, 1))
         return self._allowance.outcomes(values, count, echoes, rewards)
 
     def _through(self, factors: Array) -> Spread:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gym_loop._base.checks import Array
-from gym_loop._offline.model import PolicyModel
+from gym_loop._offline.policy_model import PolicyModel
 from gym_loop._steps.states import START
 
 _ANTITHETIC_DRAWS = 100
@@ -59,7 +59,7 @@ def _practised_starts(solved: PolicyModel) -> float:
     known = equations.known[positions]
     if known.sum() < 2:
         return 0.0
-    counts, values = model.start_counts[known], equations.values[positions[known]]
+    counts, values = model.n_starts[known], equations.values[positions[known]]
     fewer = float(equations.values[equations.known].min())
     if np.isfinite(least := model.possible_returns(solved.gamma)[0]):
         untried = 1 - solved.probabilities.sum() / (len(equations.rows) - 1)

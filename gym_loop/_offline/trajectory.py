@@ -8,31 +8,23 @@ import numpy as np
 
 from gym_loop._base.checks import Array, as_count, as_flag, as_gamma, as_probability
 from gym_loop._base.notes import START_VALUE, STATE_VALUES, Note, has_code
-from gym_loop._base.text import plural, some
+from gym_loop._base.text import plural
 from gym_loop._estimators import Estimator, EstimatorLike, make_estimator
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.means import heavy_reward_notes, whole_episodes
 from gym_loop._intervals.results import Estimate, StateValues
 from gym_loop._intervals.summary import SMALL_SHARE
 from gym_loop._offline.action_values import ActionValues
-from gym_loop._offline.actions import action_values, steps_notes
+from gym_loop._offline.actions import action_values
 from gym_loop._offline.average import average_reward
+from gym_loop._offline.experience import checked_model
 from gym_loop._offline.markov import MarkovCheck, check_markov, thinned
-from gym_loop._offline.model import Model
-from gym_loop._offline.transitions import Transitions
-from gym_loop._policies import policy_table
-from gym_loop._policies.base import PolicyTable
+from gym_loop._offline.valuation import Valuation
 from gym_loop._steps.buffer import StepBuffer
 from gym_loop._steps.columns import read_columns
 from gym_loop._steps.packed import unpack
 from gym_loop._steps.states import Names, has_fraction, to_state
 from gym_loop._steps.steps import Steps, concatenate_steps
-
-_CONFOUNDED_NOTE = Note(
-    "policy_sees_more",
-    "The states are made by a state_fn. If the policy that took these steps went by more than that "
-    "shows, its steps flatter each action and mistakes may be false. evaluate_actions can tell.",
-)
 
 
 class Trajectory:
@@ -146,23 +138,9 @@ class Trajectory:
             )
         if fractions := list(filter(has_fraction, self._steps.action_names)):
             raise ValueError(f"action values need discrete actions, got the action {fractions[0]}")
-        gamma, confidence = as_gamma(gamma), as_probability("confidence", confidence)
-        steps, model = self._steps, Model(Transitions.of(self._steps))
-        origin, tried, taken = steps.origin, model.tried(), set(steps.action_names)
-        if policy is None:
-            table = PolicyTable.from_counts(tried)._replace(notes=origin.policy_notes)
-            policy = table.as_dict()
-        else:
-            table = policy_table(policy, origin, tried)
-        if len(steps) and all(map(taken.isdisjoint, table.probabilities.values())):
-            raise ValueError(
-                f"none of the policy's actions, such as {table.likeliest(model.keys[0][0])!r}, is "
-                f"among those of the steps: {some(steps.action_names[1:], repr)}"
-            )
-        if origin.state_fn and not origin.by_state and len(model.keys) > len(tried):
-            table = table._replace(notes=(*table.notes, _CONFOUNDED_NOTE))
-        checked, fitted = steps_notes(steps, gamma), as_flag("fitted", fitted)
-        return action_values(model, table, policy, gamma, confidence, checked, fitted)
+        gamma, interval = as_gamma(gamma), Interval(as_probability("confidence", confidence))
+        valuation = Valuation(checked_model(self._steps, gamma), policy, gamma, interval)
+        return action_values(valuation, policy, as_flag("fitted", fitted))
 
     def average_reward(self, *, confidence: float = 0.95) -> Estimate:
         """The reward per step in the long run, as if there were no time limit.

@@ -5,19 +5,19 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from gym_loop._base.notes import START_VALUE, Note, doubting
-from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate
 from gym_loop._offline.action_values import ActionValues
-from gym_loop._offline.actions import PolicyValue, action_values
+from gym_loop._offline.actions import action_values
 from gym_loop._offline.experience import Experience
-from gym_loop._offline.model import Model, PolicyModel
+from gym_loop._offline.model import Model
+from gym_loop._offline.valuation import Valuation
 from gym_loop._policies.base import PolicyTable, observation_of
 from gym_loop._policies.sb3 import inference, is_recurrent, normalizers_of, save_model
 from gym_loop._recording.envs import batch, is_discrete
@@ -25,7 +25,6 @@ from gym_loop._recording.sb3 import normalize_raw
 from gym_loop._steps.states import START, State, short_name, to_state
 from gym_loop._steps.steps import Origin, Steps
 
-_CONFIDENCE = 0.95
 _STATES_PER_PASS = 256
 _MOST_STATES = 200_000
 
@@ -109,7 +108,7 @@ class Greedy:
             return NO_ESTIMATE
         actions = self._actions(model.left_states(), model.origin, normalizers_of(self._model))
         value = value_of(model, actions, self._gamma)
-        notes = [*known_notes, *self.experience.doubts(value.solved)]
+        notes = [*known_notes, *value.doubts()]
         for note in doubting(notes, START_VALUE):
             if note.code != "heavy_tails":  # That alone may pass, as more steps come.
                 self.stop(note)
@@ -121,15 +120,14 @@ class Greedy:
             self.lacks = " ".join(value.notes())
             return NO_ESTIMATE
         if self._save_path is not None:
-            self._keep_best(model, actions, value.start(fitted=False))
+            self._keep_best(model, actions, value.start())
         return value.start(fitted=True)
 
     def action_values(self, known_notes: list[Note]) -> ActionValues:
-        experience, model = self.experience, self.experience.model()
+        model = self.experience.model()
         actions = self._actions(model.left_states(), model.origin, normalizers_of(self._model))
-        checked = [*known_notes, *experience.notes], experience.suspects
-        table = _table(actions)
-        return action_values(model, table, self._model, self._gamma, _CONFIDENCE, checked, True)
+        model = replace(model, notes=(*known_notes, *model.notes))
+        return action_values(value_of(model, actions, self._gamma), self._model, fitted=True)
 
     def _keep_best(self, model: Model, actions: dict[State, State], present: Estimate) -> None:
         """The incumbent is valued afresh, so that its own luck wears off as steps come."""
@@ -142,7 +140,7 @@ class Greedy:
             if incumbent.actions == actions:
                 self.best_value = present.value
                 return
-            theirs = value_of(model, incumbent.actions, self._gamma).start(fitted=False)
+            theirs = value_of(model, incumbent.actions, self._gamma).start()
             if rank(theirs) >= rank(present):
                 self.best_value = theirs.value
                 return
@@ -183,12 +181,9 @@ class Greedy:
         return dict(zip(states, map(to_state, actions), strict=True))
 
 
-def value_of(model: Model, actions: Mapping[State, State], gamma: float) -> PolicyValue:
-    return PolicyValue(PolicyModel(model, _table(actions), gamma), Interval(_CONFIDENCE))
-
-
-def _table(actions: Mapping[State, State]) -> PolicyTable:
-    return PolicyTable({state: {action: 1.0} for state, action in actions.items()}, {})
+def value_of(model: Model, actions: Mapping[State, State], gamma: float) -> Valuation:
+    table = PolicyTable({state: {action: 1.0} for state, action in actions.items()}, {})
+    return Valuation(model, table, gamma)
 
 
 def rank(estimate: Estimate) -> float:

@@ -19,7 +19,7 @@ from gym_loop import (
 )
 from gym_loop._intervals.allowance import Allowance
 from gym_loop._intervals.interval import Interval
-from gym_loop._offline.transitions import Transitions
+from gym_loop._offline.model import Model
 from gym_loop._solve.equations import Equations
 from gym_loop._solve.moments import Extremes, Moments, concatenate_moments
 from tests.support import (
@@ -60,8 +60,8 @@ def test_the_jump_is_what_pseudo_counts_do_to_an_exact_solve():
 
 def test_sums_in_parts_are_those_of_the_whole():
     steps = actions.sample(actions.RANDOM_MDP, [0] * 30, 0.5, 900, np.random.default_rng(0))._steps
-    whole = Transitions.of(steps)
-    parts = Transitions.of(steps[:0]) + Transitions.of(steps[:400]) + Transitions.of(steps[400:])
+    whole = Model.of(steps)
+    parts = Model.of(steps[:0]) + Model.of(steps[:400]) + Model.of(steps[400:])
     np.testing.assert_allclose(parts.cells, whole.cells, atol=1e-12)
     assert (parts.start_counts == whole.start_counts).all() and parts.n_steps == 900
 

@@ -12,11 +12,9 @@ from benchmarks import actions, choosing
 from gym_loop import Interrupted, LoopEstimator, Seeds, compare, evaluate, exact_values
 from gym_loop._compare.ceiling import BegunEpisodes, mean_at_most
 from gym_loop._compare.race_judge import _begun
-from gym_loop._intervals.interval import Interval
-from gym_loop._offline.actions import PolicyValue
 from gym_loop._offline.differences import difference
-from gym_loop._offline.model import Model, PolicyModel
-from gym_loop._offline.transitions import Transitions
+from gym_loop._offline.model import Model
+from gym_loop._offline.valuation import Valuation
 from gym_loop._policies.base import PolicyTable
 from tests.support import (
     LAKE,
@@ -270,12 +268,12 @@ def test_pooled_values_are_right_and_sharper():
 def test_a_pooled_differences_standard_error_is_its_spread_over_runs():
     def value(model, policy):
         table = PolicyTable({state: {action: 1.0} for state, action in enumerate(policy)}, {})
-        return PolicyValue(PolicyModel(model, table, 0.9), Interval(0.95))
+        return Valuation(model, table, 0.9)
 
     policies, found = ([0] * 30, [0] * 20 + [1] * 10), []
     for rng in map(np.random.default_rng, range(150)):
         run = actions.sample(actions.RANDOM_MDP, policies[0], 0.6, 5000, rng)
-        model = Model(Transitions.of(run._steps))
+        model = Model.of(run._steps)
         found.append(difference(*(value(model, policy) for policy in policies), 0.95))
     spread = np.std([x.value for x in found])
     assert np.mean([x.stderr for x in found]) == pytest.approx(spread, rel=Z / np.sqrt(2 * 150))

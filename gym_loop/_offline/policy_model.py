@@ -1,0 +1,146 @@
+"""The discounted equations of one policy on a model of steps. See docs/method.md."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gym_loop._base.arrays import can_reach
+from gym_loop._base.checks import Array
+from gym_loop._offline.model import Model, Noise
+from gym_loop._policies.base import PolicyTable
+from gym_loop._solve.equations import Equations
+from gym_loop._solve.moments import Moments, concatenate_moments
+from gym_loop._steps.states import START, UNTRACKED, State
+
+
+class PolicyModel:
+    """A policy's equations. Arrays of states go by position in them, and the first is the start.
+
+    N is (I − γ·P_π)⁻¹, the successor representation: the discounted visits from state to state.
+
+    Attributes:
+        probabilities: The policy's, of each pair's action.
+        own: The position of each pair's state.
+        onward: By pair and position, γ times the probability of going on to a state with a value.
+        q, q_unresolved: Each pair's value, and how much of it rests on what has none.
+        has_untried: Whether the policy ever takes an action that the steps did not take there.
+    """
+
+    def __init__(self, model: Model, table: PolicyTable, gamma: float) -> None:
+        self.model, self.gamma, self.table = model, gamma, table
+        self.probabilities = model.probabilities(table)
+        self.equations = equations = Equations(self._moments())
+        equations.resolve_as_shares()
+        self.own = equations.positions(model.state)
+
+        values = equations.values
+        has_value = equations.valued & (equations.rows > 0)
+        self.onward = gamma * model.onward[:, equations.rows].multiply(has_value)
+        self.onward = self.onward.tocsr()
+        lost = (gamma * (1 - model.ending) - self.onward @ np.ones(len(values))).round(12).clip(0)
+        self.q = model.reward + self.onward @ values + lost * values[self.own]
+        self.q_unresolved = self.onward @ equations.unresolved + lost
+        self.q_unresolved[(lost > 0) & ~equations.valued[self.own]] = 1
+
+    def _moments(self) -> Moments:
+        """Each state's visits as one-step segments, shared out as if the policy had made them."""
+        model, links = self.model, self.model.onward.tocoo()
+        visits = np.bincount(model.state, model.count, len(model.state_names))
+        weights, left = self.probabilities * visits[model.state], np.flatnonzero(visits)
+        untried = (1 - np.bincount(model.state, self.probabilities, len(visits))[left]).round(12)
+        self.has_untried = bool(untried.any())
+        parts = [
+            Moments.constant(START, model.starts, model.n_starts, reward=0, decay=0),
+            Moments.constant(
+                model.state[links.row],
+                np.where(links.col, links.col, UNTRACKED),
+                weights[links.row] * links.data,
+                reward=model.reward[links.row],
+                decay=1 - self.gamma,
+            ),
+            Moments.constant(
+                model.state, model.state, weights * model.ending, reward=model.reward, decay=1
+            ),
+            Moments.constant(left, UNTRACKED, untried * visits[left], reward=0, decay=0),
+        ]
+        return concatenate_moments([part.select(part.size > 0) for part in parts])
+
+    @cached_property
+    def noise(self) -> Noise:
+        equations, by_row = self.equations, np.full(len(self.model.state_names), np.nan)
+        by_row[equations.rows] = np.where(equations.valued, equations.values, np.nan)
+        return self.model.noise(by_row, self.gamma)
+
+    @property
+    def variances(self) -> Array:
+        """Of each pair's own noise."""
+        return self.noise.of_mean
+
+    @cached_property
+    def choice_variances(self) -> Array:
+        """Of each state's noise from sampled actions, and the start's from the first states."""
+        model, equations = self.model, self.equations
+        advantages = np.where(self.q_unresolved < 1, self.q - equations.values[self.own], 0)
+        advantages -= self.by_state(self.probabilities * advantages)[self.own]
+        n_samples = [self.table.n_samples.get(state, math.inf) for state in self.states()]
+        variances: Array = self.by_state(self.probabilities * advantages**2) / n_samples
+        starts, n = equations.positions(model.starts), model.n_starts.sum()
+        gaps = (equations.values[starts] - equations.values[START]) * equations.known[starts]
+        variances[START] = model.n_starts @ gaps**2 / n / max(n - 1, 1)
+        return variances
+
+    @cached_property
+    def weights(self) -> Array:
+        """The most that one step weighs in each state's equation."""
+        weights = np.zeros(len(self.equations.rows))
+        np.maximum.at(weights, self.own, self.probabilities / self.model.count)
+        if len(self.model.starts) > 1:
+            weights[START] = 1 / self.model.n_starts.sum()
+        return weights
+
+    @cached_property
+    def occupancy(self) -> Array:
+        """The start's row of N: the discounted visits to each state."""
+        visits: Array = self.equations.inverse_rows(np.array([START]))[0] * self.equations.count
+        return visits
+
+    def q_known(self, endless: Array) -> Array:
+        """Whether each pair has a value, given the mask of states whose episodes may never end."""
+        leads_there = self.model.onward[:, self.equations.rows[endless]].getnnz(axis=1) > 0
+        return np.asarray((self.q_unresolved < 1 - 1e-9) & ~leads_there)
+
+    def states(self) -> list[Any]:
+        """By position; None for the start."""
+        return [self.model.state_names[row] for row in self.equations.rows.tolist()]
+
+    def untried_states(self) -> list[State]:
+        """Where the policy comes, and may take an action that no step took there."""
+        model, links = self.model, self.model.onward.tocoo()
+        n_rows, taken = len(model.state_names), self.probabilities[links.row] > 0
+        is_start = np.isin(np.arange(n_rows), model.starts)
+        # With the links turned round, what can reach a start is what a start leads to.
+        reached = can_reach(is_start, links.col[taken], model.state[links.row[taken]])
+        tried = np.bincount(model.state, self.probabilities, n_rows).round(12)
+        rows = np.intersect1d(np.flatnonzero(reached & (tried < 1)), model.state)
+        return [model.state_names[row] for row in rows.tolist()]
+
+    def by_state(self, per_pair: Array) -> Array:
+        return np.bincount(self.own, per_pair, len(self.equations.rows)).astype(float)
+
+    def accumulated(self, per_state: Array) -> Array:
+        """N·x: the values that there would be, if each state paid this much at each visit."""
+        return self.equations.solve(per_state * self.equations.count)
+
+    def escape_rates(self, pairs: Array) -> Array:
+        """N(s, s) − γ·P(s, a)·N(·, s) for each of some pairs.
+
+        It is the policy's visits to s, over what they would be if it always took a there.
+        """
+        links, own = self.onward[pairs].tocoo(), self.own[pairs]
+        sources, targets = np.append(own, links.col), np.append(own, own[links.row])
+        visits = self.equations.inverse_entries(sources, targets) * self.equations.count[targets]
+        staying, returning = np.split(visits, [len(pairs)])
+        rates: Array = staying - np.bincount(links.row, links.data * returning, len(pairs))
+        return np.where(rates > 1e-9 * staying, rates, 0)

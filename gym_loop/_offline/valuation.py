@@ -1,0 +1,156 @@
+"""What a policy is worth on a model of steps, whoever took them. See docs/method.md."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gym_loop._base.checks import Array
+from gym_loop._base.notes import Note, has_code
+from gym_loop._base.text import plural, some
+from gym_loop._intervals.allowance import Allowance
+from gym_loop._intervals.interval import Interval, z_score
+from gym_loop._intervals.results import Estimate
+from gym_loop._intervals.summary import SMALL_SHARE, Summary
+from gym_loop._offline.model import Model
+from gym_loop._offline.model_errors import ModelErrors
+from gym_loop._offline.optimism import optimism
+from gym_loop._offline.policy_model import PolicyModel
+from gym_loop._policies import policy_table
+from gym_loop._policies.base import PolicyTable
+from gym_loop._solve.equations import Errors
+from gym_loop._steps.states import START
+
+_USUAL = Interval(0.95)
+_CONFOUNDED_NOTE = Note(
+    "policy_sees_more",
+    "The states are made by a state_fn. If the policy that took these steps went by more than that "
+    "shows, its steps flatter each action and mistakes may be false. evaluate_actions can tell.",
+)
+
+
+class Valuation:
+    """One policy on one model. Each figure is worked out when it is first asked for.
+
+    Args:
+        model: Of the steps.
+        policy: In any form that users give, or a `PolicyTable`; None for the one that took them.
+        gamma: The discount factor.
+        interval: The one that is wanted, unless a method is given another confidence.
+        has_run: Whether the policy took some of the steps. What it does untried is then just an
+            unseen outcome.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        policy: Any,
+        gamma: float,
+        interval: Interval = _USUAL,
+        *,
+        has_run: bool = False,
+    ) -> None:
+        self.model, self.gamma, self.interval, self._has_run = model, gamma, interval, has_run
+        self.table = policy if isinstance(policy, PolicyTable) else _table(model, policy)
+
+    def start(self, confidence: float | None = None, *, fitted: bool = False) -> Estimate:
+        """The start value. A ``fitted`` policy was learnt from these steps, which flatter it."""
+        solved, summary, at = self.solved, self.summary, [START]
+        allowance = summary.allowance._replace(z=z_score(confidence or self.interval.confidence))
+        errors = ModelErrors(solved, allowance, summary.known).of_start()
+        values, unresolved = solved.equations.values[at], solved.equations.unresolved[at]
+        luck = self.luck[at] if fitted else 0
+        bounds = lowered_bounds(allowance, values, errors, unresolved, luck)
+        count, known = solved.equations.count[at], summary.known[at]
+        return summary.tabulate(values, errors.stderr, bounds, count, known)[0]
+
+    def doubts(self) -> list[Note]:
+        """The model's notes, less the Markov check's if little of the start value rests on it."""
+        notes, suspects = self.model.notes, set(self.model.suspects)
+        if suspects:
+            failed = np.array([state in suspects for state in self.solved.states()])
+            if self.solved.equations.weight_on(failed)[START] <= SMALL_SHARE:
+                return [note for note in notes if note.code != "not_markov"]
+        return list(notes)
+
+    def notes(self) -> list[Note]:
+        """Those on what the steps leave open of the values."""
+        equations, summary = self.solved.equations, self.summary
+        notes = summary.notes(summary.shown()[1], self.model.origin.names)
+        share = equations.unresolved[START] if equations.known[START] else 1
+        explained = not equations.known[START] and has_code(notes, "no_termination")
+        if share >= 0.001 and not explained:
+            text = (
+                f"{min(share, 1):.1%} of the start value is unresolved: it rests on actions that "
+                "were never tried, or on what would have come after the steps stop. The intervals "
+                "allow for that. More steps, or more varied ones, would help."
+            )
+            if untried := self.solved.untried_states():
+                text += (
+                    f" An action of the policy was never tried in {plural(len(untried), 'state')} "
+                    f"that it reaches ({self.model.origin.names.some(untried)})."
+                )
+            notes.insert(0, Note("unresolved", text))
+        return notes
+
+    @cached_property
+    def solved(self) -> PolicyModel:
+        return PolicyModel(self.model, self.table, self.gamma)
+
+    @cached_property
+    def luck(self) -> Array:
+        """How much further down each state's interval reaches, if the policy is fitted."""
+        return optimism(self.solved)
+
+    @cached_property
+    def summary(self) -> Summary:
+        """With an allowance that covers the values of actions too, and what was never tried."""
+        solved, model, equations = self.solved, self.model, self.solved.equations
+        summary = Summary(
+            equations,
+            model.state_names,
+            model.extremes,
+            model.n_steps,
+            self.gamma,
+            self.interval,
+            count=solved.by_state(model.count * (solved.probabilities > 0)),
+        )
+        q = solved.q[solved.q_known(summary.endless)]
+        values = np.append(equations.values[summary.known], q)
+        summary.allowance = summary.allowance_for(values)
+        if len(values) and (solved.q_unresolved.any() or equations.unresolved.any()):
+            stand_ins = np.append(values, equations.values[equations.valued & ~summary.endless])
+            sides = np.full(2, max(np.ptp(stand_ins), summary.allowance.span))
+            least, greatest = model.possible_returns(solved.gamma)
+            if solved.has_untried and not self._has_run:
+                # An action that was never tried may be worse than any that was, and better too.
+                far = np.array([stand_ins.max() - least, greatest - stand_ins.min()])
+                sides = np.where(np.isfinite(far), np.maximum(far, sides), sides)
+            summary.allowance = summary.allowance._replace(
+                unresolved=(sides[0], sides[1]), outermost=(least, greatest)
+            )
+        return summary
+
+
+def lowered_bounds(
+    allowance: Allowance, values: Array, errors: Errors, unresolved: Array, luck: Array | float
+) -> tuple[Array, Array]:
+    """The allowance's bounds, with the lower one further down by ``luck``."""
+    low, high = allowance.bounds(values, errors, unresolved)
+    return np.minimum(low, (low - luck).clip(allowance.possible[0])), high
+
+
+def _table(model: Model, policy: Any) -> PolicyTable:
+    origin, tried, taken = model.origin, model.tried(), set(model.action_names)
+    if policy is None:
+        table = PolicyTable.from_counts(tried)._replace(notes=origin.policy_notes)
+    else:
+        table = policy_table(policy, origin, tried)
+    if tried and all(map(taken.isdisjoint, table.probabilities.values())):
+        raise ValueError(
+            f"none of the policy's actions, such as {table.likeliest(model.keys[0][0])!r}, is "
+            f"among those of the steps: {some(model.action_names[1:], repr)}"
+        )
+    if origin.state_fn and not origin.by_state and len(model.keys) > len(tried):
+        return table._replace(notes=(*table.notes, _CONFOUNDED_NOTE))
+    return table
