@@ -67,7 +67,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(scratch, events, gamma, kind,
     assert resumed.new_stream() == original.new_stream()
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 @pytest.mark.parametrize("kind", ["loop", "model", "td"])
 def test_released_files_open_and_go_on(kind, version):
     """Each file had the first 150 of these events. Never write them again."""
@@ -93,7 +93,7 @@ def test_a_file_holds_no_schedule(saved):
     assert not {"solve_at", "upkeep_at", "has_cuts"} & set(unpacked(saved))
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 @pytest.mark.parametrize("row", [99, -7, 0.5])
 @pytest.mark.parametrize(
     ("kind", "part", "place"),
@@ -173,8 +173,8 @@ def test_the_file_is_where_it_was_asked_for_and_has_no_pickle(tmp_path):
 
 
 def test_a_newer_file_is_told_from_a_damaged_one(saved):
-    repack(saved, unpacked(saved) | {"version": 3})
-    with pytest.raises(ValueError, match=r"version 3.*upgrade"):
+    repack(saved, unpacked(saved) | {"version": 4})
+    with pytest.raises(ValueError, match=r"version 4.*upgrade"):
         load(saved)
 
 

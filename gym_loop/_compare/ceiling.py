@@ -11,6 +11,7 @@ import numpy as np
 
 from gym_loop._base.checks import Array
 from gym_loop._intervals.means import run_totals
+from gym_loop._intervals.ranges import RewardRange
 from gym_loop._intervals.results import StateValues
 from gym_loop._steps.steps import Steps
 
@@ -39,8 +40,7 @@ class BegunEpisodes(NamedTuple):
         discounted_reward: As far as its steps go.
         discount: On what follows them; 0 if it terminated.
         ends: The states where they stop.
-        least_return, greatest_return: What the rewards could add up to, if those that came with a
-            termination come only so.
+        least_return, greatest_return: What the rewards could add up to.
     """
 
     discounted_reward: Array
@@ -56,16 +56,8 @@ class BegunEpisodes(NamedTuple):
         discount = np.where(last.terminated, 0, gamma**totals.length)
         ends = np.fromiter(steps.state_names, dtype=object)[last.next_state]
         begun = steps.begins[starts]
-        horizon = 1 / (1 - gamma) if gamma < 1 else math.inf
-        repeatable = steps.reward[~steps.terminated & (steps.reward != 0)]
-        returns = np.append(steps.reward, repeatable * horizon)
-        return cls(
-            totals.discounted_reward[begun],
-            discount[begun],
-            ends[begun],
-            least_return=float(returns.min()),
-            greatest_return=float(returns.max()),
-        )
+        possible = RewardRange.of(steps.reward, steps.terminated).or_ending().returns(gamma)
+        return cls(totals.discounted_reward[begun], discount[begun], ends[begun], *possible)
 
     def ceiling(self, values: StateValues, greatest: float) -> float:
         """Each goes on from its last state's upper bound, or from ``greatest`` if that has none.

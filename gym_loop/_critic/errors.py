@@ -17,10 +17,11 @@ from gym_loop._base.text import plural
 from gym_loop._intervals.allowance import Allowance, widened
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.means import heavy_tail_notes
+from gym_loop._intervals.ranges import RewardRange
 from gym_loop._intervals.results import Estimates
 from gym_loop._intervals.summary import SMALL_SHARE
 from gym_loop._solve.equations import Equations
-from gym_loop._solve.moments import Extremes, Moments
+from gym_loop._solve.moments import Moments
 from gym_loop._steps.states import START
 
 # The rows of the equations: the start, all steps, each bin, and then those that cuts go on from.
@@ -152,10 +153,8 @@ class CriticErrors:
         equations, count, influence = self._fit
         rewards, shown = self._rewards, np.arange(self._n_shown)
         known = equations.known & (equations.unresolved < SMALL_SHARE)
-        extremes = Extremes(rewards.min(), rewards.max(), terminated=not self._cut.all())
-        span = Allowance.of(
-            equations.values[known], extremes, self._gamma, Interval(confidence)
-        ).span
+        seen = RewardRange(rewards.min(), rewards.max(), terminates=not self._cut.all())
+        span = Allowance.of(equations.values[known], seen, self._gamma, Interval(confidence)).span
         # One unseen outcome enters every segment that is open at the time.
         touched = np.minimum(equations.count / np.count_nonzero(count, axis=0), self._overlap)
         unseen = span * (equations.inverse_rows(shown) * touched).max(axis=1)

@@ -16,7 +16,7 @@ from gym_loop._estimators.segments import BLOCKS_PER_WINDOW, block_size
 from gym_loop._steps import packed
 
 FORMAT = "gym_loop estimator"
-VERSION = 2
+VERSION = 3
 
 
 class ArchiveError(ValueError):
@@ -77,7 +77,21 @@ def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
     return np.frombuffer(data, dtype).reshape(shape, order="F" if by_column else "C")
 
 
-def from_version_1(saved: Snapshot) -> Snapshot:
+def up_to_date(saved: Snapshot) -> Snapshot:
+    """A file of any version, as this one would have written it. TD's have not changed."""
+    if saved["kind"] != "td":
+        for migrate in (_from_version_1, _from_version_2)[int(saved["version"]) - 1 :]:
+            saved = migrate(saved)
+    return saved
+
+
+def _from_version_2(saved: Snapshot) -> Snapshot:
+    """Version 2 did not tell which rewards came with a termination, so any may come again."""
+    blocks = np.array(saved["blocks"], dtype=float)
+    return saved | {"blocks": np.hstack([blocks, blocks[:, 1:3]])}
+
+
+def _from_version_1(saved: Snapshot) -> Snapshot:
     """Version 1 kept its latest segments unsummed, and when to solve next."""
     size = block_size(saved["settings"]["window"])
     first = max(saved["n_steps"] // size - BLOCKS_PER_WINDOW, 0)

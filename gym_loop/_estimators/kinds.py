@@ -11,7 +11,7 @@ import numpy as np
 from gym_loop._base.checks import as_count, as_gamma, as_positive
 from gym_loop._base.interrupts import uninterrupted
 from gym_loop._estimators.base import Estimator
-from gym_loop._estimators.files import ArchiveError, from_version_1, read_archive
+from gym_loop._estimators.files import ArchiveError, read_archive, up_to_date
 from gym_loop._estimators.kernel import NEVER
 from gym_loop._estimators.schedule import ScheduledKernel
 from gym_loop._estimators.segments import block_size
@@ -213,9 +213,7 @@ def load(path: str | os.PathLike[str], *, max_bytes: int = 2**30) -> Estimator:
         try:
             saved = read_archive(zipfile.ZipFile(file), max_bytes)
             estimator = KINDS[saved["kind"]](**saved["settings"])
-            if saved["version"] == 1 and saved["kind"] != "td":
-                saved = from_version_1(saved)
-            estimator._kernel.restore(saved)
+            estimator._kernel.restore(up_to_date(saved))
         except ArchiveError as error:
             raise ValueError(f"cannot load {path}: {error}") from None
         except Exception as error:  # Damage surfaces as nearly any type, from zipfile on.

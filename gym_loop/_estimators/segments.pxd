@@ -36,7 +36,7 @@ cdef class SegmentKernel(Kernel):
     @cython.locals(own=SegmentStream)
     cpdef advance(self, stream, double reward, next_state, bint terminated)
     @cython.final
-    cdef inline int prepare_for(self, SegmentStream stream, double reward) except -1
+    cdef inline int prepare_for(self, SegmentStream stream, double reward, bint terminated) except -1
     @cython.final
     @cython.locals(mark=Mark, value=RunningValue)
     cdef inline int arrive(self, SegmentStream stream, state) except -1

@@ -124,7 +124,7 @@ class SegmentKernel(Kernel):
         self, stream: SegmentStream, reward: float, next_state: State, terminated: bool
     ) -> None:
         own = stream  # Typed in segments.pxd, which an overriding method's argument cannot be.
-        self.prepare_for(own, reward)
+        self.prepare_for(own, reward, terminated)
         if own.mark is not None:  # We leave a tracked state: its next loop begins.
             self.begin(own, own.mark)
         own.total += own.discount * reward  # G grows in every open loop,
@@ -142,14 +142,12 @@ class SegmentKernel(Kernel):
             if own.clock % self.period == 0:
                 self.restart(own, own.clock - self.lifetime)
 
-    def prepare_for(self, stream: SegmentStream, reward: float) -> None:
+    def prepare_for(self, stream: SegmentStream, reward: float, terminated: bool) -> None:
         """Note an extreme reward, and see that a tiny one is not lost in the running sum."""
         if abs(stream.total) > _DWARFED * stream.discount * abs(reward) > 0.0:
             self.restart(stream, -1)
-        if reward < self.table.least_reward:
-            self.table.least_reward = reward
-        if reward > self.table.greatest_reward:
-            self.table.greatest_reward = reward
+        if not self.table.least_onward <= reward <= self.table.greatest_onward:
+            self.table.see_reward(reward, terminated)
 
     def arrive(self, stream: SegmentStream, state: State) -> None:
         mark = stream.marks.get(state)
@@ -370,17 +368,22 @@ class SegmentKernel(Kernel):
             **dict.fromkeys(Extremes._fields[:4], Bounds(-math.inf, math.inf)),
             terminated=Bounds(0, 1, whole=True),
             most_open=Bounds(0, NEVER, whole=True),
+            **dict.fromkeys(Extremes._fields[6:], Bounds(-math.inf, math.inf)),
         )
         self.move_window()
         if len(blocks) != len(self.tables) or blocks[:, 0].sum() != len(cells):
             raise ValueError("blocks does not match sums and the window")
         for table, block in zip(self.tables, blocks.tolist(), strict=True):
-            n_cells, least, greatest, least_return, greatest_return, terminated, most_open = block
-            if (least, greatest) != (math.inf, -math.inf):
-                as_table("blocks", [least, greatest], reward=Bounds(-MAX_REWARD, MAX_REWARD))
-            Extremes(
-                least, greatest, least_return, greatest_return, bool(terminated), int(most_open)
-            ).write(table)
+            n_cells, seen = block[0], Extremes(*block[1:])
+            rewards = seen.least_reward, seen.greatest_reward
+            for extremes in (rewards, (seen.least_onward, seen.greatest_onward)):
+                if extremes != (math.inf, -math.inf):
+                    as_table("blocks", extremes, reward=Bounds(-MAX_REWARD, MAX_REWARD))
+            if seen.least_onward < rewards[0] or seen.greatest_onward > rewards[1]:
+                raise ValueError("blocks has an onward reward that lies beyond all rewards")
+            seen._replace(terminated=bool(seen.terminated), most_open=int(seen.most_open)).write(
+                table
+            )
             table.add_all(moments.select(slice(int(n_cells))))
             moments = moments.select(slice(int(n_cells), None))
 

@@ -12,6 +12,7 @@ from gym_loop._base.text import plural
 from gym_loop._estimators.kernel import FEW_EPISODES, Kernel
 from gym_loop._estimators.segments import BLOCKS_PER_WINDOW, SegmentKernel
 from gym_loop._intervals.interval import Interval, check_return_range, guaranteed_bounds
+from gym_loop._intervals.ranges import RewardRange
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate, Estimates, StateValues
 from gym_loop._intervals.summary import NO_STEPS_NOTE, SMALL_SHARE, Summary, gaps_note
 from gym_loop._solve.equations import Errors, equations_of
@@ -64,8 +65,9 @@ class Solution:
                 interval.return_range, kernel.gamma, extremes, equations.values[sure]
             )
         in_window = min(kernel.n_steps, BLOCKS_PER_WINDOW * kernel.block_size)
+        rewards = RewardRange.of_segments(extremes)
         summary = Summary(
-            equations, kernel.index.states, extremes, in_window, kernel.gamma, interval
+            equations, kernel.index.states, rewards, in_window, kernel.gamma, interval
         )
         echoes = summary.allowance.echoes(equations, summary.known)
         outcomes = summary.allowance.outcomes(equations.values, equations.count, echoes)
@@ -95,7 +97,7 @@ class Solution:
             _estimates=estimates.take(shown),
             _start_states=self.start_states,
             _return_stds=np.append(equations.return_stds(equations.squared_errors), np.nan)[shown],
-            _reward_range=extremes[:2] if kernel.n_steps else None,
+            _reward_range=rewards,
             _span=summary.allowance.span,
         )
 

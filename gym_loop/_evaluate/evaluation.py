@@ -13,14 +13,13 @@ from gym_loop._base.notes import Note, has_code
 from gym_loop._base.text import plural
 from gym_loop._estimators import Estimator, LoopEstimator
 from gym_loop._evaluate.episodes import Episodes, concatenate_episodes
-from gym_loop._intervals.allowance import possible_returns
 from gym_loop._intervals.interval import Interval
-from gym_loop._intervals.means import mean_estimate, possible_totals, rate_estimate, within
+from gym_loop._intervals.means import mean_estimate, rate_estimate, within
+from gym_loop._intervals.ranges import RewardRange
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate, StateValues
 from gym_loop._intervals.summary import SMALL_SHARE
 from gym_loop._offline.average import batch_means
 from gym_loop._offline.trajectory import Trajectory
-from gym_loop._solve.moments import Extremes
 
 Answer = TypeVar("Answer")
 _ENOUGH_FOR_EXTREMES = 8
@@ -42,7 +41,7 @@ class StartFromEpisodes:
 
     episodes: Episodes
     gamma: float
-    reward_range: tuple[float, float]
+    reward_range: RewardRange
 
     @property
     def _discounts(self) -> Array:
@@ -53,9 +52,8 @@ class StartFromEpisodes:
         returns, discounts = self.episodes.discounted_reward, self._discounts
         if not (decay := np.sum(1 - discounts)):
             return NO_ESTIMATE
-        extremes = Extremes(*self.reward_range, terminated=bool(self.episodes.terminated.any()))
-        rests = interval.return_range or possible_returns(extremes, self.gamma)
-        possible = interval.return_range or possible_totals(self.reward_range, self.gamma, math.inf)
+        rests = interval.return_range or self.reward_range.returns(self.gamma)
+        possible = interval.return_range or self.reward_range.or_ending().returns(self.gamma)
         likely = float(np.clip(returns.sum() / decay, *rests))  # As if it began again there.
         middle, low, high = (
             _mean(returns + np.where(discounts, rest, 0) * discounts, interval)
@@ -208,11 +206,11 @@ def possible_average(name: str, runs: list[Evaluation]) -> tuple[float, float]:
         longest = float(cut.min())
     if name == "episode_length":
         return 1, longest
-    rewards = np.ravel([run._reward_range for run in runs if run._reward_range])
+    rewards = RewardRange.union(run._reward_range for run in runs)
     # A few episodes may not have shown the extremes of rewards that vary continuously.
-    too_few = episodes.n < _ENOUGH_FOR_EXTREMES and np.mod(rewards, 1).any()
+    too_few = episodes.n < _ENOUGH_FOR_EXTREMES and rewards.looks_drawn
     in_other_units = any(has_code(run.notes, "monitor_differs") for run in runs)
-    if not name.endswith("_return") or not len(rewards) or too_few or in_other_units:
+    if not name.endswith("_return") or too_few or in_other_units:
         return -math.inf, math.inf
     gamma = runs[0].gamma if name == "discounted_return" else 1
-    return possible_totals((float(rewards.min()), float(rewards.max())), gamma, longest)
+    return rewards.or_ending().returns(gamma, longest)

@@ -1,6 +1,5 @@
 """Consumes the steps of `evaluate`: it feeds the estimator, keeps them, and measures episodes."""
 
-import math
 from dataclasses import fields, replace
 
 import numpy as np
@@ -15,6 +14,7 @@ from gym_loop._evaluate.evaluation import Evaluation, StartFromEpisodes
 from gym_loop._evaluate.rollout import Chunk, Listener, RunNotes
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.means import heavy_reward_notes, heavy_tail_notes
+from gym_loop._intervals.ranges import RewardRange
 from gym_loop._intervals.results import StateValues
 from gym_loop._offline.trajectory import Trajectory, buffer_for, with_markov_check
 from gym_loop._policies.base import Policy
@@ -55,7 +55,7 @@ class Measurement(Listener):
         self._streams: dict[int, list[int]] = {}
         self._logs: dict[int, EpisodeLog] = {}
         self._has_states, self._n_steps, self._n_ended = True, 0, 0
-        self._least_reward, self._greatest_reward = math.inf, -math.inf
+        self._reward_range = RewardRange()
 
     def attach(self, policy: Policy, driver: Driver) -> Policy:
         refuse_double_feed(driver.env, self._estimator)
@@ -69,8 +69,8 @@ class Measurement(Listener):
         for env, chunk in enumerate(chunks):
             steps = chunk.steps
             self._logs[rollout].add(env, chunk)
-            self._least_reward = float(steps.reward.min(initial=self._least_reward))
-            self._greatest_reward = float(steps.reward.max(initial=self._greatest_reward))
+            seen = RewardRange.of(steps.reward, steps.terminated)
+            self._reward_range = RewardRange.union([self._reward_range, seen])
             if self._n_steps < self._keep_steps and not (self._buffer and steps.state.all()):
                 self._rewards.setdefault((rollout, env), []).append(steps.reward)
             self._n_steps += len(steps)
@@ -94,7 +94,7 @@ class Measurement(Listener):
             if not any(log.unlike() for log in self._logs.values()):
                 return replace(values, notes=(*notes, *values.notes)), None
 
-        gamma, rewards = self._estimator.gamma, (self._least_reward, self._greatest_reward)
+        gamma, rewards = self._estimator.gamma, self._reward_range
         episodes = concatenate_episodes([log.counted_episodes() for log in self._logs.values()])
         source = StartFromEpisodes(episodes, gamma, rewards)
         start = source.estimate(self._interval)
@@ -108,7 +108,7 @@ class Measurement(Listener):
             n_steps=self._n_steps,
             n_episodes=self._n_ended,
             notes=(*notes, *source.notes()),
-            _reward_range=rewards if self._n_steps else None,
+            _reward_range=rewards,
             _span=float(np.ptp(episodes.discounted_reward)) if episodes.n else 0.0,
             _has_states=False,
         )

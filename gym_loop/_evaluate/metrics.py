@@ -9,6 +9,7 @@ from gym_loop._base.checks import Array, check_choice
 from gym_loop._base.notes import EPISODES, START_VALUE, Note, doubting
 from gym_loop._evaluate.evaluation import Evaluation, possible_average
 from gym_loop._intervals.interval import Interval
+from gym_loop._intervals.ranges import RewardRange
 from gym_loop._intervals.results import Estimate
 
 
@@ -130,8 +131,8 @@ class AverageReward(Metric):
         return [*of_steps, *run._average_reward(Interval(run.confidence))[1]]
 
     def span(self, runs: Sequence[Evaluation]) -> float:
-        rewards = np.ravel([run._reward_range for run in runs if run._reward_range])
-        return float(np.ptp(rewards)) if len(rewards) else 0.0
+        seen = RewardRange.union(run._reward_range for run in runs)
+        return max(seen.greatest - seen.least, 0.0)
 
 
 VALUE = StartValue("value", "start value")

@@ -14,8 +14,8 @@ import numpy as np
 
 from gym_loop._base.checks import Array
 from gym_loop._intervals.interval import Interval, z_score
+from gym_loop._intervals.ranges import RewardRange
 from gym_loop._solve.equations import Equations, Errors
-from gym_loop._solve.moments import Extremes
 
 _ANYTHING = (-math.inf, math.inf)
 
@@ -23,16 +23,6 @@ _ANYTHING = (-math.inf, math.inf)
 def widened(z: float, stderr: Any, unseen: Any) -> Any:
     """z standard errors, widened for z² pseudo-counts that each move the estimate by ``unseen``."""
     return z * np.hypot(stderr, z * unseen)
-
-
-def possible_returns(extremes: Extremes, gamma: float) -> tuple[float, float]:
-    """The least and greatest that the rewards seen could add up to."""
-    rewards = [extremes.least_reward, extremes.greatest_reward]
-    horizon = 1 / (1 - gamma) if gamma < 1 else math.inf
-    totals = [reward * horizon if reward else 0.0 for reward in rewards]
-    if extremes.terminated:
-        totals += rewards
-    return min(totals), max(totals)
 
 
 class Allowance(NamedTuple):
@@ -61,26 +51,26 @@ class Allowance(NamedTuple):
     outermost: tuple[float, float] = _ANYTHING
 
     @classmethod
-    def of(cls, values: Array, extremes: Extremes, gamma: float, interval: Interval) -> "Allowance":
+    def of(cls, values: Array, seen: RewardRange, gamma: float, interval: Interval) -> "Allowance":
         z = z_score(interval.confidence)
         if declared := interval.return_range:
             return cls(z, declared[1] - declared[0], declared, declared)
-        rewards, reached = [extremes.least_reward, extremes.greatest_reward], values
-        if extremes.terminated:  # Then 0 is the reward and the value of what follows.
+        rewards, reached = [seen.least, seen.greatest], values
+        if seen.terminates:  # Then 0 is the reward and the value of what follows.
             rewards, reached = [*rewards, 0.0], np.append(values, 0.0)
         span = float(max(np.ptp(rewards), np.ptp(reached))) if len(values) else 0.0
         if not span > 1e-9 * np.abs(values).max(initial=0):
             return cls(z, interval.borrowed_span)
         usual = [values.min(), values.max(), *rewards]
-        if not extremes.terminated:  # Then a reward is never a whole return: some value follows it.
+        if not seen.terminates:  # Then a reward is never a whole return: some value follows it.
             usual += [rewards[0] + gamma * values.min(), rewards[1] + gamma * values.max()]
         return cls(
             z,
             span,
             usual=(min(usual), max(usual)),
-            possible=possible_returns(extremes, gamma),
+            possible=seen.returns(gamma),
             reward_range=float(np.ptp(rewards)),
-            onward=0.0 if extremes.terminated else gamma,
+            onward=0.0 if seen.terminates else gamma,
         )
 
     def outcomes(self, values: Array, count: Array, echo: Array, reward_range: Any = None) -> Array:

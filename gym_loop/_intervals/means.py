@@ -87,15 +87,6 @@ def within(estimate: Estimate, least: float, greatest: float) -> Estimate:
     return replace(estimate, low=min(low, estimate.value), high=max(high, estimate.value))
 
 
-def possible_totals(
-    rewards: tuple[float, float], gamma: float, longest: float
-) -> tuple[float, float]:
-    """What rewards in a range could add up to, in up to ``longest`` steps."""
-    horizon = longest if gamma == 1 else (1 - gamma**longest) / (1 - gamma)
-    least, greatest = rewards
-    return least * horizon if least < 0 else 0.0, greatest * horizon if greatest > 0 else 0.0
-
-
 def rate_estimate(sample: Array, confidence: float) -> Estimate:
     """Wilson's interval, for a sample of 0s and 1s."""
     if not (n := len(sample)):

@@ -12,6 +12,7 @@ import numpy as np
 from gym_loop._base.checks import Array, as_count, check_choice
 from gym_loop._base.notes import Note, notes_as_json
 from gym_loop._base.text import Page, Printable, format_number, plural, table_resolution
+from gym_loop._intervals.ranges import NO_REWARDS, RewardRange
 from gym_loop._steps.packed import unpack
 from gym_loop._steps.states import Names, State, as_json, to_state
 
@@ -128,7 +129,7 @@ class StateValues(Printable, Mapping[Any, Estimate]):
     _names: Names = field(default_factory=Names)
     _start_states: tuple[State, ...] = ()  # Empty if `start` is of the whole start distribution.
     _suspects: tuple[State, ...] = ()  # Those that fail the Markov check.
-    _reward_range: tuple[float, float] | None = None
+    _reward_range: RewardRange = NO_REWARDS
     _span: float = 0.0  # The size of an unseen outcome that the intervals allow for.
     _aliased: bool = False  # Whether a state_fn made the states.
     _exact: bool = False
@@ -228,7 +229,7 @@ class StateValues(Printable, Mapping[Any, Estimate]):
             facts += [plural(self.n_steps, "step"), plural(self.n_episodes, "episode")]
             if self._has_states:
                 facts.append(plural(len(self), "state"))
-        if self._reward_range:
+        if self._reward_range != NO_REWARDS:
             facts.append("rewards seen from {:g} to {:g}".format(*self._reward_range))
         return [f"Start value{where}: {self.start}", ", ".join(facts)]
 

@@ -10,9 +10,9 @@ from gym_loop._base.notes import Note
 from gym_loop._base.text import plural
 from gym_loop._intervals.allowance import Allowance
 from gym_loop._intervals.interval import Interval
+from gym_loop._intervals.ranges import RewardRange
 from gym_loop._intervals.results import Estimates
 from gym_loop._solve.equations import Equations, Errors
-from gym_loop._solve.moments import Extremes
 from gym_loop._steps.states import START, Names, is_pseudo_state, sort_order
 
 NO_STEPS_NOTE = Note("no_steps", "No steps have been seen.")
@@ -26,7 +26,7 @@ class Summary:
     Args:
         equations: Those of an estimator's segments, or of a policy on a model of the steps.
         state_names: The state of each row.
-        extremes: Of the steps.
+        rewards: Of the steps.
         n_steps: The steps that the equations rest on.
         gamma: The discount factor.
         interval: The one that is wanted.
@@ -43,16 +43,16 @@ class Summary:
         self,
         equations: Equations,
         state_names: list[Any],
-        extremes: Extremes,
+        rewards: RewardRange,
         n_steps: int,
         gamma: float,
         interval: Interval,
         count: Array | None = None,
     ) -> None:
         self.equations, self.interval, self._state_names = equations, interval, state_names
-        self._extremes, self._n_steps, self._gamma = extremes, n_steps, gamma
+        self._rewards, self._n_steps, self._gamma = rewards, n_steps, gamma
         self.traps = equations.traps(
-            extremes.terminated, equations.count if count is None else count
+            rewards.terminates, equations.count if count is None else count
         )
         self.endless = np.zeros_like(self.traps)
         if gamma == 1 and not interval.return_range:
@@ -61,7 +61,7 @@ class Summary:
         self.allowance = self.allowance_for(equations.values[self.known])
 
     def allowance_for(self, values: Array) -> Allowance:
-        allowance = Allowance.of(values, self._extremes, self._gamma, self.interval)
+        allowance = Allowance.of(values, self._rewards, self._gamma, self.interval)
         return allowance._replace(saturates=not self.is_short)
 
     def estimates(self, errors: Errors, bounds: tuple[Array, Array]) -> Estimates:
@@ -147,7 +147,7 @@ class Summary:
     def is_short(self) -> bool:
         """Whether the data spans only a few effective horizons, 1/(1 − gamma)."""
         n_horizons = self._n_steps * (1 - self._gamma)
-        return not self._extremes.terminated and 0 < n_horizons < _FEW_HORIZONS
+        return not self._rewards.terminates and 0 < n_horizons < _FEW_HORIZONS
 
 
 def gaps_note(n_gaps: int, consequence: str = "", doubts: tuple[str, ...] = ()) -> Note:

@@ -161,7 +161,7 @@ class Findings:
             _return_stds=solved.equations.return_stds(squares)[shown],
             _names=model.origin.names,
             _start_states=starts if len(starts) == 1 else (),
-            _reward_range=model.extremes[:2],
+            _reward_range=model.rewards,
             _suspects=model.suspects,
             _aliased=model.origin.state_fn is not None,
         )

@@ -3,7 +3,6 @@
 `Valuation` values a policy on it.
 """
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,10 +13,9 @@ from scipy import sparse
 from gym_loop._base.arrays import factorize
 from gym_loop._base.checks import Array
 from gym_loop._base.notes import Note
-from gym_loop._intervals.allowance import possible_returns
+from gym_loop._intervals.ranges import RewardRange
 from gym_loop._offline.cells import CENSORED, Cells
 from gym_loop._policies.base import PolicyTable
-from gym_loop._solve.moments import Extremes
 from gym_loop._steps.states import State
 from gym_loop._steps.steps import Origin, Steps
 
@@ -105,12 +103,9 @@ class Model:
         return self.start_counts[self.starts].clip(1)
 
     @cached_property
-    def extremes(self) -> Extremes:
-        return Extremes(
-            float(self.cells.least.min(initial=math.inf)),
-            float(self.cells.greatest.max(initial=-math.inf)),
-            terminated=bool(self.cells.terminated.any()),
-        )
+    def rewards(self) -> RewardRange:
+        cells = self.cells
+        return RewardRange.of(np.append(cells.least, cells.greatest), np.tile(cells.terminated, 2))
 
     @cached_property
     def pair(self) -> Array:
@@ -231,18 +226,6 @@ class Model:
         errors = a[pair] * of_a.td_errors - b[pair] * of_b.td_errors
         squares = self.total(errors**2 + (a - b)[pair] ** 2 * cells.scatter / cells.size)
         return float(np.sum(squares / self.count / (self.count - 1).clip(1)))
-
-    def possible_returns(self, gamma: float) -> tuple[float, float]:
-        """What these rewards could add up to, given that some come only with a termination."""
-        cells = self.cells
-        totals: list[float] = []
-        for kind, discount in ((cells.terminated, 0.0), (~cells.terminated, gamma)):
-            if kind.any():
-                rewards = Extremes(
-                    float(cells.least[kind].min()), float(cells.greatest[kind].max())
-                )
-                totals += possible_returns(rewards, discount)
-        return min(totals), max(totals)
 
     def total(self, per_step: Array | float) -> Array:
         """For each pair, the sum of a number that is given for the steps of each cell."""

@@ -61,7 +61,7 @@ def _practised_starts(solved: PolicyModel) -> float:
         return 0.0
     counts, values = model.n_starts[known], equations.values[positions[known]]
     fewer = float(equations.values[equations.known].min())
-    if np.isfinite(least := model.possible_returns(solved.gamma)[0]):
+    if np.isfinite(least := model.rewards.returns(solved.gamma)[0]):
         untried = 1 - solved.probabilities.sum() / (len(equations.rows) - 1)
         fewer += untried * min(least - fewer, 0)
     if counts.min() > 1:

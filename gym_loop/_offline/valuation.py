@@ -109,7 +109,7 @@ class Valuation:
         summary = Summary(
             equations,
             model.state_names,
-            model.extremes,
+            model.rewards,
             model.n_steps,
             self.gamma,
             self.interval,
@@ -121,7 +121,7 @@ class Valuation:
         if len(values) and (solved.q_unresolved.any() or equations.unresolved.any()):
             stand_ins = np.append(values, equations.values[equations.valued & ~summary.endless])
             sides = np.full(2, max(np.ptp(stand_ins), summary.allowance.span))
-            least, greatest = model.possible_returns(solved.gamma)
+            least, greatest = model.rewards.returns(solved.gamma)
             if solved.has_untried and not self._has_run:
                 # An action that was never tried may be worse than any that was, and better too.
                 far = np.array([stand_ins.max() - least, greatest - stand_ins.min()])

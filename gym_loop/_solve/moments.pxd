@@ -6,6 +6,7 @@ cdef long long _GOLDEN, _MASK, _AT_ONCE
 @cython.final
 cdef class MomentTable:
     cdef public double least_reward, greatest_reward, least_return, greatest_return
+    cdef public double least_onward, greatest_onward
     cdef public bint terminated
     cdef public long long most_open
     cdef readonly Py_ssize_t n_cells
@@ -16,6 +17,7 @@ cdef class MomentTable:
     cdef int[:] row, end, next_in_slot
     cdef double[:] size, reward, decay, scatter, slope, residual, final
 
+    cdef int see_reward(self, double reward, bint terminated) except -1
     @cython.locals(old_size=double, share=double, reward_gap=double, decay_gap=double)
     cdef int add(self, Py_ssize_t cell, double size, double reward, double decay) except -1
     @cython.locals(old_scatter=double, old_slope=double, error=double, scatter=double)

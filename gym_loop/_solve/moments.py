@@ -93,6 +93,7 @@ class Extremes(NamedTuple):
             one loop for ever.
         terminated: Whether any step did.
         most_open: The most segments that one stream has had open at once.
+        least_onward, greatest_onward: The rewards of the steps that did not terminate.
     """
 
     least_reward: float
@@ -101,6 +102,8 @@ class Extremes(NamedTuple):
     greatest_return: float = -math.inf
     terminated: bool = False
     most_open: int = 1
+    least_onward: float = math.inf
+    greatest_onward: float = -math.inf
 
     @classmethod
     def of(cls, tables: Sequence["MomentTable"]) -> "Extremes":
@@ -111,6 +114,8 @@ class Extremes(NamedTuple):
             greatest_return=max([table.greatest_return for table in tables]),
             terminated=any([table.terminated for table in tables]),  # noqa: C419
             most_open=max([table.most_open for table in tables]),
+            least_onward=min([table.least_onward for table in tables]),
+            greatest_onward=max([table.greatest_onward for table in tables]),
         )
 
     def write(self, table: "MomentTable") -> None:
@@ -131,14 +136,23 @@ class MomentTable:
     """
 
     def __init__(self) -> None:
-        self.least_reward = self.least_return = math.inf
-        self.greatest_reward = self.greatest_return = -math.inf
+        self.least_reward = self.least_return = self.least_onward = math.inf
+        self.greatest_reward = self.greatest_return = self.greatest_onward = -math.inf
         self.terminated = False
         self.n_cells = self.most_open = self.room = 0
         self.keys, self.numbers = np.zeros((0, 3), np.intc), np.zeros((0, 7))
         self.expected: Any = np.zeros(_AT_ONCE, np.intc).data
         self.n_expected = 0
         self.grow()
+
+    def see_reward(self, reward: float, terminated: bool) -> None:
+        if reward < self.least_reward:
+            self.least_reward = reward
+        if reward > self.greatest_reward:
+            self.greatest_reward = reward
+        if not terminated:
+            self.least_onward = min(self.least_onward, reward)
+            self.greatest_onward = max(self.greatest_onward, reward)
 
     def add(self, cell: int, size: float, reward: float, decay: float) -> None:
         """Update a cell's means and its least-squares line with ``size`` equal segments."""

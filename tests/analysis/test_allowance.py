@@ -19,9 +19,10 @@ from gym_loop import (
 )
 from gym_loop._intervals.allowance import Allowance
 from gym_loop._intervals.interval import Interval
+from gym_loop._intervals.ranges import RewardRange
 from gym_loop._offline.model import Model
 from gym_loop._solve.equations import Equations
-from gym_loop._solve.moments import Extremes, Moments, concatenate_moments
+from gym_loop._solve.moments import Moments, concatenate_moments
 from tests.support import (
     LAKE,
     RIVER,
@@ -44,7 +45,7 @@ def test_the_jump_is_what_pseudo_counts_do_to_an_exact_solve():
     cells = Moments.constant(rows, ends, rng.integers(1, 4, n * n), reward=rows, decay=1 - gamma)
     equations = Equations(cells)
     values, lowest = equations.values, equations.values.argmin()
-    allowance = Allowance.of(values, Extremes(0, n - 1), gamma, Interval(0.95))
+    allowance = Allowance.of(values, RewardRange(0, n - 1, 0, n - 1), gamma, Interval(0.95))
     echoes, z = allowance.echoes(equations, equations.known), allowance.z
     outcomes = allowance.outcomes(values, equations.count, echoes, reward_range=0)
     shifts = []

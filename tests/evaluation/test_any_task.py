@@ -52,10 +52,12 @@ def test_the_start_value_spans_what_lies_beyond_the_time_limit(interval):
     assert 0.9**20 * 10 < 2 * result.start.half_width < 2 and "12% of the start" in str(result)
 
 
-def test_at_gamma_1_a_cut_episode_has_no_bound():
+def test_at_gamma_1_a_cut_episode_is_bounded_only_if_its_rewards_come_once():
     env = blurred(gym.make(LAKE, max_episode_steps=9))
     start = evaluate("random", env, gamma=1, n_steps=9000, seed=0).start
-    assert start.low < 0.0139 and start.high == math.inf
+    assert start.low < 0.0139 < start.high < 1
+    paid = gym.wrappers.TransformReward(env, lambda reward: reward + 1)
+    assert evaluate("random", paid, gamma=1, n_steps=9000, seed=0).start.high == math.inf
 
 
 def test_continuous_tasks_are_compared():
