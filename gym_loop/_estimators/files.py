@@ -3,14 +3,13 @@
 import json
 import math
 import os
-import uuid
 import zipfile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gym_loop._base.checks import Array, as_count
+from gym_loop._base.files import write_whole
 from gym_loop._estimators.kernel import Snapshot
 from gym_loop._estimators.segments import BLOCKS_PER_WINDOW, block_size
 from gym_loop._steps import packed
@@ -24,19 +23,7 @@ class ArchiveError(ValueError):
 
 
 def write_npz(path: str | os.PathLike[str], arrays: dict[str, Any]) -> None:
-    """Write beside ``path`` and rename, so that a reader finds a whole file, old or new."""
-    target = Path(path).resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with open(draft, "xb") as file:
-            np.savez(file, **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from error
-    finally:
-        draft.unlink(missing_ok=True)
+    write_whole(path, lambda file: np.savez(file, **arrays))
 
 
 def write_archive(path: str | os.PathLike[str], snapshot: Snapshot) -> None:

@@ -32,9 +32,10 @@ class Experience:
         self._gamma, self._indices = gamma, (StateIndex(), StateIndex())
         self._latest = StepBuffer(_CHECKED_STEPS)
         self._pending: list[Steps] = []
-        self._n_pending = self._next_check = 0
+        self._n_pending = self._next_check = self._n_restored = 0
         self._nothing = Model.of(concatenate_steps([]))
         self._before_check = self._since_check = self._nothing
+        self._total: Model | None = None
         self.notes: list[Note] = []
         self.suspects: tuple[State, ...] = ()
 
@@ -51,18 +52,31 @@ class Experience:
         if self._n_pending > _MOST_PENDING:
             self._sum_up()
 
-    def model(self) -> Model:
-        """Of all steps. It runs the checks that are due: the Markov check, when those double."""
+    def restore(self, sums: Model) -> None:
+        """Begin with earlier steps' sums. Their order is gone, so the checks start over."""
+        self._indices = StateIndex(sums.state_names[1:]), StateIndex(sums.action_names[1:])
+        self._before_check, self._total = sums, None
+        self._next_check = self._n_restored = sums.n_steps
+        self.notes, self.suspects = list(sums.notes), sums.suspects
+
+    def sums(self) -> Model:
+        """Of all steps, with what the checks have found so far."""
         self._sum_up()
-        earlier, later = self._before_check, self._since_check
-        sums = earlier + later if later.n_steps else earlier
-        if len(rows := changed_rows(earlier, later)):
+        if self._total is None:
+            earlier, later = self._before_check, self._since_check
+            self._total = earlier + later if later.n_steps else earlier
+        return replace(self._total, notes=tuple(self.notes), suspects=self.suspects)
+
+    def model(self) -> Model:
+        """`sums`, after the checks that are due: the Markov check, when the steps have doubled."""
+        sums = self.sums()
+        if len(rows := changed_rows(self._before_check, self._since_check)):
             where = sums.origin.names.some([sums.state_names[row] for row in rows if row])
             what = f"what follows the same action in state {where}" if where else "the start state"
             text = f"The environment has changed: {what} is not as it was earlier."
             self._keep(Note("drift", text))
         if sums.n_steps > self._next_check:
-            self._next_check = 2 * sums.n_steps - 1
+            self._next_check = 2 * sums.n_steps - self._n_restored - 1
             self._before_check, self._since_check = sums, self._nothing
             notes, suspects = _check(self._latest.steps(), self._gamma)
             self.suspects = tuple(dict.fromkeys([*self.suspects, *suspects]))
@@ -70,7 +84,7 @@ class Experience:
             for note in notes:
                 if note.code != "gaps":  # A step that the callback missed is no fault of the data.
                     self._keep(note)
-        return replace(sums, notes=tuple(self.notes), suspects=self.suspects)
+        return self.sums()
 
     def _keep(self, note: Note) -> None:
         if all(note.code != own.code for own in self.notes):
@@ -81,7 +95,7 @@ class Experience:
             steps = concatenate_steps(self._pending).renumbered(*self._indices)
             frozen = replace(steps, state_names=list(steps.state_names))
             self._since_check += Model.of(frozen)
-            self._pending, self._n_pending = [], 0
+            self._pending, self._n_pending, self._total = [], 0, None
 
 
 def checked_model(steps: Steps, gamma: float) -> Model:
