@@ -14,8 +14,11 @@ from pathlib import Path
 import gymnasium as gym
 import joblib
 import numpy as np
+import pandas as pd
 import torch
 from joblib.externals.loky import ProcessPoolExecutor
+from pyarrow.csv import read_csv
+from pyarrow.json import read_json
 from stable_baselines3 import PPO, SAC, TD3
 from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -23,7 +26,14 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from benchmarks import costs
 from benchmarks.costs import peak_bytes, random_walk, ring, river, timed
-from gym_loop import LoopEstimator, ModelBasedEstimator, evaluate, evaluate_actions, evaluate_critic
+from gym_loop import (
+    LoopEstimator,
+    ModelBasedEstimator,
+    evaluate,
+    evaluate_actions,
+    evaluate_critic,
+    read_log,
+)
 from gym_loop.sb3 import StateValueCallback
 from tests import uncompiled
 from tests.critics import Linear
@@ -289,6 +299,29 @@ def logs():
     figure("ten times the rows", seconds[10**7] / seconds[10**6])
 
 
+def log_formats():
+    def read(source):
+        return timed(lambda: read_log(source(), time="time"))
+
+    Path("build").mkdir(exist_ok=True)
+    costs.write_log(parquet := "build/log.parquet", 10**6)
+    numbers = pd.read_parquet(parquet)
+    seconds = pd.to_timedelta(20 * numbers["episode"] + numbers["time"], "s")
+    texts = numbers.assign(
+        episode="user " + numbers["episode"].astype(str),
+        state="plan " + numbers["state"].astype(str),
+        time=(pd.Timestamp("2024") + seconds).astype(str),
+    )
+    for name, rows in (("numbers", numbers), ("names and dates", texts)):
+        rows.to_csv("build/log.csv", index=False)
+        rows.to_json("build/log.jsonl", orient="records", lines=True)
+        for path, arrow in (("build/log.csv", read_csv), ("build/log.jsonl", read_json)):
+            sides = partial(read, partial(str, path)), partial(read, partial(arrow, path))
+            ratio(f"10⁶ rows of {name}: {path} / as an Arrow table", *sides, unit="s")
+            Path(path).unlink()
+    Path(parquet).unlink()
+
+
 def actions():
     with process("compiled") as fresh:
         for name, found in zip(
@@ -326,6 +359,7 @@ ROWS = [
     solving,
     memory,
     logs,
+    log_formats,
     actions,
     parallel,
 ]

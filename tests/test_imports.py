@@ -34,7 +34,7 @@ print(heavy & set(sys.modules))
     [
         ("stable_baselines3", "import gym_loop.sb3", "sb3"),
         ("matplotlib", "import gym_loop.plotting", "plot"),
-        ("pyarrow", "from gym_loop._logs import tables; tables.read_parquet('a', 0, 0)", "logs"),
+        ("pyarrow", "import gym_loop; gym_loop.read_log('a.csv')", "logs"),
         ("minari", "import gym_loop; gym_loop.from_minari('a-v0', 1)", "minari"),
     ],
 )

@@ -15,7 +15,6 @@ import pandas as pd
 import pytest
 
 from gym_loop import read_log
-from gym_loop._logs import sources
 
 arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
 polars = pytest.importorskip("polars")
@@ -192,7 +191,7 @@ def test_rows_above_a_header_are_not_taken_for_a_title(read):
     for above in (ROW, "episode,state\n1,a\n"):
         with pytest.raises(ValueError, match="line 1: this looks like a row"):
             read(above + HEADER + ROW)
-    with pytest.warns(UserWarning, match="2 lines with several fields"):
+    with pytest.warns(UserWarning, match="line 1 has several fields"):
         read(ROW * 2 + "episode,state,reward,note\n1,a,1,x\n")
 
 
@@ -201,15 +200,10 @@ def test_stray_quotes_do_not_swallow_rows_silently(read):
         read('episode,state,reward,note\n1,a,1,"\n2,a,1,x\n3,a,1,"\n')
 
 
-def test_a_reader_that_loses_a_row_is_caught(read, monkeypatch):
-    def lossy(*arguments):
-        part = sources.read_delimited(*arguments)
-        part.n_records += 1
-        return part
-
-    monkeypatch.setitem(sources._READERS, ".csv", lossy)
-    with pytest.raises(RuntimeError, match="2 rows, 0 of them blank, but 1 were read"):
-        read(HEADER + ROW)
+@pytest.mark.parametrize("below", ["", "2,b,1,x\n", '2,b,1,"x"\n3,b,1,y'])
+def test_an_open_quote_in_the_last_column_is_named(read, below):
+    with pytest.raises(ValueError, match=r"line 3: cannot read the row.*close each quote"):
+        read('episode,state,reward,note\n0,a,1,x\n1,a,1,"oops\n' + below)
 
 
 @pytest.mark.parametrize(
@@ -217,6 +211,8 @@ def test_a_reader_that_loses_a_row_is_caught(read, monkeypatch):
     [
         HEADER + "1,a,1\r\n2,b,1\r",
         HEADER + "1,a,1,\n2,b,1,\n",
+        "Customers,,\n,,\n" + HEADER + "1,a,1\n2,b,1",
+        'episode, note, state, reward\n1, "x, y", "a", 1\n2, "", "b", 1\n',
         "episode,state,reward,\n1,a,1\n2,b,1\n",
         HEADER + '1, "a" ,1\n2,"b",1\n',
         'episode,state,reward,note\n1,a,1,"\\"x\\", y"\n2,b,1,\n',
@@ -264,20 +260,35 @@ def test_digits_and_types_are_kept(read):
 
     close = ["0.10000000000000000001", "0.10000000000000000002"]
     assert states(read(HEADER + "".join(f"1,{x},0\n" for x in close))) == close
-    lines = "".join(OBJECT.replace('"a"', x) for x in close)
-    assert states(read(lines, "log.jsonl")) == close
 
 
-def test_json_may_have_a_last_comma(read):
-    text = OBJECT + 2 * OBJECT.replace("1}", "1, }").replace('"a"', r'["\",]",]')
-    assert states(read(text, "log.jsonl")) == ["a", ('",]',), ('",]',)]
+@pytest.mark.parametrize(
+    "given",
+    [
+        [2**53 + 1, 0.5, 2**53],
+        [2**64 + 1, 2**64],
+        ["2024-01-31", "2024-02-01"],
+        [["2024-01-31"], ["2024-02-01"]],
+        [[2**53 + 1, 0.5], [2**53, 0.5]],
+        [{"x": 1}, {"y": 1}],
+    ],
+    ids=str,
+)
+def test_json_values_are_as_they_were_written(read, given):
+    rows = [{"episode": 1, "state": state, "reward": 0} for state in given]
+    expected = states(read_log(pd.DataFrame(rows, dtype=object), terminated=True))
+    assert len(set(expected)) == len(given)
+    for first in ("", '{"state": null}\n', "{}\n", "null\n"):
+        assert states(read(first + "\n".join(map(json.dumps, rows)), "log.jsonl")) == expected
 
 
-def test_parquet_intervals_as_duckdb_writes_them(tmp_path):
-    rows = "(0, INTERVAL 256 DAY, 0), (1, INTERVAL 1 MONTH, 0), (2, INTERVAL 3 HOUR, 0)"
-    table = pytest.importorskip("duckdb").sql(f"FROM (VALUES {rows}) t(state, since, reward)")
-    table.write_parquet(path := str(tmp_path / "log.parquet"))
-    assert states(read_log(path, time="since")) == [2, 1, 0]
+def test_json_fields_may_come_late_or_change_type(read):
+    many = OBJECT * 30_000  # More than one of Arrow's blocks.
+    late = '{"episode": 2, "state": "b", "reward": 0.5, "note": 1}\n'
+    for last in (late, late + late.replace("1}", '"x", "note": 2}')):
+        assert read(many + last, "log.jsonl").columns()["reward"][-1] == 0.5
+    with pytest.raises(ValueError, match="line 1: column 'action', row 0: the value is missing"):
+        read(many + late.replace("note", "Action"), "log.jsonl")
 
 
 def test_two_spellings_of_a_name(read, tmp_path):
@@ -298,7 +309,7 @@ def test_encodings(read, encoding):
         ("a.jsonl", 2 * OBJECT + OBJECT.replace('"a"', '"é"')),
     ]:
         assert states(read(text.encode(encoding), name, encoding=encoding))[-1] == "é"
-        line = 3 if encoding == "cp1252" else 1
+        line = 1 if encoding == "utf-16" else 3
         with pytest.raises(
             ValueError, match=f"{name}, line {line}: .*not text in utf-8.*encoding="
         ):

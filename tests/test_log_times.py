@@ -35,6 +35,10 @@ def test_a_column_called_time_that_nobody_named():
         read_log(interleaved, terminated=True)
 
 
+def test_years_with_a_fraction_are_numbers():
+    assert order(year=["2024.5", "2024.25", "2024.75"]) == [1, 0, 2]
+
+
 def test_ties_keep_their_order_and_are_counted():
     times = np.random.default_rng(0).integers(3, size=200).tolist()
     with pytest.warns(UserWarning, match="200 rows share their time"):

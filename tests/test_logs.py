@@ -2,6 +2,7 @@ import datetime
 import gzip
 import json
 import math
+import sys
 
 import numpy as np
 import pandas as pd
@@ -62,6 +63,7 @@ SPELLINGS = {
     "spaces": CLEAN.replace(",", ", "),
     "empty rows": CLEAN.replace("true\n", "true\n\n,,,,\n"),
     "a title": "Customers\n\n" + CLEAN,
+    "a padded title": "Customers,,,,\n,,,,\n" + CLEAN,
     "TRUE": CLEAN.replace("true", "TRUE").replace("false", "FALSE"),
     "yes": CLEAN.replace("true", "Yes").replace("false", "no"),
     "ids that look like comments": CLEAN.replace("bob", "#1"),
@@ -73,6 +75,8 @@ SPELLINGS = {
     "month first": dated("%-m/%-d/%y %I:%M %p"),
     "month names": dated("%b %d, %Y"),
     "time zones": dated("%Y-%m-%dT00:00:00+02:00"),
+    "as a spreadsheet abbreviates them": dated("%d-%b-%y"),
+    "as the date command writes them": dated("%a %b %d %H:%M:%S %Y"),
     "two-digit years": dated("%m-%d-%y"),
     "month and year": dated("%m-%Y"),
     "months as numbers": dated("%-m"),
@@ -91,7 +95,9 @@ def test_files_as_people_save_them(read, spelling):
             CLEAN.replace("reward", "paid"),
             r"no column 'reward'.*\['user', 'month', 'state', 'paid'",
         ),
-        ("Customers,,,,\n" + CLEAN, "title above the header"),
+        ("a,b,c,d,e\n" + CLEAN, "title above the header"),
+        (dated("%d/%m/%Y").replace("30/09", "09/30"), "row 3.*dates of one form"),
+        (dated("%b %d"), "row 0.*dates of one form"),
         (CLEAN.replace("12.25", ""), "column 'reward', row 2: the value is missing"),
         (CLEAN.replace("12.25", "$12"), r"column 'reward', row 2.*'\$12'"),
         (CLEAN.replace("12.25", '"1,250"').replace("9.5", "9"), "row 2.*thousands.*'1,250'"),
@@ -113,6 +119,49 @@ def test_files_as_people_save_them(read, spelling):
 def test_what_is_unclear_is_named(read, text, message):
     with pytest.raises(ValueError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize(
+    ("cells", "rewards"),
+    [
+        (["1,200.50", "3", "1,200", "1.250"], [1200.5, 3, 1200, 1.25]),
+        (["1.200,50", "3", "1.200", "1,250"], [1200.5, 3, 1200, 1.25]),
+        (["1,200,000", "1,200"], [1_200_000, 1200]),
+        (["1.200.000", "1.200"], [1_200_000, 1200]),
+        (["1 200,5", "0,250"], [1200.5, 0.25]),
+        (["−1,5", "2"], [-1.5, 2]),
+        (["−1,200", "2"], None),
+        ([1.125, "9,5"], [1.125, 9.5]),
+        (["1.234", "5"], [1.234, 5]),
+        (["1,200", "5"], None),
+        (["1,200", "9.5"], None),
+        (["1.200", "9,5"], None),
+        (["1,200", "1.200"], None),
+        (["1,200.50", "9,5"], None),
+        (["1,200.50", "1.200,50"], None),
+        (["12,00.5", "1"], None),
+    ],
+    ids=str,
+)
+def test_a_column_must_show_what_its_commas_and_points_mean(tmp_path, cells, rewards):
+    (path := tmp_path / "log.csv").write_text(
+        "state,reward\n" + "".join(f'a,"{x}"\n' for x in cells)
+    )
+    table = {"state": ["a"] * len(cells), "reward": cells}
+    for source in (path, table) if isinstance(cells[0], str) else (table,):
+        if rewards is None:
+            with pytest.raises(ValueError, match=r"column 'reward', row \d: .*, got '"):
+                read_log(source)
+        else:
+            assert read_log(source).columns()["reward"].tolist() == rewards
+
+
+def test_a_dict_of_columns_needs_no_pyarrow(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    header, *rows = (line.replace('"', "").split(",") for line in dated("%d/%m/%Y").splitlines())
+    assert (
+        steps(read_log(dict(zip(header, zip(*rows, strict=True), strict=True)), **OPTIONS)) == STEPS
+    )
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Makes a trajectory of a log, whose rows may come in any order."""
 
+import os
 import warnings
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -9,10 +10,10 @@ import numpy as np
 from gym_loop._base.checks import Array
 from gym_loop._base.notes import Note
 from gym_loop._base.text import plural
+from gym_loop._logs.columns import Column
 from gym_loop._logs.minari import read_minari
 from gym_loop._logs.names import rows_of
-from gym_loop._logs.parts import Wanted
-from gym_loop._logs.sources import Log, read_source
+from gym_loop._logs.tables import Wanted, as_table, select
 from gym_loop._logs.times import read_times, uneven_times
 from gym_loop._offline.trajectory import Trajectory
 from gym_loop._steps.states import sort_order
@@ -48,7 +49,7 @@ def read_log(
 
     Args:
         source: A pandas, Polars or Arrow table, a dict of columns or a Minari dataset. Or the path
-            of a CSV, TSV, JSON Lines or Parquet file, or a glob of them. Parquet needs the
+            of a CSV, TSV, JSON Lines or Parquet file, or a glob of them. Files need the
             extra ``logs``.
         state: The state that the step leaves; a list for several columns.
         reward: What the step pays.
@@ -73,20 +74,18 @@ def read_log(
         return read_minari(source)
     _check_text_options(time_format, encoding)
     all_ended = bool(terminated) if isinstance(terminated, bool | np.bool_) else None
-    wanted: dict[str, Any] = {"state": state, "reward": reward, "action": action}
-    wanted |= {"episode": episode, "next_state": next_state, "truncated": truncated}
+    named: dict[str, Any] = {"state": state, "reward": reward, "action": action}
+    named |= {"episode": episode, "next_state": next_state, "truncated": truncated}
     if time is not False:
-        wanted["time"] = time
+        named["time"] = time
     if all_ended is None:
-        wanted["terminated"] = terminated
-    log = read_source(source, Wanted(wanted), encoding)
+        named["terminated"] = terminated
+    log = _Log(_columns(source, _wanted(named), encoding), remarks=[])
     if time_format is not None and "time" not in log.columns:
         raise ValueError(f"time_format={time_format!r} needs a column of times: pass time=")
 
     order = _order(log, time_format, time_was_named=time is not None)
     steps = _steps(log, order, all_ended)
-    if len(steps) != log.n_rows:
-        raise RuntimeError(f"the log's {log.n_rows:,} rows became {len(steps):,} steps")
     for remark in log.remarks:
         warnings.warn(remark, stacklevel=2)
     return Trajectory._of(steps)
@@ -99,6 +98,32 @@ def _check_text_options(time_format: Any, encoding: Any) -> None:
         "a".encode(encoding)
     except (LookupError, TypeError):
         raise ValueError(f"encoding must be one such as 'cp1252', got {encoding!r}") from None
+
+
+def _wanted(named: dict[str, Any]) -> list[Wanted]:
+    wanted = []
+    for argument, given in named.items():
+        names = given if isinstance(given, list | tuple) else [argument if given is None else given]
+        several = argument in ("state", "episode", "time", "next_state")
+        if not names or (len(names) > 1 and not several):
+            raise ValueError(f"{argument} must name one column, got {given!r}")
+        wanted += [Wanted(argument, name, required=given is not None) for name in names]
+    return wanted
+
+
+def _columns(source: Any, wanted: list[Wanted], encoding: str) -> dict[str, list[Column]]:
+    if not isinstance(source, str | os.PathLike):
+        return select([as_table(source)], wanted)
+    from gym_loop._logs.formats import read_files  # Only files need PyArrow.
+
+    return select(read_files(os.path.expanduser(source), wanted, encoding), wanted)
+
+
+class _Log(NamedTuple):
+    """The columns by argument of `read_log`, and what to warn of."""
+
+    columns: dict[str, list[Column]]
+    remarks: list[str]
 
 
 class _Order(NamedTuple):
@@ -116,12 +141,12 @@ class _Order(NamedTuple):
     notes: tuple[Note, ...] = ()
 
 
-def _order(log: Log, time_format: str | None, time_was_named: bool) -> _Order:
+def _order(log: _Log, time_format: str | None, time_was_named: bool) -> _Order:
     episodes = _episodes(log)
     if "time" not in log.columns:
         rows = np.argsort(episodes, kind="stable")
         # Ids say nothing of when episodes were. Without ids, the rows' order is that of time.
-        time = np.zeros(log.n_rows, np.uint8) if "episode" in log.columns else None
+        time = np.zeros(len(rows), np.uint8) if "episode" in log.columns else None
         return _Order(rows, _lasts(episodes[rows]), time)
 
     where = log.columns["time"][0].where
@@ -148,10 +173,10 @@ def _order(log: Log, time_format: str | None, time_was_named: bool) -> _Order:
     return _Order(rows, lasts, time, uneven_times(times, rows, lasts))
 
 
-def _episodes(log: Log) -> Array:
+def _episodes(log: _Log) -> Array:
     """The rank of each row's episode by name, so that the order of the rows changes nothing."""
     if "episode" not in log.columns:
-        return np.zeros(log.n_rows, np.intc)
+        return np.zeros(len(log.columns["state"][0].cells), np.intc)
     names, (rows,) = rows_of([log.columns["episode"]], log.remarks)
     ranks: Array = np.argsort(sort_order(names[1:])).astype(np.intc)[rows - 1]
     return ranks
@@ -161,7 +186,7 @@ def _lasts(keys: Array) -> Array:
     return np.append(keys[1:] != keys[:-1], True)
 
 
-def _ends(log: Log, order: _Order, all_ended: bool | None) -> tuple[Array, Array]:
+def _ends(log: _Log, order: _Order, all_ended: bool | None) -> tuple[Array, Array]:
     """Whether the log says that each step terminated, and that it was truncated."""
     columns, rows, lasts = log.columns, order.rows, order.lasts
 
@@ -184,7 +209,7 @@ def _ends(log: Log, order: _Order, all_ended: bool | None) -> tuple[Array, Array
     return ended, cut
 
 
-def _steps(log: Log, order: _Order, all_ended: bool | None) -> Steps:
+def _steps(log: _Log, order: _Order, all_ended: bool | None) -> Steps:
     columns, rows = log.columns, order.rows
     rewards = columns["reward"][0].numbers()[rows]
     ended, cut = _ends(log, order, all_ended)

@@ -1,8 +1,9 @@
-"""Reads columns of a log as the names of states, actions or episodes."""
+"""Columns of a log as the names of states, actions or episodes."""
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -10,8 +11,7 @@ import numpy as np
 
 from gym_loop._base.arrays import factorize
 from gym_loop._base.checks import Array
-from gym_loop._logs.cells import Cells
-from gym_loop._logs.parts import as_name
+from gym_loop._logs.columns import Column, as_name
 from gym_loop._steps.states import StateIndex, to_state
 
 _MISSING = ("na", "n/a", "#n/a", "nan", "null", "none")
@@ -19,7 +19,7 @@ _PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 
 
 def rows_of(
-    groups: list[list[Cells]], remarks: list[str], required: Array | None = None
+    groups: list[list[Column]], remarks: list[str], required: Array | bool = True
 ) -> tuple[list[Any], list[Array]]:
     """The states of an index, and the rows in it of some groups of columns; 0 where one is missing.
 
@@ -30,20 +30,19 @@ def rows_of(
         required: The mask of rows in which the others may have none.
     """
     index, keys = StateIndex(), None
-    names: list[Any] = [()]
+    names: list[Any] = []
     for alike in zip(*groups, strict=True):
-        values = _names(alike)
-        remarks += _near_twins(alike, values)
-        firsts = np.cumsum([0, *(len(cells.distinct.values) for cells in alike)])
-        codes = np.concatenate(
-            [x.distinct.codes + at for x, at in zip(alike, firsts, strict=False)]
-        )
-        if None in values:
-            _refuse_missing(alike, np.array([x is None for x in values])[codes], required)
+        values, codes, first = _names(alike, remarks), [], 0
+        absent = np.array([value is None for value in values])
+        for column in alike:
+            codes.append(column.distinct[1] + first)
+            if absent.any() and (bad := absent[codes[-1]] & (required if first else True)).any():
+                raise ValueError(f"{column.where(int(bad.argmax()))}: the value is missing")
+            first += len(column.distinct[0])
         if keys is None:
-            names, keys = [(value,) for value in values], codes
+            names, keys = [(value,) for value in values], np.concatenate(codes)
         else:
-            pairs, keys = factorize(keys.astype(np.int64) * len(values) + codes)
+            pairs, keys = factorize(keys.astype(np.int64) * len(values) + np.concatenate(codes))
             names = [(*names[x // len(values)], values[x % len(values)]) for x in pairs.tolist()]
     rows = [
         0 if None in name else index.add(to_state(name) if len(name) > 1 else name[0])
@@ -52,84 +51,50 @@ def rows_of(
     return index.states, np.split(np.array(rows, dtype=np.intc)[keys], len(groups))
 
 
-def _refuse_missing(alike: Sequence[Cells], absent: Array, required: Array | None) -> None:
-    for cells, bad in zip(alike, np.split(absent, len(alike)), strict=True):
-        if cells is not alike[0] and required is not None:
-            bad = bad & required
-        if bad.any():
-            raise ValueError(f"{cells.where(int(bad.argmax()))}: the value is missing")
-
-
-def _names(alike: Sequence[Cells]) -> list[Any]:
+def _names(alike: Sequence[Column], remarks: list[str]) -> list[Any]:
     """For the distinct values of each column, end to end."""
-    values = [value for cells in alike for value in cells.distinct.values]
-    if alike[0].untyped and all(isinstance(value, str | None) for value in values):
-        values = _typed(alike, values)
-    kinds = set(map(type, values))
-    if kinds <= {int} or kinds <= {str, type(None)}:
+    values = written = [value for column in alike for value in column.distinct[0]]
+    if all(type(value) is int for value in values):
         return values
+    if alike[0].untyped:
+        with suppress(TypeError, ValueError):  # A short cut for ids, of which there are many.
+            if list(map(str, integers := list(map(int, values)))) == values:
+                return integers
+        values = _typed(values, set(alike[0].distinct[0]))
     names = list(map(as_name, values))
-    if Decimal in kinds and len(set(names)) < len(set(values)):  # Floats cannot tell them apart.
-        return [None if value is None else str(value) for value in values]
+    if Decimal in map(type, values) and len(set(names)) < len(set(values)):
+        names = [None if x is None else str(x) for x in values]  # Floats cannot tell them apart.
+    if twins := _twins(alike, written, names):
+        if alike[0].untyped:
+            raise ValueError(f"{twins}. If they do differ, read the file and pass the table")
+        remarks.append(f"{twins}. They count as two.")
     return names
 
 
-def _near_twins(alike: Sequence[Cells], names: list[Any]) -> list[str]:
-    """A warning if typed names may be two spellings of one, as 1 and "1" or "a" and "A" may."""
-    if alike[0].untyped or str not in map(type, names):
-        return []
-    seen: dict[str, Any] = {str(name): name for name in names if type(name) in (int, float)}
-    for text in names:
-        if type(text) is str and (other := seen.setdefault(_gist(text), text)) != text:
-            return [
-                f"{_where(alike, text)}: the log has both {other!r} and {text!r}, which count as "
-                "two. If they are one, spell them alike."
-            ]
-    return []
-
-
-def _where(alike: Sequence[Cells], text: str) -> str:
-    """The first entry that reads so."""
-    cells = next(x for x in alike if text in map(str, x.distinct.values))
-    return cells.where(int(cells.each(lambda value: value == text, bool).argmax()))
-
-
-def _typed(alike: Sequence[Cells], values: list[Any]) -> list[Any]:
+def _typed(texts: list[Any], of_first: set[Any]) -> list[Any]:
     """Numbers or flags, if that is what all of them are. 007 stays text."""
-    given = [x for x in values if x is not None and x.lower() not in _MISSING]
-    numeric = bool(given) and all(
-        _PLAIN_NUMBER.fullmatch(x) and abs(float(x)) < 1e300 for x in given
-    )
+    given = {text for text in texts if text is not None and str(text).lower() not in _MISSING}
+    if given and all(_PLAIN_NUMBER.fullmatch(str(x)) and abs(float(x)) < 1e300 for x in given):
+        return [Decimal(text) if text in given else None for text in texts]
     # NA may be a name, unless it stands among numbers or is only ever a next state.
-    names = set(given) if numeric else {*given, *alike[0].distinct.values}
-    values = [value if value in names else None for value in values]
-    given = [value for value in values if value is not None]
-    if numeric:
-        _check_spelling(alike, given, lambda x: x if float(x).is_integer() else Decimal(x))
-        return [value and _number(value) for value in values]
-    _check_spelling(alike, given, lambda x: x if x.lower() in ("true", "false") else _gist(x))
-    if all(value.lower() in ("true", "false") for value in given):
-        return [value and int(value.lower() == "true") for value in values]
-    return values
+    texts = [text if text in given or text in of_first else None for text in texts]
+    if all(text is None or text.lower() in ("true", "false") for text in texts):
+        return [text and text.lower() == "true" for text in texts]
+    return texts
 
 
-def _number(text: str) -> int | float | Decimal:
-    if text.lstrip("-").isdigit():
-        return int(text)
-    return float(text) if repr(float(text)) == text else Decimal(text)
-
-
-def _gist(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold().rstrip(".\0")
-
-
-def _check_spelling(
-    alike: Sequence[Cells], texts: list[str], meaning: Callable[[str], Any]
-) -> None:
-    seen: dict[Any, str] = {}
-    for text in texts:
-        if (other := seen.setdefault(meaning(text), text)) != text:
-            raise ValueError(
-                f"{_where(alike, text)}: the log has both {other!r} and {text!r}: spell "
-                "them alike. If they do differ, read the file yourself, and pass the table"
-            )
+def _twins(alike: Sequence[Column], written: list[Any], names: list[Any]) -> str | None:
+    """Two spellings of what may be one name: "a" and "A", 1 and "1", or "1.1" and "1.10"."""
+    seen: dict[str, tuple[Any, Any]] = {}
+    for spelling, name in zip(written, names, strict=True):
+        if type(name) in (str, int, float):
+            gist = unicodedata.normalize("NFKC", str(name)).casefold().rstrip(".\0")
+            other, its_name = seen.setdefault(gist, (spelling, name))
+            if its_name != name or (type(name) is float and alike[0].untyped and other != spelling):
+                column = next(x for x in alike if spelling in x.distinct[0])
+                first = (column.distinct[1] == column.distinct[0].index(spelling)).argmax()
+                return (
+                    f"{column.where(int(first))}: the log has both {other!r} and {spelling!r}: "
+                    "if they are one, spell them alike"
+                )
+    return None

@@ -1,135 +1,150 @@
-"""Reads typed columns: a table in memory, or a Parquet file."""
+"""The one path from tables, in memory or from files, to the columns that the user named."""
 
-import os
 import reprlib
-import struct
-from collections.abc import Callable, Mapping
-from datetime import timedelta
-from pathlib import Path
-from typing import Any
-from urllib.parse import unquote
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gym_loop._logs.cells import missing
-from gym_loop._logs.files import import_arrow
-from gym_loop._logs.parts import Coded, Column, Part, Wanted, encode, length
-from gym_loop._steps.columns import as_column
+from gym_loop._logs.columns import Column, is_arrow
 
-_PANDAS_INDEX = "__index_level_0__"
-_HIVE_NULLS = ("__HIVE_DEFAULT_PARTITION__", "NULL")
+_ROW_NUMBERS = ("", "__index_level_0__")  # What pandas calls its index in a file.
 
 
-def read_table(table: Any, wanted: Wanted) -> Part:
-    if hasattr(table, "collect_schema") and hasattr(table, "collect"):  # A lazy Polars frame.
-        table = table.collect()
-    if any(getattr(getattr(table, "index", None), "names", ())):  # pandas has columns there too.
-        table = table.reset_index([x for x in table.index.names if x and x not in table])
-    if isinstance(table, Mapping):
-        names = list(table)
-    elif hasattr(table, "columns"):
-        names = list(getattr(table, "column_names", table.columns))
-    else:
+class Wanted(NamedTuple):
+    """A column that an argument of `read_log` names."""
+
+    argument: str
+    name: Any
+    required: bool
+
+
+class Table(NamedTuple):
+    """All the rows of one file, or of a table in memory. Blank ones may be among them.
+
+    Attributes:
+        columns: For each of ``names``, an Arrow array, or any sequence of cells.
+        line: From a row to the line on which it begins, in a file of text.
+        untyped: The names of the columns whose text may stand for numbers.
+    """
+
+    names: list[Any]
+    columns: list[Any]
+    path: str | None = None
+    line: Callable[[int], int] | None = None
+    untyped: Collection[Any] = ()
+
+
+def as_table(source: Any) -> Table:
+    if hasattr(source, "collect_schema") and hasattr(source, "collect"):  # A lazy Polars frame.
+        source = source.collect()
+    if any(getattr(getattr(source, "index", None), "names", ())):  # pandas has columns there too.
+        source = source.reset_index([x for x in source.index.names if x and x not in source])
+    if not (isinstance(source, Mapping) or hasattr(source, "columns")):
         raise TypeError(
-            f"source must be a path, a table or a dict of columns, got {reprlib.repr(table)}"
+            f"source must be a path, a table or a dict of columns, got {reprlib.repr(source)}"
         )
-    found = {key: names[i] for key, i in wanted.positions(names, None).items()}
-    columns = {name: _column(name, table[name]) for name in found.values()}
-    lengths = {name: length(column) for name, column in columns.items()}
-    if len(set(lengths.values())) > 1:
-        raise ValueError(f"the columns must have one length, got {lengths}")
-    part = Part(None, {key: columns[name] for key, name in found.items()}, max(lengths.values()))
-    others = [name for name in names if name not in columns]
-    return _without_blank_rows(part, others, lambda name: _column(name, table[name]))
+    if hasattr(source, "column_names"):
+        return Table(source.column_names, source.columns)
+    if hasattr(source, "items"):
+        return Table(list(source.keys()), [cells for _, cells in source.items()])
+    return Table(list(source.columns), [source[name] for name in source.columns])
 
 
-def read_parquet(path: str, wanted: Wanted, encoding: str) -> Part:
-    """A folder called ``name=value`` gives a column, unless the file has one of that name."""
-    arrow = import_arrow("Reading a Parquet file")
-    try:
-        with arrow.OSFile(path) as stream:
-            return _read_parquet(path, arrow.parquet.ParquetFile(stream), wanted)
-    except (arrow.ArrowException, OSError) as error:
-        raise ValueError(f"cannot read {path} as Parquet: {error}") from None
-    finally:
-        arrow.default_memory_pool().release_unused()
+def positions(name: Any, names: Sequence[Any]) -> list[int]:
+    """Of the exact name, or else of that name in any letter case."""
+    folded = str(name).strip().casefold()
+    alike = [i for i, own in enumerate(names) if str(own).strip().casefold() == folded]
+    return [i for i in alike if names[i] == name] or alike
 
 
-def _read_parquet(path: str, file: Any, wanted: Wanted) -> Part:
-    def fetch(name: str) -> Column:
-        column = file.read([name], use_threads=False).column(name)
-        if name in intervals:
-            return encode([raw and _interval(raw) for raw in column.to_pylist()])
-        return _arrow_column(column)
-
-    intervals = {leaf.path for leaf in file.schema if leaf.converted_type == "INTERVAL"}
-    own, n = file.schema_arrow.names, file.metadata.num_rows
-    taken = {name.casefold() for name in own}
-    pairs = [x.split("=", 1) for x in Path(os.path.abspath(path)).parent.parts if "=" in x]
-    folders = {name: unquote(value) for name, value in pairs if name.casefold() not in taken}
-    names = [*own, *folders]
-    found = {key: names[i] for key, i in wanted.positions(names, path).items()}
-    part = Part(path, {key: fetch(name) for key, name in found.items() if name in own}, n)
-    others = [name for name in own if name not in found.values()]
-    part = _without_blank_rows(part, others, fetch)
-    for key, name in found.items():
-        if name in folders:
-            value = None if folders[name] in _HIVE_NULLS else folders[name]
-            part.columns[key] = Coded([value], np.zeros(len(part), np.intc))
-            part.untyped.add(key)
-    return part
+def lacking(wanted: list[Wanted], names: Sequence[Any]) -> list[Wanted]:
+    return [want for want in wanted if want.required and not positions(want.name, names)]
 
 
-def _interval(raw: bytes) -> timedelta:
-    """Arrow leaves this type of Parquet's as bytes."""
-    months, days, milliseconds = struct.unpack("<III", raw)
-    return timedelta(days=30 * months + days, milliseconds=milliseconds)
+def require(wanted: list[Wanted], names: list[Any], path: str | None) -> None:
+    for argument, name, _ in lacking(wanted, names):
+        raise ValueError(
+            f"{path or 'the log'} has no column {name!r}: pass {argument}= one of "
+            f"{names[:50]!s:.2000}. If those are not its columns, it needs a header"
+        )
 
 
-def _without_blank_rows(part: Part, others: list[Any], fetch: Callable[[Any], Column]) -> Part:
-    """A row is blank only if the ``others``, which are not otherwise read, are empty too."""
-    blank = np.full(part.n_records, bool(part.columns))
-    for column in part.columns.values():
-        blank &= missing(column)
-        if not blank.any():
-            return part
-    for name in others:
-        if name != _PANDAS_INDEX:
-            blank &= missing(fetch(name))
-    part.rows, part.n_blank = np.flatnonzero(~blank), int(blank.sum())
-    for key, column in part.columns.items():
-        if isinstance(column, Coded):
-            part.columns[key] = Coded(column.values, column.codes[part.rows])
-        else:
-            part.columns[key] = column[part.rows]
-    return part
+def select(tables: list[Table], wanted: list[Wanted]) -> dict[str, list[Column]]:
+    """By argument, the columns that it names and the log has: end to end, without blank rows."""
+    parts, places = [], []
+    for table in tables:
+        columns = {
+            want: _match(table, want) for want in wanted if positions(want.name, table.names)
+        }
+        lengths = {want.name: len(column.cells) for want, column in columns.items()}
+        if len(set(lengths.values())) > 1:
+            raise ValueError(f"the columns must have one length, got {lengths}")
+        if len(rows := _filled_rows(table, list(columns.values()))):
+            require(wanted, table.names, table.path)
+            parts.append({want: column.take(rows) for want, column in columns.items()})
+            places.append((table.path, table.line, rows))
+    if not parts:
+        raise ValueError("the log has no rows")
+    selected: dict[str, list[Column]] = {}
+    for want in wanted:
+        if found := [part[want] for part in parts if want in part]:
+            column = found[0] if len(parts) == 1 else _joined(parts, want)
+            column.untyped = all(piece.untyped for piece in found)
+            column.where = partial(_where, places, want.name)
+            selected.setdefault(want.argument, []).append(column)
+    return selected
 
 
-def _column(name: Any, given: Any) -> Column:
-    if hasattr(given, "dictionary_encode"):
-        return _arrow_column(given)
-    column = as_column(f"the column {name!r}", given)
-    if not isinstance(column, np.ndarray):
-        return encode(column)
-    if column.ndim == 1 and column.dtype.kind in "biufMm":
-        return column
-    return encode(column.tolist())
+def _match(table: Table, want: Wanted) -> Column:
+    """A join may repeat a column, which does no harm if the copies agree."""
+    first, *others = found = positions(want.name, table.names)
+    cells = table.columns[first]
+    if not all(is_arrow(cells) and cells.equals(table.columns[i]) for i in others):
+        raise ValueError(
+            f"{want.argument}={want.name!r} fits several columns of {table.path or 'the log'}: "
+            f"{[table.names[i] for i in found]}"
+        )
+    return Column(cells, want.name, untyped=table.names[first] in table.untyped)
 
 
-def _arrow_column(column: Any) -> Column:
-    import pyarrow as arrow
+def _filled_rows(table: Table, wanted: list[Column]) -> Any:
+    """Those that are not blank. The columns that nobody wants are read only where that is open."""
+    if not table.columns:
+        return range(0)
+    first = wanted[0] if wanted else Column(table.columns[0], table.names[0])
+    if not (blank := first.missing()).any():
+        return range(len(blank))
+    for name, cells in zip(table.names, table.columns, strict=True):
+        if blank.any():
+            column = Column(cells, name).take(np.flatnonzero(blank))
+            numbered = name in _ROW_NUMBERS and column.each(lambda x: str(x).isdigit(), bool)
+            blank[blank] = column.missing() | numbered
+    return np.flatnonzero(~blank)
 
-    kind, types = column.type, arrow.types
-    if types.is_dictionary(kind):
-        return _arrow_column(column.cast(kind.value_type))
-    whole = (types.is_integer(kind) or types.is_boolean(kind)) and not column.null_count
-    timed = types.is_timestamp(kind) or types.is_date(kind) or types.is_duration(kind)
-    if whole or timed or types.is_floating(kind):
-        return np.asarray(column)
-    try:
-        coded = column.dictionary_encode(null_encoding="encode")
-    except arrow.ArrowNotImplementedError:  # It has lists or structs.
-        return encode(column.to_pylist())
-    if isinstance(coded, arrow.ChunkedArray):
-        coded = coded.combine_chunks()
-    return Coded(coded.dictionary.to_pylist(), np.asarray(coded.indices))
+
+def _joined(parts: list[dict[Wanted, Column]], want: Wanted) -> Column:
+    """Each file has its own types, so the id 7 may be a number in one and text in the next."""
+    import pyarrow
+
+    pieces: list[Any] = [
+        x[want].cells if want in x else [None] * len(next(iter(x.values())).cells) for x in parts
+    ]
+    if all(is_arrow(piece) and piece.type == pieces[0].type for piece in pieces):
+        return Column(pyarrow.chunked_array([chunk for piece in pieces for chunk in piece.chunks]))
+    cells = [cell for x in pieces for cell in (x.to_pylist() if is_arrow(x) else x)]
+    if any(part[want].is_arrow_text for part in parts if want in part):
+        cells = [str(cell) if type(cell) is int else cell for cell in cells]
+    return Column(cells)
+
+
+def _where(places: list[tuple[Any, Any, Any]], name: Any, position: int) -> str:
+    """``places`` has the path, the `Table.line` and the filled rows of each table."""
+    (path, line, rows), *later = places
+    while position >= len(rows):
+        position -= len(rows)
+        path, line, rows = later.pop(0)
+    if line is not None:
+        return f"{path}, line {line(int(rows[position]))}: column {name!r}, row {position}"
+    return f"{path + ': ' if path else ''}column {name!r}, row {rows[position]}"

@@ -1,9 +1,8 @@
-"""Reads columns of a log as times: numbers, dates, or text in a format."""
+"""Columns of a log as the order of its rows in time."""
 
 import re
-import warnings
 from contextlib import suppress
-from datetime import date, datetime, timedelta, timezone
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -12,19 +11,11 @@ import numpy as np
 from gym_loop._base.arrays import factorize
 from gym_loop._base.checks import Array
 from gym_loop._base.notes import Note
-from gym_loop._logs.cells import Cells, unique
-from gym_loop._logs.parts import Coded, as_name
+from gym_loop._logs.columns import Column, as_name, unique
+from gym_loop._logs.dates import in_utc, readings_of
 
-_DAYS = (
-    *("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%d %b %Y", "%b %d %Y"),
-    *("%b %Y", "%m %Y", "%Y %m"),
-)
-_HOURS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
-_YEAR_FIRST = re.compile(r"\d{4}-")
-_MONTH_AND_YEAR = re.compile(r"\d\d?\.(19|20)\d\d|(19|20)\d\d\.\d\d?")
-_DIGITS_OF_A_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])([0-3]\d)?")
-_PAST_MICROSECONDS = re.compile(r"\.\d{6}(\d+)")
-_REMEDY = "pass time_format=, or time=False to keep the order of the rows"
+_MONTH_AND_YEAR = re.compile(r"(0?[1-9]|1[0-2])\.(19|20)\d\d|(19|20)\d\d\.(0?[1-9]|1[0-2])")
+_DIGITS_OF_A_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])([0-3]\d)?(\.0)?")
 _GAPS_SAMPLED = 100_000
 _WIDE = 4  # A weekend makes a gap of 3 working days, which is not.
 
@@ -40,24 +31,23 @@ class Times(NamedTuple):
     ranks: Array
 
 
-def read_times(columns: list[Cells], form: str | None) -> Times:
+def read_times(columns: list[Column], form: str | None) -> Times:
     """Later columns break ties. ``form`` is of all together, or else of each that it fits."""
-    for cells in columns:
-        if cells.array is not None and (absent := cells.array != cells.array).any():
-            cells.refuse(absent, "")
-        if cells.array is None and None in cells.distinct.values:
-            cells.refuse(cells.each(lambda value: value is None, bool), "")
     if form is None:
         each = list(map(_as_written, columns))
-    elif len(columns) > 1 and _parse(" ".join(_text(cells[0]) for cells in columns), form):
+    elif len(columns) > 1 and _parse(" ".join(str(_first(x)) for x in columns), form):
         each = [_in_format(_side_by_side(columns), form)]
     else:
-        fitting = [x for x in columns if isinstance(x[0], date) or _parse(_text(x[0]), form)]
-        fitting = fitting or columns[:1]
-        each = [_in_format(x, form) if x in fitting else _as_written(x) for x in columns]
+        fitting = [x for x in columns if isinstance(_first(x), date) or _parse(_first(x), form)]
+        each = [
+            _in_format(x, form) if x in (fitting or columns[:1]) else _as_written(x)
+            for x in columns
+        ]
     times = each[0]
     for finer in each[1:]:
-        times = Times(None, _refined(times.ranks, finer.ranks))
+        times = Times(
+            None, factorize(times.ranks.astype(np.int64) * len(finer.ranks) + finer.ranks)[1]
+        )
     return times
 
 
@@ -90,117 +80,83 @@ def uneven_times(times: Times, order: Array, lasts: Array) -> tuple[Note, ...]:
     return (Note("uneven_times", text),)
 
 
-def _refined(ranks: Array, finer: Array) -> Array:
-    return factorize(ranks.astype(np.int64) * (int(finer.max()) + 1) + finer)[1]
+def _as_written(column: Column) -> Times:
+    if (times := _at_once(column)) is not None:
+        return times
+    if (absent := column.missing()).any():
+        column.refuse(absent)
+    values, codes = column.distinct
+    if isinstance(values[0], timedelta):
+        readings = [np.array(values, dtype="timedelta64[us]")]
+    elif all(isinstance(x, str) and _MONTH_AND_YEAR.fullmatch(x) for x in values):
+        readings = [np.array(values, dtype=float), *readings_of(column)]
+    else:
+        readings = _as_numbers(column) or readings_of(column)
+    first, *others = (Times(*unique(reading)) for reading in readings)
+    for other in others:
+        if (differ := first.ranks != other.ranks).any():
+            wanted = "the order depends on which part is the day or the month: pass time_format="
+            column.refuse(differ[codes], wanted)
+    # Readings that agree on the order may still differ in the gaps.
+    alike = all(x.dtype == readings[0].dtype and (x == readings[0]).all() for x in readings)
+    return Times(first.distinct if alike else None, first.ranks[codes])
 
 
-def _as_written(cells: Cells) -> Times:
-    if cells.array is not None:
-        return Times(*unique(cells.array))
-    distinct, ranks = _of_distinct(cells)
-    return Times(distinct, ranks[cells.distinct.codes])
+def _at_once(column: Column) -> Times | None:
+    """Of a typed column, or of text that Arrow converts with no loss."""
+    if column.is_arrow_text and _MONTH_AND_YEAR.fullmatch(str(column.cells[0])):
+        return None
+    if (array := column.plain_numbers()) is None and column.is_arrow_text:
+        import pyarrow
 
-
-def _of_distinct(cells: Cells) -> Times:
-    values = cells.distinct.values
-    texts = [value for value in values if isinstance(value, str)]
-    if texts and all(map(_MONTH_AND_YEAR.fullmatch, texts)):
-        return _dates(cells, unique(np.array(values, dtype=float))[1])
-    if all(isinstance(value, str | int) for value in values):
-        with suppress(ValueError, OverflowError):
-            return Times(*unique(np.array(values, dtype=object).astype(np.int64)))
-    if (numbers := _cast(values, float)) is not None:
-        return _exactly(numbers, values)
-    if all(map(_YEAR_FIRST.match, texts)):  # NumPy would take the 31 of 31-01-24 for a year.
-        kind = "timedelta64[us]" if isinstance(values[0], timedelta) else "datetime64[us]"
-        if (times := _cast(values, kind)) is not None:
-            return _exactly(times, list(map(_past_microseconds, values)))
-    if not np.isnan(numbers := cells.distinct_floats()).any():
-        return _exactly(numbers, [str(value).replace(",", ".") for value in values])
-    return _dates(cells)
-
-
-def _cast(values: list[Any], kind: Any) -> Array | None:
-    with suppress(TypeError, ValueError, OverflowError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # NumPy says that it turns time zones into UTC.
-        array = np.fromiter(values, dtype=object).astype(kind)
-        if (array == array).all():
-            return array
-    return None
-
-
-def _exactly(rounded: Array, digits: list[Any]) -> Times:
-    """Where rounding has made two times alike, the numbers in ``digits`` tell them apart."""
-    distinct, ranks = unique(rounded)
-    if len(distinct) == len(rounded):
-        return Times(distinct, ranks)
-    ranks = _refined(ranks, unique(np.array(list(map(Decimal, map(_text, digits)))))[1])
-    distinct = np.empty(ranks.max() + 1, rounded.dtype)
-    distinct[ranks] = rounded
+        array = column.cast("timestamp[ns]")
+        array = column.cast(pyarrow.timestamp("ns", "UTC")) if array is None else array
+    if array is None or (array != array).any():
+        return None
+    distinct, ranks = unique(array)
+    may_be_rounded = column.is_arrow_text and array.dtype == float and len(distinct) < len(array)
+    if may_be_rounded and len(distinct) < len(column.cells.unique()):
+        return None
     return Times(distinct, ranks)
 
 
-def _past_microseconds(value: Any) -> str:
-    found = _PAST_MICROSECONDS.search(str(value))
-    return f"0.{found[1]}" if found else "0"
+def _as_numbers(column: Column) -> list[Array]:
+    """The one reading of the distinct values, or none. Decimals keep what floats would round."""
+    if np.isnan(floats := column.distinct_floats()).any():
+        return []
+    if len(np.unique(floats)) < len(floats):
+        with suppress(ArithmeticError):
+            return [np.array([Decimal(str(value)) for value in column.distinct[0]])]
+    return [floats]
 
 
-def _dates(cells: Cells, *rivals: Array) -> Times:
-    """Any form will do that all the values have, if no other would order them differently."""
-    values, codes = cells.distinct
-    texts = [re.sub(r"[-/.,\s]+", " ", str(value)) for value in values]
-    readings, furthest = [], 0
-    forms = ("%y %m %d", *_DAYS) if "-" in str(values[0]) else _DAYS
-    for form in ((day + hour).strip() for day in (*forms, "") for hour in _HOURS):
-        times = []
-        with suppress(ValueError):
-            for text in texts:
-                times.append(datetime.strptime(text, form))
-            readings.append(Times(*unique(np.array(times, dtype="datetime64[us]"))))
-        furthest = max(furthest, len(times))
-    readings += [Times(None, ranks) for ranks in rivals]
-    if not readings:
-        wanted = f"times must be numbers, or dates of one form such as 2024-01-31 (or {_REMEDY})"
-        cells.refuse(codes == furthest, wanted)
-    if (differ := np.ptp([times.ranks for times in readings], axis=0) > 0).any():
-        wanted = "the order depends on which part is the day or the month: pass time_format="
-        cells.refuse(differ[codes], wanted)
-    # Readings that agree on the order may still differ in the gaps.
-    return readings[0] if len(readings) == 1 else Times(None, readings[0].ranks)
-
-
-def _in_format(cells: Cells, form: str) -> Times:
-    if isinstance(cells[0], date):
-        return _as_written(cells)
-    values, codes = cells.distinct
-    times = [_parse(_text(value), form) for value in values]
-    if None in times:
-        bad = np.array([time is None for time in times])[codes]
-        cells.refuse(bad, f"expected a time in the format {form!r}")
-    distinct, ranks = unique(np.array(times, dtype="datetime64[us]"))
+def _in_format(column: Column, form: str) -> Times:
+    if isinstance(_first(column), date):
+        return _as_written(column)
+    values, codes = column.distinct
+    times = np.array([_parse(value, form) for value in values], dtype="datetime64[us]")
+    if np.isnat(times).any():
+        column.refuse(np.isnat(times)[codes], f"expected a time in the format {form!r}")
+    distinct, ranks = unique(times)
     return Times(distinct, ranks[codes])
 
 
-def _text(value: Any) -> str:
-    return str(as_name(value) if isinstance(value, float | bool) else value)
+def _first(column: Column) -> Any:
+    value = column.distinct[0][column.distinct[1][0]]
+    return value if isinstance(value, date) else as_name(value)
 
 
-def _parse(text: str, form: str) -> datetime | None:
-    if text.isdigit():  # As a number, 01022024 has lost its first digit.
+def _parse(value: Any, form: str) -> datetime | None:
+    if (text := str(as_name(value))).isdigit():  # As a number, 01022024 has lost its first digit.
         text = text.zfill(len(datetime(2000, 10, 10, 10, 10, 10).strftime(form)))
-    try:
-        time = datetime.strptime(text, form)
-    except (ValueError, re.error):
-        return None
-    return time.astimezone(timezone.utc).replace(tzinfo=None) if time.tzinfo else time
+    with suppress(ValueError, re.error):
+        return in_utc(datetime.strptime(text, form))
+    return None
 
 
-def _side_by_side(columns: list[Cells]) -> Cells:
+def _side_by_side(columns: list[Column]) -> Column:
     """One column, with spaces between the values of these."""
-    codes = columns[0].distinct.codes
-    for cells in columns[1:]:
-        codes = _refined(codes, cells.distinct.codes)
-    examples = np.empty(codes.max() + 1, np.intp)
-    examples[codes] = np.arange(len(codes))
-    texts = [" ".join(_text(cells[i]) for cells in columns) for i in examples.tolist()]
-    return Cells(Coded(texts, codes), columns[0].where, untyped=True)
+    texts = [column.each(lambda value: str(as_name(value)), object) for column in columns]
+    joined = Column(list(map(" ".join, zip(*texts, strict=True))))
+    joined.where = columns[0].where
+    return joined
