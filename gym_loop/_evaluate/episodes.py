@@ -190,6 +190,10 @@ class EpisodeLog:
 
         return bool(kruskal(*lengths).pvalue < _UNLIKE)
 
+    def unfinished(self) -> list[int]:
+        """The length of the episode that is under way in each environment."""
+        return [length for _, _, length in (env.open for env in self._envs)]
+
     def left_a_long_one(self) -> bool:
         """Whether an episode that was wanted is still under way, and has outlasted all others."""
         lengths = [env.episodes().length for env in self._envs]

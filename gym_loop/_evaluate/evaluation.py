@@ -14,11 +14,11 @@ from gym_loop._base.text import plural
 from gym_loop._estimators import Estimator, LoopEstimator
 from gym_loop._evaluate.episodes import Episodes, concatenate_episodes
 from gym_loop._intervals.interval import Interval
+from gym_loop._intervals.long_run import reward_per_step
 from gym_loop._intervals.means import mean_estimate, rate_estimate, within
 from gym_loop._intervals.ranges import RewardRange
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate, StateValues
 from gym_loop._intervals.summary import SMALL_SHARE
-from gym_loop._offline.average import batch_means
 from gym_loop._offline.trajectory import Trajectory
 
 Answer = TypeVar("Answer")
@@ -112,7 +112,8 @@ class Evaluation(StateValues):
     trajectory: Trajectory | None
     _episodes: Episodes
     _start_from_episodes: StartFromEpisodes | None
-    _rewards: Array  # Of the first steps, if there is no trajectory to hold them.
+    _rewards: list[Array]  # Of each stream's first steps, if there is no trajectory to hold them.
+    _unfinished: list[int]  # The length of each episode that was under way when its steps stopped.
     _n_envs: int
 
     @property
@@ -167,9 +168,9 @@ class Evaluation(StateValues):
 
     def _long_run(self, interval: Interval) -> tuple[Estimate, list[Note]]:
         if self.trajectory is None:
-            return batch_means(self._rewards, interval)
+            return reward_per_step(self._rewards, self._episodes.totals, interval.confidence)
         try:
-            return self.trajectory._average_reward(interval)
+            return self.trajectory._average_reward(interval.confidence)
         except ValueError as error:  # Its parts never meet.
             return NO_ESTIMATE, [Note("rarely_meet", f"So far, {error}.")]
 

@@ -146,7 +146,8 @@ class Measurement(Listener):
             trajectory=trajectory,
             _episodes=episodes,
             _start_from_episodes=source,
-            _rewards=np.concatenate([[], *(x for own in self._rewards.values() for x in own)]),
+            _rewards=[np.concatenate(own) for own in self._rewards.values()],
+            _unfinished=[length for log in logs for length in log.unfinished()],
             _n_envs=max(map(len, self._streams.values()), default=1),
         )
 

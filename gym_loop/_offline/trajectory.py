@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -145,21 +146,22 @@ class Trajectory:
     def average_reward(self, *, confidence: float = 0.95) -> Estimate:
         """The reward per step in the long run, as if there were no time limit.
 
+        It is NaN, with a warning that says why, if the steps cannot tell.
+
         Raises:
             ValueError: If the data splits into parts that never meet, and so has no one average.
         """
-        found, notes = self._average_reward(Interval(as_probability("confidence", confidence)))
+        found, notes = self._average_reward(as_probability("confidence", confidence))
         for note in notes:
             warnings.warn(note, stacklevel=2)
         return found
 
-    def _average_reward(self, interval: Interval) -> tuple[Estimate, list[Note]]:
-        steps = self._steps
-        found, notes = average_reward(steps, interval)
-        # Only what comes after a cut rests on the states.
-        if steps.truncated.any() and not (check := check_markov(thinned(steps), 1)).passed:
-            notes.append(check._note(steps.origin.names, "The average reward may be biased."))
-        return found, notes
+    def _average_reward(self, confidence: float) -> tuple[Estimate, list[Note]]:
+        return average_reward(self._steps, self._long_run_check, confidence)
+
+    @cached_property
+    def _long_run_check(self) -> MarkovCheck:
+        return check_markov(thinned(self._steps), 1)
 
     def episodes(self, gamma: float = 1.0) -> dict[str, Array]:
         """Whole episodes as columns: return, discounted_return, length and terminated."""

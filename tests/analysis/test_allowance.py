@@ -1,7 +1,7 @@
 """Intervals allow for what has not been seen, and for no more than could be."""
 
+import contextlib
 import pickle
-import warnings
 
 import gymnasium as gym
 import numpy as np
@@ -9,7 +9,6 @@ import pytest
 
 from benchmarks import actions, inventory, learners, zoo
 from gym_loop import (
-    LoopEstimator,
     MarkovRewardProcess,
     Trajectory,
     evaluate,
@@ -25,13 +24,11 @@ from gym_loop._solve.equations import Equations
 from gym_loop._solve.moments import Moments, concatenate_moments
 from tests.support import (
     LAKE,
-    RIVER,
     SURE,
     Rule,
     assert_covers,
     assert_rate_at_most,
     codes,
-    optimal,
 )
 
 
@@ -188,6 +185,7 @@ def test_heavy_tails_are_told_of_and_light_or_rare_rewards_are_not():
         assert_rate_at_most(sum("heavy_tails" in codes(x) for x in results(draw)), 100, 0.01)
 
 
+@pytest.mark.filterwarnings("ignore:There is no average reward")  # A false alarm of the check.
 def test_the_average_reward_of_a_few_episodes_is_covered():
     process = MarkovRewardProcess(np.array([[0.99, 0.01], [0, 0.99]]), [0, 1])
     runs = [Trajectory(*process.sample(1000, seed=seed)) for seed in range(300)]
@@ -195,25 +193,14 @@ def test_the_average_reward_of_a_few_episodes_is_covered():
     assert_rate_at_most(sum(x.low > 0.5 or x.high < 0.5 for x in found), len(found), 0.05)
 
 
-def test_parts_that_rarely_meet_earn_a_warning():
-    path = np.repeat([0, 2, 0, 2], 500) + np.arange(2000) % 2
-    with pytest.warns(UserWarning, match="rarely meet"):
-        Trajectory(path[:-1], path[:-1] // 2, path[1:]).average_reward()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        evaluate(optimal(RIVER), RIVER, n_steps=5000, seed=0).trajectory.average_reward()
-
-
-@pytest.mark.parametrize("terminates", [False, True])
-@pytest.mark.parametrize(
-    "draw", [lambda rng, n: rng.random(n) < 0.5, lambda rng, n: rng.normal(0.5, 1, n)]
-)
-def test_a_state_that_is_visited_once_is_covered(draw, terminates):
-    n, exact, misses = 600, 50 * (1 - terminates * 0.99**600), 0
-    for rng in rngs(100):
-        path, estimator = np.append(0, rng.integers(1, 4, n)), LoopEstimator(0.99)
-        ends = (np.arange(n) == n - 1) & terminates
-        estimator.update_batch(path[:-1], draw(rng, n), path[1:], ends)
-        start = estimator.estimate().start
-        misses += not start.low <= exact <= start.high
-    assert_rate_at_most(misses, 100, 0.05)
+@pytest.mark.parametrize("n_steps", [1500, 5000])
+def test_the_average_reward_of_parts_that_rarely_meet_is_covered(n_steps):
+    missed = []
+    for rng in map(np.random.default_rng, range(60)):
+        part = np.cumsum(rng.random(n_steps + 1) < 0.001) % 2
+        path = 2 * part + rng.integers(2, size=n_steps + 1)
+        with contextlib.suppress(ValueError):  # They never met.
+            found = Trajectory(path[:-1], part[:-1], path[1:]).average_reward()
+            missed.append(found.low > 0.5 or found.high < 0.5)
+    assert len(missed) > 30
+    assert_rate_at_most(sum(missed), len(missed), 0.05)

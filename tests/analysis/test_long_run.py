@@ -8,7 +8,19 @@ import pytest
 from benchmarks import zoo
 from benchmarks.problems import Problem
 from gym_loop import Trajectory, evaluate, exact_values, read_log
-from tests.support import LAKE, RIVER, SURE, Chain, Z, assert_covers, dense_model, optimal
+from gym_loop._intervals.long_run import reward_per_step
+from gym_loop._intervals.means import Totals
+from tests.support import (
+    LAKE,
+    RIVER,
+    SURE,
+    Chain,
+    Z,
+    assert_covers,
+    assert_rate_at_most,
+    dense_model,
+    optimal,
+)
 
 
 @pytest.mark.parametrize(
@@ -42,9 +54,40 @@ def test_parts_that_never_meet_have_no_one_average():
         apart.run(np.random.default_rng(0)).average_reward()
 
 
-def test_cuts_at_states_that_are_not_markov_earn_a_warning():
-    with pytest.warns(UserWarning, match="Markov"):
-        Trajectory(*Problem(RIVER, limit=20, aliased=True).sample(20_000, 0)).average_reward()
+def test_no_average_reward_reaches_across_cuts_at_states_that_are_not_markov():
+    run = Trajectory(*Problem(RIVER, limit=20, aliased=True).sample(20_000, 0))
+    with pytest.warns(UserWarning, match="Markov.*no average reward"):
+        assert np.isnan(run.average_reward().value)
+
+
+def test_without_cuts_the_average_reward_needs_no_markov_states():
+    problem = Problem(RIVER, aliased=True)
+    run = Trajectory(*problem.sample(50_000, 0))
+    found = run.average_reward(confidence=SURE)
+    assert not run.check_markov().passed and found.half_width < problem.average_reward
+    assert_covers(found, problem.average_reward)
+
+
+def without_states(deficit, n_streams, rng):
+    """The rewards settle at 0, after falling short of it by ``deficit``."""
+    streams = [rng.normal(0, 0.3, len(deficit)) - deficit for _ in range(n_streams)]
+    return reward_per_step(streams, Totals(*np.zeros((3, 0))), 0.95)
+
+
+AGE = np.arange(1000)
+
+
+@pytest.mark.parametrize("n_streams", [1, 16])
+@pytest.mark.parametrize("deficit", [0 * AGE, AGE < 100, np.exp(-AGE / 50)])
+def test_a_warm_up_is_left_out_of_the_average_reward(deficit, n_streams):
+    runs = [without_states(deficit, n_streams, np.random.default_rng(x))[0] for x in range(100)]
+    assert_rate_at_most(sum(not x.low <= 0 <= x.high for x in runs), 100, 0.05)
+
+
+@pytest.mark.parametrize("deficit", [AGE < 600, np.exp(-AGE / 300), 1 - AGE / 2000])
+def test_rewards_that_have_not_settled_have_no_average(deficit):
+    found, notes = without_states(deficit, 16, np.random.default_rng(0))
+    assert np.isnan(found.value) and [note.code for note in notes] == ["rewards_correlated"]
 
 
 def lake_stds(gamma):
