@@ -8,6 +8,7 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 
 from gym_loop._estimators import EstimatorLike
 from gym_loop._recording.vector import VectorRecorder
+from gym_loop._recording.views import VectorView
 from gym_loop._sources.wrapper import Recording
 from gym_loop._steps.states import StateFn
 
@@ -58,7 +59,7 @@ class RecordStateValues(VectorWrapper, Recording):
             keep_steps=keep_steps,
         )
         VectorWrapper.__init__(self, envs)
-        self._recorder = VectorRecorder(envs, self._recorders)
+        self._recorder = VectorRecorder(VectorView(envs), self._recorders)
 
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None

@@ -257,8 +257,8 @@ def test_a_critic_of_zero_errs_by_minus_the_start_value(road, task):
 def test_a_kept_run_reads_a_policy_as_the_run_did(task):
     run = evaluated(task).trajectory
     if task.renamed and task.form in ("function", "model"):  # They mean observations.
-        notes = run.action_values(task.gamma, lambda _: run.columns()["action"][0]).notes
-        assert "policy_given_groups" in [note.code for note in notes]
+        with pytest.raises(ValueError, match="Pass a dict or an array"):
+            run.action_values(task.gamma, task.policy)
         return
     found, own = run.action_values(task.gamma, task.policy), run.action_values(task.gamma)
     assert_agree(found.values, own.values, {"masks_guessed"})

@@ -136,8 +136,8 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="FILE",
-        help="saved VecNormalize statistics; once, or once for each .zip (default: those saved "
-        f"with the model). {_PICKLE_WARNING}",
+        help="saved VecNormalize statistics, or false for none; once, or once for each .zip "
+        f"(default: those saved with the model). {_PICKLE_WARNING}",
     )
     add("--stochastic", action="store_true", help="sample a model's actions")
     add(

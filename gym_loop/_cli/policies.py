@@ -85,7 +85,8 @@ def load_policies(
                 runs.append(run)
             elif run:  # The user's own id may well have the run's wrappers in it.
                 _warn_of_other_env(run, arguments.env_id)
-            policies[name] = open_policy(file, run, algos[name], statistics[name])
+            given = False if str(statistics[name]).lower() == "false" else statistics[name]
+            policies[name] = open_policy(file, run, algos[name], given)
         else:
             policies[name] = _read_array(file)
     return policies, _trained_keywords(runs, keywords) if runs else {}

@@ -9,23 +9,15 @@ from numpy.random import SeedSequence
 
 from gym_loop._base.checks import as_count, as_flag, as_probability
 from gym_loop._base.extras import is_from_sb3
-from gym_loop._base.notes import Note, has_code
+from gym_loop._base.notes import Note
 from gym_loop._critic.calibration import Calibration, calibration_of
-from gym_loop._critic.critics import Critic, FunctionCritic, learns_stochastic
+from gym_loop._critic.critics import Critic, FunctionCritic, Unreadable, learns_stochastic
 from gym_loop._critic.probe import Probe
 from gym_loop._estimators import first_gamma
-from gym_loop._evaluate.drivers import Driver
 from gym_loop._evaluate.rollout import Plan
 from gym_loop._evaluate.run import Run
 from gym_loop._policies import model_gamma
-from gym_loop._recording.envs import layers
-from gym_loop._recording.normalizers import scales_rewards
-
-_UNITS_NOTE = Note(
-    "critic_units",
-    "The environment normalises rewards, but the critic was held against the task's own. If it "
-    "learnt from normalised ones, scale its values back, and leave that wrapper out.",
-)
+from gym_loop._recording.views import EnvView
 
 
 def evaluate_critic(
@@ -87,9 +79,9 @@ def evaluate_critic(
 
 def _critic_maker(
     policy: Any, critic: Any, gamma: float, deterministic: bool
-) -> Callable[[Driver], Critic]:
+) -> Callable[[EnvView], Critic]:
     if callable(critic):
-        return partial(_function_critic, critic)
+        return partial(FunctionCritic, critic)
     if critic is not None:
         raise TypeError(
             f"critic must be a function of a batch of observations, got {reprlib.repr(critic)}"
@@ -102,13 +94,5 @@ def _critic_maker(
     from gym_loop._critic.sb3 import ModelCritic, why_unreadable
 
     if reason := why_unreadable(policy, gamma):
-        raise ValueError(f"the critic cannot be evaluated: {reason}")
+        raise Unreadable(reason)
     return partial(ModelCritic, policy, deterministic)
-
-
-def _function_critic(function: Callable[[Any], Any], driver: Driver) -> Critic:
-    by_sb3 = any(
-        getattr(layer, "norm_reward", 0) for layer in layers(driver.env) if is_from_sb3(layer)
-    )
-    by_gymnasium = scales_rewards(driver.env) and not has_code(driver.notes, "scaled_rewards")
-    return FunctionCritic(function, (_UNITS_NOTE,) if by_sb3 or by_gymnasium else ())

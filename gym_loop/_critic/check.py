@@ -10,9 +10,9 @@ import numpy as np
 
 from gym_loop._base.checks import as_number
 from gym_loop._base.extras import is_from_sb3
-from gym_loop._base.notes import Note, notes_as_json
+from gym_loop._base.notes import Note, has_code, notes_as_json
 from gym_loop._base.text import Page, Printable, format_number, plural
-from gym_loop._critic.critics import GROUPED_STATES, answers_of, stacked
+from gym_loop._critic.critics import Critic, FunctionCritic, Unreadable, stacked
 from gym_loop._intervals.results import Estimate, StateValues, finite_or_none
 from gym_loop._offline.action_values import ActionValues
 from gym_loop._policies.base import observation_of
@@ -89,21 +89,11 @@ def check_critic(
     values = result.values if isinstance(result, ActionValues) else result
     if not isinstance(values, StateValues):
         raise TypeError(f"result must be what evaluate returns, got {reprlib.repr(result)}")
-    if not values._has_states:
-        raise ValueError(
-            "the critic cannot be checked: the result has no per-state values. Use "
-            "evaluate_critic, which takes any observations"
-        )
-    epsilon = 0.0
-    if is_from_sb3(model):
-        from gym_loop._critic.sb3 import critic_obstacle, critic_values
-
-        if reason := critic_obstacle(model, values):
-            raise ValueError(f"the critic cannot be checked: {reason}")
-        beliefs = critic_values(model, values._states)
-        epsilon = 0 if deterministic else getattr(model, "exploration_rate", 0)
+    if is_from_sb3(model) or callable(model):
+        beliefs = _asked(model, values)
     else:
-        beliefs = _beliefs(_table_of(model, values) if callable(model) else model, values)
+        beliefs = _beliefs(model, values)
+    epsilon = 0.0 if deterministic else getattr(model, "exploration_rate", 0.0)
     check = compared(beliefs, result, epsilon)
     if isinstance(result, ActionValues) or epsilon:
         return check
@@ -112,24 +102,43 @@ def check_critic(
 
 def check_if_possible(model: Any, result: StateValues, epsilon: float) -> CriticCheck | None:
     """Of an SB3 model that explores with ``epsilon``; None where `check_critic` would refuse."""
-    from gym_loop._critic.sb3 import critic_obstacle, critic_values
-
-    if critic_obstacle(model, result):
+    try:
+        return compared(_asked(model, result), result, epsilon)
+    except Unreadable:
         return None
-    return compared(critic_values(model, result._states), result, epsilon)
 
 
-def _table_of(function: Any, result: StateValues) -> dict[State, Any]:
+def _asked(model: Any, result: StateValues) -> dict[State, Any]:
+    """The `_beliefs` of an SB3 model or a function."""
+    _check_states(result)
     if result._aliased:
-        raise ValueError(f"the critic cannot be checked: {GROUPED_STATES}, or a dict by state")
-    run = getattr(result, "trajectory", None)
-    space = None if run is None else run._steps.origin.observation_space
-    table: dict[State, Any] = {}
+        raise Unreadable(
+            "the states come from a state_fn, and the critic takes observations. Use "
+            "evaluate_critic, or a dict by state"
+        )
+    if is_from_sb3(model):
+        from gym_loop._critic.sb3 import critic_of_states
+
+        paid_scaled = has_code(result.notes, "scaled_rewards")
+        critic: Critic = critic_of_states(model, result.gamma, paid_scaled)
+        space = model.observation_space
+    else:
+        critic, run = FunctionCritic(model), getattr(result, "trajectory", None)
+        space = None if run is None else run._steps.origin.observation_space
+    beliefs: dict[State, Any] = {}
     for first in range(0, len(result), _STATES_PER_CALL):
         states = result._states[first : first + _STATES_PER_CALL]
         batch = stacked([observation_of(space, state) for state in states])
-        table.update(zip(states, answers_of(function, batch, len(states)), strict=True))
-    return table
+        for state, answer in zip(states, critic.answers(batch, len(states)).tolist(), strict=True):
+            beliefs[state] = dict(enumerate(answer)) if isinstance(answer, list) else answer
+    return beliefs
+
+
+def _check_states(result: StateValues) -> None:
+    if not result._has_states:
+        raise Unreadable(
+            "the result has no per-state values. Use evaluate_critic, which takes any observations"
+        )
 
 
 def _greedy_notes(beliefs: dict[State, Any], result: StateValues) -> list[Note]:
@@ -156,6 +165,7 @@ def _greedy_notes(beliefs: dict[State, Any], result: StateValues) -> list[Note]:
 
 def _beliefs(table: Any, result: StateValues) -> dict[State, Any]:
     """By state, a value or a dict of Q-values."""
+    _check_states(result)
     if isinstance(table, Mapping):
         entries: Any = table.items()
     elif np.ndim(table):

@@ -10,10 +10,14 @@ import numpy as np
 from gym_loop._base.checks import Array, as_numbers
 from gym_loop._base.extras import is_from_sb3
 from gym_loop._base.notes import Note
+from gym_loop._recording.views import EnvView
 
-GROUPED_STATES = (
-    "the states come from a state_fn, and the critic takes observations. Use evaluate_critic"
-)
+
+class Unreadable(ValueError):
+    """A critic cannot be held against these values, for the reason given."""
+
+    def __str__(self) -> str:
+        return f"the critic cannot be read: {self.args[0]}"
 
 
 class Readings(NamedTuple):
@@ -40,17 +44,35 @@ class Critic:
     reward_limit = math.inf
     notes: tuple[Note, ...] = ()
 
+    def answers(self, observations: Any, n: int) -> Array:
+        """For a `stacked` batch of ``n``: a value for each, or a row of Q-values."""
+        raise NotImplementedError
+
     def read(self, observations: Any, actions: Sequence[Any]) -> Readings:
         """For a `stacked` batch. An action is None where none was taken."""
         raise NotImplementedError
 
 
 class FunctionCritic(Critic):
-    def __init__(self, function: Callable[[Any], Any], notes: tuple[Note, ...]) -> None:
-        self._function, self.notes = function, notes
+    """A user's function, which must give its values in the units of the rewards that are paid."""
+
+    def __init__(self, function: Callable[[Any], Any], view: EnvView | None = None) -> None:
+        self._function = function
+        if view and (
+            any(normalizer.norm_reward for normalizer in view.normalizers)
+            or (view.reward_scalers and not view.keeps_reward_scale)
+        ):
+            raise Unreadable(
+                "env normalises rewards, so the critic may have learnt in those units. Have it "
+                "give values in the task's own, and leave NormalizeReward out of env, or set "
+                "norm_reward=False"
+            )
+
+    def answers(self, observations: Any, n: int) -> Array:
+        return _answers_of(self._function, observations, n)
 
     def read(self, observations: Any, actions: Sequence[Any]) -> Readings:
-        values = answers_of(self._function, observations, len(actions))
+        values = self.answers(observations, len(actions))
         if values.ndim > 1:
             raise ValueError(
                 f"the critic must give one value for each observation, got the shape "
@@ -71,7 +93,7 @@ def learns_stochastic(model: Any) -> bool:
     return hasattr(network, "predict_values") or is_soft(network)
 
 
-def answers_of(function: Callable[[Any], Any], observations: Any, n: int) -> Array:
+def _answers_of(function: Callable[[Any], Any], observations: Any, n: int) -> Array:
     """A value or a row of them for each of ``n`` observations. A torch module is given tensors."""
     owner: Any = getattr(function, "__self__", function)
     if hasattr(owner, "named_parameters") and isinstance(observations, np.ndarray):

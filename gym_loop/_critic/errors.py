@@ -153,7 +153,7 @@ class CriticErrors:
         equations, count, influence = self._fit
         rewards, shown = self._rewards, np.arange(self._n_shown)
         known = equations.known & (equations.unresolved < SMALL_SHARE)
-        seen = RewardRange(rewards.min(), rewards.max(), terminates=not self._cut.all())
+        seen = RewardRange.of(rewards, self._steps.terminated)
         span = Allowance.of(equations.values[known], seen, self._gamma, Interval(confidence)).span
         # One unseen outcome enters every segment that is open at the time.
         touched = np.minimum(equations.count / np.count_nonzero(count, axis=0), self._overlap)

@@ -15,6 +15,7 @@ from gym_loop._evaluate.drivers import Driver
 from gym_loop._evaluate.rollout import Chunk, Listener
 from gym_loop._policies.altered import Altered
 from gym_loop._policies.base import Batch, Policy
+from gym_loop._recording.views import EnvView
 
 # The first batch is small, so that a critic's mistake shows at once. It tells the size of the rest.
 _FIRST_BATCH, _LARGEST_BATCH, _BYTES_PER_BATCH = 16, 1024, 2**21
@@ -29,7 +30,7 @@ class Probe(Listener):
 
     critic: Critic
 
-    def __init__(self, make_critic: Callable[[Driver], Critic]) -> None:
+    def __init__(self, make_critic: Callable[[EnvView], Critic]) -> None:
         self._make_critic = make_critic
         self._batch_size = _FIRST_BATCH
         self._waiting: list[tuple[int, bool, Any, Any]] = []
@@ -37,7 +38,7 @@ class Probe(Listener):
         self._outcomes: defaultdict[int, list[tuple[Array, ...]]] = defaultdict(list)
 
     def attach(self, policy: Policy, driver: Driver) -> Policy:
-        self.critic, driver.on_cut = self._make_critic(driver), self.see_last
+        self.critic, driver.on_cut = self._make_critic(driver.view), self.see_last
         return _Watched(policy, self)
 
     def see(self, env: int, observation: Any, action: Any, is_last: bool = False) -> None:

@@ -3,25 +3,17 @@
 Where there are several Q-networks, we read what the actor is trained to maximise.
 """
 
+import math
 from collections.abc import Sequence
+from statistics import harmonic_mean
 from typing import Any
 
 import numpy as np
 import torch
 
 from gym_loop._base.checks import Array
-from gym_loop._base.notes import Note, has_code
-from gym_loop._critic.critics import (
-    GROUPED_STATES,
-    Critic,
-    Readings,
-    is_soft,
-    learns_stochastic,
-    stacked,
-)
-from gym_loop._evaluate.drivers import Driver
-from gym_loop._intervals.results import StateValues
-from gym_loop._policies.base import observation_of
+from gym_loop._base.notes import Note
+from gym_loop._critic.critics import Critic, Readings, Unreadable, is_soft, learns_stochastic
 from gym_loop._policies.sb3 import (
     action_values,
     inference,
@@ -29,18 +21,15 @@ from gym_loop._policies.sb3 import (
     lost_normalizer,
     network_of,
     normalizers_of,
-    observation_normalizer,
+    preparation,
+    training_view,
+    why_not_by_state,
 )
-from gym_loop._recording.sb3 import normalizers, teaches_scaled_rewards
-from gym_loop._steps.states import State
+from gym_loop._recording.views import EnvView
 
-_STATES_PER_PASS = 4096
-_GYMNASIUM_UNITS_NOTE = Note(
-    "critic_units",
-    "The critic seems to have learnt from the rewards of Gymnasium's NormalizeReward, but was held "
-    "against the task's own. Pass a critic that scales its values back, or train under "
-    "VecNormalize.",
-)
+
+def _values_states(network: Any) -> bool:
+    return any(hasattr(network, name) for name in ("predict_values", "q_net", "quantile_net"))
 
 
 def why_unreadable(model: Any, gamma: float) -> str | None:
@@ -48,47 +37,49 @@ def why_unreadable(model: Any, gamma: float) -> str | None:
     network, name = network_of(model), type(model).__name__
     if is_recurrent(model):
         return f"that of {name} is recurrent"
-    of_states = any(hasattr(network, x) for x in ("predict_values", "q_net", "quantile_net"))
     of_actions = is_soft(network) or hasattr(getattr(network, "critic", None), "q1_forward")
-    if not (of_states or of_actions):
+    if not (_values_states(network) or of_actions):
         return f"{name} has no critic of a known kind"
     if is_soft(network) and not hasattr(model, "ent_coef_optimizer"):
         return f"a bare {name} lacks the entropy coefficient: pass the model"
     if gamma != getattr(model, "gamma", gamma):
         return f"it was trained at gamma={model.gamma}, not at gamma={gamma}"
-    return None
+    return _why_units_unknown(normalizers_of(model))
+
+
+def critic_of_states(model: Any, gamma: float, paid_scaled: bool) -> "ModelCritic":
+    """One that takes raw observations, and needs no actions."""
+    if reason := why_unreadable(model, gamma) or why_not_by_state(model):
+        raise Unreadable(reason)
+    if not _values_states(network_of(model)):
+        name = type(model).__name__
+        raise Unreadable(f"{name} has no value function of the state. Use evaluate_critic")
+    return ModelCritic(model, not learns_stochastic(model), None, paid_scaled)
 
 
 class ModelCritic(Critic):
-    """That of a model which `why_unreadable` passes, for a run in the environment of ``driver``."""
+    """That of a model which `why_unreadable` passes.
 
-    def __init__(self, model: Any, deterministic: bool, driver: Driver) -> None:
+    Args:
+        model: The model.
+        deterministic: How its policy acts.
+        view: The environment that it acts in, if it does.
+        paid_scaled: Whether the rewards to hold it against are those of ``NormalizeReward``.
+    """
+
+    def __init__(
+        self, model: Any, deterministic: bool, view: EnvView | None, paid_scaled: bool = False
+    ) -> None:
         self._model, self._network = model, network_of(model)
-        self._prepare = None if driver.normalized else observation_normalizer(model)
         self._epsilon = 0.0 if deterministic else getattr(model, "exploration_rate", 0.0)
-        self._deterministic, self._scale = deterministic, 1.0
-        self.reads_actions = is_soft(self._network)
-
-        training_env = model.get_env() if hasattr(model, "get_env") else None
-        scalers = normalizers_of(model)
-        if not scalers and (training_env is None or lost_normalizer(model)):
-            scalers = normalizers(driver.env)
-        if not scalers and lost_normalizer(model):
-            raise ValueError(
-                "the critic cannot be evaluated: it was trained under VecNormalize, whose "
-                "statistics are not in the model's file. Pass the saved one as env, or to "
-                "load_policy"
-            )
-        for scaler in reversed(scalers):
+        self._deterministic, self.reads_actions = deterministic, is_soft(self._network)
+        self._prepare = preparation(model, view) or (lambda observations: observations)
+        paid_scaled = paid_scaled or bool(view and view.keeps_reward_scale)
+        self._scale = 1.0 if paid_scaled else _gymnasiums_scale(model, view)
+        for scaler in reversed(_learnt_under(model, view)):
             if scaler.norm_reward:
                 self._scale *= _reward_scale(scaler)
                 self.reward_limit = min(self.reward_limit, scaler.clip_reward * self._scale)
-
-        learning = getattr(driver, "paused_normalizers", ())
-        notes = [note for x in scalers if x not in learning for note in _switched_off_notes(x)]
-        learnt_scaled = teaches_scaled_rewards(driver.env if training_env is None else training_env)
-        if learnt_scaled and not has_code(driver.notes, "scaled_rewards"):
-            notes.append(_GYMNASIUM_UNITS_NOTE)
         if self._epsilon or (deterministic and learns_stochastic(model)):
             own, run = ("greedy", "exploring") if self._epsilon else ("stochastic", "deterministic")
             text = (
@@ -96,24 +87,28 @@ class ModelCritic(Critic):
                 f"between the two is part of the bias. To leave it out, pass "
                 f"deterministic={not deterministic}."
             )
-            notes.append(Note("other_policy", text))
-        self.notes = tuple(notes)
+            self.notes = (Note("other_policy", text),)
+
+    def answers(self, observations: Any, n: int) -> Array:
+        network = self._network
+        with inference(network):
+            tensor, _ = network.obs_to_tensor(self._prepare(observations))
+            q = action_values(network, tensor)
+            return self._in_reward_units(network.predict_values(tensor)[:, 0] if q is None else q)
 
     def read(self, observations: Any, actions: Sequence[Any]) -> Readings:
-        network, bonus = self._network, torch.zeros(len(actions))
+        network, no_bonus = self._network, np.zeros(len(actions))
+        if _values_states(network):
+            values = self.answers(observations, len(actions))
+            if values.ndim > 1:
+                values = (1 - self._epsilon) * values.max(1) + self._epsilon * values.mean(1)
+            return Readings(values, no_bonus)
         with inference(network):
-            tensor, _ = network.obs_to_tensor(
-                self._prepare(observations) if self._prepare else observations
-            )
-            if hasattr(network, "predict_values"):
-                value = network.predict_values(tensor)
-            elif (q := action_values(network, tensor)) is not None:
-                value = (1 - self._epsilon) * q.amax(dim=1) + self._epsilon * q.mean(dim=1)
-            elif is_soft(network):
-                value, bonus = self._soft(tensor, actions)
-            else:
-                value = network.critic.q1_forward(tensor, network.actor(tensor))
-        return Readings(self._in_reward_units(value), self._in_reward_units(bonus))
+            tensor, _ = network.obs_to_tensor(self._prepare(observations))
+            if is_soft(network):
+                return Readings(*map(self._in_reward_units, self._soft(tensor, actions)))
+            value = network.critic.q1_forward(tensor, network.actor(tensor))[:, 0]
+        return Readings(self._in_reward_units(value), no_bonus)
 
     def _soft(self, observations: Any, actions: Sequence[Any]) -> tuple[Any, Any]:
         """Q of the action taken, and the entropy bonus, which one draw estimates."""
@@ -136,7 +131,7 @@ class ModelCritic(Critic):
         return value, alpha * entropy.sum(dim=1)
 
     def _in_reward_units(self, tensor: Any) -> Array:
-        values: Array = tensor.cpu().numpy().astype(float).ravel() * self._scale
+        values: Array = tensor.cpu().numpy().astype(float) * self._scale
         return values
 
 
@@ -144,51 +139,45 @@ def _reward_scale(scaler: Any) -> float:
     return float(np.sqrt(scaler.ret_rms.var + scaler.epsilon))
 
 
-def _switched_off_notes(scaler: Any) -> list[Note]:
+def _learnt_under(model: Any, view: EnvView | None) -> Sequence[Any]:
+    """Each ``VecNormalize`` of training. For a model from a file, those of ``view`` stand in."""
+    own, lost = normalizers_of(model), lost_normalizer(model)
+    if own or (training_view(model) and not lost):
+        return own
+    given = view.normalizers if view else ()
+    if lost and not any(x.ret_rms.count >= 1 or not x.norm_reward for x in given):
+        raise Unreadable(
+            "it was trained under VecNormalize, whose statistics are not in the model's file. Pass "
+            "the saved one as env, or to load_policy"
+        )
+    if view and (reason := _why_units_unknown([x for x in given if x not in view.paused])):
+        raise Unreadable(reason)
+    return given
+
+
+def _why_units_unknown(scalers: Sequence[Any]) -> str | None:
     """SB3's manual has users switch off both ``training`` and ``norm_reward`` to evaluate."""
-    if scaler.norm_reward or scaler.training or scaler.ret_rms.count < 1:
-        return []
-    text = (
-        "The VecNormalize has norm_reward=False, so the critic's values were taken as they are. If "
-        f"it was True in training, they are off by a factor of {_reward_scale(scaler):.3g}: set it "
-        "to True again. If it was not, the figures stand."
-    )
-    return [Note("critic_units", text)]
-
-
-def critic_obstacle(model: Any, result: StateValues) -> str | None:
-    """Why the critic and ``result`` do not speak of the same thing, if they do not."""
-    network = network_of(model)
-    if reason := why_unreadable(model, result.gamma):
-        return reason
-    if result._aliased:
-        return GROUPED_STATES
-    if not any(hasattr(network, name) for name in ("predict_values", "q_net", "quantile_net")):
-        return f"{type(model).__name__} has no value function of the state. Use evaluate_critic"
-    if lost_normalizer(model):
-        return "it was trained under VecNormalize: load the model with env= the saved one"
-    scalers = [normalizer for normalizer in normalizers_of(model) if normalizer.norm_obs]
-    if scalers and scalers[0].observation_space != model.observation_space:
-        return "a wrapper outside VecNormalize changes the observations"
+    for scaler in scalers:
+        if not (scaler.norm_reward or scaler.training or scaler.ret_rms.count < 1):
+            return (
+                "its VecNormalize has training and norm_reward switched off, so its values may be "
+                f"in units of {_reward_scale(scaler):.3g} or of 1. Set both as they were in "
+                "training: the statistics are left alone, and rewards are read raw, in any case"
+            )
     return None
 
 
-def critic_values(model: Any, states: Sequence[State]) -> dict[State, Any]:
-    """By state, the critic's value or a dict of its Q-values, in reward units."""
-    passes = (states[i : i + _STATES_PER_PASS] for i in range(0, len(states), _STATES_PER_PASS))
-    found = [x for some in passes for x in _critic(model, some).tolist()]
-    beliefs = (dict(enumerate(x)) if isinstance(x, list) else x for x in found)
-    return dict(zip(states, beliefs, strict=True))
-
-
-def _critic(model: Any, states: Sequence[State]) -> Array:
-    network, normalize = network_of(model), observation_normalizer(model)
-    batch = stacked([observation_of(model.observation_space, state) for state in states])
-    with inference(network):
-        tensor, _ = network.obs_to_tensor(normalize(batch) if normalize else batch)
-        if (output := action_values(network, tensor)) is None:
-            output = network.predict_values(tensor).flatten()
-    values: Array = output.cpu().numpy().astype(float)
-    for normalizer in normalizers_of(model):
-        values = normalizer.unnormalize_reward(values)
-    return values
+def _gymnasiums_scale(model: Any, view: EnvView | None) -> float:
+    """What ``NormalizeReward`` divided by. A critic learns the mean over all environments."""
+    training = training_view(model)
+    source = training or view
+    if not (source and source.reward_scalers):
+        return 1.0
+    if not training and any(x.is_blank for own in source.reward_scalers for x in own):
+        raise Unreadable(
+            "env's NormalizeReward has seen nothing, so the critic's units are not known. Give it "
+            "the return_rms of training, or leave it out if training had none"
+        )
+    return harmonic_mean(
+        [math.prod(x.reward_scale or 1.0 for x in own) for own in source.reward_scalers]
+    )

@@ -29,15 +29,14 @@ from gym_loop._policies.base import Policy, Setting
 from gym_loop._recording.envs import (
     check_observations,
     is_discrete,
-    observation_wrappers,
     opened,
     refuse_shared_env,
 )
-from gym_loop._recording.normalizers import EMPTY_NOTE
 from gym_loop._recording.recorder import Recorder
+from gym_loop._recording.views import EnvView, VectorView
 from gym_loop._steps.packed import n_packed_bytes
 from gym_loop._steps.states import StateFn
-from gym_loop._steps.steps import Origin, Steps
+from gym_loop._steps.steps import Steps
 
 _MEMORY_NOTE = Note(
     "policy_memory",
@@ -148,19 +147,19 @@ class Rollout:
     def __init__(
         self, plan: Plan, driver: Driver, seeds: SeedSequence | None, listeners: list[Listener]
     ) -> None:
-        space, self._listeners = driver.raw_space, listeners
+        view, self._listeners = driver.view, listeners
+        space = view.raw_space
         setting = Setting(
-            driver.observation_space,
-            driver.action_space,
+            view.observation_space,
+            view.action_space,
             plan.deterministic,
             plan.cache_policy,
             state_fn=plan.state_fn,
-            normalized=driver.normalized,
-            wrappers=observation_wrappers(driver.env),
+            view=view,
             # A network's output depends on the size of its batch, in the last digits.
             repeats=is_discrete(space) is not False
             and not (plan.blind and _has_images(space))
-            and not (plan.n_episodes and isinstance(driver.action_space, gym.spaces.Box)),
+            and not (plan.n_episodes and isinstance(view.action_space, gym.spaces.Box)),
             rng=random.Random(next_seed(seeds)) if seeds else random,
         )
         self.n_steps = 0
@@ -173,24 +172,24 @@ class Rollout:
             self._detours, self._explored = self._policy.detours, self._policy.explored
         optional = not (plan.needs_states or self._policy.reads_states)
         if plan.state_fn is not None or not optional:
-            if driver.no_raw:
-                raise ValueError(driver.no_raw)
+            if view.no_raw:
+                raise ValueError(view.no_raw)
             check_observations(space, plan.state_fn)
         self._novelty = Novelty(plan.n_steps) if optional else None
-        origin = Origin(space, driver.action_space, plan.state_fn, by_state=not reads_observations)
-        self._recorders = [Recorder(origin, None, optional) for _ in range(driver.n_envs)]
+        origin = view.origin(plan.state_fn, by_state=not reads_observations)
+        self._recorders = [Recorder(origin, None, optional) for _ in range(view.n_envs)]
         self._why_no_states = "the observations are continuous"
         for recorder in self._recorders:
             recorder.hold()
             if plan.blind and optional:
                 recorder.go_blind()
-        self._quotas = [math.inf] * driver.n_envs
+        self._quotas = [math.inf] * view.n_envs
         seed = next_seed(seeds) if seeds else None
         if plan.episode_seed is not None and plan.n_envs == 1:
-            if driver.n_envs > 1:
+            if view.n_envs > 1:
                 raise ValueError(
                     "paired=True must seed each episode, which a vector environment does not "
-                    f"allow: pass one environment, or use n_envs. Got {driver.n_envs} in env"
+                    f"allow: pass one environment, or use n_envs. Got {view.n_envs} in env"
                 )
             driver.seeds = episode_seeds(plan.episode_seed)
             seed = next(driver.seeds)
@@ -216,8 +215,8 @@ class Rollout:
             refuse_shared_env(env)
             driver = _driver(env)
             if seeds:
-                stack.enter_context(borrowed_generators(seeds, [driver.action_space]))
-            driver.freeze(stack)
+                stack.enter_context(borrowed_generators(seeds, [driver.view.action_space]))
+            driver.view.hold_still(stack)
             yield cls(plan, driver, seeds, listeners)
 
     @property
@@ -234,7 +233,7 @@ class Rollout:
     ) -> None:
         """Go on up to these totals, or as near as a vector environment can come."""
         self._want(n_episodes)
-        n_envs, held = self._driver.n_envs, 0
+        n_envs, held = self._driver.view.n_envs, 0
         try:
             while (n_calls := (n_steps - self.n_steps - held) // n_envs) and not self.finished:
                 self._driver.run(min(n_calls, -(-_STEPS_PER_TICK // n_envs)))
@@ -249,10 +248,7 @@ class Rollout:
             self._pass_on(consume)
 
     def notes(self) -> RunNotes:
-        of_steps, of_policy = [], list(self._policy.notes)
-        for note in dict.fromkeys(self._driver.notes):
-            if note is not EMPTY_NOTE or self._policy.reads_observations:
-                of_steps.append(note)
+        of_steps, of_policy = list(dict.fromkeys(self._driver.notes)), list(self._policy.notes)
         if self._policy.has_memory:
             of_policy.append(_MEMORY_NOTE)
         if self._policy.needs_masks and not self._driver.has_masks:
@@ -266,10 +262,10 @@ class Rollout:
         return RunNotes(tuple(of_steps), tuple(of_policy))
 
     def _want(self, n_episodes: int | None) -> None:
-        driver = self._driver
-        self._quotas = [math.inf] * driver.n_envs
+        driver, n_envs = self._driver, self._driver.view.n_envs
+        self._quotas = [math.inf] * n_envs
         if n_episodes is not None:
-            self._quotas = [*shares(n_episodes, driver.n_envs)]
+            self._quotas = [*shares(n_episodes, n_envs)]
         finished = [max(game - UNDER_WAY - 1, 0) for game in driver.games]
         driver.wanted = [quota - n for quota, n in zip(self._quotas, finished, strict=True)]
 
@@ -322,9 +318,9 @@ def _pairing(plan: Plan) -> Callable[[Any], Any] | None:
 
 def _driver(env: Any) -> Driver:
     if isinstance(env, gym.vector.VectorEnv):  # EnvPool's are both.
-        return VectorEnvDriver(env)
+        return VectorEnvDriver(VectorView(env))
     if isinstance(env, gym.Env):
-        return EnvDriver(env)
+        return EnvDriver(EnvView(env))
     from gym_loop._evaluate.sb3 import VecEnvDriver
 
     return VecEnvDriver(env)

@@ -16,8 +16,9 @@ from gym_loop._intervals.results import StateValues
 from gym_loop._offline.action_values import ActionValues
 from gym_loop._plots import BLUE, GREEN, PALETTE, PLAIN, shortened, tuples
 from gym_loop._plots.bars import MOST_NAMED, draw_bars, lies_down
-from gym_loop._plots.grid import attribute, draw_grid, map_of
+from gym_loop._plots.grid import draw_grid, map_of
 from gym_loop._policies import policy_table
+from gym_loop._recording import view_of
 from gym_loop._recording.envs import opened
 from gym_loop._steps.states import Names, to_state
 from gym_loop._steps.steps import Origin
@@ -66,7 +67,8 @@ def plot_values(
     letters, blackjack = None, False
     if env is not None and not result._aliased:
         with opened(env) as env:
-            letters, blackjack = map_of(env), attribute(env, "sab") is not None
+            view = view_of(env)
+            letters, blackjack = map_of(view), view.has("sab")
     title = f"Start value {result.start} at γ = {result.gamma}"
 
     named = bool(names.labels) and len(result) <= MOST_NAMED

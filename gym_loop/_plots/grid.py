@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
@@ -14,6 +13,7 @@ from gym_loop._base.checks import Array
 from gym_loop._base.text import format_number
 from gym_loop._intervals.results import StateValues
 from gym_loop._plots import ORANGE, PINK, PLAIN, RED, points
+from gym_loop._recording.views import EnvView
 from gym_loop._steps.states import Names
 
 _STYLES: dict[str, dict[str, Any]] = {
@@ -32,9 +32,9 @@ _SHIFTS = {"<": (-1, 0), ">": (1, 0), "^": (0, -1), "v": (0, 1)}
 _MOST_COLUMNS_WITH_TEXT = 12
 
 
-def map_of(env: Any) -> Array | None:
-    """The letters of the map (Start, Frozen, Hole, Cliff, Goal), or None if ``env`` has none."""
-    description, cliff = (attribute(env, name) for name in ("desc", "_cliff"))
+def map_of(view: EnvView) -> Array | None:
+    """The letters of the map (Start, Frozen, Hole, Cliff, Goal), or None if there is none."""
+    description, cliff = view.get("desc"), view.get("_cliff")
     if cliff is not None:
         letters = np.where(cliff, "C", "F")
         letters[-1, [0, -1]] = "S", "G"
@@ -42,15 +42,6 @@ def map_of(env: Any) -> Array | None:
     if isinstance(description, np.ndarray) and set(description.astype(str).flat) <= set("SFHG"):
         return description.astype(str)
     return None
-
-
-def attribute(env: Any, name: str) -> Any:
-    if isinstance(env, gym.Env):
-        return getattr(env.unwrapped, name, None)
-    if isinstance(env, gym.vector.VectorEnv):
-        call = getattr(env.unwrapped, "call", None)
-        return call(name)[0] if call and all(call("has_wrapper_attr", name)) else None
-    return env.get_attr(name, 0)[0] if env.has_attr(name) else None
 
 
 def draw_grid(

@@ -20,12 +20,6 @@ _MASKS_NOTE = Note(
     "The steps hold no action masks, so the policy was allowed the actions that were tried. "
     "If it has others, pass it as an array or a dict.",
 )
-_GROUPS_NOTE = Note(
-    "policy_given_groups",
-    "The policy reads observations, but these steps hold only the states that a state_fn made of "
-    "them, so it was given those. Unless it acts alike on both, these are the values of another "
-    "policy: pass a dict or an array, which go by state.",
-)
 
 
 def make_policy(policy: Any, setting: Setting) -> Policy:
@@ -80,7 +74,11 @@ def policy_table(policy: Any, origin: Origin, tried: Mapping[State, Any]) -> Pol
         masks = {state: actor.setting.mask_of(actions) for state, actions in tried.items()}
         notes.append(_MASKS_NOTE)
     if grouped and actor.reads_observations:
-        notes.append(_GROUPS_NOTE)
+        raise ValueError(
+            "the policy reads observations, but these steps hold only the states that a state_fn "
+            "made of them. Pass a dict or an array, which go by state, such as {state: "
+            "policy(state) for state in result} if it acts alike on both; or evaluate it in env"
+        )
     table = actor.table(masks)
     for state in tried:
         if state not in table.probabilities:

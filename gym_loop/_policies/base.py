@@ -12,6 +12,7 @@ from gymnasium import spaces
 
 from gym_loop._base.checks import Array, as_number
 from gym_loop._base.notes import Note
+from gym_loop._recording.views import EnvView
 from gym_loop._steps.packed import Packed, unpack
 from gym_loop._steps.states import State, StateFn, short_name, to_state
 
@@ -37,8 +38,7 @@ class Setting:
 
     Attributes:
         state_fn: What makes states of the observations, if anything does.
-        normalized: Whether the environment normalises its observations.
-        wrappers: The kinds of wrapper by which it changes them in other ways.
+        view: The environment, if the policy is to run in one. Otherwise observations are raw.
         repeats: Whether answers may be used again, unless ``cache`` says otherwise.
         seen_actions: Those that were taken, if the policy is to be valued from steps.
         rng: A ``random.Random``, or that module itself.
@@ -49,8 +49,7 @@ class Setting:
     deterministic: bool = True
     cache: bool | None = None
     state_fn: StateFn | None = None
-    normalized: bool = False
-    wrappers: tuple[type, ...] = ()
+    view: EnvView | None = None
     repeats: bool = True
     seen_actions: tuple[State, ...] = ()
     rng: Any = field(default_factory=random.Random)

@@ -17,7 +17,20 @@ from gym_loop._policies.tables import thresholds
 from gym_loop._steps.states import to_state
 
 
-class FunctionPolicy(Policy):
+class Observing(Policy):
+    """A policy that reads observations, which must be scaled as those that it was made for."""
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        if setting.view and any(x.is_blank for x in setting.view.observation_wrappers):
+            raise ValueError(
+                "env's NormalizeObservation has seen nothing, and learns nothing during a run, so "
+                "the policy would get unscaled observations: give it the obs_rms that the policy "
+                "was trained with, or leave it out"
+            )
+
+
+class FunctionPolicy(Observing):
     def __init__(self, function: Callable[[Any], Any], setting: Setting) -> None:
         super().__init__(setting)
         self._function = function
@@ -26,7 +39,7 @@ class FunctionPolicy(Policy):
         return self.setting.clean_action(self._function(observation))
 
 
-class PredictPolicy(Policy):
+class PredictPolicy(Observing):
     """Calls ``predict`` at every step, with its hidden state and the action masks.
 
     Args:

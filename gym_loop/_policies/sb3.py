@@ -1,8 +1,12 @@
-"""What can be known of an SB3 model, beyond calling ``predict``."""
+"""The view of an SB3 model: its network, what it was trained in, and the policy that it is.
+
+A model without its environment may carry what is known of that: ``_normalizers``, ``_wrappers``,
+and ``_saw_raw``, the user's word that no ``VecNormalize`` scaled its observations.
+"""
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,24 +18,19 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from gym_loop._base.checks import Array
-from gym_loop._base.notes import Note
 from gym_loop._policies.base import Policy, Setting
 from gym_loop._policies.models import Cache, DistributionCache, PredictPolicy
-from gym_loop._recording.envs import observation_wrappers
-from gym_loop._recording.sb3 import normalize_raw, normalizers, workers_of
+from gym_loop._recording.sb3 import VecEnvView, normalize_raw, normalizers
+from gym_loop._recording.views import EnvView
+from gym_loop._recording.wrappers import is_blank
 
 _LIBRARIES = ("stable_baselines3.", "sb3_contrib.")
-_UNNORMALIZED_NOTE = Note(
-    "lost_normalizer",
-    "The model was trained under VecNormalize, whose statistics are not in its file. If that "
-    "normalised observations, these are the values of another policy: pass the saved VecNormalize "
-    "as env, or to load_policy (--vec-normalize).",
-)
+_GYMNASIUMS = "NormalizeObservation"
 
 
 def policy_of(model: Any, setting: Setting) -> Policy:
     model = as_stock(model)
-    prepare = None if setting.normalized else observation_normalizer(model)
+    prepare = preparation(model, setting.view)
     noise = None if setting.deterministic else noise_of(model)
     policy: Policy = PredictPolicy(model, setting, prepare, noise)
     stateless = depends_on_observation_alone(model)
@@ -40,28 +39,67 @@ def policy_of(model: Any, setting: Setting) -> Policy:
         policy = Cache(policy)
     elif cache and stateless and (distribution := action_distribution(model, prepare)):
         policy = DistributionCache(policy, distribution)  # One draw must not stand for them all.
-    if not setting.normalized and lost_observation_normalizer(model):
-        policy.notes = (_UNNORMALIZED_NOTE,)
-    if prepare and (extra := [x for x in setting.wrappers if not _trains_in(model, x)]):
-        text = (
-            f"The model's VecNormalize was applied to what {extra[0].__name__} gives, a wrapper "
-            "that it is not known to have trained in. If that normalises too, these are the values "
-            "of another policy: leave it out. If not, pass the VecNormalize around it as env."
-        )
-        policy.notes = (Note("normalized_twice", text),)
     if prepare:
-        policy.notes += getattr(model, "_normalizer_notes", ())
+        policy.notes = getattr(model, "_normalizer_notes", ())
     return policy
 
 
-def _trains_in(model: Any, wrapper: Any) -> bool:
-    if (env := model.get_env()) is None:
-        return wrapper.__name__ in getattr(model, "_wrappers", ())
-    if wrapper in observation_wrappers(env):
-        return True
-    if workers := workers_of(env):  # By name: a class that a worker cannot import would kill it.
-        return f"<{wrapper.__name__}<" in workers.env_method("__str__", indices=0)[0]
-    return False
+def preparation(model: Any, view: EnvView | None) -> Callable[[Any], Any] | None:
+    """What makes the observations of ``view``, or raw ones, into those that the model knows.
+
+    Raises:
+        ValueError: If they would be normalised twice, or not at all, or by blank statistics.
+    """
+    own, given = _scalers(normalizers_of(model)), view.normalizers if view else ()
+    if scalers := _scalers(given):
+        has_learnt = lost_observation_normalizer(model) or not all(map(_is_blank, own))
+        if has_learnt and all(map(_is_blank, scalers)):
+            raise ValueError(
+                "env's VecNormalize has seen nothing, but the model was trained under one that "
+                "had: make env with VecNormalize.load, from the statistics of training"
+            )
+        return None
+    if lost_observation_normalizer(model) and not given:
+        raise ValueError(
+            "the model was trained under VecNormalize, whose statistics are not in its file: pass "
+            "VecNormalize.load(file, venv) as env, or load the model by load_policy(path, "
+            "vec_normalize=file). If it saw raw observations (norm_obs=False), say so by "
+            "vec_normalize=False. On the command line: --vec-normalize FILE, or false"
+        )
+    if view:
+        _check_wrappers(model, view, own)
+    return observation_normalizer(model)
+
+
+def _check_wrappers(model: Any, view: EnvView, scalers: list[Any]) -> None:
+    """A wrapper that training is not known to have had may be one that normalises."""
+    trained, present = _wrappers_of(model), view.observation_wrappers
+    new = [wrapper for wrapper in present if wrapper.name not in trained]
+    if _GYMNASIUMS in trained and not new and all(x.name != _GYMNASIUMS for x in present):
+        raise ValueError(
+            f"the model was trained under {_GYMNASIUMS}, which env lacks: wrap env in one that has "
+            "the obs_rms of training"
+        )
+    if scalers and view.observation_space == scalers[-1].observation_space:
+        new = [wrapper for wrapper in new if not wrapper.changes_space]  # The rest made it fit.
+    if scalers and new:
+        raise ValueError(
+            f"the model's VecNormalize would be applied to what {new[0].name} gives, a wrapper "
+            "that it is not known to have trained in. If that normalises too, leave it out. If "
+            "not, pass as env the VecNormalize around it, with the statistics of training"
+        )
+
+
+def training_view(model: Any) -> EnvView | None:
+    env = model.get_env() if isinstance(model, BaseAlgorithm) else None
+    return None if env is None else VecEnvView(env)
+
+
+def _wrappers_of(model: Any) -> list[str]:
+    """The names of the observation wrappers that it is known to have trained in."""
+    if view := training_view(model):
+        return [wrapper.name for wrapper in view.observation_wrappers]
+    return getattr(model, "_wrappers", [])
 
 
 def without_training(model: Any) -> Any:
@@ -71,8 +109,9 @@ def without_training(model: Any) -> Any:
     light = copy.copy(model)
     vars(light).update(env=None, replay_buffer=None, rollout_buffer=None, _logger=None)
     vars(light)["_normalizers"] = normalizers_of(model)  # A pickled one loses those inside it.
-    if model.get_env() is not None:
-        vars(light)["_wrappers"] = [x.__name__ for x in observation_wrappers(model.get_env())]
+    vars(light).update(
+        _wrappers=_wrappers_of(model), _saw_raw=not lost_observation_normalizer(model)
+    )
     return light
 
 
@@ -107,8 +146,28 @@ def save_model(model: Any, folder: Any) -> None:
         statistics.unlink(missing_ok=True)  # Those of an earlier model must not pass for its own.
 
 
+def _scalers(stack: Sequence[Any]) -> list[Any]:
+    return [normalizer for normalizer in stack if normalizer.norm_obs]
+
+
+def _is_blank(scaler: Any) -> bool:
+    return all(map(is_blank, _parts(scaler.obs_rms)))
+
+
+def _parts(whole: Any) -> list[Any]:
+    return [whole[key] for key in sorted(whole)] if isinstance(whole, Mapping) else [whole]
+
+
+def why_not_by_state(model: Any) -> str | None:
+    """Why the model cannot be asked about a raw observation, if it cannot."""
+    scalers = _scalers(normalizers_of(model))
+    if scalers and scalers[0].observation_space != model.observation_space:
+        return "a wrapper outside VecNormalize changes the observations"
+    return None
+
+
 def observation_normalizer(model: Any) -> Callable[[Any], Any] | None:
-    scalers = [normalizer for normalizer in normalizers_of(model) if normalizer.norm_obs]
+    scalers = _scalers(normalizers_of(model))
 
     def normalize(observation: Any) -> Any:
         for normalizer in reversed(scalers):
@@ -123,23 +182,33 @@ def lost_normalizer(model: Any) -> bool:
     original = getattr(model, "_last_original_obs", None)
     if original is None or normalizers_of(model):
         return False
-    # Off-policy models keep an original observation in any case.
-    return not isinstance(model, OffPolicyAlgorithm) or (
-        _has_floats(model._last_obs) and not _has_floats(original)
+    latest = model._last_obs
+    if model.get_env() is not None and latest is not None and hasattr(model, "_logger"):
+        return False  # It has trained on since it was loaded, with none.
+    if not isinstance(model, OffPolicyAlgorithm):
+        return True
+    # These keep an original observation in any case. VecNormalize gives float32, of any size.
+    return latest is not None and any(
+        shown.dtype == np.float32
+        and (raw.dtype != np.float32 or (_within(space, raw) and not _within(space, shown)))
+        for space, raw, shown in zip(
+            *map(_parts, (model.observation_space, original, latest)), strict=True
+        )
+        if isinstance(space, spaces.Box)
     )
+
+
+def _within(space: Any, batch: Array) -> bool:
+    return bool(((space.low <= batch) & (batch <= space.high)).all())
 
 
 def lost_observation_normalizer(model: Any) -> bool:
     """Whether the lost statistics may have been those of observations."""
-    space = model.observation_space
-    parts = space.values() if isinstance(space, spaces.Dict) else [space]
-    return lost_normalizer(model) and any(isinstance(part, spaces.Box) for part in parts)
-
-
-def _has_floats(observations: Any) -> bool:
-    if isinstance(observations, dict):
-        return any(map(_has_floats, observations.values()))
-    return observations is not None and observations.dtype.kind == "f"
+    if getattr(model, "_saw_raw", False) or not lost_normalizer(model):
+        return False
+    if model._last_obs is not None and all(x.dtype != np.float32 for x in _parts(model._last_obs)):
+        return False
+    return any(isinstance(part, spaces.Box) for part in _parts(model.observation_space))
 
 
 def is_recurrent(model: Any) -> bool:

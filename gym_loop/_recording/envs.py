@@ -1,4 +1,4 @@
-"""Making environments, and looking into them and their spaces."""
+"""Makes environments, refuses those that cannot be recorded, and batches their observations."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -69,26 +69,6 @@ def sub_envs(env: Any) -> list[Any]:
     return list(filter(is_env, found)) if isinstance(found, list | tuple) else []
 
 
-def stacks(env: Any) -> list[list[Any]]:
-    """From the outside in, the layers round each innermost environment that is in this process."""
-    outer = layers(env)
-    return [[*outer, *layers(sub_env)] for sub_env in sub_envs(env)] or [outer]
-
-
-def observation_wrappers(env: Any) -> tuple[type, ...]:
-    """The kinds of wrapper in this process that may change the observations."""
-    kinds = gym.ObservationWrapper | gym.vector.VectorObservationWrapper
-    return tuple(
-        type(layer)
-        for layer in stacks(env)[0][:-1]
-        if isinstance(layer, kinds) or (hasattr(layer, "venv") and not _is_stock(type(layer)))
-    )
-
-
-def _is_stock(kind: type) -> bool:
-    return kind.__module__.startswith("stable_baselines3.")
-
-
 def refuse_shared_env(env: Any) -> None:
     """Its slots would each get the steps that the others had begun."""
     cores = [layers(sub_env)[-1] for sub_env in sub_envs(env)]
@@ -142,15 +122,6 @@ def check_observations(space: spaces.Space[Any], state_fn: StateFn | None) -> No
         raise not_discrete(f"the observation space {space}")
     if state_fn is not None and not callable(state_fn):
         raise TypeError(f"state_fn must be a function of the observation, got {state_fn!r}")
-
-
-def single_spaces(envs: Any) -> tuple[Any, Any]:
-    """The observation and action space of one environment. Native ones may have no batched ones."""
-    observations, actions = (
-        getattr(envs, f"single_{name}" if hasattr(envs, f"single_{name}") else name)
-        for name in ("observation_space", "action_space")
-    )
-    return observations, actions
 
 
 def unbatch(space: Any, batch: Any) -> list[Any]:

@@ -1,25 +1,30 @@
-"""Records an SB3 ``VecEnv``. What its wrappers do to observations and rewards is undone."""
+"""Views and records an SB3 ``VecEnv``, undoing what its wrappers do to observations and rewards."""
 
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from fractions import Fraction
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.wrappers import NormalizeReward
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import (
     StackedObservations,
     SubprocVecEnv,
     VecEnv,
     VecFrameStack,
+    VecMonitor,
     VecNormalize,
     VecTransposeImage,
 )
 
 from gym_loop._base.notes import Note
 from gym_loop._recording.envs import as_batched, layers, unbatch
-from gym_loop._recording.normalizers import scales_rewards
 from gym_loop._recording.recorder import UNKNOWN, Recorder
 from gym_loop._recording.vector import actions_for
+from gym_loop._recording.views import EnvView
+from gym_loop._recording.wrappers import borrow
 
 _ENDS_NOTE = Note(
     "ends_unclear",
@@ -45,17 +50,62 @@ def normalize_raw(normalizer: Any, observation: Any) -> Any:
     return normalizer.normalize_obs(_replace(observation, normalizer, fitted, observation))
 
 
-def workers_of(env: Any) -> SubprocVecEnv | None:
-    """The ``SubprocVecEnv`` in ``env``, while its processes can be asked."""
-    innermost = layers(env)[-1]
-    return innermost if isinstance(innermost, SubprocVecEnv) and not innermost.closed else None
+class VecEnvView(EnvView):
+    """An SB3 ``VecEnv``. One that adapts another library may hide its environments."""
+
+    def __init__(self, env: VecEnv) -> None:
+        super().__init__(env, env.num_envs)
+        self.raw, self.normalizers = RawObservations(env), normalizers(env)
+        self.raw_space, self.no_raw = self.raw.space, self.raw.obstacle
+
+    @cached_property
+    def monitored(self) -> bool:
+        return self.has_vec_monitor or bool(self.env.env_is_wrapped(Monitor)[0])
+
+    @cached_property
+    def has_vec_monitor(self) -> bool:
+        return any(isinstance(layer, VecMonitor) for layer in layers(self.env))
+
+    def hold_still(self, stack: ExitStack) -> None:
+        super().hold_still(stack)
+        self.paused = [normalizer for normalizer in self.normalizers if normalizer.training]
+        for normalizer in self.paused:
+            borrow(stack, normalizer, training=False)
+
+    def seed(self, seed: int) -> bool:
+        """For the next reset. Returns whether it can be seeded."""
+        with suppress(AttributeError, NotImplementedError):
+            self.env.seed(seed)
+            return True
+        return False
+
+    def reset_infos(self, of_step: Any = None) -> Any:
+        """An adapter over another library has only the first, and puts later ones in the step's."""
+        chain = layers(self.env)
+        if isinstance(chain[-1], VecEnv):
+            return chain[-1].reset_infos
+        adapter = [layer for layer in chain if isinstance(layer, VecEnv)][-1]
+        return of_step or getattr(adapter, "reset_infos", None) or [{}]
+
+    def _call_workers(self) -> Callable[..., Any] | None:
+        core = layers(self.env)[-1]
+        return core.env_method if isinstance(core, SubprocVecEnv) and not core.closed else None
+
+    def _has(self, name: str) -> bool:
+        with suppress(AttributeError, NotImplementedError):
+            return bool(self.env.has_attr(name))
+        return False
+
+    def _get(self, name: str, env: int) -> Any:
+        return self.env.get_attr(name, env)[0]
+
+    def _ask_for_masks(self) -> Any:
+        return np.stack(self.env.env_method("action_masks"))
 
 
-def teaches_scaled_rewards(env: Any) -> bool:
-    """`scales_rewards`, which here looks into worker processes too."""
-    if (workers := workers_of(env)) and any(workers.env_is_wrapped(NormalizeReward)):
-        return True
-    return scales_rewards(env)
+def teaches_scaled_rewards(env: VecEnv) -> bool:
+    """Whether a learner in ``env`` gets its rewards from Gymnasium's ``NormalizeReward``."""
+    return bool(VecEnvView(env).reward_scalers)
 
 
 class VecEnvRecorder:
@@ -63,10 +113,11 @@ class VecEnvRecorder:
 
     def __init__(self, env: VecEnv) -> None:
         self.recorders: list[Recorder] = []
-        self.raw, self._action_space = RawObservations(env), env.action_space
+        self.view = VecEnvView(env)
+        self.raw, self._action_space = self.view.raw, env.action_space
         self.observations: list[Any] = []  # The latest raw one of each environment.
         self.notes: list[Note] = []
-        self._innermost = normalizers(env)[-1:]
+        self._innermost = self.view.normalizers[-1:]
 
     def reset(self, observations: Any) -> None:
         self.observations = unbatch(self.raw.space, self.raw.reset(observations))
@@ -105,12 +156,11 @@ class RawObservations:
     Attributes:
         obstacle: Why that cannot be done, if so. Then the observations stay as they are.
         space: The space of one raw observation.
-        normalized: Whether the environment normalises observations.
     """
 
     def __init__(self, env: Any) -> None:
         scalers = [layer for layer in normalizers(env) if layer.norm_obs]
-        self.space, self.normalized = env.observation_space, bool(scalers)
+        self.space = env.observation_space
         self._undone: list[Any] = []
         self.obstacle, stack = "", None
         for layer in layers(env)[:-1]:

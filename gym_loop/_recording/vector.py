@@ -4,10 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode
 
-from gym_loop._recording.envs import as_batched, single_spaces, unbatch
+from gym_loop._recording.envs import as_batched, unbatch
 from gym_loop._recording.recorder import UNKNOWN, Recorder
+from gym_loop._recording.views import VectorView
 
 _LAST_KEYS = ("final_obs", "final_observation", "terminal_observation")
 
@@ -29,11 +30,10 @@ def info_of(infos: Any, env: int) -> dict[str, Any]:
 
 
 class VectorRecorder:
-    def __init__(self, envs: VectorEnv[Any, Any, Any], recorders: list[Recorder]) -> None:
+    def __init__(self, view: VectorView, recorders: list[Recorder]) -> None:
         self.recorders = recorders
-        self._space, self._action_space = single_spaces(envs)
-        # Older Gymnasium shares one metadata dict among all vector environments of a kind.
-        mode = getattr(envs.unwrapped, "autoreset_mode", envs.metadata.get("autoreset_mode"))
+        self._space, self._action_space = view.observation_space, view.action_space
+        mode = view.autoreset_mode
         self._mode_is_guessed = mode is None
         self._set_mode(AutoresetMode(mode or AutoresetMode.NEXT_STEP))
 

@@ -11,13 +11,13 @@ from gym_loop._base.notes import Note
 from gym_loop._estimators import Estimator, EstimatorLike, make_estimator
 from gym_loop._intervals.results import StateValues
 from gym_loop._offline.trajectory import Trajectory, buffer_for
+from gym_loop._recording import view_of
 from gym_loop._recording.envs import (
     check_observations,
     layers,
     refuse_double_feed,
     refuse_shared_env,
     resets_itself,
-    single_spaces,
 )
 from gym_loop._recording.recorder import Recorder
 from gym_loop._steps.buffer import StepBuffer
@@ -34,11 +34,8 @@ class Recording(gym.utils.RecordConstructorArgs):
         if options["states"] is not None:
             options["states"] = list(to_states(options["states"]))
         state_fn, stats_key = options["state_fn"], options["stats_key"]
-        is_vector = isinstance(env, gym.vector.VectorEnv)
-        space, action_space = (
-            single_spaces(env) if is_vector else (env.observation_space, env.action_space)
-        )
-        check_observations(space, state_fn)
+        view = view_of(env)
+        check_observations(view.raw_space, state_fn)
         if not isinstance(stats_key, str):
             raise TypeError(f"stats_key must be a string, got {stats_key!r}")
         self._stats_key = stats_key
@@ -47,10 +44,9 @@ class Recording(gym.utils.RecordConstructorArgs):
         self.estimator = make_estimator(*(options[name] for name in names))
         refuse_double_feed(env, self.estimator)
         refuse_shared_env(env)
-        n_envs = env.num_envs if is_vector else 1
         self._buffer = buffer_for(self.estimator, options["keep_steps"])
-        origin = Origin(space, action_space, state_fn)
-        self._recorders = recorders_for(origin, n_envs, self.estimator, [self._buffer])
+        origin = view.origin(state_fn)
+        self._recorders = recorders_for(origin, view.n_envs, self.estimator, [self._buffer])
         # An estimator that is given must be the one that is fed, not a copy.
         gym.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **options)
 

@@ -9,6 +9,7 @@ from gym_loop._base.checks import Array, as_reward, check_distributions
 from gym_loop._policies import make_policy
 from gym_loop._policies.base import MissingAction, Setting
 from gym_loop._recording.envs import layers, opened
+from gym_loop._recording.views import EnvView
 
 # Wrappers that step the environment, yet leave its observations, actions and rewards alone.
 _HARMLESS = {
@@ -96,11 +97,11 @@ def _tabular_core(env: Any) -> Any:
 
 def _mask(env: Any, state: int) -> Any:
     """The action mask that ``env`` would give in ``state``."""
-    core = env.unwrapped
-    if env.has_wrapper_attr("action_masks"):
+    core, view = env.unwrapped, EnvView(env)
+    if view.has("action_masks"):
         before, core.s = getattr(core, "s", None), state
         try:
-            return env.get_wrapper_attr("action_masks")()
+            return view.masks({})
         finally:
             core.s = before
     if hasattr(core, "action_mask"):

@@ -24,7 +24,6 @@ from gym_loop._recording.recorder import Recorder
 from gym_loop._recording.sb3 import VecEnvRecorder, teaches_scaled_rewards
 from gym_loop._sources.wrapper import kept, recorders_for
 from gym_loop._steps.states import StateFn, to_states
-from gym_loop._steps.steps import Origin
 from gym_loop.sb3 import _logging
 from gym_loop.sb3._greedy import Greedy, greedy_obstacle
 
@@ -221,7 +220,7 @@ class StateValueCallback(BaseCallback):
             check_observations(space, self._state_fn)
             self._flush()
             self._n_runs += 1
-            origin = Origin(space, env.action_space, self._state_fn)
+            origin = self._recorder.view.origin(self._state_fn)
             self._recorders = self._recorder.recorders = recorders_for(
                 origin, env.num_envs, self.estimator, [self._buffer, self._greedy], self._n_runs
             )

@@ -189,9 +189,10 @@ def test_dicts_tuples_and_a_policy_that_goes_by_state():
     assert found.columns()["predicted"].tolist() == [0, 1]
 
 
-def test_normalised_rewards_are_noted():
+def test_a_function_is_not_held_against_rewards_in_other_units():
     env = gym.wrappers.NormalizeReward(Chain())
-    assert "critic_units" in codes(evaluate_critic("random", env, critic=chain_critic, n_steps=9))
+    with pytest.raises(ValueError, match="leave NormalizeReward out"):
+        evaluate_critic("random", env, critic=chain_critic, n_steps=9)
 
 
 def test_ctrl_c_keeps_the_result():

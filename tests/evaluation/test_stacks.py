@@ -5,6 +5,8 @@ import os
 import random
 import subprocess
 import sys
+import threading
+from contextlib import closing
 
 import gymnasium as gym
 import numpy as np
@@ -150,19 +152,67 @@ def test_normalizers_in_workers_stand_still_too():
     def counts():
         return [x.count for name in ("obs_rms", "return_rms") for x in envs.get_attr(name)]
 
-    before = counts()
-    assert "scaled_rewards" in codes(evaluate("random", envs, n_steps=50)) and counts() == before
-    envs.step(np.array([0, 0]))
+    before, result = counts(), evaluate("random", envs, n_episodes=4)
+    assert result.episodes["return"].tolist() == result.episodes["length"].tolist()
+    assert counts() == before
+    envs.reset(), envs.step(np.array([0, 0]))
     assert np.greater(counts(), before).all()
     envs.close()
 
 
-def test_what_normalizers_leave_in_doubt_is_said():
+def test_rewards_stay_scaled_where_another_wrapper_works_on_them():
     clipped = wrappers.ClipReward(normalized(), -10, 10)
     assert "scaled_rewards" in codes(evaluate("random", clipped, n_steps=50))
-    empty = wrappers.NormalizeObservation(gym.make(POLE))
-    assert "lost_normalizer" in codes(evaluate(lambda x: 0, empty, n_steps=50))
-    assert "lost_normalizer" not in codes(evaluate("random", empty, n_steps=50))
+
+
+def test_a_normalizer_that_has_seen_nothing_is_refused():
+    def blank():
+        return wrappers.NormalizeObservation(gym.make(POLE))
+
+    with closing(AsyncVectorEnv([blank])) as workers:
+        for env in (blank, workers):
+            with pytest.raises(ValueError, match="give it the obs_rms"):
+                evaluate(lambda x: 0, env, n_steps=50)
+            assert evaluate("random", env, n_steps=50).n_steps
+
+
+def limited(*limits, skip=None):
+    """From the inside out, round an environment that cannot be pickled and never ends."""
+    env = Rule(lambda state, action, rng: (0, 1, False), 1)
+    env.lock = threading.Lock()
+    for limit in limits:
+        env = wrappers.TimeLimit(env, limit)
+    return wrappers.RepeatAction(env, skip) if skip else env
+
+
+LIMITS = [
+    ([limited], None),
+    ([lambda: limited(5, 9)] * 2, 5),
+    ([lambda: limited(9, 5), lambda: limited(5)], 5),
+    ([lambda: limited(5), lambda: limited(6)], None),
+    ([lambda: limited(5), limited], None),
+]
+if hasattr(wrappers, "RepeatAction"):
+    LIMITS.append(([lambda: wrappers.TimeLimit(limited(10, skip=4), 7)], 3))
+
+
+@pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
+@pytest.mark.parametrize(("makers", "limit"), LIMITS)
+def test_the_time_limit_is_the_least_wherever_it_sits(kind, makers, limit):
+    with closing(kind(makers)) as envs:
+        result = evaluate([0], envs, n_steps=40)
+        assert result.trajectory._steps.origin.time_limit == limit
+        assert limit is None or set(result.episodes["length"]) == {limit}
+        recorded = gym_loop.vector.RecordStateValues(envs, keep_steps=9)
+        recorded.reset(), recorded.step(np.zeros(len(makers), int))
+        assert recorded.trajectory._steps.origin.time_limit == limit
+
+
+def test_the_time_limit_of_one_environment():
+    env = gym_loop.RecordStateValues(limited(5, 9), keep_steps=9)
+    env.reset(), env.step(0)
+    for run in (env.trajectory, evaluate([0], limited(5, 9), n_steps=9).trajectory):
+        assert run._steps.origin.time_limit == 5
 
 
 def test_a_kept_run_that_overflowed_is_not_biased_by_slow_resets():

@@ -1,3 +1,4 @@
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -5,9 +6,9 @@ from sb3_contrib import QRDQN, MaskablePPO, RecurrentPPO
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-from gym_loop import evaluate, evaluate_actions, exact_values
+from gym_loop import evaluate, evaluate_actions, evaluate_critic, exact_values
 from gym_loop.plotting import plot_values
-from gym_loop.sb3 import StateValueCallback, check_critic
+from gym_loop.sb3 import StateValueCallback, StateValueEvalCallback, check_critic
 from tests.sb3.support import boxed_pond, make_model, pond, watch_logs
 from tests.support import CHAIN_VALUES, LAKE, SURE, Chain
 
@@ -63,6 +64,33 @@ def test_it_is_in_reward_units_under_vec_normalize():
     assert check_critic(model, evaluate(model, Chain(), n_steps=9)).values == pytest.approx(
         CHAIN_VALUES
     )
+
+
+def test_a_critic_is_read_in_the_units_that_it_learnt_by_every_road():
+    env = VecNormalize(DummyVecEnv([Chain]), norm_obs=False)
+    env.ret_rms.var, env.ret_rms.count = np.array(16.0), 99
+    model = with_critic([2.75 / 4, 2.5 / 4, 2 / 4, 0], env)
+    values = evaluate(model, Chain(), n_steps=9)
+    assert check_critic(model, values).bias == pytest.approx(1)
+    assert evaluate_critic(model, Chain(), n_steps=9).bias.value == pytest.approx(1)
+    env.training = env.norm_reward = False  # As SB3's guide says to, before an evaluation.
+    for read, against in ((check_critic, values), (evaluate_critic, Chain())):
+        with pytest.raises(ValueError, match="units of 4 or of 1"):
+            read(model, against)
+    rows = watch_logs(model)
+    model.learn(32, [StateValueCallback(), StateValueEvalCallback(Chain, eval_freq=32, n_steps=9)])
+    assert rows.having("eval_value/start") and "critic_bias" not in str(rows)
+
+
+def test_it_is_in_the_units_of_the_result_under_normalize_reward():
+    env = gym.wrappers.NormalizeReward(Chain())
+    env.return_rms.var, env.return_rms.count, env.update_running_mean = np.array(16.0), 99, False
+    model = with_critic([2.75 / 4, 2.5 / 4, 2 / 4, 0], env)
+    with pytest.warns(UserWarning, match="NormalizeReward"):
+        model.learn(96, callback := StateValueCallback())
+    assert check_critic(model, callback.estimate()).bias == pytest.approx(1 / 4)
+    assert check_critic(model, evaluate(model, env, n_steps=9)).bias == pytest.approx(1)
+    assert evaluate_critic(model, env, n_steps=9).bias.value == pytest.approx(1)
 
 
 def test_it_normalises_observations():

@@ -144,7 +144,7 @@ def test_a_recurrent_model_earns_what_it_does_in_evaluate_policy(n_envs):
 
 
 @pytest.mark.parametrize("algorithm", [PPO, DQN])
-def test_a_model_that_has_lost_its_vec_normalize_earns_a_note(algorithm, tmp_path):
+def test_a_model_that_has_lost_its_vec_normalize_is_refused(algorithm, tmp_path):
     plain = make_model(algorithm, "CartPole-v1").learn(32)
     assert "VecNormalize" not in str(evaluate(plain, "CartPole-v1", n_steps=9, state_fn=len))
     model = make_model(algorithm, VecNormalize(DummyVecEnv([boxed_pond]))).learn(32)
@@ -152,7 +152,8 @@ def test_a_model_that_has_lost_its_vec_normalize_earns_a_note(algorithm, tmp_pat
     loaded = algorithm.load(tmp_path / "model")
     assert "VecNormalize" not in str(evaluate(model, boxed_pond, n_steps=9))
     assert "VecNormalize" not in str(evaluate(loaded, model.get_env(), n_steps=9))
-    assert "VecNormalize" in evaluate(loaded, boxed_pond, n_steps=9).notes[0]
+    with pytest.raises(ValueError, match="trained under VecNormalize"):
+        evaluate(loaded, boxed_pond, n_steps=9)
 
 
 def test_a_model_goes_to_workers():

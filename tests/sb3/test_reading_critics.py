@@ -140,24 +140,35 @@ def test_the_units_under_vec_normalize(tmp_path):
         assert_covers(found.bias, 3)
         assert np.ptp(found.columns()["predicted"]) == pytest.approx(1.8, abs=0.1)
         assert "critic_units" not in codes(found)
-    with pytest.raises(ValueError, match="Pass the saved one as env"):
+    with pytest.raises(ValueError, match="not in its file"):
         measured(loaded)
-    for options, noted in (
-        ({"norm_reward": False, "training": False}, "factor of 4"),
-        ({"clip_reward": 0.5}, "clips"),
-    ):
-        assert noted in str(measured(loaded, normalized(4.0, **options), n_steps=400).notes)
-    unscaled = normalized(4.0, norm_reward=False)
-    assert "critic_units" not in codes(measured(planted(PPO, 0, unscaled), unscaled, n_steps=400))
+    with pytest.raises(ValueError, match="units of 4 or of 1"):
+        measured(loaded, normalized(4.0, norm_reward=False, training=False))
+    assert "clips" in str(measured(loaded, normalized(4.0, clip_reward=0.5), n_steps=400).notes)
+    unscaled = normalized(1.0, norm_reward=False)
+    unscaled.ret_rms.var = np.array(16.0)
+    assert_covers(measured(planted(PPO, 3, unscaled), unscaled).bias, 3)
+
+
+def scaled_coin():
+    env = gym.wrappers.NormalizeReward(Coin())
+    env.return_rms.var, env.return_rms.count = np.array(16.0), 99
+    return env
 
 
 @pytest.mark.parametrize("kind", [DummyVecEnv, lambda makers: SubprocVecEnv(makers, "fork")])
-@pytest.mark.parametrize("scaled", [False, True])
-def test_a_critic_that_learnt_from_gymnasiums_scaled_rewards_is_noted(kind, scaled):
-    with closing(kind([lambda: gym.wrappers.NormalizeReward(Coin()) if scaled else Coin()])) as env:
+def test_the_units_under_gymnasiums_normalize_reward(kind, tmp_path):
+    with closing(kind([scaled_coin])) as env:
         model = planted(PPO, 0, env)
-        assert ("critic_units" in codes(measured(model, n_steps=400))) == scaled
-    assert measured(model, n_steps=400).n_steps == 400  # Its training environment is closed now.
+        plant(model.policy.value_net, 1 / 4, (1.75 + later(1.75) + 3) / 4)
+        model.save(tmp_path / "model")
+        loaded = PPO.load(tmp_path / "model")
+        for pair in ((model, None), (model, env), (loaded, scaled_coin)):
+            found = measured(*pair, n_steps=1500).bias
+            assert_covers(found, 3)
+            assert found.half_width < 5  # Unscaled, the bias would be -12.
+    with pytest.raises(ValueError, match="NormalizeReward has seen nothing"):
+        measured(loaded, gym.wrappers.NormalizeReward(Coin()))
 
 
 def test_the_entropy_bonus_is_scaled_back_too():

@@ -20,12 +20,12 @@ from stable_baselines3.common.vec_env import (
     VecNormalize,
 )
 
-from gym_loop import compare, evaluate
-from gym_loop.sb3 import StateValueCallback
-from tests.evaluation.test_stacks import POLE, Pool
+from gym_loop import compare, evaluate, evaluate_critic
+from gym_loop.sb3 import StateValueCallback, load_policy
+from tests.evaluation.test_stacks import LIMITS, POLE, Pool
 from tests.sb3.support import make_model
 from tests.sb3.test_drop_in import Lives
-from tests.support import SURE, Rule, assert_covers, codes
+from tests.support import SURE, Rule, Spy, assert_covers, codes
 
 HOLDERS = {
     "one": lambda make: make(),
@@ -125,13 +125,17 @@ def test_a_stack_outside_vec_normalize_needs_no_raw_observations():
         evaluate(model, make(), state_fn=len)
 
 
-def test_observations_are_not_normalized_twice_without_a_note():
-    model = make_model(PPO, normalizer := VecNormalize(make_vec_env(POLE)))
+def returns(model, env, **options):
+    return evaluate(model, env, n_episodes=3, seed=0, **options).episodes["return"].tolist()
+
+
+def test_observations_are_not_normalized_twice():
+    model = make_model(PPO, normalizer := VecNormalize(make_vec_env(POLE))).learn(64)
     scaled = wrappers.TransformObservation(gym.make(POLE), normalizer.normalize_obs, None)
-    assert "normalized_twice" in codes(evaluate(model, scaled, n_steps=9))
-    assert "normalized_twice" not in codes(evaluate(model, POLE, n_steps=9))
-    inside = make_model(PPO, VecNormalize(DummyVecEnv([lambda: scaled])))
-    assert "normalized_twice" not in codes(evaluate(inside, scaled, n_steps=9))
+    with pytest.raises(ValueError, match="what TransformObservation gives"):
+        returns(model, scaled)
+    inside = make_model(PPO, VecNormalize(DummyVecEnv([lambda: scaled]))).learn(64)
+    assert returns(inside, scaled) == returns(inside, inside.env)
 
 
 def test_the_wrappers_of_training_are_known_in_worker_processes_while_those_run():
@@ -139,14 +143,63 @@ def test_the_wrappers_of_training_are_known_in_worker_processes_while_those_run(
         def observation(self, observation):
             return observation / 2
 
-    def noted(env):
-        return "normalized_twice" in codes(evaluate(model, env, n_steps=9))
-
     with closing(SubprocVecEnv([lambda: Halved(gym.make(POLE))], "fork")) as workers:
-        model = make_model(PPO, VecNormalize(workers))
-        assert not noted(Halved(gym.make(POLE)))
-        assert noted(wrappers.TransformObservation(gym.make(POLE), np.tanh, None))
-    assert noted(Halved(gym.make(POLE)))
+        model = make_model(PPO, VecNormalize(workers)).learn(64)
+        assert returns(model, Halved(gym.make(POLE))) == returns(model, model.env)
+        with pytest.raises(ValueError, match="TransformObservation"):
+            returns(model, wrappers.TransformObservation(gym.make(POLE), np.tanh, None))
+    with pytest.raises(ValueError, match="Halved"):
+        returns(model, Halved(gym.make(POLE)))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env_id"), [(PPO, POLE), (SAC, "Pendulum-v1"), (SAC, "MountainCarContinuous-v0")]
+)
+def test_a_model_without_its_normalizer_is_refused_before_any_step(algorithm, env_id, tmp_path):
+    env = VecNormalize(make_vec_env(env_id, 16, seed=0))
+    model = make_model(algorithm, env, **{"buffer_size": 200} if algorithm is SAC else {})
+    model.learn(96).save(tmp_path / "model")
+    bare, spy = algorithm.load(tmp_path / "model"), Spy(gym.make(env_id))
+    for use in (evaluate, evaluate_critic):
+        with pytest.raises(ValueError, match=r"VecNormalize\.load.*vec_normalize=False"):
+            use(bare, spy, n_steps=9)
+    for trained in (bare, model):
+        with pytest.raises(ValueError, match="has seen nothing"):
+            evaluate(trained, VecNormalize(DummyVecEnv([lambda: spy])), n_steps=9)
+    assert not spy.events
+    if algorithm is PPO:
+        with pytest.raises(ValueError, match="not in its file"):
+            returns(PPO.load(tmp_path / "model", make_vec_env(env_id)), spy)
+        assert returns(bare, env) == returns(model, env)
+
+
+def test_a_model_that_saw_raw_observations_can_say_so(tmp_path):
+    model = make_model(PPO, VecNormalize(make_vec_env(POLE), norm_obs=False)).learn(64)
+    model.save(path := tmp_path / "model.zip")
+    right, said = returns(model, POLE), load_policy(path, vec_normalize=False)
+    assert returns(said, POLE) == right
+    assert returns(PPO.load(path), VecNormalize(make_vec_env(POLE), norm_obs=False)) == right
+    with pytest.raises(ValueError, match="not in the model's file"):
+        evaluate_critic(said, POLE)  # Its rewards were scaled all the same.
+    retrained = PPO.load(path, make_vec_env(POLE)).learn(32)
+    assert returns(retrained, POLE) == returns(retrained.policy, POLE)
+
+
+def test_a_model_without_gymnasiums_normalizer_is_refused():
+    env = wrappers.NormalizeObservation(gym.make(POLE))
+    model = make_model(PPO, env).learn(64)
+    assert returns(model, env) == returns(model, model.env)
+    with pytest.raises(ValueError, match="NormalizeObservation, which env lacks"):
+        returns(model, POLE)
+
+
+@pytest.mark.parametrize("kind", [DummyVecEnv, lambda makers: SubprocVecEnv(makers, "fork")])
+@pytest.mark.parametrize(("makers", "limit"), LIMITS)
+def test_the_time_limit_of_a_vec_env(kind, makers, limit):
+    with closing(kind(makers)) as envs:
+        make_model(PPO, envs).learn(32, watch := StateValueCallback(keep_steps=99, greedy=False))
+        for run in (watch.trajectory, evaluate([0], envs, n_steps=9).trajectory):
+            assert run._steps.origin.time_limit == limit
 
 
 def test_a_stochastic_policy_takes_sb3s_own_episodes():
