@@ -13,7 +13,8 @@ from benchmarks.learners import BIG_LAKE, TASKS, q_learning
 from benchmarks.problems import repeat, sharpness, table
 from gym_loop._offline.experience import Experience
 from gym_loop.sb3 import StateValueCallback
-from gym_loop.sb3._greedy import rank, value_of
+from gym_loop.sb3._greedy import value_of
+from gym_loop.sb3._incumbent import rank
 from tests.support import LAKE, TAXI
 
 N_LOOKS, N_EPISODES = 20, 5
@@ -74,7 +75,8 @@ def sb3_run(name, rng):
         def _on_step(self):
             if self.num_timesteps % gap == 0:
                 policy = model.predict(states, deterministic=True)[0].tolist()
-                ours = [watch._history[-1][key] for key in ("greedy", "greedy_low", "greedy_high")]
+                history = watch._folder.history
+                ours = [history[key][-1] for key in ("greedy", "greedy_low", "greedy_high")]
                 saves = watch.best_timestep == self.num_timesteps
                 rows.append(
                     [*ours, truth(env_id, policy)[0], *five_episodes(env_id, policy, rng), saves]

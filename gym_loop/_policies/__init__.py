@@ -1,5 +1,6 @@
 """Every form of policy that users have, behind one interface. `make_policy` tells them apart."""
 
+import copy
 import random
 from collections.abc import Mapping
 from dataclasses import replace
@@ -91,6 +92,15 @@ def model_gamma(policy: Any) -> float | None:
     if isinstance(policy, Derived):
         return model_gamma(policy.policy)
     return getattr(policy, "gamma", None) if is_from_sb3(policy) else None
+
+
+def snapshot(policy: Any) -> Any:
+    """A table or an SB3 model as it is now. What a function depends on cannot be known."""
+    if is_from_sb3(policy):
+        from gym_loop._policies.sb3 import frozen
+
+        return frozen(policy)
+    return copy.deepcopy(policy) if isinstance(policy, np.ndarray | list | dict) else policy
 
 
 def portable(policy: Any) -> Any:

@@ -9,7 +9,7 @@ import cloudpickle
 import numpy as np
 from gymnasium import spaces
 
-from gym_loop._policies import make_policy, portable
+from gym_loop._policies import make_policy, portable, snapshot
 from gym_loop._policies.altered import Altered, masks_of_parts
 from gym_loop._policies.base import Batch, Derived, Policy, Probabilities, Setting
 from gym_loop._steps.states import StateFn, to_state
@@ -23,7 +23,7 @@ class ImprovedPolicy(Derived):
     It takes observations as the environment makes them: an SB3 model keeps its own normaliser.
 
     Attributes:
-        policy: The policy as it was given.
+        policy: The policy as it was then: of a table or an SB3 model, a copy.
         corrections: The action to take instead, by state.
         state_fn: What made those states, if anything did.
     """
@@ -42,7 +42,7 @@ class ImprovedPolicy(Derived):
         cls, policy: Any, corrections: Mapping[Any, Any], origin: Origin, actions: list[Any]
     ) -> "ImprovedPolicy":
         both_spaces = origin.observation_space, origin.action_space
-        return cls(policy, corrections, origin.state_fn, *both_spaces, tuple(actions))
+        return cls(snapshot(policy), corrections, origin.state_fn, *both_spaces, tuple(actions))
 
     def __call__(self, observation: Any) -> Any:
         """The action for one observation."""
@@ -82,7 +82,7 @@ class ImprovedPolicy(Derived):
                 self._observation_space,
                 self._action_space,
                 deterministic,
-                cache=False,  # The model may go on learning.
+                cache=False,  # A function may go on learning.
                 state_fn=self.state_fn,
                 seen_actions=self._actions,
             )

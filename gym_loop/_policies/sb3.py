@@ -8,7 +8,6 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -115,6 +114,31 @@ def without_training(model: Any) -> Any:
     return light
 
 
+def frozen(model: Any, statistics: list[Any] | None = None) -> Any:
+    """A copy that only predicts, and that further training leaves as it is."""
+    light, network = without_training(model), network_of(model)
+    with _CopyAnyTensor():
+        network = copy.deepcopy(network, {id(getattr(network, "optimizer", None)): None})
+    if not isinstance(model, BaseAlgorithm):
+        return network
+    statistics = copy.deepcopy(normalizers_of(model)) if statistics is None else statistics
+    for normalizer in statistics:  # A copy lacks these, and could not be copied again.
+        vars(normalizer).update(class_attributes={}, returns=None)
+    # An algorithm has names of its own for some parts of its network, such as q_net.
+    parts = {name: part for name, part in network.named_children() if name in vars(light)}
+    vars(light).update(parts, policy=network, _normalizers=statistics, _vec_normalize_env=None)
+    return light
+
+
+class _CopyAnyTensor(torch.overrides.TorchFunctionMode):
+    """A network keeps its last action distribution, whose tensors ``deepcopy`` refuses."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
 def as_stock(model: Any) -> Any:
     """``model`` with its algorithm's own ``predict``, for a caller that does the normalising."""
     if not hasattr(model, "_algorithm"):
@@ -134,16 +158,6 @@ def normalizers_of(model: Any) -> list[Any]:
     if not isinstance(model, BaseAlgorithm):
         return []
     return getattr(model, "_normalizers", None) or normalizers(model.get_vec_normalize_env())
-
-
-def save_model(model: Any, folder: Any) -> None:
-    """As ``best_model.zip``, beside the ``VecNormalize`` statistics that it is useless without."""
-    model.save(Path(folder, "best_model"))
-    statistics = Path(folder, "best_model_vecnormalize.pkl")
-    if normalizer := model.get_vec_normalize_env():
-        normalizer.save(statistics)
-    else:
-        statistics.unlink(missing_ok=True)  # Those of an earlier model must not pass for its own.
 
 
 def _scalers(stack: Sequence[Any]) -> list[Any]:

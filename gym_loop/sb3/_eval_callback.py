@@ -8,6 +8,7 @@ import warnings
 from functools import partial
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.callbacks import (
     BaseCallback,
     EventCallback,
@@ -26,11 +27,12 @@ from gym_loop._evaluate.evaluator import Evaluator, Options
 from gym_loop._evaluate.metrics import METRICS, VALUE
 from gym_loop._evaluate.seeding import borrowed_generators
 from gym_loop._policies import model_gamma
-from gym_loop._policies.sb3 import lost_normalizer, normalizers_of, save_model
+from gym_loop._policies.sb3 import lost_normalizer, normalizers_of
 from gym_loop._recording.envs import is_env, layers, sub_envs
 from gym_loop._recording.sb3 import normalizers
 from gym_loop._steps.states import StateFn
-from gym_loop.sb3 import _logging
+from gym_loop.sb3 import _clock, _logging
+from gym_loop.sb3._run_folder import RunFolder
 
 _GROUP = "eval_value"
 
@@ -41,6 +43,9 @@ class StateValueEvalCallback(EventCallback):
     It logs what `StateValueCallback` does, under ``eval_value/``, and ``episode_return``. Its
     budget is in steps, so it cannot hang, and it leaves training's random numbers alone. Where
     the critic cannot be checked state by state, its bias is that of `gym_loop.evaluate_critic`.
+
+    A model that trains on in its own folders goes on with their history. Their best model is
+    evaluated once more, and must be beaten.
 
     Args:
         eval_env: Anything that `evaluate` takes, other than the training environment itself.
@@ -127,7 +132,7 @@ class StateValueEvalCallback(EventCallback):
         self._is_success_buffer: list[bool] = []
         self._seeds = None if seed is None else as_seeds(seed)
         self._best_by, self._plot = METRICS[best_by], plot
-        self._history: list[dict[str, float]] = []
+        self._folder = RunFolder()
         self.last_result: Evaluation | None = None
         self._incumbent: Evaluation | None = None
         self._record_in_doubt = False
@@ -142,12 +147,53 @@ class StateValueEvalCallback(EventCallback):
                 stacklevel=2,
             )
         with borrowed_generators(as_seeds(0), []):
-            self._run(None, n_steps=0)  # A mistake should show now, not at the first evaluation.
-        for folder in (self.log_path and os.path.dirname(self.log_path), self.best_model_save_path):
-            if folder:
-                os.makedirs(folder, exist_ok=True)
+            self._run(
+                self.model, None, n_steps=0
+            )  # A mistake should show now, not at the first evaluation.
+        history = None if self.log_path is None else f"{self.log_path}.npz"
+        if not self._folder.open(self.model, history, self.best_model_save_path):
+            self._start_from(None)
+        if history or self.best_model_save_path is not None:  # As if it had never stopped.
+            self.n_calls = self.n_calls or _clock.now(self.model) // self.training_env.num_envs
+        self._meet_incumbent()
         if self.callback_on_new_best is not None:
             self.callback_on_new_best.init_callback(self.model)
+
+    def update_child_locals(self, locals_: dict[str, Any]) -> None:
+        _clock.tick(self.model)  # This comes before any callback can save the model.
+        super().update_child_locals(locals_)
+
+    def _on_training_end(self) -> None:
+        self._folder.close()
+
+    def _meet_incumbent(self) -> None:
+        """Evaluate the saved model, unless this callback knows it."""
+        if self._folder.has_changed(self._folder.model_file):
+            saved = self._folder.load_best()
+            self._start_from(saved and self._run(saved, None, self._next_seed()))
+
+    def _start_from(self, incumbent: Evaluation | None) -> None:
+        if incumbent is not None or self._incumbent is not None:
+            self.best_value = self.best_mean_reward = -math.inf
+        self._incumbent, self._record_in_doubt = None, False
+        if incumbent is not None:
+            self._adopt(incumbent)
+
+    def _adopt(self, result: Evaluation) -> None:
+        self._incumbent = result
+        self._raise_records(result)
+
+    def _raise_records(self, result: Evaluation) -> None:
+        self._record_in_doubt |= bool(self._best_by.doubts(result))
+        # NaN is never greater, so `max` keeps the first.
+        self.best_value = max(self.best_value, result.start.value)
+        self.best_mean_reward = max(self.best_mean_reward, result.episode_return.value)
+
+    def _next_seed(self) -> np.random.SeedSequence:
+        """It goes by the history, so that a resumed run does not repeat its first episodes."""
+        assert self._seeds is not None
+        key = (*self._seeds.spawn_key, self._seeds.n_children_spawned + self._folder.n_rows)
+        return np.random.SeedSequence(self._seeds.entropy, spawn_key=key)
 
     @property
     def _gamma(self) -> float:
@@ -158,10 +204,10 @@ class StateValueEvalCallback(EventCallback):
             return None
         return Probe(partial(ModelCritic, self.model, self.deterministic))
 
-    def _run(self, probe: Probe | None, seed: Any = None, **more: Any) -> Evaluation:
+    def _run(self, model: Any, probe: Probe | None, seed: Any = None, **more: Any) -> Evaluation:
         def in_step(env: Any) -> Any:
             if isinstance(env, VecEnv):
-                _copy_statistics(normalizers_of(self.model), normalizers(env))
+                _copy_statistics(normalizers_of(model), normalizers(env))
             return env
 
         # Making an environment may draw random numbers, so that is left to `evaluate`.
@@ -177,26 +223,25 @@ class StateValueEvalCallback(EventCallback):
             n_episodes=self.n_eval_episodes,
             **more,
         )
-        result = Evaluator(self.model, env, options, [probe] if probe else []).evaluate(seed)
+        result = Evaluator(model, env, options, [probe] if probe else []).evaluate(seed)
         self.model.policy.set_training_mode(was_training)
         return result
 
     def _on_step(self) -> bool:
+        _clock.tick(self.model)
         if not self.eval_freq or self.n_calls % self.eval_freq:
             return True
-        assert self._seeds is not None
+        self._meet_incumbent()
         probe = self._new_probe()
-        result = self.last_result = self._run(probe, seed=self._seeds.spawn(1)[0])
+        result = self.last_result = self._run(self.model, probe, self._next_seed())
         self._log(result, probe)
+        self.last_mean_reward = result.episode_return.value
 
-        value, mean_reward = result.start.value, result.episode_return.value
-        by_value = self._best_by is VALUE
-        is_best = self._beats_incumbent(result)
-        self._record_in_doubt |= bool(self._best_by.doubts(result))
-        # NaN is never greater, so `max` keeps the first.
-        self.best_value = max(self.best_value, value)
-        self.best_mean_reward = max(self.best_mean_reward, mean_reward)
-        self.last_mean_reward = mean_reward
+        by_value, is_best = self._best_by is VALUE, self._beats_incumbent(result)
+        if is_best:
+            self._folder.save_best(lambda: self._adopt(result))
+        else:
+            self._raise_records(result)
         if self.best_mean_reward == -math.inf and (self.callback or not by_value):
             warnings.warn(
                 "No episode ended within n_steps, so there is no best_mean_reward for "
@@ -207,11 +252,8 @@ class StateValueEvalCallback(EventCallback):
 
         go_on = True
         if is_best:
-            self._incumbent = result
             if self.verbose >= 1:
                 print("New best model. Its estimate was picked for being high, so it flatters.")
-            if self.best_model_save_path is not None:
-                save_model(self.model, self.best_model_save_path)
             if self.callback_on_new_best is not None:
                 go_on = self.callback_on_new_best.on_step()
         if by_value:
@@ -260,16 +302,14 @@ class StateValueEvalCallback(EventCallback):
         self._is_success_buffer = result._sample("success_rate").astype(bool).tolist()
         if self._is_success_buffer:
             self.evaluations_successes.append(self._is_success_buffer)
-        self.evaluations_timesteps.append(self.num_timesteps)
+        self.evaluations_timesteps.append(_clock.now(self.model))
         self.evaluations_results.append(result.episodes["return"].tolist())
         self.evaluations_length.append(result.episodes["length"].tolist())
-        self._history.append({"timesteps": self.num_timesteps, **metrics})
-        if self.log_path is not None:
-            _logging.write_history(f"{self.log_path}.npz", self._history)
+        self._folder.add_row(metrics)
 
     def _print(self, result: Evaluation, calibration: Calibration | None) -> None:
         print(
-            f"Evaluation at timestep {self.num_timesteps:,}: start value {result.start}, "
+            f"Evaluation at timestep {_clock.now(self.model):,}: start value {result.start}, "
             f"episode return {result.episode_return}"
             + (f", critic bias {calibration.bias}" if calibration else "")
         )

@@ -16,6 +16,7 @@ from gym_loop._policies.sb3 import lost_observation_normalizer
 from gym_loop._recording.sb3 import normalizers
 from gym_loop.sb3._algorithms import load_model
 from gym_loop.sb3._loaded import as_loaded
+from gym_loop.sb3._model_file import statistics_in, unpickle_all
 from gym_loop.sb3._zoo import ZooRun, find_run
 
 _SHARED_NAMES = ("vecnormalize.pkl", "vec_normalize.pkl")
@@ -38,8 +39,8 @@ def load_policy(
         path: The model's ``.zip``.
         algo: A name such as ``"ppo"``, or a class of your own. By default the file tells.
         vec_normalize: A ``VecNormalize``, its file, or False for none. By default it is the model's
-            own, as ``CheckpointCallback`` or `StateValueEvalCallback` saved it. Failing that it is
-            the run's, with a warning and a note if that was saved at another time.
+            own, as ``CheckpointCallback`` or our callbacks saved it. Failing that it is the
+            run's, with a warning and a note if that was saved at another time.
 
     Raises:
         ValueError: If the model's RL Zoo run had wrappers or a frame stack.
@@ -103,6 +104,8 @@ def open_policy(file: Path, run: ZooRun | None, algo: str | type | None, vec_nor
 
 def _find_statistics(file: Path, run: ZooRun | None, model: Any) -> tuple[Path | bool, bool]:
     """Their file or False, and whether its name says that it is this model's own."""
+    if (inside := statistics_in(file)) is not None:
+        return (file if inside else False), True
     if _trained_without_normalizer(model) or (run and not run.normalize):
         return False, True  # Any statistics nearby are another run's.
     own = [file.with_name(f"{file.stem}_vecnormalize.pkl")]
@@ -141,11 +144,13 @@ def _read_statistics(source: Any) -> list[Any]:
         return list(pickle.loads(pickle.dumps(found)))  # Copies, which learn no more.
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"vec_normalize must be a VecNormalize, its file or False, got {source!r}")
-    content = Path(source).expanduser().read_bytes()
+    file = Path(source).expanduser()
+    content = statistics_in(file) or file.read_bytes()
     try:
-        normalizer = pickle.loads(content)
+        found = unpickle_all(content)
     except Exception as error:  # Unpickling may raise anything.
         raise ValueError(f"{source} is not a saved VecNormalize ({error!r})") from error
-    if not isinstance(normalizer, VecNormalize):
-        raise ValueError(f"{source} is not a saved VecNormalize, but a {type(normalizer).__name__}")
-    return [normalizer]
+    if not (found and all(isinstance(normalizer, VecNormalize) for normalizer in found)):
+        kind = type(found[0]).__name__ if found else "file with nothing in it"
+        raise ValueError(f"{source} is not a saved VecNormalize, but a {kind}")
+    return found

@@ -3,11 +3,9 @@
 import math
 from typing import Any
 
-import numpy as np
 from stable_baselines3.common.logger import Figure, Logger
 
 from gym_loop._critic.check import check_if_possible
-from gym_loop._estimators.files import write_npz
 from gym_loop._intervals.results import StateValues
 
 _NOT_FOR_FIGURES = ("stdout", "log", "csv", "json")
@@ -53,11 +51,6 @@ def write(logger: Logger, group: str, timesteps: int) -> None:
     logger.dump(timesteps)
     for store, entries in zip(_stores(logger), others, strict=True):
         store.update(entries)
-
-
-def write_history(path: Any, rows: list[dict[str, float]]) -> None:
-    keys = dict.fromkeys(key for row in rows for key in row)
-    write_npz(path, {key: np.array([row.get(key, math.nan) for row in rows]) for key in keys})
 
 
 def _keys(logger: Logger, group: str) -> list[str]:

@@ -5,6 +5,7 @@ import math
 import os
 import warnings
 from collections.abc import Iterable
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,26 +15,21 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from gym_loop._base.checks import as_count, as_flag
-from gym_loop._base.notes import Note
 from gym_loop._estimators import Estimator, EstimatorLike, make_estimator
 from gym_loop._intervals.results import NO_ESTIMATE, StateValues
 from gym_loop._offline.action_values import ActionValues
-from gym_loop._offline.trajectory import Trajectory, buffer_for
-from gym_loop._recording.envs import check_observations, refuse_double_feed, refuse_shared_env
-from gym_loop._recording.recorder import Recorder
-from gym_loop._recording.sb3 import VecEnvRecorder, teaches_scaled_rewards
-from gym_loop._sources.wrapper import kept, recorders_for
+from gym_loop._offline.trajectory import Trajectory
+from gym_loop._recording.envs import refuse_double_feed, refuse_shared_env
 from gym_loop._steps.states import StateFn, to_states
-from gym_loop.sb3 import _logging
+from gym_loop._steps.steps import Origin
+from gym_loop.sb3 import _clock, _logging, _sums
+from gym_loop.sb3._follower import Follower, origin_of
 from gym_loop.sb3._greedy import Greedy, greedy_obstacle
+from gym_loop.sb3._incumbent import Incumbent
+from gym_loop.sb3._run_folder import RunFolder
+from gym_loop.sb3._schedule import Schedule
 
 _GROUP = "state_value"
-_MANY_STATES, _STEPS_PER_STATE = 1000, 2
-_SCALED_NOTE = Note(
-    "scaled_rewards",
-    "The training rewards are those of NormalizeReward, so the values are in its units, which "
-    "change as it learns. For the task's own, use VecNormalize instead.",
-)
 
 
 class _Default(int):
@@ -50,6 +46,8 @@ class StateValueCallback(BaseCallback):
     ``greedy_low`` and ``greedy_high``, from all training steps. For the policy that takes those
     steps it logs ``start``, ``start_low``, ``start_high``, ``n_states``, ``critic_bias`` and
     ``critic_rmse``, from the latest ``window``. It leaves out a metric that it does not have.
+
+    A model that trains on in its own folders goes on with their history, best model and sums.
 
     Args:
         gamma: The discount factor; by default the estimator's, else the model's.
@@ -94,16 +92,12 @@ class StateValueCallback(BaseCallback):
             None if isinstance(window, _Default) else window,
             default_window=window,
         )
-        self._keep_steps = keep_steps
-        self._buffer = buffer_for(self._new_estimator(), keep_steps)  # Contradictions show now.
-        self._recorders: list[Recorder] = []
-        self._notes: list[Note] = []
-        self._n_runs = 0
-        self._log_freq = as_count("log_freq", log_freq, 1)
+        self._keep_steps, self._gives_estimator = keep_steps, isinstance(estimator, Estimator)
+        self._follower = Follower(self._new_estimator(), keep_steps)  # Contradictions show now.
+        self._schedule = Schedule(as_count("log_freq", log_freq, 1))
         self._state_fn, self._plot = state_fn, plot
         if plot:
             importlib.import_module("gym_loop.plotting")  # Without matplotlib, fail now.
-        self._estimator = estimator if isinstance(estimator, Estimator) else None
         self._wants_greedy = None if greedy is None else as_flag("greedy", greedy)
         if best_model_save_path is not None:
             if self._wants_greedy is False:
@@ -111,46 +105,44 @@ class StateValueCallback(BaseCallback):
                     "best_model_save_path keeps the best greedy policy, got greedy=False"
                 )
             self._wants_greedy = True
-        self._log_path, self._save_path = log_path, best_model_save_path
-        self._greedy: Greedy | None = None
+        self._history_file = None if log_path is None else Path(log_path, "training.npz")
+        self._save_path = best_model_save_path
+        self._folder = RunFolder()
+        self._incumbent: Incumbent | None = None
         self._no_greedy = "the callback has not been passed to model.learn yet"
-        self._history: list[dict[str, float]] = []
-        self._next_look = 0
-        self._put_off: bool = False
-        self._watched: Any = None
-        self._left_off: tuple[Any, int, Any] = (None, 0, None)
+        self._training = False
 
     @property
     def estimator(self) -> Estimator:
         """The estimator. It lasts over calls of ``learn`` on one model."""
-        if self._estimator is None:
+        if not (self._gives_estimator or hasattr(self, "model")):
             raise AttributeError(
                 "there is no estimator yet: pass the callback to model.learn first"
             )
-        return self._estimator
+        return self._follower.estimator
 
     @property
     def trajectory(self) -> Trajectory | None:
         """The latest ``keep_steps`` steps; None if nothing is kept."""
-        estimator = self._estimator or self._new_estimator()
-        return kept(self._buffer, self._recorders, estimator, tuple(self._notes))
+        return self._follower.trajectory
 
     @property
     def best_value(self) -> float:
         """The saved model's start value, as all steps so far give it; -inf until there is one."""
-        return self._greedy.best_value if self._greedy else -math.inf
+        return self._incumbent.value if self._incumbent else -math.inf
 
     @property
     def best_timestep(self) -> int | None:
-        """When that model was saved; None until there is one."""
-        return self._greedy.best_timestep if self._greedy else None
+        """When that model was saved, in the history's timesteps; None until there is one."""
+        return self._folder.best_timestep
 
     def action_values(self) -> ActionValues:
         """The values and mistakes of the greedy policy as it is now, from all training steps."""
-        if self._greedy is None or self._greedy.obstacle:
-            raise _no_greedy(self._greedy.obstacle if self._greedy else self._no_greedy)
-        self._flush()
-        return self._greedy.action_values(self._notes)
+        greedy = self._follower.greedy
+        if greedy is None or greedy.obstacle:
+            raise _no_greedy(greedy.obstacle if greedy else self._no_greedy)
+        self._follower.flush()
+        return greedy.action_values(self._follower.notes)
 
     def estimate(
         self,
@@ -163,7 +155,7 @@ class StateValueCallback(BaseCallback):
         values = self.estimator.estimate(
             confidence=confidence, interval=interval, return_range=return_range
         )
-        return values._with_notes(*self._notes)
+        return values._with_notes(*self._follower.notes)
 
     def _init_callback(self) -> None:
         if not isinstance(self.model, OnPolicyAlgorithm | OffPolicyAlgorithm):
@@ -171,30 +163,10 @@ class StateValueCallback(BaseCallback):
                 f"{type(self.model).__name__} does not show its steps to callbacks: use "
                 "StateValueEvalCallback"
             )
-        if self.model is not self._watched:
-            gamma = getattr(self.model, "gamma", None)
-            self._estimator = self._new_estimator(model_gamma=gamma)
-            self._buffer = buffer_for(self._estimator, self._keep_steps)
-            self._watched, self._left_off, self._notes = self.model, (None, 0, None), []
-            self._recorders, self._history, self._next_look = [], [], 0
-            self._greedy = self._new_greedy()
-        for folder in (self._log_path, self._save_path):
-            if folder is not None:
-                os.makedirs(folder, exist_ok=True)
+        if self._wants_greedy and (obstacle := greedy_obstacle(self.model)):
+            raise _no_greedy(obstacle)
         refuse_double_feed(self.training_env, self.estimator)
         refuse_shared_env(self.training_env)
-
-    def _new_greedy(self) -> Greedy | None:
-        self._no_greedy = greedy_obstacle(self.model)
-        if self._no_greedy and self._wants_greedy:
-            raise _no_greedy(self._no_greedy)
-        if self._wants_greedy is False:
-            self._no_greedy = "greedy is False"
-        elif self._wants_greedy is None and self.estimator._settings.get("states"):
-            self._no_greedy = "states= turns that off, to save memory: pass greedy=True as well"
-        return (
-            None if self._no_greedy else Greedy(self.model, self.estimator.gamma, self._save_path)
-        )
 
     def _on_training_start(self) -> None:
         if self.parent is not None:
@@ -202,135 +174,110 @@ class StateValueCallback(BaseCallback):
                 "StateValueCallback must see every step, so it cannot go inside "
                 f"{type(self.parent).__name__}: set log_freq instead"
             )
-        model, env = self.model, self.training_env
-        last_env, last_timestep, last_starts = self._left_off
-        unmoved = model.num_timesteps == last_timestep
-        # SB3 says nothing of a reset, but it replaces `_last_episode_starts` at each.
-        was_reset = model.num_timesteps == 0 or (
-            unmoved and model._last_episode_starts is not last_starts
+        folder, origin = self._folder, origin_of(self.training_env, self._state_fn)
+        same_model = folder.open(self.model, self._history_file, self._save_path)
+        if not same_model or folder.has_changed(folder.sums_file):
+            self._start_from_folder(origin)
+        if self._incumbent:
+            self._incumbent.refresh()
+        self._follower.start(self.model, origin)
+        self._schedule.start(_clock.now(self.model), self._follower.n_states)
+        self._training = True
+
+    def _start_from_folder(self, origin: Origin) -> None:
+        estimator = self._new_estimator(model_gamma=getattr(self.model, "gamma", None))
+        greedy, now = self._new_greedy(estimator), _clock.now(self.model)
+        earlier = self._folder.load_sums(
+            lambda file: _sums.restore(file, estimator, greedy, origin, now)
         )
-        if env is not last_env or not (was_reset or unmoved):
-            # New recorders join at the first step, since `_last_obs` is stale after an early stop.
-            self._recorder = VecEnvRecorder(env)
-            if self._recorder.raw.obstacle:
-                raise ValueError(self._recorder.raw.obstacle)
-            if teaches_scaled_rewards(env):
-                self._recorder.notes.append(_SCALED_NOTE)
-            space = self._recorder.raw.space
-            check_observations(space, self._state_fn)
-            self._flush()
-            self._n_runs += 1
-            origin = self._recorder.view.origin(self._state_fn)
-            self._recorders = self._recorder.recorders = recorders_for(
-                origin, env.num_envs, self.estimator, [self._buffer, self._greedy], self._n_runs
-            )
-        if was_reset:
-            with self.estimator._kernel.lock:
-                self._recorder.reset(model._last_obs)
-            self._show_observations()
-        self._left_off = (None, 0, None)  # So it stays if training ends in an exception.
-        self._next_log = self._first_log = self._after(model.num_timesteps)
-        self._next_look = min(self._next_look, model.num_timesteps + self._look_gap())
+        if earlier is not None and not self._gives_estimator:
+            estimator = earlier
+        self._follower = Follower(estimator, self._keep_steps, greedy)
+        if greedy and self._save_path is not None:
+            self._incumbent = Incumbent(self._folder, greedy)
+
+    def _new_greedy(self, estimator: Estimator) -> Greedy | None:
+        self._no_greedy = greedy_obstacle(self.model)
+        if self._wants_greedy is False:
+            self._no_greedy = "greedy is False"
+        elif self._wants_greedy is None and estimator._settings.get("states"):
+            self._no_greedy = "states= turns that off, to save memory: pass greedy=True as well"
+        keeps_best = self._save_path is not None
+        return None if self._no_greedy else Greedy(self.model, estimator.gamma, keeps_best)
+
+    def update_child_locals(self, locals_: dict[str, Any]) -> None:
+        _clock.tick(self.model)  # This comes before any callback can save the model.
 
     def _on_step(self) -> bool:
-        step = self.locals
-        if self._greedy and step.get("action_masks") is not None:
-            self._greedy.see_masks([own.state for own in self._recorders], step["action_masks"])
-        with self.estimator._kernel.lock:
-            self._recorder.step(
-                step.get("actions"), step["new_obs"], step["rewards"], step["dones"], step["infos"]
-            )
-        self._show_observations()
-        for note in self._recorder.notes:
-            if note not in self._notes:  # The logger cannot show it.
-                self._notes.append(note)
-                warnings.warn(note, stacklevel=2)
-        if self.num_timesteps >= self._next_log and not self._can_wait():
-            self._record()
+        self._follower.step(self.locals)
+        now = _clock.now(self.model)
+        if self._schedule.record_is_due(now) and not self._schedule.skips(
+            now, self._next_read(now)
+        ):
+            self._record(self._schedule.look_is_due(now))
             # These dump only when an episode ends, which may be never.
             if isinstance(self.model, OffPolicyAlgorithm):
                 _logging.write(self.logger, _GROUP, self.num_timesteps)
         return True
 
     def _on_training_end(self) -> None:
-        model = self.model
-        self._left_off = (self.training_env, model.num_timesteps, model._last_episode_starts)
-        if self._next_log == self._first_log or self._put_off:
-            self._record()
-        elif self._valuing() and (self._save_path or self._log_path):
-            self._record(to_logger=False)  # The last update has changed the policy.
+        if not (self._training and self._folder.is_ours):  # RL Zoo tells it again, in a `finally`.
+            return
+        self._training = False
+        with closing(self._folder):
+            self._follower.stop(self.model)
+            # The last update has changed the policy.
+            if self._schedule.owes_record or self._folder.sums_file:
+                self._record(look=True, to_logger=self._schedule.owes_record)
         _logging.write(self.logger, _GROUP, self.num_timesteps)
         if self._wants_greedy and (greedy := self._valuing()) and greedy.lacks:
             unsaved = self._save_path is not None and self.best_timestep is None
             so = ", so no model has been saved" if unsaved else ""
             warnings.warn(f"The greedy policy has no value yet{so}. {greedy.lacks}", stacklevel=2)
 
-    def _after(self, timestep: int) -> int:
-        return (timestep // self._log_freq + 1) * self._log_freq
-
-    def _flush(self) -> None:
-        with self.estimator._kernel.lock:
-            for recorder in self._recorders:
-                recorder.flush()
-
     def _valuing(self) -> Greedy | None:
         """What values the greedy policy, while it does. An obstacle that has shown stops it."""
-        greedy = self._greedy
+        greedy = self._follower.greedy
         if greedy and greedy.obstacle and not greedy.stopped:
             if self._wants_greedy:
                 raise _no_greedy(greedy.obstacle)
             greedy.stop(f"It cannot be valued from these steps: {greedy.obstacle}.")
         return greedy if greedy and not greedy.stopped else None
 
-    def _show_observations(self) -> None:
-        if self._state_fn is not None and self._greedy and not self._greedy.obstacle:
-            states = [recorder.state for recorder in self._recorders]
-            self._greedy.see_observations(states, self._recorder.observations)
-
-    def _can_wait(self) -> bool:
-        """On-policy algorithms write once a rollout, so only its last record would be seen."""
+    def _next_read(self, now: int) -> int:
+        """When a record would be seen. On-policy algorithms write theirs once a rollout."""
         on_policy = isinstance(self.model, OnPolicyAlgorithm)
-        if not (on_policy and self._valuing()) or self.verbose or self._log_path:
-            return False
+        if not (on_policy and self._valuing()) or self.verbose or self._history_file:
+            return now
         calls_left = self.locals.get("n_rollout_steps", 0) - self.locals.get("n_steps", 0) - 1
-        rollout_end = self.num_timesteps + calls_left * len(self._recorders)
-        self._put_off = bool(self._after(self.num_timesteps) <= rollout_end)
-        if self._put_off:
-            self._next_log = self._after(self.num_timesteps)
-        return self._put_off
+        return int(now + calls_left * self.training_env.num_envs)
 
-    def _look_gap(self) -> int:
-        """A look asks the network about every state, so with many of those it comes less often."""
-        n_states = self._greedy.experience.n_states if self._greedy else 0
-        return _STEPS_PER_STATE * n_states if n_states > _MANY_STATES else 0
-
-    def _record(self, to_logger: bool = True) -> None:
-        self._next_log, self._put_off = self._after(self.num_timesteps), False
-        result, greedy, value = self.estimate(), self._valuing(), NO_ESTIMATE
+    def _record(self, look: bool, to_logger: bool = True) -> None:
+        """The model is saved last, so that after a kill the sums and the history tell of it."""
+        follower, now, result = self._follower, _clock.now(self.model), self.estimate()
+        greedy, found = self._valuing(), None
         warming_up = self.num_timesteps <= getattr(self.model, "learning_starts", 0)
         epsilon = 1.0 if warming_up else getattr(self.model, "exploration_rate", 0.0)
-        if greedy and to_logger and self.num_timesteps < self._next_look:
-            metrics = _logging.metrics_of(None, result, epsilon)
-        else:
-            metrics = _logging.metrics_of(self.model, result, epsilon)
-            if greedy:
-                self._flush()
-                value = greedy.look(self._notes)
-                self._next_look = self.num_timesteps + self._look_gap()
-                self._valuing()
+        metrics = _logging.metrics_of(self.model if look or not greedy else None, result, epsilon)
+        if look:
+            follower.flush()
+            found = greedy.look(follower.notes) if greedy else None
+            self._schedule.looked(now, follower.n_states)
+            self._valuing()
+            self._folder.save_sums(lambda: _sums.snapshot(follower, now))
+        value = found.valuation.start(fitted=True) if found else NO_ESTIMATE
         metrics |= {"greedy": value.value, "greedy_low": value.low, "greedy_high": value.high}
-        if self._log_path is not None:
-            if self._history and self._history[-1]["timesteps"] == self.num_timesteps:
-                self._history.pop()
-            self._history.append({"timesteps": self.num_timesteps, **metrics})
-            _logging.write_history(Path(self._log_path, "training.npz"), self._history)
+        if self._history_file:
+            self._folder.add_row(metrics)
+        if found and self._incumbent:
+            self._incumbent.challenge(self.model, found)
         if not to_logger:
             return
         _logging.record(self.logger, _GROUP, metrics)
         if self._plot:
             _logging.record_plot(self.logger, _GROUP, result, self.training_env)
         if self.verbose >= 1:
-            line = f"Timestep {self.num_timesteps:,}: start value {result.start}"
+            line = f"Timestep {now:,}: start value {result.start}"
             print(line if math.isnan(value.value) else f"{line} exploring, {value} greedy")
 
 

@@ -200,7 +200,7 @@ def test_it_says_why_no_model_was_saved(gamma, reason, tmp_path):
     callback = StateValueCallback(gamma, best_model_save_path=tmp_path)
     with pytest.warns(UserWarning, match=f"no model has been saved.*{reason}"):
         make_model(A2C, endless).learn(100, callback)
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.glob("best_model*"))
 
 
 def test_a_model_is_not_pooled_as_if_its_environment_did_not_normalise():

@@ -1,0 +1,66 @@
+"""Which run a model belongs to, and how many timesteps that has taken over all calls of ``learn``.
+
+Both are plain attributes of the model, so SB3's ``save`` and ``load`` carry them along, and the
+file opens without gym_loop.
+"""
+
+import hashlib
+import sys
+import traceback
+import uuid
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+_stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def start(model: Any) -> str:
+    """The name of the model's run. Its clock goes on, even if SB3 now counts from 0 again."""
+    if not hasattr(model, "_gym_loop_run"):
+        model._gym_loop_run = _new_name(model)
+        model._gym_loop_offset = model._gym_loop_last_step = 0
+    advance(model, model._gym_loop_last_step)
+    return str(model._gym_loop_run)
+
+
+def advance(model: Any, timestep: int) -> None:
+    model._gym_loop_offset += max(timestep - now(model), 0)
+
+
+def tick(model: Any) -> None:
+    """Note a step: by the time that callbacks hear of a reset, SB3 has forgotten its count."""
+    model._gym_loop_last_step = now(model)
+    _stepped.add(model)
+
+
+def now(model: Any) -> int:
+    return timestep_in(vars(model))
+
+
+def timestep_in(attributes: Mapping[str, Any]) -> int:
+    return int(attributes.get("_gym_loop_offset", 0) + attributes["num_timesteps"])
+
+
+def has_trained(model: Any) -> bool:
+    return bool(model.num_timesteps or model._n_updates)
+
+
+def is_fresh_from_file(model: Any) -> bool:
+    """Whether it was saved in a run, and has taken no step since it was loaded."""
+    return model not in _stepped and model._gym_loop_last_step == now(model)
+
+
+def is_learning(model: Any) -> bool:
+    """Whether any thread is in its ``learn``. SB3 does not tell callbacks of an exception."""
+    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    calls = (frame for stack in stacks for frame, _ in stack if frame.f_code.co_name == "learn")
+    return any(call.f_locals.get("self") is model for call in calls)
+
+
+def _new_name(model: Any) -> str:
+    """A checkpoint from elsewhere begins the same run each time that it is loaded."""
+    if not has_trained(model):
+        return uuid.uuid4().hex
+    weights = (x.detach().cpu().double().numpy().tobytes() for x in model.policy.parameters())
+    return hashlib.blake2b(b"".join(weights), digest_size=16).hexdigest()

@@ -1,0 +1,151 @@
+"""Follows SB3's training steps, over calls of ``learn``, early stops and new environments."""
+
+import warnings
+import weakref
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from gym_loop._base.notes import Note
+from gym_loop._estimators import Estimator
+from gym_loop._offline.trajectory import Trajectory, buffer_for
+from gym_loop._recording.envs import check_observations
+from gym_loop._recording.recorder import Recorder
+from gym_loop._recording.sb3 import VecEnvRecorder, VecEnvView, teaches_scaled_rewards
+from gym_loop._sources.wrapper import kept, recorders_for
+from gym_loop._steps.states import StateFn
+from gym_loop._steps.steps import Origin
+from gym_loop.sb3 import _clock
+from gym_loop.sb3._greedy import Greedy
+
+_SCALED_NOTE = Note(
+    "scaled_rewards",
+    "The training rewards are those of NormalizeReward, so the values are in its units, which "
+    "change as it learns. For the task's own, use VecNormalize instead.",
+)
+
+
+class _Stop(NamedTuple):
+    """Where a model's environments were left. Its own ``_last_obs`` is stale after an early stop.
+
+    Attributes:
+        starts: Its ``_last_episode_starts``. SB3 tells of no reset, but replaces this at each.
+        places: Each environment's raw observation, and whether an episode begins with it.
+    """
+
+    timestep: int
+    starts: Any
+    places: list[tuple[Any, bool]]
+
+    def holds(self, model: Any) -> bool:
+        return model.num_timesteps == self.timestep and model._last_episode_starts is self.starts
+
+
+_stops: weakref.WeakKeyDictionary[Any, _Stop] = weakref.WeakKeyDictionary()
+
+
+def origin_of(env: Any, state_fn: StateFn | None) -> Origin:
+    """It raises if the steps of ``env`` cannot be followed."""
+    view = VecEnvView(env)
+    if view.no_raw:
+        raise ValueError(view.no_raw)
+    check_observations(view.raw_space, state_fn)
+    return view.origin(state_fn)
+
+
+class Follower:
+    """Passes one model's steps to the estimator, the kept steps and the greedy policy's sums.
+
+    Attributes:
+        notes: What has been noticed of the steps.
+    """
+
+    def __init__(self, estimator: Estimator, keep_steps: int, greedy: Greedy | None = None) -> None:
+        self.estimator, self.greedy = estimator, greedy
+        self.origin = Origin()
+        self.notes: list[Note] = []
+        self._buffer = buffer_for(estimator, keep_steps)
+        self._recorders: list[Recorder] = []
+        self._n_envs_followed = 0
+        self._env: Any = None
+        self._stop: _Stop | None = None
+
+    @property
+    def trajectory(self) -> Trajectory | None:
+        return kept(self._buffer, self._recorders, self.estimator, tuple(self.notes))
+
+    @property
+    def n_states(self) -> int:
+        return self.greedy.experience.n_states if self.greedy else len(self.estimator._kernel.rows)
+
+    def start(self, model: Any, origin: Origin) -> None:
+        """Unless it is known where the environments are, the first step only shows that."""
+        env, was_reset, stop = model.get_env(), _was_reset(model), _stops.get(model)
+        goes_on = env is self._env and (was_reset or (self._stop and self._stop.holds(model)))
+        if not goes_on:
+            self.flush()
+            self._env, self._source, self.origin = env, VecEnvRecorder(env), origin
+            if teaches_scaled_rewards(env):
+                self._source.notes.append(_SCALED_NOTE)
+            self._n_envs_followed += 1
+            takers = [self._buffer, self.greedy]
+            self._recorders = self._source.recorders = recorders_for(
+                origin, env.num_envs, self.estimator, takers, self._n_envs_followed
+            )
+        with self.estimator._kernel.lock:
+            if was_reset:
+                self._source.reset(model._last_obs)
+            elif not goes_on and stop and stop.holds(model):
+                self._join(stop)
+        self._show_observations()
+        self._stop = None  # So it stays if training ends in an exception.
+
+    def step(self, step: Mapping[str, Any]) -> None:
+        """``step`` is the callback's ``locals``."""
+        if self.greedy and step.get("action_masks") is not None:
+            self.greedy.see_masks([own.state for own in self._recorders], step["action_masks"])
+        with self.estimator._kernel.lock:
+            self._source.step(
+                step.get("actions"), step["new_obs"], step["rewards"], step["dones"], step["infos"]
+            )
+        self._show_observations()
+        for note in self._source.notes:
+            if note not in self.notes:  # The logger cannot show it.
+                self.notes.append(note)
+                warnings.warn(note, stacklevel=2)
+
+    def stop(self, model: Any) -> None:
+        if _clock.is_learning(model):  # After an exception, a step may have gone unseen.
+            begin = [recorder.fresh for recorder in self._recorders]
+            places = list(zip(self._source.observations, begin, strict=False))
+            stop = _Stop(model.num_timesteps, model._last_episode_starts, places)
+            self._stop = _stops[model] = stop
+
+    def flush(self) -> None:
+        with self.estimator._kernel.lock:
+            for recorder in self._recorders:
+                recorder.flush()
+
+    def _join(self, stop: _Stop) -> None:
+        """Go on from where another callback left off."""
+        self._source.observations = [observation for observation, _ in stop.places]
+        for recorder, (observation, begins) in zip(self._recorders, stop.places, strict=False):
+            if begins:
+                recorder.reset(observation)
+            else:
+                recorder.step(None, observation, 0, False, False)  # It only shows the state.
+
+    def _show_observations(self) -> None:
+        greedy, observations = self.greedy, self._source.observations
+        if greedy and observations and self.origin.state_fn and not greedy.obstacle:
+            greedy.see_observations([own.state for own in self._recorders], observations)
+
+
+def _was_reset(model: Any) -> bool:
+    """Whether this call of ``learn`` has begun by resetting the environments."""
+    starts, stop = model._last_episode_starts, _stops.get(model)
+    if model.num_timesteps == 0:
+        return True
+    if stop and stop.timestep == model.num_timesteps:
+        return starts is not stop.starts and bool(starts.all())
+    # Under force_reset=False the array is still the one from the file, a view of its bytes.
+    return _clock.is_fresh_from_file(model) and bool(starts.all() and starts.flags.owndata)

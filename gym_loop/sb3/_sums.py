@@ -1,0 +1,123 @@
+"""``training_sums.npz``: a saved estimator, with the sums of all training steps added.
+
+docs/reference.md has the format.
+"""
+
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gym_loop._base.checks import MAX_REWARD, Bounds, as_count, as_table
+from gym_loop._base.notes import Note
+from gym_loop._estimators import Estimator, load
+from gym_loop._estimators.files import read_archive
+from gym_loop._offline.cells import TERMINATED, Cells
+from gym_loop._offline.model import Model
+from gym_loop._policies.base import observation_of
+from gym_loop._steps.states import State, to_state
+from gym_loop._steps.steps import Origin
+from gym_loop.sb3._follower import Follower
+from gym_loop.sb3._greedy import Greedy
+
+VERSION = 1
+_MAX_BYTES = 2**33
+_COUNT, _REWARD = Bounds(0, 2**53, whole=True), Bounds(-MAX_REWARD, MAX_REWARD)
+
+
+def snapshot(follower: Follower, timestep: int) -> dict[str, Any]:
+    estimator, greedy, origin = follower.estimator, follower.greedy, follower.origin
+    training = {"version": VERSION, "timestep": timestep, "state_fn": origin.state_fn is not None}
+    if greedy is None:
+        return estimator._snapshot() | {"training": training}
+    sums = greedy.experience.sums()
+    details = {
+        "states": sums.state_names[1:],
+        "actions": sums.action_names[1:],
+        "first_state": sums.first_state,
+        "n_episodes": sums.n_episodes,
+        "notes": [(note.code, note, note.doubts) for note in sums.notes],
+        "suspects": sums.suspects,
+        "observations": list(greedy.observations.items()),
+        "masks": [(state, list(mask)) for state, mask in greedy.masks.items()],
+    }
+    return estimator._snapshot() | {
+        "training": training | details,
+        "training_cells": np.column_stack(sums.cells),
+        "training_starts": sums.start_counts,
+    }
+
+
+def restore(
+    path: Path, estimator: Estimator, greedy: Greedy | None, origin: Origin, timestep: int
+) -> Estimator | None:
+    """Fill ``greedy``, once the whole file has passed. Returns its estimator, if that fits."""
+    with zipfile.ZipFile(path) as archive:
+        saved = read_archive(archive, _MAX_BYTES)
+    training, earlier = saved["training"], load(path, max_bytes=_MAX_BYTES)
+    if training["version"] != VERSION:
+        raise ValueError(
+            f"it has format version {training['version']!r}, and this release reads up to "
+            f"{VERSION}: upgrade to a newer gym_loop"
+        )
+    observations = {to_state(state): to_state(x) for state, x in training.get("observations", ())}
+    if training["state_fn"] != (origin.state_fn is not None) or not _agree(observations, origin):
+        raise ValueError("another state_fn made its states")
+    # Its window is of the latest policies, which are not those of an earlier checkpoint.
+    fits = (
+        as_count("timestep", training["timestep"]) <= timestep
+        and (type(earlier), earlier._settings) == (type(estimator), estimator._settings)
+        and (origin.state_fn is None or bool(observations))
+    )
+    if "training_cells" in saved:
+        if greedy is None:
+            raise ValueError("it has sums for the greedy policy, which is not being valued")
+        masks = {to_state(state): bytes(mask) for state, mask in training["masks"]}
+        greedy.experience.restore(_sums(saved, origin))
+        greedy.observations, greedy.masks = observations, masks
+    for stream in list(earlier._kernel.streams):  # Their episodes end here.
+        earlier.begin_episode(stream)
+    return earlier if fits else None
+
+
+def _agree(observations: dict[State, State], origin: Origin) -> bool:
+    return origin.state_fn is None or all(
+        to_state(origin.state_fn(observation_of(origin.observation_space, observation))) == state
+        for state, observation in observations.items()
+    )
+
+
+def _sums(saved: dict[str, Any], origin: Origin) -> Model:
+    training = saved["training"]
+    states, actions = ([None, *map(to_state, training[key])] for key in ("states", "actions"))
+    if len(set(states)) < len(states) or len(set(actions)) < len(actions):
+        raise ValueError("it has a state or an action twice")
+    rows = Bounds(1, len(states) - 1, whole=True)
+    cells = as_table(
+        "training_cells",
+        saved["training_cells"],
+        row=rows,
+        action=Bounds(1, len(actions) - 1, whole=True),
+        end=rows._replace(low=TERMINATED),
+        size=_COUNT._replace(low=1),
+        reward=_REWARD,
+        scatter=Bounds(0, MAX_REWARD**3),
+        least=_REWARD,
+        greatest=_REWARD,
+    ).T
+    starts = as_table("training_starts", saved["training_starts"], count=_COUNT)[:, 0]
+    first_state = as_count("first_state", training["first_state"])
+    if not first_state < len(starts) == len(states):
+        raise ValueError("training_starts or first_state does not match the states")
+    return Model(
+        origin,
+        states,
+        actions,
+        Cells(*cells[:3].astype(np.intc), *cells[3:]).pooled(),
+        starts.astype(int),
+        first_state,
+        as_count("n_episodes", training["n_episodes"]),
+        tuple(Note(code, text, tuple(doubts)) for code, text, doubts in training["notes"]),
+        tuple(map(to_state, training["suspects"])),
+    )
