@@ -1,6 +1,8 @@
 """Races among twelve policies, against exact values and against equal shares."""
 
 import functools
+import json
+import time
 from unittest import mock
 
 import gymnasium as gym
@@ -11,7 +13,7 @@ from benchmarks.learners import TASKS, q_learning
 from benchmarks.problems import repeat, sharpness, table
 from gym_loop import compare, evaluate
 from gym_loop._compare import race as racing
-from tests.support import Bandit
+from tests.support import LAKE, Bandit, Rule, optimal
 
 N_POLICIES, BUDGET = 12, 10**6
 TOLERANCES = {"FrozenLake 8x8": 0.03, "Slippery CliffWalking": 3, "Rainy Taxi": 1.5}
@@ -22,13 +24,13 @@ BIASES = 0.001 * np.array([8, 19, 21, 23, 25, 28, 32, 38, 48, 62, 85, 120])
 
 def equal_shares():
     """The yardstick: the same rounds and the same stopping rule, but nobody sits a round out."""
-    contenders = racing.contenders
+    due = racing.Race._due
 
-    def all_or_one(judge, rule):
-        left = contenders(judge, rule)
-        return left if len(left) == 1 else list(judge.results)
+    def everyone(race, bar):
+        growth = max(due(race, bar).values(), default=0)
+        return {name: growth for name, x in race._entrants.items() if growth and not x.is_spent}
 
-    return mock.patch.multiple(racing, contenders=all_or_one, most_telling=lambda *_: [])
+    return mock.patch.object(racing.Race, "_due", everyone)
 
 
 def outcome(policies, env, exact, rng, **options):
@@ -74,6 +76,63 @@ def cartpoles(known, rng):
 def near_misses(n, rng):
     exact = rng.permutation([0.6] + [0.499] * n).tolist()
     return {i: [i] for i in range(n + 1)}, Bandit(exact), exact, {"tolerance": 0.1, "gamma": 0.5}
+
+
+WAYS = {
+    "value": {},
+    "value, pooled": {"pool": True},
+    "episode_return": {"by": "episode_return"},
+    "discounted_return": {"by": "discounted_return"},
+    "success_rate": {"by": "success_rate"},
+    "average_reward": {"by": "average_reward"},
+}
+LENGTH, SHORT_SIGHT = 5, 0.9
+
+
+def gamble(rare, rate, way, rng):
+    """A race of a steady policy and one that mostly looks 5 better, or worse, than it is.
+
+    The last of five steps pays. A crash or a jackpot puts the gambler 5 on the other side.
+    """
+    sign, by = 1 if rare == "jackpot" else -1, WAYS[way].get("by", "value")
+    means, success = [0, 5 * sign], [1 - rate / 2, 1 - rate] if sign < 0 else [rate / 2, rate]
+
+    def rule(state, action, draws):
+        if state < LENGTH - 1:
+            return state + 1, 0, False
+        draw = draws.random()
+        env.won = draw > 1 - success[action]
+        lucky = draw > 1 - rate if sign > 0 else draw < rate
+        return 0, action * sign * (10 / rate * lucky - 5) + draws.uniform(-1, 1), True
+
+    env = Rule(rule, LENGTH, info=lambda _: {"is_success": env.won})
+    env.won = False
+    unit = {"episode_return": 1, "average_reward": 1 / LENGTH}.get(by, SHORT_SIGHT ** (LENGTH - 1))
+    exact, tolerance = [unit * mean for mean in means], 4.5 * unit
+    if by == "success_rate":
+        exact, tolerance = success, 0.45 * rate
+    options = {"tolerance": tolerance, "gamma": SHORT_SIGHT, **WAYS[way]}
+    return outcome({x: [x] * LENGTH for x in (0, 1)}, env, exact, rng, **options)
+
+
+def rare_outcomes():
+    cases = [(rare, rate) for rare in ("crash", "jackpot") for rate in (0.05, 0.1, 0.3)]
+    row = table("wrong picks in 300 races", *(f"{x} {rate:.0%}" for x, rate in cases), "undecided")
+    for way in WAYS:
+        found = np.array([repeat(300, gamble, *case, way).sum(axis=0) for case in cases], int)
+        row(way, *found[:, 1], found[:, 2].sum())
+
+
+def large_fields():
+    row = table("pooled policies", "steps", "CPU seconds", "JSON bytes")
+    best = optimal(LAKE).argmax(1)
+    for n in (20, 200):
+        rng = np.random.default_rng(0)
+        tables = np.where(rng.random((n, 16)) < 0.2, rng.integers(4, size=(n, 16)), best)
+        began = time.process_time()
+        found = compare(dict(enumerate(tables)), LAKE, tolerance=0.05, pool=True, seed=0)
+        size = len(json.dumps(found.to_dict()))
+        row(n, f"{found.n_steps:,}", f"{time.process_time() - began:.1f}", f"{size:,}")
 
 
 def race(make, ways, rng):

@@ -255,6 +255,8 @@ TABLES = [
     training.cheap_training,
     training.sb3_training,
     choosing.choosing,
+    choosing.rare_outcomes,
+    choosing.large_fields,
     critic.critic,
 ]
 

@@ -2,6 +2,7 @@
 
 import html
 import math
+import sys
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -49,6 +50,11 @@ def format_label(label: object) -> str:
     return text if (text := str(label)).isprintable() else repr(text)
 
 
+def encodable(text: str, encoding: str) -> str:
+    """With escapes for the characters that the ``encoding`` lacks."""
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
@@ -73,11 +79,14 @@ class Page:
     notes: Sequence[str]
 
     def text(self) -> str:
-        widths = [max(map(len, column)) for column in zip(*self.table, strict=True)]
-        table = ["  ".join(map(str.rjust, row, widths)) for row in self.table]
+        """As the terminal can print it."""
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        rows = [[encodable(cell, encoding) for cell in row] for row in self.table]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = ["  ".join(map(str.rjust, row, widths)) for row in rows]
         notes = [textwrap.fill(f"Note: {note}", 88, subsequent_indent="  ") for note in self.notes]
         parts = (self.above, table if len(table) > 1 else [], self.below, notes)
-        return "\n\n".join("\n".join(lines) for lines in parts if lines)
+        return encodable("\n\n".join("\n".join(lines) for lines in parts if lines), encoding)
 
     def html(self) -> str:
         def tags(tag: str, texts: Sequence[str]) -> str:

@@ -62,6 +62,10 @@ def run_compare(arguments: Namespace) -> None:
     if arguments.pool:
         options["pool"] = True
     comparison = _run(partial(compare, policies, env, **options), _printer(arguments))
+    if canvas:
+        from gym_loop._plots.ranks import size_for
+
+        canvas.set_size_inches(size_for(len(policies)))
     _plot(canvas, arguments.plot, "plot_comparison", comparison)
 
 

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 from gym_loop._base.checks import as_flag, as_positive, as_seeds
 from gym_loop._compare.comparison import Comparison
+from gym_loop._compare.entrant import Entrant, blaming
 from gym_loop._compare.judges import Judge
 from gym_loop._compare.pooling import Contribution, Pool
-from gym_loop._compare.race import Entrant, Race, blaming
-from gym_loop._compare.race_judge import RaceJudge
+from gym_loop._compare.race import Race
 from gym_loop._compare.ranking import INTERRUPTED, Rule, rank
 from gym_loop._estimators import refuse_instance
 from gym_loop._evaluate.evaluator import Evaluator, Options
 from gym_loop._evaluate.metrics import as_metric
-from gym_loop._evaluate.run import Interrupted
+from gym_loop._evaluate.run import Interrupted, despite_ctrl_c
 from gym_loop._evaluate.seeding import PairedSeeds, borrowed_generators, next_seed, run_seeds
 from gym_loop._policies import model_gamma
 
@@ -117,8 +117,7 @@ def compare(
                 empty = Evaluator(policy, env, dry_run).evaluate(None)
 
     def judge(results: dict[Any, Any]) -> Judge:
-        kind = RaceJudge if tolerance and metric.of_states else Judge
-        return kind(results, metric, paired, given.wanted)
+        return Judge(results, metric, paired, given.wanted)
 
     if pool or tolerance:
         if pool and not empty._has_states:
@@ -144,8 +143,9 @@ def compare(
         except KeyboardInterrupt as stop:
             if isinstance(stop, Interrupted):
                 keep(name, stop.result)
-            raise Interrupted(rank(judge(results), Rule(), [INTERRUPTED])) from None
-    return rank(judge(results), Rule(), [])
+            so_far = despite_ctrl_c(lambda: rank(judge(results), Rule(), [INTERRUPTED]))
+            raise Interrupted(so_far) from None
+    return despite_ctrl_c(lambda: rank(judge(results), Rule(), []))
 
 
 def _check_race(asked: str, policies: Mapping[Any, Any], options: Options) -> None:

@@ -1,20 +1,20 @@
 """What `compare` returns."""
 
 import json
+import math
 import textwrap
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from itertools import combinations
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from gym_loop._base.notes import Note, has_code, notes_as_json
-from gym_loop._base.text import Page, Printable, format_label, plural, some
+from gym_loop._base.text import Page, Printable, encodable, format_label, plural, some
 from gym_loop._evaluate.evaluation import Evaluation
-from gym_loop._evaluate.metrics import METRICS, VALUE, Metric
+from gym_loop._evaluate.metrics import METRICS, STEPS_PER_TRIAL, VALUE, Metric
 from gym_loop._intervals.results import Estimate
 
 
@@ -28,16 +28,20 @@ class Comparison(Printable):
             that is undecided. A wrong one is named with a probability of at most 1 − confidence.
         contenders: The names that could still be the best, the leader first. With ``tolerance``,
             those that could be better than the leader by that much.
+        unseen_share: What could have been missed: an outcome beyond all that were seen, in up to
+            this share of a policy's episodes. It is 0 if the outcomes' range is known.
         notes: Why there is no ``best``, and what else a reader must know.
     """
 
     by: str
     best: Any
     contenders: tuple[Any, ...]
+    unseen_share: float
     notes: tuple[Note, ...]
     _results: dict[Any, Any]
     _estimates: dict[Any, Estimate]
-    _differences: dict[tuple[Any, Any], Estimate]
+    _behind: dict[Any, Estimate]  # The leader minus each of the others.
+    _difference: Callable[[Any, Any], Estimate]
     _order: tuple[Any, ...]  # The leader first.
     _method: str  # "paired", "pooled" or neither.
     _tolerance: float | None
@@ -66,9 +70,9 @@ class Comparison(Printable):
 
     def difference(self, a: Any, b: Any) -> Estimate:
         """The estimate of ``a`` minus that of ``b``. Its interval is for this pair alone."""
-        if (a, b) not in self._differences:
+        if len({a, b} & self._results.keys()) < 2:
             raise ValueError(f"a and b must be two of {list(self._results)}, got {a!r} and {b!r}")
-        return self._differences[a, b]
+        return self._difference(a, b)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data, with None for NaN, and text for a name that JSON has no key for."""
@@ -83,12 +87,13 @@ class Comparison(Printable):
             "best": None if self.best is None else keys[self.best],
             "results": results,
             "differences": [
-                {"a": keys[a], "b": keys[b], **self.difference(a, b).to_dict()}
-                for a, b in combinations(self._results, 2)
+                {"a": keys[self._order[0]], "b": keys[name], **behind.to_dict()}
+                for name, behind in self._behind.items()
             ],
             **notes_as_json(self.notes),
             "contenders": [keys[name] for name in self.contenders],
             "estimates": {keys[name]: self._estimates[name].to_dict() for name in self._order},
+            "unseen_share": self.unseen_share,
             "n_steps": self.n_steps,
             "by": self.by,
             "paired": self._method == "paired",
@@ -96,9 +101,10 @@ class Comparison(Printable):
 
     def _page(self) -> Page:
         table, labelled = [["policy", self._metric.title, "behind the leader", "steps"]], []
+        labels = labels_of(self._results)
         for name in self._order:
-            label, runs = format_label(name), runs_of(self._results[name])
-            behind = "" if name is self._order[0] else str(self.difference(self._order[0], name))
+            label, runs = labels[name], runs_of(self._results[name])
+            behind = str(self._behind.get(name, ""))
             n_steps = sum(run.n_steps for run in runs)
             table.append([label, str(self._estimates[name]), behind, f"{n_steps:,}"])
             for i, run in enumerate(runs, 1):
@@ -107,25 +113,36 @@ class Comparison(Printable):
                     table.append(
                         [labelled[-1][0], str(self._metric.read(run)), "", f"{run.n_steps:,}"]
                     )
-        above = [verdict(self), *(self._setting(run) for _, run in labelled[:1])]
+        above = [verdict(self, labels), *(self._setting(run) for _, run in labelled[:1])]
         below = []
         if self.best is None and 1 < len(self.contenders) < len(self._order):
             below = textwrap.wrap(
-                f"Contenders: {', '.join(map(format_label, self.contenders))}", 88
+                f"Contenders: {', '.join(labels[x] for x in self.contenders)}", 88
             )
+        elif self.best is not None and self.unseen_share:
+            below = textwrap.wrap(self._what_could_be_missed([run for _, run in labelled]), 88)
         return Page(above, table, below, [*self.notes, *_run_notes(labelled, self._unshown())])
+
+    def _what_could_be_missed(self, runs: list[Evaluation]) -> str:
+        share = f"{float(f'{100 * self.unseen_share:.2g}'):g}%"
+        text = f"Could have been missed: an outcome beyond those seen, in up to {share} of"
+        if endless := [max(run._unfinished, default=0) for run in runs if not run._episodes.n]:
+            return (
+                f"{text} stretches of {STEPS_PER_TRIAL} steps, or one that comes over "
+                f"{plural(min(endless), 'step')} after a reset."
+            )
+        return f"{text} episodes."
 
     def _unshown(self) -> set[str]:
         """The codes of the runs' notes that speak of nothing on this page, or are quoted on it."""
         codes = {"no_states", "unresolved", "unvisited"}
-        if self._tolerance is not None:  # A race allows for that, or says that it cannot.
-            codes.add("few_starts")
         if not self._metric.of_episodes:
             codes |= {"episodes_left_out", "long_episode"}
         if not (self._metric.of_states and any(np.isnan(x.low) for x in self._estimates.values())):
             codes.add("constant_rewards")
         runs = [run for own in self._results.values() for run in runs_of(own)]
-        return codes | {x.code for run in runs for x in run.notes if x in " ".join(self.notes)}
+        said = " ".join(self.notes)
+        return codes | {note.code for run in runs for note in run.notes if note in said}
 
     def _setting(self, run: Evaluation) -> str:
         facts = [f"gamma {run.gamma}", f"{run.confidence * 100:g}% intervals"]
@@ -162,23 +179,48 @@ def runs_of(result: Any) -> tuple[Evaluation, ...]:
     return (result,) if isinstance(result, Evaluation) else result
 
 
-def verdict(comparison: Comparison) -> str:
-    best = "undecided" if comparison.best is None else format_label(comparison.best)
+def verdict(comparison: Comparison, labels: Mapping[Any, str]) -> str:
+    best = "undecided" if comparison.best is None else labels[comparison.best]
     if comparison.best is not None and comparison._tolerance is not None:
         best += f", to within {comparison._tolerance:g}"
     by = "" if comparison._metric is VALUE else f" by {comparison._metric.title}"
     return f"Best{by}: {best}"
 
 
-def _json_keys(names: Any) -> dict[Any, Any]:
-    """A key for each name. Those that JSON would spell alike are told apart by their ``repr``."""
-    keys = {}
-    for name in names:
-        key = name.item() if isinstance(name, np.generic) else name
-        keys[name] = key if key is None or isinstance(key, str | int | float) else str(key)
-    spelt = {name: key if isinstance(key, str) else json.dumps(key) for name, key in keys.items()}
-    uses = Counter(spelt.values())
+def labels_of(names: Iterable[Any]) -> dict[Any, str]:
+    return told_apart({name: format_label(name) for name in names})
+
+
+def told_apart(labels: dict[Any, str]) -> dict[Any, str]:
+    """Those that would look alike get their place in the order given.
+
+    >>> told_apart({1: "1", "1": "1", 2: "2"})
+    {1: '1 (#1)', '1': '1 (#2)', 2: '2'}
+    """
+    uses = Counter(label.strip() for label in labels.values())
+    if len(uses) == len(labels):
+        return labels
+    return told_apart(
+        {
+            name: label if uses[label.strip()] == 1 else f"{label} (#{place})"
+            for place, (name, label) in enumerate(labels.items(), 1)
+        }
+    )
+
+
+def _json_keys(names: Iterable[Any]) -> dict[Any, Any]:
+    """A key for each name. A number stays one, unless JSON would spell another name alike."""
+    plain = {name: name.item() if isinstance(name, np.generic) else name for name in names}
+    numbers = {
+        name: key
+        for name, key in plain.items()
+        if isinstance(key, int) or (isinstance(key, float) and math.isfinite(key))
+    }
+    spelt = {
+        name: json.dumps(key) if name in numbers else encodable(str(key), "utf-8")
+        for name, key in plain.items()
+    }
     return {
-        name: key if uses[spelt[name]] == 1 else f"{name!r} ({position})"
-        for position, (name, key) in enumerate(keys.items(), 1)
+        name: numbers.get(name, key) if key == spelt[name] else key
+        for name, key in told_apart(spelt).items()
     }

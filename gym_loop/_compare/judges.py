@@ -11,11 +11,13 @@ import numpy as np
 from gym_loop._base.checks import Array
 from gym_loop._base.notes import Note
 from gym_loop._compare.comparison import runs_of
+from gym_loop._compare.unseen import allowing_for, reach
+from gym_loop._estimators.kernel import FEW_EPISODES
 from gym_loop._evaluate.evaluation import Evaluation
 from gym_loop._evaluate.metrics import Metric
 from gym_loop._intervals.allowance import widened
 from gym_loop._intervals.interval import Interval, z_score
-from gym_loop._intervals.means import mean_estimate, within
+from gym_loop._intervals.means import mean_estimate
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate
 
 _STARTS_NOTE = Note(
@@ -43,21 +45,26 @@ class Judge:
         self._known: dict[tuple[Any, float], Estimate] = {}
 
     def estimate(self, name: Any, confidence: float | None = None) -> Estimate:
-        """As its own run gives it; or at another ``confidence``, and in the light of the others."""
+        """As its own run gives it; or at some ``confidence``, and in the light of the others."""
         own = self.results[name]
+        if self.doubts(name):
+            return NO_ESTIMATE
         if confidence is None and isinstance(own, Evaluation):
             return self.metric.read(own)
         key = name, confidence or self.interval.confidence
         if key not in self._known:
-            self._known[key] = self._estimate(own, key[1])
+            estimate = self._of_run if isinstance(own, Evaluation) else self._of_seeds
+            self._known[key] = estimate(own, key[1])
         return self._known[key]
 
     def difference(self, a: Any, b: Any, confidence: float) -> Estimate:
         x, y = self.results[a], self.results[b]
+        if self.doubts(a) or self.doubts(b):
+            return NO_ESTIMATE
         if isinstance(x, tuple) and isinstance(y, tuple):
             return _welch(self._by_seed(x), self._by_seed(y), confidence)
         if self._paired and isinstance(x, Evaluation) and isinstance(y, Evaluation):
-            return mean_estimate(self.metric.differences(x, y), confidence, self._span)
+            return self._of_pairs(x, y, confidence)
         each = (1 + confidence) / 2 if self._guaranteed else confidence
         return _apart(self.estimate(a, each), self.estimate(b, each), self._guaranteed)
 
@@ -69,36 +76,52 @@ class Judge:
         """The confidence of an interval whose lower bound fails with the probability ``risk``."""
         return 1 - (risk if self._guaranteed else 2 * risk)
 
-    def capped(self, name: Any, estimate: Estimate, confidence: float) -> Estimate:
-        """An estimate of that policy, with its interval kept below what else its run allows."""
-        return estimate
+    def n_trials(self, name: Any) -> float:
+        """The chances that it has had to meet a rare outcome; infinite if none could surprise."""
+        if self.metric.is_bounded(self.interval):
+            return math.inf
+        return sum(map(self.metric.n_trials, runs_of(self.results[name])))
 
     def doubts(self, name: Any) -> list[Note]:
-        notes = [note for run in runs_of(self.results[name]) for note in self.metric.doubts(run)]
-        return [*notes, _STARTS_NOTE] if self._starts_differ else notes
+        """Why its estimate is withheld, if it is."""
+        runs = runs_of(self.results[name])
+        notes = [note for run in runs for note in self.metric.doubts(run)]
+        if self._starts_vary and any(map(_speaks_of_one_start, runs)):
+            notes.append(_STARTS_NOTE)
+        return notes
 
     @cached_property
-    def _starts_differ(self) -> bool:
-        began = {
-            tuple(sorted(map(repr, run._start_states if run._has_states else ())))
-            for run in self._runs
-            if run.n_steps
-        }
-        return self.metric.of_states and len(began) > 1
+    def _starts_vary(self) -> bool:
+        if not self.metric.of_states:
+            return False
+        began = {frozenset(run._start_states) for run in self._runs if len(run)}
+        return len(began) > 1
 
     @cached_property
-    def _span(self) -> float:
-        """A policy whose own runs never varied can still meet what the others did."""
-        return self.metric.span(self._runs)
+    def _extremes_of_all(self) -> Array:
+        return np.array([self._extremes(run) for run in self._runs])
 
-    @cached_property
-    def _possible(self) -> tuple[float, float]:
-        return self.metric.possible(self._runs)
+    def _extremes(self, run: Evaluation) -> Array:
+        seen = np.append(self.metric.outcomes(run), self.metric.read(run).value)
+        return np.array([seen.min(), seen.max()])
 
-    def _estimate(self, own: Any, confidence: float) -> Estimate:
-        if isinstance(own, Evaluation):
-            wanted = replace(self.interval, confidence=confidence, borrowed_span=self._span)
-            return within(self.metric.estimate(own, wanted), *self._possible)
+    def _reach(self, run: Evaluation) -> tuple[float, float]:
+        own, possible = self.metric.read(run), self.metric.possible(run)
+        return reach(own, self._extremes(run), possible, self._extremes_of_all)
+
+    def _of_run(self, run: Evaluation, confidence: float) -> Estimate:
+        own = self.metric.estimate(run, replace(self.interval, confidence=confidence))
+        if math.isnan(own.value) or self.metric.is_bounded(self.interval):
+            return own
+        return allowing_for(own, self._reach(run), self.metric.n_trials(run), confidence)
+
+    def _of_pairs(self, one: Evaluation, other: Evaluation, confidence: float) -> Estimate:
+        """Luck that both share takes nothing from a difference, however far it reaches."""
+        if not len(differences := self.metric.differences(one, other)):
+            return NO_ESTIMATE
+        return mean_estimate(differences, confidence, max(*self._reach(one), *self._reach(other)))
+
+    def _of_seeds(self, own: tuple[Evaluation, ...], confidence: float) -> Estimate:
         from scipy import stats  # It takes half a second to import.
 
         if len(sample := self._by_seed(own)) < 2:
@@ -111,6 +134,10 @@ class Judge:
 
     def _by_seed(self, runs: tuple[Evaluation, ...]) -> Array:
         return np.array([self.metric.read(run).value for run in runs])
+
+
+def _speaks_of_one_start(run: Evaluation) -> bool:
+    return len(set(run._start_states)) == 1 and run.n_episodes < FEW_EPISODES
 
 
 def _welch(x: Array, y: Array, confidence: float) -> Estimate:

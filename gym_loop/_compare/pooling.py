@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from gym_loop._base.notes import LASTING, START_VALUE, Note, doubting
+from gym_loop._base.interrupts import uninterrupted
+from gym_loop._base.notes import Note
 from gym_loop._base.text import format_label
 from gym_loop._compare.judges import Judge
 from gym_loop._evaluate.rollout import Chunk, Listener
@@ -128,7 +129,9 @@ class Pool:
         """One that goes by all steps; or ``own``, once that has proved unsound."""
         if self.failure or not self._rollouts:
             return own
-        model, values = self._experience.model(), {}
+        with uninterrupted():
+            model = self._experience.model()
+        values = {}
         for name in own.results:
             reading = self._readings[name]
             if reading.sees_more:
@@ -149,7 +152,7 @@ class Pool:
                     return self._fail(own, note)
         if model.origin.state_fn is not None and model.n_steps < _STEPS_TO_CHECK:
             return own
-        return PooledJudge(own, values, self._experience.notes)
+        return PooledJudge(own, values)
 
     def _fail(self, own: Judge, reason: str) -> Judge:
         self.failure = Note("not_pooled", f"Each policy is valued from its own steps. {reason}")
@@ -168,31 +171,14 @@ class Contribution(Listener):
 
 
 class PooledJudge(Judge):
-    def __init__(self, own: Judge, values: dict[Any, Valuation], notes: list[Note]) -> None:
+    def __init__(self, own: Judge, values: dict[Any, Valuation]) -> None:
         super().__init__(own.results, own.metric, False, own.interval)
         self.method, self._values, self._own = "pooled", values, own
-        self._tails = [note for note in notes if note.code == "heavy_tails"]
 
     def estimate(self, name: Any, confidence: float | None = None) -> Estimate:
         if self._goes_by_own(name):
             return self._own.estimate(name, confidence or self.interval.confidence)
         return self._pooled(name, confidence or self.interval.confidence)
-
-    def _pooled(self, name: Any, confidence: float) -> Estimate:
-        if (name, confidence) not in self._known:
-            start = self._values[name].start(confidence)
-            self._known[name, confidence] = self._own.capped(name, start, confidence)
-        return self._known[name, confidence]
-
-    def _goes_by_own(self, name: Any) -> bool:
-        """Whether its own episodes say more, since nobody has tried much of what it would do."""
-        if not self._values[name].solved.equations.unresolved[START] > SMALL_SHARE:
-            return False
-        if self._own.doubts(name):
-            return False
-        level = self.interval.confidence
-        own, pooled = self._own.estimate(name, level), self._pooled(name, level)
-        return own.half_width < pooled.half_width or math.isnan(pooled.half_width)
 
     def difference(self, a: Any, b: Any, confidence: float) -> Estimate:
         """Policies that act far apart share little, and their own intervals say more."""
@@ -203,11 +189,27 @@ class PooledJudge(Judge):
         low, high = np.fmax(joint.low, apart.low), np.fmin(joint.high, apart.high)
         return replace(joint, low=float(low), high=float(high))
 
-    def doubts(self, name: Any) -> list[Note]:
-        """Those of its own run that more steps would not lift, and those of all steps together."""
-        value, own = self._values[name], self.results[name]
-        lasting = [note for note in own.notes if note.code in LASTING]
-        notes = [*lasting, *self._tails, *(value.notes() if value.summary.is_short else [])]
-        if not value.model.n_episodes and len(value.model.starts) > 1:
-            notes += super().doubts(name)
-        return doubting(notes, START_VALUE)
+    def n_trials(self, name: Any) -> float:
+        """The steps of all count too: as the episodes it would take to try any action as often."""
+        own = self._own.n_trials(name)
+        if self._goes_by_own(name):
+            return own
+        solved = self._values[name].solved
+        model, visits = solved.model, solved.occupancy[solved.own] * solved.probabilities
+        per_trial = max((visits / model.count).max(), solved.equations.unresolved[START])
+        return float(max(own, min(1 / per_trial, model.n_starts.sum())))
+
+    def _pooled(self, name: Any, confidence: float) -> Estimate:
+        if (name, confidence) not in self._known:
+            self._known[name, confidence] = self._values[name].start(confidence)
+        return self._known[name, confidence]
+
+    def _goes_by_own(self, name: Any) -> bool:
+        """Whether its own episodes say more, since nobody has tried much of what it would do."""
+        level = self.interval.confidence
+        pooled = self._pooled(name, level)
+        if self.doubts(name) or math.isnan(pooled.half_width):
+            return True
+        if not self._values[name].solved.equations.unresolved[START] > SMALL_SHARE:
+            return False
+        return self._own.estimate(name, level).half_width < pooled.half_width

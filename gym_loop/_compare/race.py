@@ -1,94 +1,53 @@
 """Runs policies in rounds, and gives further steps only to those that could still win."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 from numpy.random import SeedSequence
 from tqdm import tqdm
 
-from gym_loop._base.notes import LASTING, Note, has_code
+from gym_loop._base.notes import Note, has_code
 from gym_loop._compare.comparison import Comparison
+from gym_loop._compare.entrant import Entrant, can_wait
 from gym_loop._compare.judges import Judge
 from gym_loop._compare.pooling import Pool
 from gym_loop._compare.ranking import INTERRUPTED, Rule, contenders, rank
 from gym_loop._evaluate.evaluation import Evaluation
-from gym_loop._evaluate.evaluator import Evaluator, Options
-from gym_loop._evaluate.run import Interrupted
-from gym_loop._evaluate.seeding import PairedSeeds, borrowed_generators
+from gym_loop._evaluate.evaluator import Options
+from gym_loop._evaluate.run import Interrupted, despite_ctrl_c
+from gym_loop._evaluate.seeding import borrowed_generators
 
-_GROWTH = 1.5
+_GROWTH, _LEAST_GROWTH = 1.5, 1.05
+_ONE_RIVAL_IN = 12
 _FIRST_EPISODES, _FIRST_HORIZONS, _FIRST_STEPS = 10, 5, 100
 
 
-@contextmanager
-def blaming(title: str) -> Iterator[None]:
-    """An error keeps its type, and names the policy."""
-    try:
-        yield
-    except Exception as error:
-        error.args = (f"{title}: {error}",)
-        if title not in str(error):  # It makes its text from something else.
-            raise RuntimeError(f"{title}: {error!r}") from error
-        raise
-
-
 def most_telling(judge: Judge, rule: Rule, leader: Any, rivals: list[Any]) -> list[Any]:
-    """Whose steps would do most to end the race: the leader's, or those of its worst rival.
+    """Whose steps would do most to end the race: the leader's, or those of its worst rivals.
 
     That is LUCB (Kalyanakrishnan et al., 2012). The leader is in every comparison, so it gets as
-    much weight as all rivals together (Glynn and Juneja, 2004). Without intervals, all are named.
+    much weight as all rivals together (Glynn and Juneja, 2004). A look at a large field takes long,
+    so there several rivals go at once.
     """
-    risk = rule.risk(judge)
-    leads = [judge.lead(leader, rival, risk) for rival in rivals]
-    if np.isnan(leads).any():
-        return [leader, *rivals]
-    own, *others = (judge.estimate(x, judge.level(risk)) for x in (leader, *rivals))
+    risk, names = rule.risk(judge), [leader, *rivals]
+    own, *others = (judge.estimate(name, judge.level(risk)) for name in names)
     margins = np.array([own.value - own.low, *(x.high - x.value for x in others)])
-    steps = np.array([judge.results[x].n_steps for x in (leader, *rivals)])
+    if unknown := [name for name, x in zip(names, margins, strict=True) if not math.isfinite(x)]:
+        return unknown
+    steps = np.array([judge.results[name].n_steps for name in names])
     with np.errstate(divide="ignore"):
         prices = steps / margins**2  # In steps, of taking one unit off each squared margin.
-    return [leader if prices[0] < prices[1:].sum() else rivals[int(np.argmin(leads))]]
-
-
-class Entrant:
-    """One policy's run, which goes on round by round. Each round begins at a reset.
-
-    Args:
-        name: The policy's.
-        evaluator: What runs and measures it.
-        seeds: Its own; and what its episodes' seeds are made from, if they are paired.
-    """
-
-    def __init__(self, name: Any, evaluator: Evaluator, seeds: SeedSequence | PairedSeeds) -> None:
-        self.name, self.evaluator, self.run, self._seeds = name, evaluator, evaluator.run, seeds
-        self.n_rounds = self.n_episodes = 0
-        self.is_spent = False
-
-    def advance(self, n_steps: int | None, n_episodes: int | None) -> None:
-        """Take a round of so many steps or episodes, or what the budget has left."""
-        run, before = self.run, self.run.n_steps
-        left, cap = run.plan.n_steps - before, run.plan.n_episodes
-        if cap is not None:
-            n_episodes = min(n_episodes or cap, cap - self.n_episodes)
-        n_steps = min(n_steps or left, left)
-        with blaming(repr(self.name)), run.open(self._next_seed()):
-            finished = run.advance(n_steps, n_episodes)
-        self.n_rounds += 1
-        self.n_episodes = self.evaluator.measurement.n_counted()
-        ran_out = n_steps == left and not finished
-        self.is_spent = ran_out or run.n_steps == before or self.n_episodes >= (cap or math.inf)
-
-    def _next_seed(self) -> Any:
-        if isinstance(self._seeds, PairedSeeds):
-            return PairedSeeds(self._seeds.own.spawn(1)[0], (*self._seeds.shared, self.n_rounds))
-        return self._seeds.spawn(1)[0]
+    if prices[0] < prices[1:].sum():
+        return [leader]
+    worst = sorted(rivals, key=lambda rival: judge.lead(leader, rival, risk))
+    return worst[: math.ceil(len(judge.results) / _ONE_RIVAL_IN)]
 
 
 class Race:
-    """Best-arm identification, in which each policy's rounds grow by half.
+    """Best-arm identification, in which each round adds a half to a policy's steps.
 
     No policy is out for good. If the lead changes, all must lie behind the new leader.
 
@@ -110,7 +69,8 @@ class Race:
         options: Options,
         dry_run: Evaluation,
     ) -> None:
-        self._entrants, self._judge, self._pool, self._options = entrants, judge, pool, options
+        self._entrants = {entrant.name: entrant for entrant in entrants}
+        self._judge, self._pool, self._options = judge, pool, options
         self._results: dict[Any, Evaluation] = {}
         self._width = options.n_jobs * max(dry_run._n_envs, 1)
         horizon = 1 / (1 - dry_run.gamma) if dry_run.gamma < 1 else math.inf
@@ -124,51 +84,85 @@ class Race:
         self._rule = Rule(tolerance, math.floor(n_looks))
 
     def run(self) -> Comparison:
-        total = len(self._entrants) * self._options.n_steps
-        with tqdm(total=total, unit="step", disable=not self._options.progress_bar) as bar:
-            for entrant in self._entrants:
+        try:
+            self._run()
+        except KeyboardInterrupt:
+            raise Interrupted(despite_ctrl_c(self._so_far)) from None
+        return despite_ctrl_c(lambda: self._ranked([]))
+
+    def _run(self) -> None:
+        entrants, options = list(self._entrants.values()), self._options
+        total = len(entrants) * options.n_steps
+        # A round of episodes stops at an end, and so loses nothing by a reset.
+        goes_on = self._in_steps and can_wait(entrants[0].run.plan)
+        with (
+            tqdm(total=total, unit="step", disable=not options.progress_bar) as bar,
+            ExitStack() as stack,
+        ):
+            for entrant in entrants:
                 entrant.run.progress = bar.update
-            try:
-                while due := self._due(bar):
-                    for entrant in due:
-                        self._advance(entrant)
-            except KeyboardInterrupt:
-                begun = [x for x in self._entrants if x.run.n_steps]
-                self._results = {x.name: x.evaluator.result() for x in begun}
-                raise Interrupted(self._ranked([INTERRUPTED])) from None
-        return self._ranked([])
+                if goes_on:
+                    entrant.stay_open(stack)
+            while due := self._due(bar):
+                for name, growth in due.items():
+                    self._advance(self._entrants[name], growth)
 
-    def _due(self, bar: Any) -> list[Entrant]:
-        """Those that take the next round: of those most in need, the ones that have had fewest."""
-        needy = [x for x in self._entrants if not x.is_spent]
-        early = [x for x in needy if not x.n_rounds or x.run.n_steps < self._options.min_steps]
-        if early:
-            return early
-        if self._rule.tolerance is not None:
-            judge = self._current_judge()
-            doubts = {x.name: judge.doubts(x.name) for x in self._entrants}
-            names = contenders(judge, self._rule)
-            bar.set_postfix(contenders=len(names))
-            if len(names) == 1 or any(x.code in LASTING for own in doubts.values() for x in own):
-                return []
-            if any(doubts.values()):  # Nothing can be decided until they have lifted.
-                needy = [x for x in needy if doubts[x.name]]
-            else:
-                needy = [x for x in needy if x.name in names]
-                if judge.method != "paired":  # Pairs need equal numbers.
-                    chosen = most_telling(judge, self._rule, names[0], names[1:])
-                    needy = [x for x in needy if x.name in chosen] or needy
-        fewest = min((x.n_rounds for x in needy), default=0)
-        return [x for x in needy if x.n_rounds == fewest]
+    def _due(self, bar: Any) -> dict[Any, float]:
+        """Those that take the next round, and by what factor their steps are to grow."""
+        able = {name: entrant for name, entrant in self._entrants.items() if not entrant.is_spent}
+        least = max(self._options.min_steps, 1)
+        if early := [name for name, entrant in able.items() if entrant.run.n_steps < least]:
+            return dict.fromkeys(early, _GROWTH)
+        if self._rule.tolerance is None:
+            return dict.fromkeys(able, math.inf)
+        judge = self._current_judge()
+        left = contenders(judge, self._rule)
+        bar.set_postfix(contenders=len(left))
+        untried = self._rule.untried(judge, left)
+        if lacking := [name for name in untried if name in able]:
+            return {name: _growth(untried[name], judge) for name in lacking}
+        if left[0] in untried:
+            return {}
+        return dict.fromkeys(self._needed(judge, [x for x in left if x not in untried]), _GROWTH)
 
-    def _advance(self, entrant: Entrant) -> None:
-        size: float = self._first
-        if entrant.n_rounds:
-            size *= _GROWTH**entrant.n_rounds - _GROWTH ** (entrant.n_rounds - 1)
+    def _needed(self, judge: Judge, left: list[Any]) -> list[Any]:
+        """Of the leader and its rivals, those whose steps could best put a rival out."""
+        entrants = {name: self._entrants[name] for name in left}
+        for name, entrant in entrants.items():
+            # A pooled interval rests mostly on the steps of others.
+            if judge.method != "pooled" or judge.doubts(name):
+                entrant.note_width(judge.estimate(name, judge.interval.confidence))
+        able = {name for name, x in entrants.items() if not (x.is_spent or x.is_stalled)}
+        leader, *rivals = left
+        if not (rivals := [x for x in rivals if self._could_go(judge, leader, x, able)]):
+            return []
+        if judge.method != "paired":  # Pairs need equal numbers.
+            chosen = most_telling(judge, self._rule, leader, rivals)
+            if chosen := [name for name in chosen if name in able]:
+                return chosen
+        needy = [name for name in (leader, *rivals) if name in able]
+        fewest = min((entrants[name].n_rounds for name in needy), default=0)
+        return [name for name in needy if entrants[name].n_rounds == fewest]
+
+    def _could_go(self, judge: Judge, leader: Any, rival: Any, able: set[Any]) -> bool:
+        """Whether the rival would be out, if those ``able`` to go on came to be known exactly."""
+        if leader in able and rival in able:
+            return True
+        if judge.method == "paired" or judge.doubts(leader) or judge.doubts(rival):
+            return False
+        if judge.method == "pooled":  # The steps of either tell of both.
+            return True
+        level = judge.level(self._rule.risk(judge))
+        ours, theirs = judge.estimate(leader, level), judge.estimate(rival, level)
+        low = ours.value if leader in able else ours.low
+        high = theirs.value if rival in able else theirs.high
+        return low - high > -(self._rule.tolerance or 0)
+
+    def _advance(self, entrant: Entrant, growth: float) -> None:
+        so_far = entrant.run.n_steps if self._in_steps else entrant.n_episodes
+        size = min(so_far * (growth - 1), self._options.n_steps) if so_far else self._first
         amount = self._width * math.ceil(size / self._width)
-        if self._rule.tolerance is None and entrant.n_rounds:
-            entrant.advance(None, None)
-        elif self._in_steps:
+        if self._in_steps:
             entrant.advance(amount, None)
         else:
             entrant.advance(None, amount)
@@ -183,8 +177,21 @@ class Race:
         with borrowed_generators(SeedSequence(0), []):  # To ask a random policy takes draws.
             return self._pool.judge(own)
 
+    def _so_far(self) -> Comparison:
+        begun = [x for x in self._entrants.values() if x.run.n_steps]
+        self._results = {x.name: x.evaluator.result() for x in begun}
+        return self._ranked([INTERRUPTED])
+
     def _ranked(self, notes: list[Note]) -> Comparison:
         judge = self._current_judge()
         if self._pool and self._pool.failure:
             notes = [*notes, self._pool.failure]
-        return rank(judge, self._rule, notes)
+        stalled = frozenset(name for name, x in self._entrants.items() if x.is_stalled)
+        return rank(judge, self._rule._replace(stalled=stalled), notes)
+
+
+def _growth(shortfall: float, judge: Judge) -> float:
+    """To make up for too few trials: at most double, since those say little of what they cost."""
+    if judge.method == "pooled":  # The others' rounds add to its trials too.
+        shortfall **= 0.5
+    return min(max(shortfall, _LEAST_GROWTH), 2)

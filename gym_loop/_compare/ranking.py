@@ -2,14 +2,16 @@
 
 import math
 from dataclasses import replace
-from itertools import permutations
+from functools import partial
 from typing import Any, NamedTuple
 
 from gym_loop._base.notes import Note, has_code
 from gym_loop._base.text import format_label, plural, some
 from gym_loop._compare.comparison import Comparison, runs_of
 from gym_loop._compare.judges import Judge
+from gym_loop._compare.unseen import trials_needed, unseen_share
 from gym_loop._evaluate.metrics import METRICS
+from gym_loop._intervals.long_run import ENDLESS
 from gym_loop._intervals.results import Estimate
 
 _FEW_SEEDS = 5
@@ -23,10 +25,12 @@ class Rule(NamedTuple):
         tolerance: It is out once it is surely not better than the leader by this much. With None,
             it must be surely worse.
         n_looks: How often that may be asked in all.
+        stalled: The policies that the race has given up on.
     """
 
     tolerance: float | None = None
     n_looks: int = 1
+    stalled: frozenset[Any] = frozenset()
 
     def risk(self, judge: Judge) -> float:
         """Of each one-sided bound, by Bonferroni's correction for the ways to a wrong pick.
@@ -38,6 +42,29 @@ class Rule(NamedTuple):
         bounds = n if self.tolerance is None else n - 1 + self.n_looks
         return (1 - judge.interval.confidence) / max(bounds, 1)
 
+    def trials_needed(self, judge: Judge, leads: bool) -> int:
+        """Before a policy can be out of a race, or win it if it ``leads``.
+
+        Only the best one's unseen luck matters, but any of the others may hide a crash.
+        """
+        n_ways = max(len(judge.results) - 1, 1) if leads else 1
+        return trials_needed((1 - judge.interval.confidence) / 2 / n_ways)
+
+    def untried(self, judge: Judge, order: list[Any]) -> dict[Any, float]:
+        """Those that have not had the trials they need, with the factor that they fall short by.
+
+        One that has finished no episode must also have gone on long enough to seem endless.
+        """
+        if self.tolerance is None or judge.metric.is_bounded(judge.interval):
+            return {}
+        shortfalls = {}
+        for place, name in enumerate(order):
+            run, needed = judge.results[name], self.trials_needed(judge, leads=place == 0)
+            shortfalls[name] = needed / max(judge.n_trials(name), 1)
+            if not run._episodes.n:
+                shortfalls[name] = max(shortfalls[name], ENDLESS / max([1, *run._unfinished]))
+        return {name: factor for name, factor in shortfalls.items() if factor > 1}
+
 
 def ranked(judge: Judge) -> list[Any]:
     """The names, the leader first, and those with no estimate last."""
@@ -46,17 +73,13 @@ def ranked(judge: Judge) -> list[Any]:
 
 
 def contenders(judge: Judge, rule: Rule) -> list[Any]:
-    """The leader, and its rivals. One whose estimate is in doubt cannot be out."""
-    if not judge.results:
-        return []
-    leader, *others = ranked(judge)
-    if judge.doubts(leader):
-        return [leader, *others]
-    least, risk = -(rule.tolerance or 0), rule.risk(judge)
-    return [
-        leader,
-        *(x for x in others if judge.doubts(x) or not judge.lead(leader, x, risk) > least),
-    ]
+    """The leader, and its rivals. What has no interval, or too few trials, is unknown."""
+    order = ranked(judge)
+    untried = rule.untried(judge, order)
+    if not order or order[0] in untried:
+        return order
+    (leader, *others), least, risk = order, -(rule.tolerance or 0), rule.risk(judge)
+    return [leader, *(x for x in others if x in untried or not judge.lead(leader, x, risk) > least)]
 
 
 def rank(judge: Judge, rule: Rule, notes: list[Note]) -> Comparison:
@@ -75,34 +98,37 @@ def rank(judge: Judge, rule: Rule, notes: list[Note]) -> Comparison:
             f"large difference can show. Train {_FEW_SEEDS} or more."
         )
         notes.append(Note("few_seeds", text))
-    estimates = {name: judge.estimate(name) for name in results}
-    if order:
-        estimates[order[0]] = _picked(judge, rule, order)
     confidence = judge.interval.confidence
+    # A race has stopped on its estimates, so those must allow for what it has not seen.
+    level = None if rule.tolerance is None else confidence
+    estimates = {name: judge.estimate(name, level) for name in results}
+    if order:
+        estimates[order[0]] = _picked(judge, rule, order, estimates[order[0]])
+    fewest_trials = min(map(judge.n_trials, results), default=0)
     return Comparison(
         by=judge.metric.name,
         best=best,
         contenders=tuple(left),
+        unseen_share=unseen_share(fewest_trials, (1 - confidence) / 2),
         notes=tuple(notes),
         _results=results,
         _estimates=estimates,
-        _differences={
-            pair: judge.difference(*pair, confidence) for pair in permutations(results, 2)
-        },
+        _behind={name: judge.difference(order[0], name, confidence) for name in order[1:]},
+        _difference=partial(judge.difference, confidence=confidence),
         _order=tuple(order),
         _method=judge.method,
         _tolerance=rule.tolerance,
     )
 
 
-def _picked(judge: Judge, rule: Rule, order: list[Any]) -> Estimate:
+def _picked(judge: Judge, rule: Rule, order: list[Any], estimate: Estimate) -> Estimate:
     """The leader's estimate. Any policy that it has not surely beaten could have had its luck.
 
     So its lower bound is one that holds for all of those at once. A race also stops sooner when
     its leader is lucky, so there it is one that holds for all policies.
     """
     leader, *others = order
-    estimate, risk = judge.estimate(leader), Rule().risk(judge)
+    risk = Rule().risk(judge)
     n_close = len(others)
     if rule.tolerance is None:
         n_close = sum(not judge.lead(leader, other, risk) > 0 for other in others)
@@ -127,18 +153,22 @@ def _obstacles(judge: Judge) -> list[Note]:
     doubts = {name: own for name in results if (own := judge.doubts(name))}
     if not doubts:
         return []
-    notes = [note for own in doubts.values() for note in own]
-    starts = [note for note in notes if note.code == "different_starts"][:1]
-    if not (others := [note for note in notes if note.code != "different_starts"]):
-        return starts
-    doubtful = some([name for name, own in doubts.items() if own != starts], format_label)
-    text = f"The {metric.title} of {doubtful} is in doubt, so none is named best. {others[0]}"
-    return [Note("in_doubt", text, others[0].doubts), *starts]
+    first = next(iter(doubts.values()))[0]
+    text = f"There is no {metric.title} for {some(list(doubts), format_label)}. {first}"
+    code = first.code if first.code == "different_starts" else "in_doubt"
+    return [Note(code, text, first.doubts)]
 
 
 def _undecided(judge: Judge, rule: Rule, left: list[Any]) -> Note:
     runs = [run for name in left for run in runs_of(judge.results[name])]
-    if judge.metric.of_states and any(has_code(run.notes, "beyond_time_limit") for run in runs):
+    if untried := list(rule.untried(judge, left)):
+        n = rule.trials_needed(judge, leads=untried[0] is left[0])
+        text = (
+            f"The budget ran out before {format_label(untried[0])} had had the {n} episodes that "
+            "rule out a rare crash or jackpot. Raise n_steps or n_episodes, use fewer "
+            "environments, or leave tolerance out."
+        )
+    elif judge.metric.of_states and any(has_code(run.notes, "beyond_time_limit") for run in runs):
         text = (
             "Too much of the start value lies beyond the time limit to tell the policies apart. "
             f"Compare what happens within it: by={_deciding_metric(judge, rule)!r}."
@@ -149,6 +179,11 @@ def _undecided(judge: Judge, rule: Rule, left: list[Any]) -> Note:
         text = (
             "No policy is surely ahead of all others. More steps may tell them apart; if any "
             "policy that is nearly the best will do, pass tolerance."
+        )
+    elif stalled := [name for name in left if name in rule.stalled]:
+        text = (
+            f"More steps did not narrow the interval of {some(stalled, format_label)}, so the race "
+            "was stopped: see each policy's notes. To go on regardless, give min_steps."
         )
     else:
         text = (

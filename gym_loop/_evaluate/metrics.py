@@ -1,16 +1,15 @@
 """What policies are ranked by. `compare`, its plot and the command line take theirs from here."""
 
-import math
-from collections.abc import Sequence
-
 import numpy as np
 
 from gym_loop._base.checks import Array, check_choice
 from gym_loop._base.notes import EPISODES, START_VALUE, Note, doubting
-from gym_loop._evaluate.evaluation import Evaluation, possible_average
+from gym_loop._evaluate.evaluation import Evaluation
 from gym_loop._intervals.interval import Interval
-from gym_loop._intervals.ranges import RewardRange
+from gym_loop._intervals.long_run import ENDLESS, episode_rates
 from gym_loop._intervals.results import Estimate
+
+STEPS_PER_TRIAL = 100
 
 
 class Metric:
@@ -43,13 +42,25 @@ class Metric:
         """The notes under which its interval cannot be relied on."""
         raise NotImplementedError
 
-    def span(self, runs: Sequence[Evaluation]) -> float:
-        """How far an outcome that one run has not met may lie, by what all of them have."""
+    def outcomes(self, run: Evaluation) -> Array:
+        """What it would be, if all episodes went as each of the run's did."""
         raise NotImplementedError
 
-    def possible(self, runs: Sequence[Evaluation]) -> tuple[float, float]:
-        """The least and the greatest that it could be."""
-        return -math.inf, math.inf
+    def possible(self, run: Evaluation) -> tuple[float, float]:
+        """The outcomes that the run's rewards could add up to."""
+        return run._reward_range.returns(1 if self.name == "episode_return" else run.gamma)
+
+    def n_trials(self, run: Evaluation) -> float:
+        """The episodes that it rests on. One that seems endless counts by its steps."""
+        if self.needs_whole_episodes(run):
+            return len(self.outcomes(run))
+        n_ended = run._episodes.n
+        endless = [length for length in run._unfinished if length >= ENDLESS or not n_ended]
+        return n_ended + sum(endless) / STEPS_PER_TRIAL
+
+    def is_bounded(self, interval: Interval) -> bool:
+        """Whether its outcomes have a known range, all of which its intervals allow for."""
+        return self.of_states and interval.return_range is not None
 
     def differences(self, one: Evaluation, other: Evaluation) -> Array:
         """Between the episodes that had the same seed, if it is `of_episodes`."""
@@ -74,8 +85,8 @@ class StartValue(Metric):
     def doubts(self, run: Evaluation) -> list[Note]:
         return doubting(run.notes, START_VALUE)
 
-    def span(self, runs: Sequence[Evaluation]) -> float:
-        return max((run._span for run in runs), default=0)
+    def outcomes(self, run: Evaluation) -> Array:
+        return run._episodes.discounted_reward
 
 
 class EpisodeAverage(Metric):
@@ -97,15 +108,11 @@ class EpisodeAverage(Metric):
     def doubts(self, run: Evaluation) -> list[Note]:
         return doubting(run.notes, EPISODES)
 
-    def span(self, runs: Sequence[Evaluation]) -> float:
-        seen = np.concatenate([[], *(run._sample(self.name) for run in runs)])
-        if len(seen) and np.ptp(seen):
-            return float(np.ptp(seen))
-        least, greatest = self.possible(runs)
-        return greatest - least if math.isfinite(greatest - least) else 0.0
+    def outcomes(self, run: Evaluation) -> Array:
+        return run._sample(self.name)
 
-    def possible(self, runs: Sequence[Evaluation]) -> tuple[float, float]:
-        return possible_average(self.name, list(runs))
+    def is_bounded(self, interval: Interval) -> bool:
+        return self.name == "success_rate"
 
     def differences(self, one: Evaluation, other: Evaluation) -> Array:
         ours, theirs = one._sample(self.name), other._sample(self.name)
@@ -130,9 +137,11 @@ class AverageReward(Metric):
         of_steps = doubting(doubting(run.notes, START_VALUE), EPISODES)
         return [*of_steps, *run._average_reward(Interval(run.confidence))[1]]
 
-    def span(self, runs: Sequence[Evaluation]) -> float:
-        seen = RewardRange.union(run._reward_range for run in runs)
-        return max(seen.greatest - seen.least, 0.0)
+    def outcomes(self, run: Evaluation) -> Array:
+        return episode_rates(run._episodes.totals) if run._episodes.n else np.zeros(0)
+
+    def possible(self, run: Evaluation) -> tuple[float, float]:
+        return run._reward_range.least, run._reward_range.greatest
 
 
 VALUE = StartValue("value", "start value")

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from gym_loop._base.checks import as_seeds
+from gym_loop._base.interrupts import uninterrupted
 from gym_loop._base.notes import Note
 from gym_loop._evaluate.repeats import Openings
 from gym_loop._evaluate.rollout import Chunk, Listener, Plan, Rollout, RunNotes
@@ -27,6 +28,17 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, result: Any) -> None:
         super().__init__("the result so far is in this exception's .result")
         self.result = result
+
+
+def despite_ctrl_c(make: Callable[[], Result]) -> Result:
+    """Work out a result from steps that have been taken. At Ctrl-C, `Interrupted` carries it."""
+    made = []
+    try:
+        with uninterrupted():
+            made.append(make())
+    except KeyboardInterrupt:
+        raise Interrupted(made[0] if made else make()) from None
+    return made[0]
 
 
 class Run:
@@ -98,8 +110,9 @@ class Run:
                     self.advance(budget)
             except KeyboardInterrupt:
                 text = f"Interrupted after {self.n_steps:,} of {budget:,} steps."
-                raise Interrupted(result([Note("interrupted", text)])) from None
-        return result(notes)
+                notes = [Note("interrupted", text)]
+                raise Interrupted(despite_ctrl_c(lambda: result(notes))) from None
+        return despite_ctrl_c(lambda: result(notes))
 
     def notes(self) -> RunNotes:
         notes = RunNotes(tuple(self._openings.notes())).joined(self._earlier_notes)

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.markers import CARETLEFTBASE
 
 from gym_loop._base.text import format_label
-from gym_loop._compare.comparison import Comparison, verdict
+from gym_loop._compare.comparison import Comparison
 from gym_loop._critic.check import CriticCheck
 from gym_loop._intervals.results import StateValues
 from gym_loop._offline.action_values import ActionValues
-from gym_loop._plots import BLUE, GREEN, PALETTE, PLAIN, shortened, tuples
+from gym_loop._plots import PALETTE, PLAIN, shortened, tuples
 from gym_loop._plots.bars import MOST_NAMED, draw_bars, lies_down
 from gym_loop._plots.grid import draw_grid, map_of
+from gym_loop._plots.ranks import draw_ranks, size_for
 from gym_loop._policies import policy_table
 from gym_loop._recording import view_of
 from gym_loop._recording.envs import opened
@@ -94,34 +94,8 @@ def plot_values(
 
 def plot_comparison(comparison: Comparison, *, ax: Axes | None = None) -> Axes:
     """The policies in rank, each with its interval and its seeds, and the verdict."""
-    estimates = {name: comparison.estimates[name] for name in comparison._order}
-    ax = _axes(ax, (8, 1.4 + 0.3 * len(estimates)))
-    numbers = np.ravel([(x.low, x.value) for x in estimates.values()])
-    edge = numbers[np.isfinite(numbers)].min(initial=np.inf)
-    for position, (name, estimate) in enumerate(estimates.items()):
-        colour = (
-            GREEN if name is comparison.best else BLUE if name in comparison.contenders else "0.55"
-        )
-        ax.hlines(position, max(estimate.low, edge), estimate.high, colour, linewidth=2)
-        ax.plot(estimate.value, position, "o", color=colour)
-        if estimate.low == -np.inf:
-            ax.plot(edge, position, marker=CARETLEFTBASE, markersize=11, color=colour)
-        if isinstance(seeds := comparison.results[name], tuple):
-            values = [comparison._metric.read(run).value for run in seeds]
-            ax.plot(values, [position + 0.15] * len(values), "|", color="0.3", label="one seed")
-    if seed_marks := [line for line in ax.lines if line.get_label() == "one seed"]:
-        ax.legend(handles=seed_marks[:1])
-    names = [shortened(format_label(name)) for name in estimates]
-    for position, (name, estimate) in enumerate(estimates.items()):
-        text = str(estimate)
-        if position:
-            text = f"{comparison.difference(comparison._order[0], name)} behind"
-        place = {"xycoords": ("axes fraction", "data"), "va": "center", "size": "small"}
-        ax.annotate(text, (1.02, position), **place, **PLAIN)  # type: ignore[arg-type]
-    ax.set_yticks(range(len(estimates)), names, **PLAIN)
-    ax.set(ylim=(len(estimates) - 0.5, -0.5), xlabel=comparison._metric.title)
-    ax.grid(axis="x", alpha=0.3)
-    ax.set_title(verdict(comparison), **PLAIN)
+    ax = _axes(ax, size_for(len(comparison.results)))
+    draw_ranks(ax, comparison)
     return ax
 
 

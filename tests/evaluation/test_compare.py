@@ -1,3 +1,6 @@
+import contextlib
+import io
+import itertools
 import json
 import math
 import pickle
@@ -6,10 +9,13 @@ import signal
 import gymnasium as gym
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from scipy import stats
 
 from gym_loop import Interrupted, LoopEstimator, Seeds, compare, exact_values
-from tests.support import RIGHT, RIVER, SURE, Bandit, Spy, assert_covers, assert_rate_at_most
+from gym_loop._compare import ranking
+from gym_loop.plotting import plot_comparison
+from tests.support import RIGHT, RIVER, SURE, Bandit, Rule, Spy, assert_covers, assert_rate_at_most
 
 
 def arms(rates, **options):
@@ -197,6 +203,56 @@ def test_any_name_goes_into_json():
     comparison = compare({np.int64(1): [1], (2, 3): [0]}, Bandit([0, 0.9]), n_steps=99)
     data = json.loads(json.dumps(comparison.to_dict()))
     assert (data["best"], list(data["results"])) == (1, ["1", "(2, 3)"])
+
+
+LONG = "runs/sweep-of-learning-rates/lr={}/seed=0/checkpoints/best_model.zip"
+ODD_NAMES = [1, "1", "1 (#1)", math.nan, "nan", math.inf, None, "null", "a", "a ", "\udcff", b"x"]
+ODD_NAMES += ["\u65e5", "\u672c", np.float32("-inf"), (1, 2), "(1, 2)", "", "$x_$", 2.5, "2.5"]
+
+
+def test_any_names_give_strict_json_and_labels_that_differ():
+    names = [*ODD_NAMES, *(LONG.format(i) for i in range(60 - len(ODD_NAMES)))]
+    found = compare({name: [0] for name in names}, Bandit([0.5]), n_steps=20, seed=0)
+    data = json.loads(json.dumps(found.to_dict(), allow_nan=False, ensure_ascii=False).encode())
+    assert len(data["results"]) == len(data["estimates"]) == len(data["differences"]) + 1 == 60
+
+    ax = plot_comparison(found, ax=Figure(layout="constrained").subplots())
+    ax.figure.savefig(io.BytesIO())  # A missing glyph would warn.
+    labels = ax.get_yticklabels()
+    assert len({label.get_text().strip() for label in labels}) == 60
+    assert sum("lr=17/" in label.get_text() for label in labels) == 1
+    boxes = [label.get_window_extent() for label in labels if label.get_text()]
+    assert all(upper.y0 > lower.y1 - 1 for upper, lower in itertools.pairwise(boxes))
+
+
+def test_a_name_that_the_terminal_cannot_encode_is_escaped():
+    found = compare({"\u65e5": [1], "caf\xe9": [0]}, Bandit([0, 1]), n_steps=99)
+    with contextlib.redirect_stdout(terminal := io.TextIOWrapper(io.BytesIO(), "latin-1")):
+        print(found, flush=True)
+    shown = terminal.buffer.getvalue()
+    assert shown.startswith(rb"Best: \u65e5") and b"caf\xe9" in shown
+
+
+@pytest.mark.parametrize("how", [{}, {"tolerance": 0.1}, {"pool": True}])
+def test_ctrl_c_during_the_ranking_keeps_the_whole_comparison(how, monkeypatch):
+    whole, picked = arms([0.2, 0.8], n_steps=900, seed=0, **how), ranking._picked
+    monkeypatch.setattr(
+        ranking, "_picked", lambda *given: signal.raise_signal(signal.SIGINT) or picked(*given)
+    )
+    with pytest.raises(Interrupted) as stop:
+        arms([0.2, 0.8], n_steps=900, seed=0, **how)
+    assert stop.value.result.to_dict() == whole.to_dict() and whole.best == "arm 1"
+
+
+@pytest.mark.parametrize("how", [{}, {"pool": True}, {"by": "episode_return", "paired": True}])
+def test_any_difference_can_be_asked_for_later_and_after_a_pickle(how):
+    policies = {x: [[x, 1 - x]] * 16 for x in (0.1, 0.5, 0.9)}
+    env = Rule(lambda x, a, rng: (x + 1, a + rng.normal(), x == 2), 16)
+    found = compare(policies, env, n_steps=600, seed=0, **how)
+    copied = pickle.loads(pickle.dumps(found))
+    found.results[0.5].estimator.update_batch([0] * 99, [9] * 99, [0] * 99, [True] * 99)
+    assert found.difference(0.5, 0.9) == copied.difference(0.5, 0.9)
+    assert found.difference(0.5, 0.9).low > 0
 
 
 def test_what_cannot_be_paired_is_refused():

@@ -1,17 +1,16 @@
 """Races and pooled steps pick a policy that is nearly the best, or say why not."""
 
+import functools
 import itertools
 import signal
 
 import gymnasium as gym
+import joblib
 import numpy as np
 import pytest
-from scipy import optimize, stats
 
 from benchmarks import actions, choosing
 from gym_loop import Interrupted, LoopEstimator, Seeds, compare, evaluate, exact_values
-from gym_loop._compare.ceiling import BegunEpisodes, mean_at_most
-from gym_loop._compare.race_judge import _begun
 from gym_loop._offline.differences import difference
 from gym_loop._offline.model import Model
 from gym_loop._offline.valuation import Valuation
@@ -24,6 +23,7 @@ from tests.support import (
     TAXI,
     Bandit,
     Rule,
+    Spy,
     Z,
     assert_covers,
     assert_rate_at_most,
@@ -67,51 +67,12 @@ def test_steps_go_to_the_contenders_and_ties_need_no_winner():
     assert found.best in (0, 1) and min(steps[:2]) > 5 * max(steps[2:])
 
 
-def test_a_policy_that_never_ends_an_episode_is_out_after_a_few():
+def test_a_policy_that_never_terminates_is_out_once_it_has_had_its_episodes():
     stuck = np.where(np.arange(500) % 2, 1, optimal(TAXI).argmax(1))
     policies = {"best": optimal(TAXI), "north": [1] * 500, "half": stuck}
-    found = compare(policies, TAXI, tolerance=5, confidence=SURE, seed=0)
-    assert found.best == "best" and found.results["north"].n_episodes < 30
-    for name, policy in policies.items():
-        assert_covers(found.estimates[name], exact_values(policy, TAXI).start.value)
-    assert "-100 [-inf, -" in str(found) and found.to_dict()["estimates"]["north"]["low"] is None
-    assert "does not allow" not in " ".join(str(found).split())
-
-
-def test_a_disaster_does_not_keep_a_hopeless_policy_in_the_race():
-    def rule(state, action, rng):
-        return 0, rng.random() if action == 0 else -50 - 5000 * (rng.random() < 0.02), True
-
-    options = {"tolerance": 1, "gamma": 0.9, "confidence": SURE, "seed": 0}
-    found = compare({0: [0], 1: [1]}, Rule(rule, 1), min_steps=200, **options)
-    own = found.results[1].start
-    assert own.high > found.estimates[1].high and found.results[1].n_steps < 400
-    assert found.best == 0
-    assert_covers(found.estimates[1], -150)
-
-
-@pytest.mark.parametrize("n", [1, 5, 200])
-def test_the_ceiling_of_a_constant_sample_is_clopper_and_pearsons(n):
-    share = stats.binomtest(0, n).proportion_ci(0.98).high
-    assert mean_at_most(np.full(n, -3.0), 7, 0.01) == pytest.approx(-3 + 10 * share)
-
-
-def test_the_ceiling_of_zeros_and_ones_is_chernoffs():
-    found = mean_at_most(np.arange(40.0) % 4 // 3, 1, 0.01)
-    exact = optimize.brentq(
-        lambda p: 40 * stats.entropy([0.25, 0.75], [p, 1 - p]) + np.log(0.01), 0.25, 0.99
-    )
-    assert exact <= found < exact + 0.005  # A grid can only miss the least bound.
-
-
-def test_the_ceiling_counts_episodes_that_a_round_cuts_short():
-    def rule(state, action, rng):  # Half of the episodes end at once; the others pay for ever.
-        return 1, state, state == 0 and rng.random() < 0.5
-
-    runs = [evaluate([0, 0], Rule(rule, 2), gamma=0.9, n_steps=60, seed=x) for x in range(300)]
-    columns = zip(*(_begun(run)[:3] for run in runs), strict=True)
-    all_begun = BegunEpisodes(*map(np.concatenate, columns), 0, 10)
-    assert 4.5 < all_begun.ceiling(runs[0], 10) < 6
+    found = compare(policies, gym.make(TAXI, max_episode_steps=40), tolerance=30, seed=0)
+    assert found.best == "best" and 72 <= found.results["north"].n_episodes < 80
+    assert found.estimates["north"].low == pytest.approx(-100)
 
 
 def test_a_leader_that_is_seldom_stuck_may_be_as_stuck_as_the_worst():
@@ -160,9 +121,122 @@ def test_a_rare_second_start_leaves_every_interval_bounded():
 def test_a_rival_that_can_be_no_better_leaves_the_steps_to_the_leader():
     policies = {"steady": choosing.balancer(0.008), "near": choosing.balancer(0.019)}
     policies["poor"] = choosing.balancer(0.12)
-    found = compare(policies, POLE, by="episode_return", tolerance=100, seed=0)
+    found = compare(policies, POLE, by="episode_return", tolerance=15, seed=0)
     steps = {name: run.n_steps for name, run in found.results.items()}
     assert found.best != "poor" and 2 * steps.pop(found.best) > 3 * max(steps.values())
+
+
+@pytest.mark.parametrize("rare", ["crash", "jackpot"])
+@pytest.mark.parametrize("way", choosing.WAYS)
+def test_a_rare_outcome_that_no_policy_has_met_does_not_decide_a_race(rare, way):
+    races = [choosing.gamble(rare, 0.1, way, rng) for rng in map(np.random.default_rng, range(8))]
+    _, wrong, undecided, *_ = np.sum(races, axis=0)
+    assert not undecided
+    assert_rate_at_most(wrong, 8, 0.05)
+
+
+def test_the_leader_needs_more_episodes_in_a_larger_field_and_the_result_says_what_is_left():
+    env = Rule(lambda x, a, rng: (0, 10 * a + rng.random(), True), 1, 12)
+    found = compare({a: [a] for a in range(12)}, env, by="episode_return", tolerance=50, seed=0)
+    counts = [run.n_episodes for run in found.results.values()]
+    assert 0.95 ** counts[-1] < 0.025 / 11 and 0.025 / 2 < 0.95 ** counts[0] < 0.025
+    assert (1 - found.unseen_share) ** counts[0] == pytest.approx(0.025)
+    assert "Could have been missed" in str(found) and "5% of episodes" in str(found)
+
+
+def test_too_small_a_budget_to_rule_out_a_crash_names_no_winner():
+    env = Rule(lambda x, a, rng: (0, 10 * a + rng.random(), True), 1)
+    found = compare({0: [0], 1: [1]}, env, by="episode_return", tolerance=1, n_episodes=20)
+    assert found.best is None and "72 episodes" in found.notes[0]
+
+
+def test_a_known_range_needs_no_least_number_of_episodes():
+    found = compare(ARMS, Bandit([1, 0, 0, 0]), by="success_rate", tolerance=0.5, seed=0)
+    assert (found.best, found.unseen_share, found.n_steps) == (0, 0, 40)
+
+
+@pytest.mark.parametrize("options", [{}, {"n_envs": 4}, {"state_fn": lambda _: 0}])
+def test_a_policy_that_has_finished_no_episode_is_not_out(options):
+    def rule(state, action, rng):  # They are worth 1, and 1000 * 0.99**549 = 4.
+        last = state == 549
+        return min(state + 1, 549), 1000 * last * action + (state == action == 0), last
+
+    policies = {x: lambda _, x=x: x for x in (0, 1)}
+    found = compare(policies, lambda: Rule(rule, 550), tolerance=0.1, n_steps=6000, **options)
+    assert 1 in found.contenders and found.best != 0
+
+
+def warming(shown):
+    """It never ends. Action 0 pays 0.9 a step, and action 1 pays 1 after 100 steps of nothing."""
+
+    def rule(state, action, rng):
+        return min(state + 1, 100), (state == 100 if action else 0.9) + rng.normal(0, 0.1), False
+
+    space, show = {
+        "clock": (gym.spaces.Discrete(101), int),
+        "nothing": (gym.spaces.Discrete(1), lambda _: 0),
+        "float": (gym.spaces.Box(0, 100, (1,)), lambda x: np.array([x], np.float32)),
+    }[shown]
+    return gym.wrappers.TransformObservation(Rule(rule, 101), show, space)
+
+
+@pytest.mark.parametrize("shown", ["clock", "nothing", "float"])
+@pytest.mark.parametrize("tolerance", [None, 0.02])
+@pytest.mark.parametrize("resets", ["n_envs", "n_jobs", "one instance"])
+def test_our_own_resets_do_not_count_against_an_average_reward(shown, tolerance, resets):
+    env = warming(shown) if resets == "one instance" else functools.partial(warming, shown)
+    options = {"n_envs": {"n_envs": 8}, "n_jobs": {"n_jobs": 2}}.get(resets, {})
+    options |= {"by": "average_reward", "n_steps": 60_000 if tolerance else 12_000, "seed": 0}
+    with joblib.parallel_config("threading"):
+        policies = {x: lambda _, x=x: x for x in (0, 1)}
+        found = compare(policies, env, tolerance=tolerance, **options)
+    assert found.best == 1 and abs(found.estimates[1].value - 1) < Z * found.estimates[1].stderr
+
+
+def test_rounds_go_on_unless_the_policies_share_an_environment():
+    def resets(make):
+        spies = []
+        options = {"tolerance": 0.01, "n_steps": 2000, "seed": 0}
+        found = compare(
+            {"a": RIGHT, "b": RIGHT}, lambda: spies.append(make()) or spies[-1], **options
+        )
+        events = [event for spy in set(spies) for event in spy.events if any(spy.events)]
+        assert sum(map(bool, events)) == found.n_steps > 2000
+        return events
+
+    assert resets(lambda: Spy(gym.make(RIVER))).count(()) == 2
+    shared = Spy(gym.make(RIVER))
+    assert resets(lambda: shared).count(()) > 6
+
+
+@pytest.mark.parametrize("by", ["value", "episode_return", "success_rate", "average_reward"])
+@pytest.mark.parametrize("pay", [0, 1])
+def test_a_race_between_policies_that_never_vary_ends(by, pay):
+    env = Rule(lambda x, a, rng: (1, pay * x, x == 1), 2, info=lambda _: {"is_success": pay})
+    found = compare({0: [0, 0], 1: [1, 1]}, env, by=by, tolerance=0.05, seed=0)
+    assert found.best is not None and found.n_steps < 3000
+
+
+def test_a_race_that_no_steps_could_decide_stops_early_and_says_why():
+    found = compare(ARMS, Bandit([0.9, 0.5, 0.1, 0]), tolerance=0.1, estimator="td", seed=0)
+    assert found.best is None and found.n_steps < 20_000 and codes(found) == ["in_doubt"]
+
+
+def test_a_race_stops_once_its_intervals_have_stopped_narrowing():
+    def rule(state, action, rng):
+        return rng.random(1, np.float32), action + rng.normal(), False
+
+    env = Rule(rule, gym.spaces.Box(0, 1, (1,)), first=lambda rng: rng.random(1, np.float32))
+    policies, env = {x: lambda _, x=x: x for x in (0, 1)}, gym.wrappers.TimeLimit(env, 5)
+    found = compare(policies, env, tolerance=0.1, seed=0)
+    assert found.best is None and found.n_steps < 30_000 and "time limit" in found.notes[0]
+
+
+def test_under_a_state_fn_no_rival_gets_all_the_steps():
+    policies = {"lean": lambda x: int(x[2] > 0), "random": "random"}
+    options = {"state_fn": lambda x: int(x[2] > 0), "tolerance": 2, "n_steps": 20_000, "seed": 0}
+    found = compare(policies, POLE, **options)
+    assert found.best == "lean" and found.n_steps < 20_000
 
 
 def test_a_wrong_pick_is_rare_and_the_winners_interval_covers():
@@ -200,7 +274,7 @@ def test_when_the_budget_runs_out_the_contenders_are_left(cap):
     env = Bandit([0.9, 0.9, 0, 0])
     found = compare(ARMS, env, by="episode_return", tolerance=0.001, seed=0, **cap)
     assert found.best is None and set(found.contenders) == {0, 1} and codes(found) == ["undecided"]
-    assert found.results[0].n_steps == 300 and "Contenders: " in str(found)
+    assert max(found.results[x].n_steps for x in (0, 1)) == 300 and "Contenders: " in str(found)
 
 
 def test_min_steps_holds_a_race_back_only_if_given():
@@ -215,7 +289,7 @@ def test_min_steps_holds_a_race_back_only_if_given():
 def test_on_continuous_observations(by, capsys):
     policies = {"steady": lambda x: int(x[2] + x[3] > 0), "random": "random"}
     found = compare(policies, POLE, by=by, tolerance=20, progress_bar=True, seed=0)
-    assert found.best == "steady" and found.n_steps < 30_000
+    assert found.best == "steady" and found.results["steady"].n_episodes < 80
     assert "step" in capsys.readouterr().err
 
 

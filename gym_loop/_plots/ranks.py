@@ -1,0 +1,77 @@
+"""The policies of a comparison, in rank."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from matplotlib import font_manager, rcParams
+from matplotlib.axes import Axes
+from matplotlib.markers import CARETLEFTBASE, CARETRIGHTBASE
+
+from gym_loop._base.text import encodable
+from gym_loop._compare.comparison import Comparison, labels_of, told_apart, verdict
+from gym_loop._plots import BLUE, GREEN, PLAIN, points, shortened
+
+_CONTEXT = 8  # The characters that are kept before where long names differ.
+
+
+def size_for(n_policies: int) -> tuple[float, float]:
+    return 8, 1.4 + 0.3 * n_policies
+
+
+def draw_ranks(ax: Axes, comparison: Comparison) -> None:
+    order, labels = comparison._order, _labels(comparison.results)
+    numbers = np.ravel([(x.low, x.value, x.high) for x in comparison.estimates.values()])
+    numbers = numbers[np.isfinite(numbers)]
+    left, right = numbers.min(initial=np.inf), numbers.max(initial=-np.inf)
+    size = min(10, 0.85 * points(ax)[1] / max(len(order), 1))
+    for position, name in enumerate(order):
+        estimate, colour = comparison.estimates[name], "0.55"
+        if name in set(comparison.contenders):
+            colour = BLUE if comparison.best is None else GREEN
+        ax.hlines(position, max(estimate.low, left), min(estimate.high, right), colour, linewidth=2)
+        ax.plot(estimate.value, position, "o", color=colour, markersize=0.6 * size)
+        if estimate.low == -np.inf:
+            ax.plot(left, position, marker=CARETLEFTBASE, markersize=size, color=colour)
+        if estimate.high == np.inf:
+            ax.plot(right, position, marker=CARETRIGHTBASE, markersize=size, color=colour)
+        if isinstance(seeds := comparison.results[name], tuple):
+            values = [comparison._metric.read(run).value for run in seeds]
+            ax.plot(values, [position + 0.15] * len(values), "|", color="0.3", label="one seed")
+        text = f"{comparison._behind[name]} behind" if position else str(estimate)
+        place = {"xycoords": ("axes fraction", "data"), "va": "center", "size": 0.85 * size}
+        ax.annotate(text, (1.02, position), **place, **PLAIN)  # type: ignore[arg-type]
+    if seed_marks := [line for line in ax.lines if line.get_label() == "one seed"]:
+        ax.legend(handles=seed_marks[:1])
+    ax.set_yticks(range(len(order)), [labels[name] for name in order], size=size, **PLAIN)
+    ax.set(ylim=(len(order) - 0.5, -0.5), xlabel=comparison._metric.title)
+    ax.grid(axis="x", alpha=0.3)
+    ax.set_title(verdict(comparison, labels), **PLAIN)
+
+
+def _labels(names: Iterable[Any]) -> dict[Any, str]:
+    """Short, and each unlike the others. Where long ones differ in the middle, that is kept."""
+    whole = _legible(labels_of(names))
+    alike: dict[str, list[Any]] = {}
+    for name, label in whole.items():
+        alike.setdefault(shortened(label), []).append(name)
+    labels = dict(whole)
+    for group in alike.values():
+        texts = [whole[name] for name in group]
+        shared = os.path.commonprefix(texts)  # noqa: RUF071 (these are no paths)
+        first = max(len(shared) - _CONTEXT, 0) if len(group) > 1 else 0
+        for name, text in zip(group, texts, strict=True):
+            labels[name] = shortened(f"…{text[first:]}" if first else text)
+    return told_apart(labels)
+
+
+def _legible(labels: dict[Any, str]) -> dict[Any, str]:
+    """With escapes for the characters that the fonts would all draw as the same box."""
+    families = (font_manager.FontProperties(family=[x]) for x in rcParams["font.family"])
+    fonts = [font_manager.get_font(font_manager.findfont(family)) for family in families]
+    drawn = {chr(code) for font in fonts for code in font.get_charmap()}
+    return {
+        name: "".join(x if x in drawn else encodable(x, "ascii") for x in label)
+        for name, label in labels.items()
+    }
