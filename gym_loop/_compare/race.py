@@ -73,13 +73,16 @@ class Race:
         self._judge, self._pool, self._options = judge, pool, options
         self._results: dict[Any, Evaluation] = {}
         self._width = options.n_jobs * max(dry_run._n_envs, 1)
-        horizon = 1 / (1 - dry_run.gamma) if dry_run.gamma < 1 else math.inf
-        self._in_steps = not judge({}).metric.needs_whole_episodes(dry_run)
-        self._first = max(_FIRST_EPISODES, self._width)
+        nobody = judge({})
+        self._in_steps = not nobody.metric.needs_whole_episodes(dry_run)
         if self._in_steps:
-            self._first = round(
-                max(_FIRST_HORIZONS * min(horizon, 1000), _FIRST_STEPS) * self._width
-            )
+            horizon = 1 / (1 - dry_run.gamma) if dry_run.gamma < 1 else math.inf
+            self._first = round(max(_FIRST_HORIZONS * min(horizon, 1000), _FIRST_STEPS))
+            self._first *= self._width
+        elif pool or nobody.metric.is_bounded(nobody.interval):
+            self._first = max(_FIRST_EPISODES, self._width)
+        else:  # No sooner look could decide anything.
+            self._first = max(Rule(tolerance).trials_needed(nobody, leads=False), self._width)
         n_looks = 2 + math.log(max(options.n_steps / self._first, 1), _GROWTH)
         self._rule = Rule(tolerance, math.floor(n_looks))
 
