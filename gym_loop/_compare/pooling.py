@@ -12,6 +12,7 @@ from gym_loop._base.interrupts import uninterrupted
 from gym_loop._base.notes import Note
 from gym_loop._base.text import format_label
 from gym_loop._compare.judges import Judge
+from gym_loop._compare.unseen import trials_worth
 from gym_loop._evaluate.rollout import Chunk, Listener
 from gym_loop._intervals.results import Estimate
 from gym_loop._intervals.summary import SMALL_SHARE
@@ -190,14 +191,15 @@ class PooledJudge(Judge):
         return replace(joint, low=float(low), high=float(high))
 
     def n_trials(self, name: Any) -> float:
-        """The steps of all count too: as the episodes it would take to try any action as often."""
+        """The steps of all count too."""
         own = self._own.n_trials(name)
         if self._goes_by_own(name):
             return own
         solved = self._values[name].solved
         model, visits = solved.model, solved.occupancy[solved.own] * solved.probabilities
-        per_trial = max((visits / model.count).max(), solved.equations.unresolved[START])
-        return float(max(own, min(1 / per_trial, model.n_starts.sum())))
+        risk, untried = (1 - self.interval.confidence) / 2, solved.equations.unresolved[START]
+        pooled = trials_worth(visits, model.count, untried, risk)
+        return float(max(own, min(pooled, model.n_starts.sum())))
 
     def _pooled(self, name: Any, confidence: float) -> Estimate:
         if (name, confidence) not in self._known:

@@ -34,6 +34,29 @@ def trials_needed(risk: float) -> int:
     return math.ceil(math.log(risk) / math.log1p(-RARE))
 
 
+def trials_worth(visits: Array, counts: Array, untried: float, risk: float) -> float:
+    """The episodes of a policy that would rule out as much as the steps of all have.
+
+    An outcome with the probability ε in each pair comes Σ visits·ε times an episode, and has been
+    missed with the probability Π(1 − ε)^counts. If that is ``risk``, the sum is greatest where
+    1 − ε is in proportion to counts/visits.
+
+    Args:
+        visits: By pair of state and action, the policy's in an episode.
+        counts: The steps that have tried each.
+        untried: The share of its episodes that come to a pair which none has.
+        risk: Of having missed the outcome.
+
+    >>> round(trials_worth(np.array([1.0, 2.0]), np.array([500, 1000]), 0, 0.05))
+    501
+    """
+    visits, counts = visits[visits > 0], counts[visits > 0]
+    order = np.argsort(counts / visits)
+    logs = np.cumsum((counts * np.log(visits / counts))[order])
+    factor = np.exp((logs + math.log(risk)) / np.cumsum(counts[order])).max()
+    return float(-math.log(risk) / ((visits - factor * counts).clip(0).sum() + untried))
+
+
 def reach(
     own: Estimate, extremes: Array, possible: tuple[float, float], of_all: Array
 ) -> tuple[float, float]:
