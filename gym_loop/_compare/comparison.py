@@ -136,6 +136,8 @@ class Comparison(Printable):
     def _unshown(self) -> set[str]:
         """The codes of the runs' notes that speak of nothing on this page, or are quoted on it."""
         codes = {"no_states", "unresolved", "unvisited"}
+        if not self._metric.of_states:
+            codes.add("no_episodes")
         if not self._metric.of_episodes:
             codes |= {"episodes_left_out", "long_episode"}
         if not (self._metric.of_states and any(np.isnan(x.low) for x in self._estimates.values())):

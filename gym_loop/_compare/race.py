@@ -131,10 +131,12 @@ class Race:
     def _needed(self, judge: Judge, left: list[Any]) -> list[Any]:
         """Of the leader and its rivals, those whose steps could best put a rival out."""
         entrants = {name: self._entrants[name] for name in left}
+        # A pooled interval rests on the steps of others, and one in a known range may long fill it.
+        should_narrow = judge.method != "pooled" and not judge.metric.is_bounded(judge.interval)
         for name, entrant in entrants.items():
-            # A pooled interval rests mostly on the steps of others.
-            if judge.method != "pooled" or judge.doubts(name):
-                entrant.note_width(judge.estimate(name, judge.interval.confidence))
+            estimate = judge.estimate(name, judge.interval.confidence)
+            if should_narrow or math.isnan(estimate.half_width):
+                entrant.note_width(estimate)
         able = {name for name, x in entrants.items() if not (x.is_spent or x.is_stalled)}
         leader, *rivals = left
         if not (rivals := [x for x in rivals if self._could_go(judge, leader, x, able)]):

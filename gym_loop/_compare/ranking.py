@@ -10,7 +10,7 @@ from gym_loop._base.text import format_label, plural, some
 from gym_loop._compare.comparison import Comparison, runs_of
 from gym_loop._compare.judges import Judge
 from gym_loop._compare.unseen import trials_needed, unseen_share
-from gym_loop._evaluate.metrics import METRICS
+from gym_loop._evaluate.metrics import METRICS, STEPS_PER_TRIAL
 from gym_loop._intervals.long_run import ENDLESS
 from gym_loop._intervals.results import Estimate
 
@@ -164,9 +164,9 @@ def _undecided(judge: Judge, rule: Rule, left: list[Any]) -> Note:
     if untried := list(rule.untried(judge, left)):
         n = rule.trials_needed(judge, leads=untried[0] is left[0])
         text = (
-            f"The budget ran out before {format_label(untried[0])} had had the {n} episodes that "
-            "rule out a rare crash or jackpot. Raise n_steps or n_episodes, use fewer "
-            "environments, or leave tolerance out."
+            f"The budget ran out before {format_label(untried[0])} could rule out a rare crash or "
+            f"jackpot. That takes {n} episodes; or, if none ends, {n * STEPS_PER_TRIAL:,} steps, "
+            f"with {ENDLESS:,} in one environment. Raise the budget, or leave tolerance out."
         )
     elif judge.metric.of_states and any(has_code(run.notes, "beyond_time_limit") for run in runs):
         text = (

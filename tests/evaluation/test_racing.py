@@ -232,6 +232,11 @@ def test_a_race_stops_once_its_intervals_have_stopped_narrowing():
     assert found.best is None and found.n_steps < 30_000 and "time limit" in found.notes[0]
 
 
+def test_intervals_that_still_fill_a_declared_range_do_not_stop_a_race():
+    options = {"interval": "guaranteed", "return_range": (0, 40), "tolerance": 10, "gamma": 0.95}
+    assert compare({"up": RIGHT, "any": "random"}, RIVER, seed=0, **options).best is not None
+
+
 def test_under_a_state_fn_no_rival_gets_all_the_steps():
     policies = {"lean": lambda x: int(x[2] > 0), "random": "random"}
     options = {"state_fn": lambda x: int(x[2] > 0), "tolerance": 2, "n_steps": 20_000, "seed": 0}
