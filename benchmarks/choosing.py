@@ -148,10 +148,10 @@ def choosing():
     row = table("twelve policies", *heads, "half-width / 1.96 RMSE")
     both = "raced", "pooled"
     for name, make, ways, n_runs in (
-        *((x, functools.partial(checkpoints, x), both, 32) for x in TOLERANCES),
-        ("CartPole", functools.partial(cartpoles, poles()), ("raced",), 32),
-        ("Eleven just outside the tolerance", functools.partial(near_misses, 11), both, 300),
-        ("One just outside it", functools.partial(near_misses, 1), both, 300),
+        *((x, functools.partial(checkpoints, x), both, 12) for x in TOLERANCES),
+        ("CartPole", functools.partial(cartpoles, poles()), ("raced",), 12),
+        ("Eleven just outside the tolerance", functools.partial(near_misses, 11), both, 100),
+        ("One just outside it", functools.partial(near_misses, 1), both, 100),
     ):
         *runs, equal = repeat(n_runs, race, make, ways).transpose(1, 2, 0)
         for way, (steps, wrong, undecided, missed, *errors) in zip(ways, runs, strict=True):

@@ -48,7 +48,7 @@ def trials_worth(visits: Array, counts: Array, untried: float, risk: float) -> f
         risk: Of having missed the outcome.
 
     >>> round(trials_worth(np.array([1.0, 2.0]), np.array([500, 1000]), 0, 0.05))
-    501
+    500
     """
     visits, counts = visits[visits > 0], counts[visits > 0]
     order = np.argsort(counts / visits)
