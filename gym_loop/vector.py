@@ -40,7 +40,7 @@ class RecordStateValues(VectorWrapper, Recording):
         state_fn: StateFn | None = None,
         window: int | None = None,
         stats_key: str = "state_value",
-        keep_steps: int = 0,
+        keep_steps: int | None = None,
     ) -> None:
         if not isinstance(envs, VectorEnv):
             raise TypeError(

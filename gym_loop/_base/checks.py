@@ -137,13 +137,13 @@ def as_flag(name: str, value: object) -> bool:
 
 
 def as_reward(value: Any) -> float:
-    if type(value) is not float:
-        if not isinstance(value, int):
+    try:
+        if type(value) is not float and type(value) is not int:
             value = as_number("reward", value)
-        elif value.bit_length() > 1000:  # It would not even be a float.
-            raise _bad_reward(value)
-    reward = float(value)
-    if not -_MAX_REWARD <= reward <= _MAX_REWARD:
+        reward = float(value)
+    except OverflowError:  # A whole number that is too large for a float.
+        raise _bad_reward(value) from None
+    if not abs(reward) <= _MAX_REWARD:
         raise _bad_reward(value)
     return reward
 

@@ -10,11 +10,23 @@ cdef class RunningValue:
 
     @cython.locals(weight=double)
     cdef int add(self, RunningValue end, double reward, double decay) except -1
+    cdef double estimate(self) except? -1
 
 
 cdef class Stream:
     cdef public object state
     cdef public bint at_reset
+    cdef public RunningValue value
+
+
+@cython.final
+cdef class History:
+    cdef public object first_state
+    cdef public list starts
+    cdef public bint starts_vary, aliased
+    cdef public long long n_ended, n_terminated, n_gaps
+
+    cdef int see_start(self, state) except -1
 
 
 cdef class Kernel:
@@ -23,7 +35,7 @@ cdef class Kernel:
     cdef readonly dict rows, streams
     cdef public long long n_steps, n_chosen, due
     cdef public list values
-    cdef public object history
+    cdef readonly History history
     cdef public bint overflowed, stale
 
     @cython.final
@@ -31,6 +43,7 @@ cdef class Kernel:
         self, Stream stream, state, double reward, next_state, bint terminated, bint truncated
     ) except -1
     cpdef begin_episode(self, Stream stream)
+    @cython.locals(history=History)
     cdef jump(self, Stream stream, state)
     cdef end_episode(self, Stream stream, bint terminated)
 

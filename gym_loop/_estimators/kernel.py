@@ -26,7 +26,7 @@ import math
 import threading
 import warnings
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,7 @@ ANY_RETURN = Bounds(-MAX_REWARD * 1e40, MAX_REWARD * 1e40)
 NEVER = 2**62
 FEW_EPISODES = 30
 _STEPS_AT_ONCE = 2**16
+_COUNTS, _FLAGS = ("n_ended", "n_terminated", "n_gaps"), ("starts_vary", "aliased")
 
 # A kernel's saved state: arrays, and plain data that JSON can hold. See docs/logs.md.
 Snapshot = dict[str, Any]
@@ -79,6 +80,11 @@ class RunningValue:
         self.numerator += reward
         self.denominator += decay
 
+    def estimate(self) -> float:
+        if self.count and self.unresolved < self.denominator:
+            return self.numerator / self.denominator
+        return math.nan
+
 
 class Stream:
     """Where one trajectory stands. An estimator that needs to know more subclasses it.
@@ -86,14 +92,15 @@ class Stream:
     Attributes:
         state: The state that the next step should leave; None if no run is under way.
         at_reset: Whether the next step begins an episode.
+        value: The running value of ``state``, if the estimator notes it here to save a look-up.
     """
 
     def __init__(self) -> None:
         self.state: Any = None
         self.at_reset = False
+        self.value: RunningValue | None = None
 
 
-@dataclass
 class History:
     """What is remembered of episodes, in constant memory: enough to say what a start value means.
 
@@ -103,13 +110,17 @@ class History:
         aliased: Whether a ``state_fn`` made the states, so that one may stand for several.
     """
 
-    first_state: Any = None
-    starts: list[Any] = field(default_factory=list)
-    starts_vary: bool = False
-    n_ended: int = 0
-    n_terminated: int = 0
-    n_gaps: int = 0
-    aliased: bool = False
+    def __init__(self) -> None:
+        self.first_state: Any = None
+        self.starts: list[Any] = []
+        self.starts_vary = self.aliased = False
+        self.n_ended = self.n_terminated = self.n_gaps = 0
+
+    def see_start(self, state: State) -> None:
+        if len(self.starts) < FEW_EPISODES:
+            self.starts.append(state)
+        if not self.starts_vary and state is not self.starts[0]:
+            self.starts_vary = state != self.starts[0]
 
     def merge(self, other: "History") -> None:
         if self.first_state is None:
@@ -133,6 +144,18 @@ class History:
     def starts_are_mixed_up(self) -> bool:
         """With many gaps, the row after an episode's end may be the middle of another."""
         return self.starts_vary and 0 < self.n_ended < 100 * self.n_gaps
+
+    def snapshot(self) -> Snapshot:
+        plain = {name: getattr(self, name) for name in ("first_state", *_COUNTS, *_FLAGS)}
+        return plain | {"starts": list(self.starts)}
+
+    def restore(self, saved: Snapshot) -> None:
+        self.first_state = None if saved["first_state"] is None else to_state(saved["first_state"])
+        self.starts = list(map(to_state, saved["starts"]))
+        for name in _COUNTS:
+            setattr(self, name, as_count(name, saved[name]))
+        for name in _FLAGS:
+            setattr(self, name, as_flag(name, saved[name]))
 
 
 class Kernel:
@@ -193,9 +216,7 @@ class Kernel:
         if history.first_state is None:
             history.first_state = state
         if stream.at_reset:
-            if len(history.starts) < FEW_EPISODES:
-                history.starts.append(state)
-            history.starts_vary |= state != history.starts[0]
+            history.see_start(state)
         self.start_run(stream, state)
         stream.at_reset = False
 
@@ -308,11 +329,7 @@ class Kernel:
         if self.stale:
             self.refresh()
         value = self.find(state)
-        if value is None:
-            return math.nan, 0
-        if value.count and value.unresolved < value.denominator:
-            return value.numerator / value.denominator, value.count
-        return math.nan, value.count
+        return (math.nan, 0) if value is None else (value.estimate(), value.count)
 
     def stream(self, name: Any) -> Stream:
         if type(name) is not int:
@@ -362,7 +379,7 @@ class Kernel:
             "n_steps": self.n_steps,
             "states": self.index.states[1:],
             "overflowed": self.overflowed,
-            "history": asdict(self.history),
+            "history": self.history.snapshot(),
             "streams": [
                 {"id": name, "state": stream.state, "at_reset": stream.at_reset}
                 for name, stream in self.streams.items()
@@ -382,13 +399,7 @@ class Kernel:
         if self.index.states[1:] != states:
             raise ValueError("states has an entry twice, or does not begin with the chosen ones")
 
-        history = self.history = History(**saved["history"])
-        history.first_state = None if history.first_state is None else to_state(history.first_state)
-        history.starts = list(map(to_state, history.starts))
-        for name in ("n_ended", "n_terminated", "n_gaps"):
-            setattr(history, name, as_count(name, getattr(history, name)))
-        for name in ("starts_vary", "aliased"):
-            setattr(history, name, as_flag(name, getattr(history, name)))
+        self.history.restore(saved["history"])
 
         for entry in saved["streams"]:
             stream = self.stream(entry["id"])

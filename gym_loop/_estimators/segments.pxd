@@ -11,7 +11,8 @@ cdef Py_ssize_t _SPARE_MARKS
 cdef class Mark:
     cdef readonly RunningValue value
     cdef public double total, discount
-    cdef public long long clock, step
+    cdef public long long clock, step, serial
+    cdef public Py_ssize_t cell
     cdef public bint listed
 
 
@@ -33,21 +34,18 @@ cdef class SegmentKernel(Kernel):
     cdef public list tables
     cdef object refreshed
 
-    @cython.locals(own=SegmentStream)
+    @cython.locals(own=SegmentStream, table=MomentTable)
     cpdef advance(self, stream, double reward, next_state, bint terminated)
-    @cython.final
-    cdef inline int prepare_for(self, SegmentStream stream, double reward, bint terminated) except -1
     @cython.final
     @cython.locals(mark=Mark, value=RunningValue)
     cdef inline int arrive(self, SegmentStream stream, state) except -1
     @cython.final
-    @cython.locals(
-        began=cython.longlong, value=RunningValue, table=MomentTable, reward=double, decay=double
-    )
+    @cython.locals(table=MomentTable)
     cdef inline int finish(self, SegmentStream stream, Mark mark, RunningValue end) except -1
     @cython.final
-    cdef inline int file(
-        self, MomentTable table, RunningValue value, RunningValue end, double reward, double decay
+    @cython.locals(value=RunningValue, reward=double, decay=double)
+    cdef int file(
+        self, MomentTable table, SegmentStream stream, Mark mark, RunningValue end, bint running
     ) except -1
     @cython.locals(own=SegmentStream)
     cpdef start_run(self, stream, state)
@@ -60,7 +58,5 @@ cdef class SegmentKernel(Kernel):
     cdef finish_all(self, SegmentStream stream, RunningValue end)
     @cython.locals(mark=Mark, marks=list, total=double, discount=double)
     cdef restart(self, SegmentStream stream, long long faded_by)
-    @cython.locals(
-        table=MomentTable, stream=SegmentStream, mark=Mark, end=RunningValue, reward=double
-    )
+    @cython.locals(table=MomentTable, stream=SegmentStream, mark=Mark, end=RunningValue)
     cpdef MomentTable open_segments(self)

@@ -47,10 +47,11 @@ class Mark:
     """An open segment: its stream's total, discount and clock, and the kernel's step, at its start.
 
     Its G is (stream.total − total)/discount, and its Γ is stream.discount/discount. The step is −1
-    while no segment is open. ``listed`` says whether it is in its stream's ``open``.
+    while no segment is open. ``listed`` says whether it is in its stream's ``open``. Its state's
+    loops go to ``cell`` in the table with that ``serial``.
     """
 
-    __slots__ = ("clock", "discount", "listed", "step", "total", "value")
+    __slots__ = ("cell", "clock", "discount", "listed", "serial", "step", "total", "value")
     total: float
     discount: float
     clock: int
@@ -58,6 +59,7 @@ class Mark:
     def __init__(self, value: RunningValue) -> None:
         self.value = value
         self.step, self.listed = -1, False
+        self.cell = self.serial = 0
 
 
 class SegmentStream(Stream):
@@ -124,17 +126,21 @@ class SegmentKernel(Kernel):
         self, stream: SegmentStream, reward: float, next_state: State, terminated: bool
     ) -> None:
         own = stream  # Typed in segments.pxd, which an overriding method's argument cannot be.
-        self.prepare_for(own, reward, terminated)
+        table = self.table
+        if not table.least_onward <= reward <= table.greatest_onward:
+            table.see_reward(reward, terminated)
+        if reward and abs(own.total) > _DWARFED * own.discount * abs(reward) > 0.0:
+            self.restart(own, -1)  # Or this reward would be lost in the running sum.
         if own.mark is not None:  # We leave a tracked state: its next loop begins.
             self.begin(own, own.mark)
         own.total += own.discount * reward  # G grows in every open loop,
         own.discount *= self.gamma  # and Γ shrinks.
         own.clock += 1
-        if len(own.open) > self.table.most_open:
-            self.table.most_open = len(own.open)
+        if len(own.open) > table.most_open:
+            table.most_open = len(own.open)
 
         if terminated:
-            self.table.terminated = True
+            table.terminated = True
             own.discount = 0.0  # Nothing that follows counts.
             self.finish_all(own, None)
         else:
@@ -142,52 +148,49 @@ class SegmentKernel(Kernel):
             if own.clock % self.period == 0:
                 self.restart(own, own.clock - self.lifetime)
 
-    def prepare_for(self, stream: SegmentStream, reward: float, terminated: bool) -> None:
-        """Note an extreme reward, and see that a tiny one is not lost in the running sum."""
-        if abs(stream.total) > _DWARFED * stream.discount * abs(reward) > 0.0:
-            self.restart(stream, -1)
-        if not self.table.least_onward <= reward <= self.table.greatest_onward:
-            self.table.see_reward(reward, terminated)
-
     def arrive(self, stream: SegmentStream, state: State) -> None:
         mark = stream.marks.get(state)
         if mark is None:
             value = self.find(state) if self.n_chosen else self.track(state)
             if value is not None:
                 mark = stream.marks[state] = Mark(value)
-        if mark is not None and not self.loops:
-            self.finish_all(stream, mark.value)
-        elif mark is not None and mark.step >= 0:  # The state has come again: its loop is complete.
-            self.finish(stream, mark, mark.value)
+        if mark is not None:
+            if not self.loops:
+                self.finish_all(stream, mark.value)
+            elif mark.step >= 0:  # The state has come again: its loop is complete.
+                self.finish(stream, mark, mark.value)
         stream.mark = mark
+        stream.value = None if mark is None else mark.value
 
     def finish(self, stream: SegmentStream, mark: Mark, end: RunningValue | None) -> None:
-        """Add a segment's G and U = 1 − Γ to its state's sums."""
-        began, mark.step = mark.step, -1
-        if began >= self.window_start:
-            value, table = mark.value, self.table
-            reward = (stream.total - mark.total) / mark.discount
-            decay = 1.0 - stream.discount / mark.discount
-            if began < self.block_start:
-                table = self.tables[(began - self.window_start) // self.block_size]
-            self.file(table, value, end, reward, decay)
-            if not self.stale:
-                value.add(end, reward, decay)
+        """File a segment under the block in which it began, unless that has left the window."""
+        if mark.step >= self.block_start:
+            self.file(self.table, stream, mark, end, not self.stale)
+        elif mark.step >= self.window_start:
+            table = self.tables[(mark.step - self.window_start) // self.block_size]
+            self.file(table, stream, mark, end, not self.stale)
+        mark.step = -1
 
     def file(
         self,
         table: MomentTable,
-        value: RunningValue,
+        stream: SegmentStream,
+        mark: Mark,
         end: RunningValue | None,
-        reward: float,
-        decay: float,
+        running: bool,
     ) -> None:
+        """Add a segment's G and U = 1 − Γ to its state's sums, and maybe to its running value."""
+        value = mark.value
+        reward = (stream.total - mark.total) / mark.discount
+        decay = 1.0 - stream.discount / mark.discount
         if end is value or decay == 1.0:
-            table.add_loop(table.cell(value.row, value.row), reward, decay)
+            if mark.serial != table.serial:
+                mark.cell, mark.serial = table.cell(value.row, value.row), table.serial
+            table.add_loop(mark.cell, reward, decay)
         else:
-            table.add(
-                table.cell(value.row, UNTRACKED if end is None else end.row), 1, reward, decay
-            )
+            table.add(table.cell(value.row, row_of(end)), 1.0, reward, decay)
+        if running:
+            value.add(end, reward, decay)
 
     def start_run(self, stream: SegmentStream, state: State) -> None:
         own = stream
@@ -256,8 +259,7 @@ class SegmentKernel(Kernel):
                 self.count_cut(table, end)
             for mark in stream.open:
                 if mark.step >= self.window_start:
-                    reward = (stream.total - mark.total) / mark.discount
-                    self.file(table, mark.value, end, reward, 1.0 - stream.discount / mark.discount)
+                    self.file(table, stream, mark, end, False)
         return table
 
     def make_stream(self) -> SegmentStream:

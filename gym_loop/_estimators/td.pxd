@@ -6,7 +6,6 @@ from gym_loop._estimators.kernel cimport Kernel, RunningValue, Stream, row_of
 
 @cython.final
 cdef class TDStream(Stream):
-    cdef public RunningValue value
     cdef public list waiting, rewards
 
 

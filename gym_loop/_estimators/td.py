@@ -16,13 +16,11 @@ class TDStream(Stream):
     """A stream, and its steps that wait for their update.
 
     Attributes:
-        value: The running value of its state.
         waiting, rewards: The running value and the reward of each waiting step.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.value: RunningValue | None = None
         self.waiting: list[RunningValue | None] = []
         self.rewards: list[float] = []
 

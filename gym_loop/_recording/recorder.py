@@ -5,7 +5,6 @@ Cython compiles this file, with the types in recorder.pxd.
 
 import reprlib
 import warnings
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -14,30 +13,28 @@ import numpy as np
 from gymnasium import spaces
 
 from gym_loop._base.checks import as_flag, as_reward
-from gym_loop._base.interrupts import uninterrupted
 from gym_loop._estimators import Estimator
 from gym_loop._recording.envs import is_discrete, not_discrete
-from gym_loop._steps.states import State, StateIndex, has_fraction, to_state
+from gym_loop._steps.buffer import StepBuffer
+from gym_loop._steps.states import has_fraction, to_state
 from gym_loop._steps.steps import Origin, Steps
 
 # Stands for a last observation that could not be recovered. It is never left, so it has no value.
 UNKNOWN = "\0unknown"
 _TOO_MANY_COINCIDENCES = 8
-# A held step is these numbers, side by side.
-_STATE, _ACTION, _REWARD, _NEXT_STATE, _TERMINATED, _TRUNCATED, _BEGINS, _WIDTH = range(8)
-_CHUNK = 1024
+_INTEGER = np.integer
 _IGNORED = "Steps between an episode's end and a reset are ignored."
 _PICKLED = (
     *("origin", "state_fn", "estimator", "name", "state", "over", "fresh", "suspects"),
     *("judging", "optional", "blind"),
-    *("holding", "with_actions", "sink", "n_held", "index", "actions"),
+    *("buffer", "buffer_stream", "with_actions"),
 )
 
 
 class Recorder:
     """Passes each transition to ``estimator`` at once, if there is one, and can `hold` them too.
 
-    Its caller holds the estimator's lock, except for `watch`.
+    Its caller holds the estimator's lock, except for `watch` and `watch_reset`.
 
     Attributes:
         state: The state that the environment is in; None if that is not known.
@@ -46,7 +43,8 @@ class Recorder:
         judging: Whether only the observations can tell if they are states.
         optional: Whether, if they are not, it goes `blind` instead of raising.
         blind: Whether it makes no states. Its `state` is then 0, and its steps have the row 0.
-        n_held: The steps not yet taken. Each is `_WIDTH` numbers in ``held``.
+        as_it_is: Whether an observation that is an integer is the state.
+        buffer: Where its steps are written, as the stream ``buffer_stream``; None if nowhere.
     """
 
     def __init__(self, origin: Origin, estimator: Estimator | None, optional: bool = False) -> None:
@@ -56,21 +54,38 @@ class Recorder:
         self.name = None if estimator is None else estimator.new_stream()
         self.state: Any = None
         self.over = self.fresh = False
-        self.holding = self.with_actions = False
-        self.sink: Callable[[Steps], None] | None = None
-        self.n_held = 0
-        self.held: Any = np.zeros(0).data
-        self.index, self.actions = StateIndex(), StateIndex()
+        self.buffer: Any = None
+        self.buffer_stream, self.with_actions = 0, False
         self.suspects = 0  # Below 0 once `roll_over` has its answer.
         self.connect()
 
-    def hold(self, sink: Callable[[Steps], None] | None = None) -> None:
-        """Hold steps from now on, with discrete actions: for `take`, or in chunks for ``sink``."""
+    def hold(self, buffer: StepBuffer | None = None, stream: int = 0) -> None:
+        """Write steps from now on, with discrete actions: to ``buffer``, or else for `take`."""
         space = self.origin.action_space
-        self.holding, self.sink = True, sink
         self.with_actions = bool(is_discrete(space)) and not isinstance(space, spaces.Box)
+        self.buffer, self.buffer_stream = buffer or StepBuffer(), stream
+        self.buffer.origin = self.origin
+
+    @property
+    def holding(self) -> bool:
+        return self.buffer is not None
+
+    @property
+    def n_held(self) -> int:
+        return int(self.buffer.n_steps)
+
+    @property
+    def index(self) -> Any:
+        """The `StateIndex` of the held steps."""
+        return self.buffer.states
+
+    def take(self) -> Steps:
+        """The steps held so far, which are then held no longer."""
+        steps: Steps = self.buffer.take()
+        return steps
 
     def connect(self) -> None:
+        self.as_it_is = self.state_fn is None and not self.blind
         self.kernel: Any = None
         if self.estimator is not None:
             self.kernel = self.estimator._kernel
@@ -90,13 +105,24 @@ class Recorder:
         state, self.state = self.state, None  # It stays unknown if anything below raises.
         begins, self.fresh = self.fresh, False
         checked = as_reward(reward)
-        ended, cut = as_flag("terminated", terminated), as_flag("truncated", truncated)
-        next_state = self.final_state(observation) if ended else self.to_state(observation)
+        ended = terminated is not False and as_flag("terminated", terminated)
+        cut = truncated is not False and as_flag("truncated", truncated)
+        if ended:
+            next_state = self.final_state(observation)
+        elif type(observation) is int and self.as_it_is:
+            next_state = observation
+        else:
+            next_state = self.to_state(observation)
         if state is not None:
             if self.kernel is not None:
                 self.kernel.step(self.stream, state, checked, next_state, ended, cut)
-            if self.holding:
-                self.write(state, action, checked, next_state, ended, cut, begins)
+            if self.buffer is not None:
+                if type(action) is not int or not self.with_actions:
+                    action = self.action_of(action)
+                before, after = (None, None) if self.blind else (state, next_state)
+                self.buffer.write(
+                    self.buffer_stream, before, action, checked, after, ended, cut, begins
+                )
         elif self.kernel is not None:
             self.stream.at_reset = False  # A step was missed, so the next begins no episode.
         self.state = None if ended else next_state
@@ -107,7 +133,8 @@ class Recorder:
     ) -> tuple[Any, Any, Any, Any, Any]:
         """Report what ``env.step`` returned, and return it with the reading in its info."""
         observation, reward, terminated, truncated, info = outcome
-        self.kernel.acquire()
+        acquire, release = self.kernel.acquire, self.kernel.release
+        acquire()
         try:
             if not self.over:
                 self.step(action, observation, reward, terminated, truncated)
@@ -117,6 +144,15 @@ class Recorder:
                 warnings.warn(_IGNORED, stacklevel=2)
                 self.state = None if terminated else self.to_state(observation)
             return observation, reward, terminated, truncated, {**info, key: self.reading()}
+        finally:
+            release()
+
+    def watch_reset(self, observation: Any, info: Any, key: str) -> dict[str, Any]:
+        """Report what ``env.reset`` returned, and return its info with the reading."""
+        self.kernel.acquire()
+        try:
+            self.reset(observation)
+            return {**info, key: self.reading()}
         finally:
             self.kernel.release()
 
@@ -146,68 +182,31 @@ class Recorder:
 
     def reading(self) -> dict[str, Any]:
         """The running value and count of the current state; 0 once terminated."""
-        value, count = (0.0, 0) if self.state is None else self.kernel.read(self.state)
+        state, known = self.state, self.stream.value
+        if state is None:
+            return {"value": 0.0, "count": 0}
+        if state is self.stream.state and known is not None and not self.kernel.stale:
+            return {"value": known.estimate(), "count": known.count}
+        value, count = self.kernel.read(state)
         return {"value": value, "count": count}
 
-    def write(
-        self,
-        state: Any,
-        action: Any,
-        reward: float,
-        next_state: Any,
-        terminated: bool,
-        truncated: bool,
-        begins: bool,
-    ) -> None:
-        at, action_row = _WIDTH * self.n_held, 0
-        if at == len(self.held):
-            self.held = np.concatenate([self.held, np.zeros(at + _WIDTH)]).data
-        if self.with_actions:
-            action_row = self.row(self.actions, action if type(action) is int else to_state(action))
-        if self.blind:
-            state = next_state = None
-        self.held[at + _STATE] = self.row(self.index, state)
-        self.held[at + _ACTION] = action_row
-        self.held[at + _REWARD] = reward
-        self.held[at + _NEXT_STATE] = self.row(self.index, next_state)
-        self.held[at + _TERMINATED] = terminated
-        self.held[at + _TRUNCATED] = truncated
-        self.held[at + _BEGINS] = begins
-        self.n_held += 1
-        if self.n_held >= _CHUNK:
-            self.flush()
-
-    def flush(self) -> None:
-        if self.sink is not None:
-            with uninterrupted():
-                self.sink(self.take())
-
-    def take(self) -> Steps:
-        """The steps held so far, which are then held no longer."""
-        columns = np.asarray(self.held).reshape(-1, _WIDTH)[: self.n_held].T
-        steps = Steps(
-            origin=self.origin,
-            state_names=self.index.states,
-            action_names=self.actions.states,
-            state=columns[_STATE].astype(np.intc),
-            action=columns[_ACTION].astype(np.intc),
-            reward=columns[_REWARD].copy(),
-            next_state=columns[_NEXT_STATE].astype(np.intc),
-            terminated=columns[_TERMINATED].astype(bool),
-            truncated=columns[_TRUNCATED].astype(bool),
-            begins=columns[_BEGINS].astype(bool),
-            paused=np.zeros(self.n_held, dtype=bool),
-        )
-        self.n_held, self.index, self.actions = 0, StateIndex(), StateIndex()
-        return steps
-
-    def row(self, index: StateIndex, state: State) -> int:
-        return 0 if state is None else index.rows.get(state) or index.add(state)
+    def action_of(self, action: Any) -> Any:
+        """None if it is not to be kept, or has no name: the environment has taken it already."""
+        if not self.with_actions:
+            return None
+        if isinstance(action, _INTEGER):
+            return int(action)
+        try:
+            return to_state(action)
+        except (TypeError, ValueError):
+            return None
 
     def final_state(self, observation: Any) -> Any:
         """Only a kept run has a use for it. It may be anything: no value depends on it."""
         try:
-            return self.state_of(observation) if self.holding and not self.blind else None
+            return (
+                self.state_of(observation) if self.buffer is not None and not self.blind else None
+            )
         except Exception:  # A state_fn need not know what a terminal observation looks like.
             return None
 
@@ -216,8 +215,9 @@ class Recorder:
         return self.state is not None and bool(self.state != self.to_state(observation))
 
     def go_blind(self) -> None:
-        self.blind, self.index = True, StateIndex()
-        np.asarray(self.held).reshape(-1, _WIDTH)[:, [_STATE, _NEXT_STATE]] = 0
+        self.blind, self.as_it_is = True, False
+        if self.buffer is not None:
+            self.buffer.forget_states()
 
     def to_state(self, observation: Any) -> Any:
         if self.blind:
@@ -238,12 +238,12 @@ class Recorder:
         return observation if type(observation) is int else to_state(observation)
 
     def __reduce__(self) -> Any:
-        fields = [getattr(self, name) for name in _PICKLED]
-        return Recorder, (Origin(), None), (fields, np.array(self.held))
+        return Recorder, (Origin(), None), [getattr(self, name) for name in _PICKLED]
 
     def __setstate__(self, state: Any) -> None:
-        for name, value in zip(_PICKLED, state[0], strict=True):
+        for name, value in zip(_PICKLED, state, strict=True):
             setattr(self, name, value)
         self.origin = replace(self.origin, state_fn=self.state_fn)
-        self.held = np.array(state[1]).data
+        if self.buffer is not None:
+            self.buffer.origin = self.origin
         self.connect()

@@ -1,6 +1,5 @@
 """Records Gymnasium's vector environments, in any autoreset mode."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,14 @@ _LAST_KEYS = ("final_obs", "final_observation", "terminal_observation")
 
 
 def actions_for(recorders: list[Recorder], space: Any, actions: Any) -> list[Any]:
-    """Each sub-environment's action, if it is to be kept."""
-    return unbatch(space, actions) if recorders[0].with_actions else [None] * len(recorders)
+    """Each sub-environment's action, if it is to be kept and can be told from the others."""
+    if recorders[0].with_actions:
+        try:
+            if len(taken := unbatch(space, actions)) == len(recorders):
+                return taken
+        except (TypeError, ValueError):  # A native environment may take them in any form.
+            pass
+    return [None] * len(recorders)
 
 
 def info_of(infos: Any, env: int) -> dict[str, Any]:
@@ -35,12 +40,7 @@ class VectorRecorder:
         self._space, self._action_space = view.observation_space, view.action_space
         mode = view.autoreset_mode
         self._mode_is_guessed = mode is None
-        self._set_mode(AutoresetMode(mode or AutoresetMode.NEXT_STEP))
-
-    def _set_mode(self, mode: AutoresetMode) -> None:
-        self.mode = mode
-        for recorder in self.recorders:
-            recorder.origin = replace(recorder.origin, slow_resets=mode is AutoresetMode.NEXT_STEP)
+        self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
 
     def reset(self, observations: Any, mask: Any = None) -> Any:
         """Returns the mask of what was really reset: a native environment may ignore ``mask``."""
@@ -71,7 +71,7 @@ class VectorRecorder:
             if self._mode_is_guessed and (ended or cut):
                 self._mode_is_guessed = False
                 if self._last(infos, i) is not UNKNOWN:  # So the observation is the next one's.
-                    self._set_mode(AutoresetMode.SAME_STEP)
+                    self.mode = AutoresetMode.SAME_STEP
             if recorder.over:  # NEXT_STEP: this call was a reset, not a transition.
                 if self.mode is AutoresetMode.NEXT_STEP:
                     recorder.reset(observation)

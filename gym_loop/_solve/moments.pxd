@@ -9,6 +9,7 @@ cdef class MomentTable:
     cdef public double least_onward, greatest_onward
     cdef public bint terminated
     cdef public long long most_open
+    cdef readonly long long serial
     cdef readonly Py_ssize_t n_cells
     cdef Py_ssize_t room, n_expected
     cdef int shift
@@ -18,12 +19,14 @@ cdef class MomentTable:
     cdef double[:] size, reward, decay, scatter, slope, residual, final
 
     cdef int see_reward(self, double reward, bint terminated) except -1
-    @cython.locals(old_size=double, share=double, reward_gap=double, decay_gap=double)
+    @cython.locals(
+        old_size=double, old_reward=double, old_decay=double, share=double, reward_gap=double,
+        decay_gap=double, new_size=double, weight=double, old_scatter=double, old_slope=double,
+        error=double, pull=double, scatter=double,
+    )
     cdef int add(self, Py_ssize_t cell, double size, double reward, double decay) except -1
-    @cython.locals(old_scatter=double, old_slope=double, error=double, scatter=double)
-    cdef inline int update_line(
-        self, Py_ssize_t cell, double weight, double decay_gap, double reward_gap
-    ) except -1
+    @cython.locals(old_scatter=double, slope_gap=double, share=double)
+    cdef int pool_line(self, Py_ssize_t cell, double scatter, double slope) except -1
     cdef int add_loop(self, Py_ssize_t cell, double reward, double decay) except -1
     @cython.locals(
         i=Py_ssize_t, cell=Py_ssize_t, row="double[:]", end="double[:]", size="double[:]",

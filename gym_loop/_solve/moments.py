@@ -9,6 +9,7 @@ Cython compiles this file, with the types in moments.pxd. Bounds go unchecked: e
 that the table itself gave out.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from gym_loop._steps.states import CUTS, UNTRACKED
 
 _GOLDEN, _MASK = 2654435769, 2**32 - 1
 _AT_ONCE = 128
+_serials = itertools.count(1)
 
 
 class Moments(NamedTuple):
@@ -130,6 +132,7 @@ class MomentTable:
     it. The columns are views of two arrays, so that a cell's numbers lie side by side in memory.
 
     Attributes:
+        serial: Tells it from other tables, for what remembers a cell but not the table.
         n_cells: Cells count from 1, and 0 is none.
         slots: The first cell in each slot.
         next_in_slot: For each cell.
@@ -138,7 +141,7 @@ class MomentTable:
     def __init__(self) -> None:
         self.least_reward = self.least_return = self.least_onward = math.inf
         self.greatest_reward = self.greatest_return = self.greatest_onward = -math.inf
-        self.terminated = False
+        self.terminated, self.serial = False, next(_serials)
         self.n_cells = self.most_open = self.room = 0
         self.keys, self.numbers = np.zeros((0, 3), np.intc), np.zeros((0, 7))
         self.expected: Any = np.zeros(_AT_ONCE, np.intc).data
@@ -156,24 +159,33 @@ class MomentTable:
 
     def add(self, cell: int, size: float, reward: float, decay: float) -> None:
         """Update a cell's means and its least-squares line with ``size`` equal segments."""
-        old_size = self.size[cell]
-        share = size / (old_size + size)
-        reward_gap, decay_gap = reward - self.reward[cell], decay - self.decay[cell]
-        self.size[cell] = old_size + size
-        self.reward[cell] += share * reward_gap
-        self.decay[cell] += share * decay_gap
-        self.update_line(cell, old_size * share, decay_gap, reward_gap)
+        old_size, old_reward, old_decay = self.size[cell], self.reward[cell], self.decay[cell]
+        self.size[cell] = new_size = old_size + size
+        share = size / new_size
+        reward_gap, decay_gap = reward - old_reward, decay - old_decay
+        self.reward[cell] = old_reward + share * reward_gap
+        self.decay[cell] = old_decay + share * decay_gap
 
-    def update_line(self, cell: int, weight: float, decay_gap: float, reward_gap: float) -> None:
-        """Take a weighted difference from the means into the line: recursive least squares."""
-        old_scatter, old_slope = self.scatter[cell], self.slope[cell]
+        weight = old_size * share  # The rest is recursive least squares.
+        old_scatter = self.scatter[cell]
+        old_slope = self.slope[cell]
         error = reward_gap - old_slope * decay_gap
-        scatter = old_scatter + weight * decay_gap * decay_gap
+        pull = weight * decay_gap
+        scatter = old_scatter + pull * decay_gap
         if scatter > 0.0:
             self.scatter[cell] = scatter
-            self.slope[cell] = (old_scatter * old_slope + weight * decay_gap * reward_gap) / scatter
+            self.slope[cell] = (old_scatter * old_slope + pull * reward_gap) / scatter
             weight *= old_scatter / scatter
         self.residual[cell] += weight * error * error
+
+    def pool_line(self, cell: int, scatter: float, slope: float) -> None:
+        """Pool another line with the cell's, as if the two had the same means."""
+        old_scatter, slope_gap = self.scatter[cell], slope - self.slope[cell]
+        if scatter > 0.0:
+            share = scatter / (old_scatter + scatter)
+            self.scatter[cell] += scatter
+            self.slope[cell] = (1.0 - share) * self.slope[cell] + share * slope
+            self.residual[cell] += old_scatter * share * slope_gap * slope_gap
 
     def add_loop(self, cell: int, reward: float, decay: float) -> None:
         """`add` one segment whose end is its own row, or does not count."""
@@ -194,7 +206,7 @@ class MomentTable:
         for i in range(len(row)):
             cell = self.cell(int(row[i]), int(end[i]))
             if self.size[cell]:
-                self.update_line(cell, scatter[i], 1.0, slope[i])
+                self.pool_line(cell, scatter[i], slope[i])
                 self.add(cell, size[i], reward[i], decay[i])
             else:  # Bit for bit, so that a resumed run equals an uninterrupted one.
                 self.size[cell], self.reward[cell], self.decay[cell] = size[i], reward[i], decay[i]

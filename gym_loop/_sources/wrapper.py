@@ -1,16 +1,15 @@
-"""The wrapper for one environment, and what it shares with the vector one and the callback."""
+"""The wrapper for one environment, and what it shares with the vector one."""
 
 from collections.abc import Iterable
-from functools import partial
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
 from gymnasium.core import ActType, ObsType
 
-from gym_loop._base.notes import Note
 from gym_loop._estimators import Estimator, EstimatorLike, make_estimator
+from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import StateValues
-from gym_loop._offline.trajectory import Trajectory, buffer_for
+from gym_loop._offline.trajectory import Trajectory
 from gym_loop._recording import view_of
 from gym_loop._recording.envs import (
     check_observations,
@@ -19,10 +18,8 @@ from gym_loop._recording.envs import (
     refuse_shared_env,
     resets_itself,
 )
-from gym_loop._recording.recorder import Recorder
-from gym_loop._steps.buffer import StepBuffer
+from gym_loop._sources.live import LiveRun
 from gym_loop._steps.states import StateFn, to_states
-from gym_loop._steps.steps import Origin, Steps
 
 
 class Recording(gym.utils.RecordConstructorArgs):
@@ -44,16 +41,15 @@ class Recording(gym.utils.RecordConstructorArgs):
         self.estimator = make_estimator(*(options[name] for name in names))
         refuse_double_feed(env, self.estimator)
         refuse_shared_env(env)
-        self._buffer = buffer_for(self.estimator, options["keep_steps"])
-        origin = view.origin(state_fn)
-        self._recorders = recorders_for(origin, view.n_envs, self.estimator, [self._buffer])
+        self._run = LiveRun(self.estimator, options["keep_steps"])
+        self._recorders = self._run.recorders(view.origin(state_fn), view.n_envs)
         # An estimator that is given must be the one that is fed, not a copy.
         gym.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **options)
 
     @property
     def trajectory(self) -> Trajectory | None:
-        """The latest ``keep_steps`` steps; None if nothing is kept."""
-        return kept(self._buffer, self._recorders, self.estimator)
+        """The latest steps; None if nothing is kept."""
+        return self._run.trajectory()
 
     def estimate(
         self,
@@ -62,46 +58,14 @@ class Recording(gym.utils.RecordConstructorArgs):
         interval: str = "normal",
         return_range: tuple[float, float] | None = None,
     ) -> StateValues:
-        """Every state's value with its interval: the estimator's own ``estimate``."""
-        return self.estimator.estimate(
-            confidence=confidence, interval=interval, return_range=return_range
-        )
+        """Every state's value with its interval. The options are those of `Estimator.estimate`."""
+        return self._run.estimate(Interval.parse(confidence, interval, return_range))
 
     def _check_key(self, taken: Iterable[str]) -> None:
         if self._stats_key in taken:
             raise ValueError(
                 f"info already has the key {self._stats_key!r}: give this wrapper another stats_key"
             )
-
-
-def recorders_for(
-    origin: Origin, n_envs: int, estimator: Estimator, takers: list[Any], rollout: int = 0
-) -> list[Recorder]:
-    """One for each environment. It feeds ``estimator``, and adds its steps to all ``takers``."""
-    recorders = [Recorder(origin, estimator) for _ in range(n_envs)]
-    if takers := [taker for taker in takers if taker is not None]:
-        for env, recorder in enumerate(recorders):
-            recorder.hold(partial(_add_to_all, takers, rollout, env))
-    return recorders
-
-
-def _add_to_all(takers: list[Any], rollout: int, env: int, steps: Steps) -> None:
-    for taker in takers:
-        taker.add(rollout, env, steps)
-
-
-def kept(
-    buffer: StepBuffer | None,
-    recorders: list[Recorder],
-    estimator: Estimator,
-    notes: tuple[Note, ...] = (),
-) -> Trajectory | None:
-    if buffer is None:
-        return None
-    with estimator._kernel.lock:
-        for recorder in recorders:
-            recorder.flush()
-        return Trajectory._of(buffer.steps().with_origin(notes=notes))
 
 
 class RecordStateValues(gym.Wrapper[ObsType, ActType, ObsType, ActType], Recording):
@@ -119,7 +83,8 @@ class RecordStateValues(gym.Wrapper[ObsType, ActType, ObsType, ActType], Recordi
         state_fn: Gives the state of an observation: a feature, or the cell of a grid.
         window: Rest on about this many of the latest steps, for a policy that is changing.
         stats_key: The key in ``info``.
-        keep_steps: Keep this many of the latest steps, as ``trajectory``.
+        keep_steps: Keep this many of the latest steps, as ``trajectory``. None: 100,000, or fewer
+            where their distinct states take over 4 MB. With ``states``, none are kept.
 
     Attributes:
         estimator: The estimator. From an outer wrapper, use ``env.get_wrapper_attr("estimator")``.
@@ -141,7 +106,7 @@ class RecordStateValues(gym.Wrapper[ObsType, ActType, ObsType, ActType], Recordi
         state_fn: StateFn | None = None,
         window: int | None = None,
         stats_key: str = "state_value",
-        keep_steps: int = 0,
+        keep_steps: int | None = None,
     ) -> None:
         if not isinstance(env, gym.Env) or isinstance(env, gym.vector.VectorEnv):
             raise TypeError(
@@ -168,12 +133,9 @@ class RecordStateValues(gym.Wrapper[ObsType, ActType, ObsType, ActType], Recordi
     ) -> tuple[ObsType, dict[str, Any]]:
         """Reset the environment. What was learnt is kept."""
         observation, info = self.env.reset(seed=seed, options=options)
-        with self.estimator._kernel.lock:
-            self._recorder.reset(observation)
-            reading = self._recorder.reading()
         if self._stats_key in info:
             self._check_key(info)
-        return observation, {**info, self._stats_key: reading}
+        return observation, self._recorder.watch_reset(observation, info, self._stats_key)
 
     def step(self, action: ActType) -> tuple[ObsType, SupportsFloat, bool, bool, dict[str, Any]]:
         """Step the environment, and learn from the transition."""

@@ -1,83 +1,241 @@
-"""Keeps the latest steps of a run."""
+# cython: boundscheck=False
+"""Keeps the latest steps, as typed columns that a step can be written to at almost no cost.
 
-from collections import Counter, deque
+Cython compiles this file, with the types in buffer.pxd. Bounds go unchecked: `write` makes room
+first.
+"""
+
+import math
+import sys
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import groupby
+from typing import Any
 
 import numpy as np
 
 from gym_loop._base.checks import Array
+from gym_loop._base.interrupts import uninterrupted
 from gym_loop._steps.states import StateIndex
-from gym_loop._steps.steps import Steps, concatenate_steps
+from gym_loop._steps.steps import Origin, Steps
 
-_SPARE_STATES = 1000
+ALL_STEPS = 2**60
+_COLUMNS = {
+    **dict.fromkeys(["stream", "state", "action", "next_state"], np.intc),
+    "reward": float,
+    **dict.fromkeys(["terminated", "truncated", "begins"], bool),
+}
+_BYTES_IN_AN_INDEX = 100  # Of a state's entries in a `StateIndex`.
+_SPARE_STEPS, _STEPS_PER_HEARING = 1024, 16_384
+
+# Takes the rollout, the environment, and some of its steps.
+Listener = Callable[[int, int, Steps], None]
 
 
 class StepBuffer:
-    """Holds ``capacity`` steps: of the latest rollouts, and of a rollout's latest calls of step.
+    """The latest ``capacity`` steps of any number of streams, in the order in which they came.
 
-    To keep as many of each environment would not do. Where resets take a call, that reaches further
-    back in those whose episodes were short, and so favours terminations.
+    To keep as many of each stream would not do. Where resets take a call of ``step``, that reaches
+    further back in those whose episodes were short, and so favours terminations.
+
+    The columns grow to a quarter more than ``capacity``, and then the oldest steps go together.
+
+    Args:
+        capacity: How many steps to keep.
+        most_bytes: Keep fewer, if the distinct states and actions would take more than this.
+        listener: It is given every step once, at a `flush` and before the step is dropped.
+
+    Attributes:
+        n_steps: The rows of the columns that are in use. ``n_heard`` have been to the listener.
+        last_state, last_row: Where the last step led, which is mostly where the next one leaves.
+        streams: The number of each stream, by its rollout and environment.
     """
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._indices = StateIndex(), StateIndex()
-        # By rollout and environment. The rollouts are numbered in the order of time.
-        self._chunks: dict[tuple[int, int], deque[Steps]] = {}
-        self._calls_dropped: Counter[tuple[int, int]] = Counter()
-        self._n_steps = 0
+    def __init__(
+        self,
+        capacity: int = ALL_STEPS,
+        most_bytes: float = math.inf,
+        listener: Listener | None = None,
+    ) -> None:
+        self.capacity, self.most_bytes = min(capacity, ALL_STEPS), most_bytes
+        self.listener, self.origin = listener, Origin()
+        self.streams: dict[tuple[int, int], int] = {}
+        self.n_steps = self.n_heard = self.n_bytes = self.last_row = 0
+        self.last_state: Any = None
+        self.use_columns({name: np.zeros(0, kind) for name, kind in _COLUMNS.items()})
+        self.use_indices(StateIndex(), StateIndex())
+
+    def stream_of(self, rollout: int, env: int) -> int:
+        return self.streams.setdefault((rollout, env), len(self.streams))
+
+    def write(
+        self,
+        stream: int,
+        state: Any,
+        action: Any,
+        reward: float,
+        next_state: Any,
+        terminated: bool,
+        truncated: bool,
+        begins: bool,
+    ) -> None:
+        """One step. None stands for a state or an action that is not known."""
+        if self.n_steps == self.room or self.n_bytes > self.most_bytes:
+            self.make_room(1)
+        at = self.n_steps
+        if state is not self.last_state:
+            self.last_row = self.state_rows.get(state) or self.new_row(self.states, state)
+        self.stream[at], self.state[at], self.reward[at] = stream, self.last_row, reward
+        self.action[at] = self.action_rows.get(action) or self.new_row(self.actions, action)
+        self.last_row = self.state_rows.get(next_state) or self.new_row(self.states, next_state)
+        self.next_state[at], self.last_state = self.last_row, next_state
+        if terminated or truncated or begins:  # Rows that are not in use hold zeros.
+            self.terminated[at], self.truncated[at], self.begins[at] = terminated, truncated, begins
+        self.n_steps = at + 1
+
+    def new_row(self, index: StateIndex, name: Any) -> int:
+        if name is None:
+            return 0
+        if self.most_bytes < math.inf:
+            self.n_bytes += _bytes_in_index(name)
+        return index.add(name)
 
     def add(self, rollout: int, env: int, steps: Steps) -> None:
+        """Many steps of one stream, which were taken elsewhere. ``most_bytes`` does not apply."""
         if not len(steps):
             return
-        self._chunks.setdefault((rollout, env), deque()).append(steps.renumbered(*self._indices))
-        self._n_steps += len(steps)
-        # A trim visits every step, so it waits until it has a share of them to drop.
-        if self._n_steps > self._capacity + self._capacity // 8:
-            self._trim()
+        if self.n_steps + len(steps) > self.room:
+            self.make_room(len(steps))
+        steps, stream = steps.renumbered(self.states, self.actions), self.stream_of(rollout, env)
+        rows = slice(self.n_steps, self.n_steps + len(steps))
+        for name, column in self.columns.items():
+            column[rows] = stream if name == "stream" else getattr(steps, name)
+        self.origin, self.n_steps = steps.origin, rows.stop
 
     def steps(self) -> Steps:
-        """Each environment's steps as one stream, end to end."""
-        self._trim()
-        keys = sorted(self._chunks)
-        steps = concatenate_steps([chunk for key in keys for chunk in self._chunks[key]])
-        ended, paused = steps.ended, steps.paused
+        """The kept steps: the streams end to end, with indices of their own."""
+        rows, ends_stream = self.by_stream(max(self.n_steps - self.capacity, 0))
+        steps = self.select(rows).renumbered(StateIndex(), StateIndex())
+        reset_follows = np.append(steps.begins[1:], False)[: len(steps)]
         # After an end with no known reset, steps were lost: what follows begins no episode.
-        paused[:-1] = ended[:-1] & ~steps.begins[1:]
-        lengths = [sum(map(len, self._chunks[key])) for key in keys]
-        paused[np.cumsum(lengths, dtype=int)[:-1] - 1] = True
-        cut_by_reset = np.append(steps.begins[1:], False) & ~ended & ~paused
-        return replace(steps, truncated=steps.truncated | cut_by_reset)
+        paused = ends_stream | (steps.ended & ~reset_follows)
+        paused[len(steps) - 1 :] = False
+        cut_by_reset = reset_follows & ~steps.ended & ~paused
+        return replace(steps, truncated=steps.truncated | cut_by_reset, paused=paused)
 
-    def _trim(self) -> None:
-        for _, group in groupby(sorted(self._chunks), key=lambda key: key[0]):
-            if self._n_steps > self._capacity:
-                self._drop_oldest(list(group), self._n_steps - self._capacity)
-        if max(len(index.states) for index in self._indices) > 3 * self._capacity + _SPARE_STATES:
-            self._indices = StateIndex(), StateIndex()
-            for key, chunks in self._chunks.items():
-                self._chunks[key] = deque(chunk.renumbered(*self._indices) for chunk in chunks)
+    def take(self) -> Steps:
+        """All steps as they were written, which are then kept no longer."""
+        steps = self.select(np.arange(self.n_steps))
+        self.drop(self.n_steps)
+        self.use_indices(StateIndex(), StateIndex())
+        return steps
 
-    def _drop_oldest(self, keys: list[tuple[int, int]], n: int) -> None:
-        """Up to ``n`` steps of one rollout's environments."""
-        clocks = [self._clock(key) for key in keys]
-        owners = np.repeat(np.arange(len(keys)), [len(clock) - 1 for clock in clocks])
-        calls = np.concatenate([clock[:-1] for clock in clocks])
-        oldest = np.argsort(calls, kind="stable")[:n]
-        self._n_steps -= len(oldest)
-        excesses = np.bincount(owners[oldest], minlength=len(keys)).tolist()
-        for key, clock, excess in zip(keys, clocks, excesses, strict=True):
-            chunks, self._calls_dropped[key] = self._chunks[key], int(clock[excess])
-            while excess > 0:
-                first = chunks.popleft()
-                if len(first) > excess:
-                    chunks.appendleft(first[excess:])
-                excess -= len(first)
-            if not chunks:
-                del self._chunks[key]
+    def flush(self) -> None:
+        if self.listener is None or self.n_heard == self.n_steps:
+            return
+        with uninterrupted():
+            rows, ends_stream = self.by_stream(self.n_heard)
+            self.n_heard, names = self.n_steps, list(self.streams)
+            for own in np.split(rows, np.flatnonzero(ends_stream) + 1):
+                rollout, env = names[self.columns["stream"][own[0]]]
+                self.listener(rollout, env, self.select(own))
 
-    def _clock(self, key: tuple[int, int]) -> Array:
-        """The call at which each of an environment's steps was taken, and the next will be."""
-        calls = [1 + (chunk.ended & chunk.origin.slow_resets) for chunk in self._chunks[key]]
-        return np.cumsum(np.concatenate([[self._calls_dropped[key]], *calls]))
+    def forget_states(self) -> None:
+        """Make the states of all steps so far unknown."""
+        self.columns["state"][:] = self.columns["next_state"][:] = 0
+        self.use_indices(StateIndex(), self.actions)
+
+    def by_stream(self, first: int) -> tuple[Array, Array]:
+        """The rows from ``first`` on, by stream; and whether another stream follows each."""
+        ranks = np.argsort([self.streams[name] for name in sorted(self.streams)])
+        rank = ranks[self.columns["stream"][first : self.n_steps]]
+        order = np.argsort(rank, kind="stable")
+        rank = rank[order]
+        return first + order, np.diff(rank, append=rank[len(rank) - 1 :]) != 0
+
+    def select(self, rows: Array) -> Steps:
+        return Steps(
+            origin=self.origin,
+            state_names=self.states.states,
+            action_names=self.actions.states,
+            paused=np.zeros(len(rows), dtype=bool),
+            **{name: column[rows] for name, column in self.columns.items() if name != "stream"},
+        )
+
+    def make_room(self, n_more: int) -> None:
+        least_spare = _SPARE_STEPS if self.listener is None else _STEPS_PER_HEARING
+        most_room = self.capacity + max(self.capacity // 4, least_spare)
+        if self.n_steps + n_more > most_room or self.n_bytes > self.most_bytes:
+            with uninterrupted():
+                self.flush()
+                self.drop_oldest()
+        if self.n_steps + n_more > self.room:
+            room = max(min(4 * self.room + 16, most_room), self.n_steps + n_more)
+            columns = {name: np.zeros(room, kind) for name, kind in _COLUMNS.items()}
+            for name, column in columns.items():  # The system gives memory only to what is used.
+                column[: self.n_steps] = self.columns[name][: self.n_steps]
+            self.use_columns(columns)
+
+    def drop_oldest(self) -> None:
+        first, heavy = max(self.n_steps - self.capacity, 0), self.n_bytes > self.most_bytes
+        if heavy:  # Half the bytes go, so that this work is spread over many steps.
+            first = max(first, int(np.count_nonzero(self.bytes_from_each() > self.most_bytes / 2)))
+        self.drop(first)
+        n_kept = self.n_steps
+        if heavy or max(len(self.state_rows), len(self.action_rows)) > 2 * n_kept + _SPARE_STEPS:
+            states, actions = StateIndex(), StateIndex()
+            steps = self.select(np.arange(n_kept)).renumbered(states, actions)
+            for name in ("state", "action", "next_state"):
+                self.columns[name][:n_kept] = getattr(steps, name)
+            self.use_indices(states, actions)
+
+    def drop(self, n_oldest: int) -> None:
+        n_kept = self.n_steps - n_oldest
+        for column in self.columns.values():
+            column[:n_kept] = column[n_oldest : self.n_steps]
+            column[n_kept : self.n_steps] = 0
+        self.n_steps = self.n_heard = n_kept
+
+    def bytes_from_each(self) -> Array:
+        """For each step, the bytes of the states and actions that it and the later ones need."""
+        n = self.n_steps
+        last_needed = np.zeros(n + 1)
+        for index, names in ((self.states, ("state", "next_state")), (self.actions, ("action",))):
+            last_use = np.zeros(len(index.states), dtype=int)  # From 1; 0 for no use.
+            for name in names:
+                np.maximum.at(last_use, self.columns[name][:n], np.arange(1, n + 1))
+            last_needed += np.bincount(last_use, list(map(_bytes_in_index, index.states)), n + 1)
+        return np.asarray(last_needed.sum() - np.cumsum(last_needed)[:n])
+
+    def use_columns(self, columns: dict[str, Any]) -> None:
+        """A step is written through views, whose items are quicker than NumPy's."""
+        views = [column.data for column in columns.values()]
+        self.stream, self.state, self.action, self.next_state, self.reward = views[:5]
+        self.terminated, self.truncated, self.begins = views[5:]
+        self.columns, self.room = columns, len(columns["reward"])
+
+    def use_indices(self, states: StateIndex, actions: StateIndex) -> None:
+        self.states, self.state_rows = states, states.rows
+        self.actions, self.action_rows = actions, actions.rows
+        self.last_state, self.last_row = None, 0
+        counted = [*states.rows, *actions.rows] if self.most_bytes < math.inf else []
+        self.n_bytes = sum(map(_bytes_in_index, counted))
+
+    def __reduce__(self) -> Any:
+        columns = {name: column[: self.n_steps] for name, column in self.columns.items()}
+        state = columns, self.states, self.actions, self.streams, self.origin, self.n_heard
+        return StepBuffer, (self.capacity, self.most_bytes, self.listener), state
+
+    def __setstate__(self, state: Any) -> None:
+        columns, states, actions, self.streams, self.origin, self.n_heard = state
+        self.use_columns({name: np.array(column) for name, column in columns.items()})
+        self.use_indices(states, actions)
+        self.n_steps = self.room
+
+
+def _bytes_in_index(name: Any) -> int:
+    return _BYTES_IN_AN_INDEX + _bytes_of(name)
+
+
+def _bytes_of(name: Any) -> int:
+    """At most: a part that other states share counts in each."""
+    return sys.getsizeof(name) + (sum(map(_bytes_of, name)) if type(name) is tuple else 0)

@@ -38,7 +38,6 @@ class Origin:
         notes: What was noticed of the steps as they were taken.
         policy_notes: What was noticed of the behaviour policy, which took them.
         by_state: Whether it is known to have gone by the state alone.
-        slow_resets: Whether each reset took the place of a step, as in Gymnasium's NEXT_STEP mode.
         time_limit: The least ``TimeLimit`` that could be seen, if all environments have the same.
             Real cuts may come sooner: by a limit outside our wrapper, or a user's frame skip.
     """
@@ -50,7 +49,6 @@ class Origin:
     notes: tuple[Note, ...] = ()
     policy_notes: tuple[Note, ...] = ()
     by_state: bool = False
-    slow_resets: bool = False
     time_limit: int | None = None
 
     def notes_at(self, gamma: float) -> tuple[Note, ...]:

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from gym_loop._base.notes import Note
 from gym_loop._estimators import Estimator
-from gym_loop._offline.trajectory import Trajectory, buffer_for
+from gym_loop._offline.trajectory import Trajectory
 from gym_loop._recording.envs import check_observations
 from gym_loop._recording.recorder import Recorder
 from gym_loop._recording.sb3 import VecEnvRecorder, VecEnvView, teaches_scaled_rewards
-from gym_loop._sources.wrapper import kept, recorders_for
+from gym_loop._sources.live import LiveRun
 from gym_loop._steps.states import StateFn
 from gym_loop._steps.steps import Origin
 from gym_loop.sb3 import _clock
@@ -59,19 +59,20 @@ class Follower:
         notes: What has been noticed of the steps.
     """
 
-    def __init__(self, estimator: Estimator, keep_steps: int, greedy: Greedy | None = None) -> None:
+    def __init__(
+        self, estimator: Estimator, keep_steps: int | None, greedy: Greedy | None = None
+    ) -> None:
         self.estimator, self.greedy = estimator, greedy
         self.origin = Origin()
         self.notes: list[Note] = []
-        self._buffer = buffer_for(estimator, keep_steps)
+        self.run = LiveRun(estimator, keep_steps, greedy.add if greedy else None)
         self._recorders: list[Recorder] = []
-        self._n_envs_followed = 0
         self._env: Any = None
         self._stop: _Stop | None = None
 
     @property
     def trajectory(self) -> Trajectory | None:
-        return kept(self._buffer, self._recorders, self.estimator, tuple(self.notes))
+        return self.run.trajectory(tuple(self.notes))
 
     @property
     def n_states(self) -> int:
@@ -82,15 +83,10 @@ class Follower:
         env, was_reset, stop = model.get_env(), _was_reset(model), _stops.get(model)
         goes_on = env is self._env and (was_reset or (self._stop and self._stop.holds(model)))
         if not goes_on:
-            self.flush()
             self._env, self._source, self.origin = env, VecEnvRecorder(env), origin
             if teaches_scaled_rewards(env):
                 self._source.notes.append(_SCALED_NOTE)
-            self._n_envs_followed += 1
-            takers = [self._buffer, self.greedy]
-            self._recorders = self._source.recorders = recorders_for(
-                origin, env.num_envs, self.estimator, takers, self._n_envs_followed
-            )
+            self._recorders = self._source.recorders = self.run.recorders(origin, env.num_envs)
         with self.estimator._kernel.lock:
             if was_reset:
                 self._source.reset(model._last_obs)
@@ -119,11 +115,6 @@ class Follower:
             places = list(zip(self._source.observations, begin, strict=False))
             stop = _Stop(model.num_timesteps, model._last_episode_starts, places)
             self._stop = _stops[model] = stop
-
-    def flush(self) -> None:
-        with self.estimator._kernel.lock:
-            for recorder in self._recorders:
-                recorder.flush()
 
     def _join(self, stop: _Stop) -> None:
         """Go on from where another callback left off."""

@@ -16,6 +16,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from gym_loop._base.checks import as_count, as_flag
 from gym_loop._estimators import Estimator, EstimatorLike, make_estimator
+from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import NO_ESTIMATE, StateValues
 from gym_loop._offline.action_values import ActionValues
 from gym_loop._offline.trajectory import Trajectory
@@ -59,7 +60,7 @@ class StateValueCallback(BaseCallback):
         state_fn: Gives the state of a raw observation.
         verbose: From 1 on, print both start values at each record.
         plot: Whether to send the value plot to TensorBoard too, as ``state_value/values``.
-        keep_steps: Keep this many of the latest steps, as ``trajectory``.
+        keep_steps: Keep this many of the latest steps, as ``trajectory``. None: as a wrapper does.
         greedy: Whether to value the greedy policy. None: wherever that can be done, which takes
             discrete actions and no memory, unless ``states`` is given. True: raise where it cannot.
         log_path: A folder for the history, ``training.npz``, which `plot_history` draws.
@@ -78,7 +79,7 @@ class StateValueCallback(BaseCallback):
         state_fn: StateFn | None = None,
         verbose: int = 0,
         plot: bool = False,
-        keep_steps: int = 0,
+        keep_steps: int | None = None,
         greedy: bool | None = None,
         log_path: str | os.PathLike[str] | None = None,
         best_model_save_path: str | os.PathLike[str] | None = None,
@@ -123,7 +124,7 @@ class StateValueCallback(BaseCallback):
 
     @property
     def trajectory(self) -> Trajectory | None:
-        """The latest ``keep_steps`` steps; None if nothing is kept."""
+        """The latest steps; None if nothing is kept."""
         return self._follower.trajectory
 
     @property
@@ -141,7 +142,7 @@ class StateValueCallback(BaseCallback):
         greedy = self._follower.greedy
         if greedy is None or greedy.obstacle:
             raise _no_greedy(greedy.obstacle if greedy else self._no_greedy)
-        self._follower.flush()
+        self._follower.run.flush()
         return greedy.action_values(self._follower.notes)
 
     def estimate(
@@ -152,9 +153,7 @@ class StateValueCallback(BaseCallback):
         return_range: tuple[float, float] | None = None,
     ) -> StateValues:
         """Every state's value with its interval: the estimator's own ``estimate``."""
-        values = self.estimator.estimate(
-            confidence=confidence, interval=interval, return_range=return_range
-        )
+        values = self._follower.run.estimate(Interval.parse(confidence, interval, return_range))
         return values._with_notes(*self._follower.notes)
 
     def _init_callback(self) -> None:
@@ -260,7 +259,7 @@ class StateValueCallback(BaseCallback):
         epsilon = 1.0 if warming_up else getattr(self.model, "exploration_rate", 0.0)
         metrics = _logging.metrics_of(self.model if look or not greedy else None, result, epsilon)
         if look:
-            follower.flush()
+            follower.run.flush()
             found = greedy.look(follower.notes) if greedy else None
             self._schedule.looked(now, follower.n_states)
             self._valuing()

@@ -97,10 +97,10 @@ def test_workers_steps_are_kept():
 
 
 def test_nothing_is_kept_unless_it_is_wanted():
-    assert RecordStateValues(Chain()).trajectory is None
     assert len(RecordStateValues(Chain(), keep_steps=5).trajectory) == 0
     for options in ({"keep_steps": 0}, {"states": [0]}):
         assert evaluate("random", Chain(), n_steps=9, **options).trajectory is None
+        assert RecordStateValues(Chain(), **options).trajectory is None
     with pytest.raises(ValueError, match=r"keep_steps.*-1"):
         evaluate("random", Chain(), keep_steps=-1)
 

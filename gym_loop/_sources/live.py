@@ -1,0 +1,62 @@
+"""What the wrappers and the training callback share: an estimator that is fed as steps come."""
+
+from gym_loop._base.checks import as_count
+from gym_loop._base.notes import Note
+from gym_loop._estimators import Estimator
+from gym_loop._intervals.interval import Interval
+from gym_loop._intervals.results import StateValues
+from gym_loop._offline.trajectory import Trajectory
+from gym_loop._recording.recorder import Recorder
+from gym_loop._steps.buffer import Listener, StepBuffer
+from gym_loop._steps.steps import Origin, Steps
+
+DEFAULT_STEPS, DEFAULT_STATE_BYTES = 100_000, 4_000_000
+
+
+class LiveRun:
+    """An estimator, and the latest of the steps that this source has given it.
+
+    The estimator may know more: earlier steps, and those of other sources that share it.
+
+    Args:
+        estimator: If it has ``states``, nothing is kept, since its user wants constant memory.
+        keep_steps: How many steps to keep. None: `DEFAULT_STEPS`, or fewer if their states are many
+            or large.
+        listener: It is given every step, kept or not, by the next `flush` at the latest.
+    """
+
+    def __init__(
+        self, estimator: Estimator, keep_steps: int | None, listener: Listener | None = None
+    ) -> None:
+        capacity = DEFAULT_STEPS if keep_steps is None else as_count("keep_steps", keep_steps)
+        if estimator._settings.get("states"):
+            capacity = 0
+        most_bytes = DEFAULT_STATE_BYTES if keep_steps is None else float("inf")
+        self.estimator = estimator
+        self._buffer = StepBuffer(capacity, most_bytes, listener)
+        self._n_rollouts = 0
+
+    def recorders(self, origin: Origin, n_envs: int) -> list[Recorder]:
+        """One for each of some environments that are new to this run."""
+        recorders = [Recorder(origin, self.estimator) for _ in range(n_envs)]
+        if self._buffer.capacity or self._buffer.listener:
+            for env, recorder in enumerate(recorders):
+                recorder.hold(self._buffer, self._buffer.stream_of(self._n_rollouts, env))
+        self._n_rollouts += 1
+        return recorders
+
+    def flush(self) -> None:
+        with self.estimator._kernel.lock:
+            self._buffer.flush()
+
+    def steps(self) -> Steps | None:
+        """Those that are kept; None if none are to be."""
+        with self.estimator._kernel.lock:
+            return self._buffer.steps() if self._buffer.capacity else None
+
+    def trajectory(self, notes: tuple[Note, ...] = ()) -> Trajectory | None:
+        steps = self.steps()
+        return None if steps is None else Trajectory._of(steps.with_origin(notes=notes))
+
+    def estimate(self, interval: Interval) -> StateValues:
+        return self.estimator._estimate(interval)
