@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks import actions, choosing, critic, learning, training, zoo
+from benchmarks import actions, choosing, critic, learning, returns, training, zoo
 from benchmarks.problems import Problem, repeat, sharpness, table
 from gym_loop import MarkovRewardProcess, Seeds, Trajectory, compare, evaluate, read_log
 from tests.support import CLIFF, LAKE, RIVER, TAXI, Bandit, optimal
@@ -252,6 +252,7 @@ TABLES = [
     actions.mistakes,
     learning.fitted,
     learning.improving,
+    returns.returns,
     training.cheap_training,
     training.sb3_training,
     choosing.choosing,

@@ -28,9 +28,10 @@ TASKS = {
 }
 
 
-def q_learning(task, n_looks, rng, step_size=0.2, epsilon=0.2):
+def q_learning(task, n_looks, rng, step_size=0.2, epsilon=0.2, n_steps=None):
     """At each look, the greedy policy and the `Trajectory` of all steps so far."""
-    env_id, noise, n_steps = TASKS[task]
+    env_id, noise, usual_steps = TASKS[task]
+    n_steps = n_steps or usual_steps
     outcomes, start, limit, *_ = tables(env_id)
     bounds, rest = outcomes[..., 0].cumsum(axis=-1).tolist(), outcomes[..., 1:].tolist()
     n_states, n_actions = outcomes.shape[:2]

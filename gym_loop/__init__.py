@@ -16,6 +16,7 @@ from gym_loop._intervals.results import Estimate, StateValues
 from gym_loop._logs.logs import read_log
 from gym_loop._logs.minari import from_minari, read_minari
 from gym_loop._offline.action_values import ActionValues, Mistake
+from gym_loop._offline.episode_averages import EpisodeAverages
 from gym_loop._offline.markov import MarkovCheck
 from gym_loop._offline.trajectory import Trajectory
 from gym_loop._sources.wrapper import RecordStateValues
@@ -29,6 +30,7 @@ __all__ = [
     "Calibration",
     "Comparison",
     "CriticCheck",
+    "EpisodeAverages",
     "Estimate",
     "Estimator",
     "Evaluation",

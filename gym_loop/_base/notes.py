@@ -11,6 +11,7 @@ _EVERYTHING = (*_VALUES, EPISODES)
 
 # Every code, and what its note puts in doubt unless the note says otherwise. A code never changes.
 CODES: dict[str, tuple[str, ...]] = {
+    "beyond_episodes": (),
     "beyond_time_limit": (),
     "borrowed_normalizer": (),
     "budget_spent": (),
@@ -49,6 +50,7 @@ CODES: dict[str, tuple[str, ...]] = {
     "policy_memory": _VALUES,
     "policy_sees_more": (),
     "rarely_meet": _VALUES,
+    "real_episodes": (),
     "repeated_steps": _EVERYTHING,
     "rests_on_cuts": (),
     "rewards_correlated": _VALUES,
@@ -56,6 +58,7 @@ CODES: dict[str, tuple[str, ...]] = {
     "short_run": _VALUES,
     "smoothing": _VALUES,
     "start_disagrees": (STATE_VALUES,),
+    "time_limit_unknown": (),
     "too_many_states": (),
     "trap": (),
     "undecided": (),

@@ -9,6 +9,7 @@ from typing import Any
 from gym_loop._base.notes import Note, notes_as_json
 from gym_loop._base.text import Page, Printable, format_number, plural
 from gym_loop._intervals.results import Estimate, Estimates, StateValues, finite_or_none
+from gym_loop._offline.episodes import EpisodeModel
 from gym_loop._policies.base import PolicyTable
 from gym_loop._policies.improved import ImprovedPolicy
 from gym_loop._steps.packed import unpack
@@ -63,7 +64,14 @@ class ActionValues(Printable):
     _q: Estimates
     _advantages: Estimates
     _table: PolicyTable
+    _episodes: EpisodeModel
+    _fitted: bool
     _missed: str = ""  # How large a mistake could have gone unnamed.
+
+    @cached_property
+    def episode_return(self) -> Estimate:
+        """The policy's undiscounted return within the time limit, as `EpisodeAverages` has it."""
+        return self._episodes.estimate("episode_return", self.values.confidence, self._fitted)
 
     def __getitem__(self, pair: tuple[Any, Any]) -> Estimate:
         return self._q[self._position(pair)]
@@ -97,6 +105,7 @@ class ActionValues(Printable):
         return {
             "mistakes": [mistake.to_dict() for mistake in self.mistakes],
             "values": self.values.to_dict(),
+            "episode_return": self.episode_return.to_dict(),
             "actions": [
                 {
                     "state": as_json(state),

@@ -37,8 +37,9 @@ def action_values(valuation: Valuation, policy: Any, fitted: bool = False) -> Ac
             notes=(*notes, NO_STEPS_NOTE),
         )
         improved = ImprovedPolicy.of(policy, {}, origin, actions)
+        no_pairs = (), NO_ESTIMATES, NO_ESTIMATES
         return ActionValues(
-            values, (), improved, values.notes, (), NO_ESTIMATES, NO_ESTIMATES, table
+            values, (), improved, values.notes, *no_pairs, table, valuation.episodes, fitted
         )
 
     findings = Findings(valuation, fitted)
@@ -61,6 +62,8 @@ def action_values(valuation: Valuation, policy: Any, fitted: bool = False) -> Ac
         _q=findings.q.take(order),
         _advantages=findings.advantages.take(order),
         _table=table,
+        _episodes=valuation.episodes,
+        _fitted=fitted,
         _missed=findings.missed(),
     )
 

@@ -44,6 +44,9 @@ class Cells(NamedTuple):
         """Whether the steps went on, to a state that is known."""
         return np.asarray(self.next_state > 0)
 
+    def joined(self, other: "Cells") -> "Cells":
+        return Cells(*map(np.concatenate, zip(self, other, strict=True))).pooled()
+
     def pooled(self) -> "Cells":
         """With each cell once, in order of state and action (Chan, Golub and LeVeque, 1983)."""
         if not len(self.size):

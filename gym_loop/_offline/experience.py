@@ -9,6 +9,7 @@ from dataclasses import replace
 from gym_loop._base.notes import START_VALUE, Note
 from gym_loop._intervals.means import heavy_reward_notes
 from gym_loop._intervals.summary import gaps_note
+from gym_loop._offline.ages import Ages
 from gym_loop._offline.changes import changed_rows
 from gym_loop._offline.markov import check_markov, thinned
 from gym_loop._offline.model import Model
@@ -32,6 +33,8 @@ class Experience:
         self._gamma, self._indices = gamma, (StateIndex(), StateIndex())
         self._latest = StepBuffer(_CHECKED_STEPS)
         self._pending: list[Steps] = []
+        self._pending_ages = Ages()
+        self._under_way: dict[tuple[int, int], int] = {}  # The length of each stream's episode.
         self._n_pending = self._next_check = self._n_restored = 0
         self._nothing = Model.of(concatenate_steps([]))
         self._before_check = self._since_check = self._nothing
@@ -48,6 +51,9 @@ class Experience:
             return
         self._latest.add(rollout, env, steps)
         self._pending.append(steps)
+        before = self._under_way.get((rollout, env), 0)
+        ages, self._under_way[rollout, env] = Ages.of(steps, before)
+        self._pending_ages = self._pending_ages.joined(ages)
         self._n_pending += len(steps)
         if self._n_pending > _MOST_PENDING:
             self._sum_up()
@@ -94,7 +100,8 @@ class Experience:
         if self._pending:
             steps = concatenate_steps(self._pending).renumbered(*self._indices)
             frozen = replace(steps, state_names=list(steps.state_names))
-            self._since_check += Model.of(frozen)
+            self._since_check += Model.of(frozen, self._pending_ages)
+            self._pending_ages = Ages()
             self._pending, self._n_pending, self._total = [], 0, None
 
 

@@ -3,38 +3,22 @@
 `Valuation` values a policy on it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from gym_loop._base.arrays import factorize
+from gym_loop._base.arrays import can_reach, factorize
 from gym_loop._base.checks import Array
 from gym_loop._base.notes import Note
 from gym_loop._intervals.ranges import RewardRange
+from gym_loop._offline.ages import Ages
 from gym_loop._offline.cells import CENSORED, Cells
 from gym_loop._policies.base import PolicyTable
 from gym_loop._steps.states import State
 from gym_loop._steps.steps import Origin, Steps
-
-_SETTLED = 20
-
-
-class Noise(NamedTuple):
-    """Each pair's variance: of its mean TD target, and of one. And the greatest TD error of all.
-
-    Attributes:
-        td_errors: By cell, the mean error that its steps bring to their pair's mean.
-        local: For each pair, its greatest TD error if it met an outcome of any action in its state.
-    """
-
-    of_mean: Array
-    of_one: Array
-    greatest: float
-    td_errors: Array
-    local: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +30,8 @@ class Model:
     Attributes:
         start_counts: By row, how many episodes are known to have begun there.
         first_state: The row of the very first state, which stands in if none is; 0 without steps.
+        ends: The steps that ended an episode, with their success in place of their reward.
+        tells_success: Whether any of those had one. The others count as 0.
         notes: What the order of the steps has shown, which their sums cannot.
         suspects: The states that have failed the Markov check.
     """
@@ -57,11 +43,17 @@ class Model:
     start_counts: Array
     first_state: int
     n_episodes: int
+    ages: Ages
+    ends: Cells
+    tells_success: bool
     notes: tuple[Note, ...] = ()
     suspects: tuple[State, ...] = ()
 
     @classmethod
-    def of(cls, steps: Steps) -> "Model":
+    def of(cls, steps: Steps, ages: Ages | None = None) -> "Model":
+        """``ages`` are theirs, where their own order does not show those."""
+        ends = steps[steps.ended]
+        success = np.full(len(ends), np.nan) if ends.success is None else ends.success
         return cls(
             steps.origin,
             steps.state_names,
@@ -69,7 +61,10 @@ class Model:
             Cells.of(steps),
             np.bincount(steps.state[steps.begins], minlength=len(steps.state_names)),
             int(steps.state[:1].sum()),
-            int(steps.ended.sum()),
+            len(ends),
+            ages or Ages.of(steps)[0],
+            Cells.of(replace(ends, reward=np.nan_to_num(success).astype(float))),
+            not np.isnan(success).all(),
         )
 
     @property
@@ -78,17 +73,19 @@ class Model:
 
     def __add__(self, later: "Model") -> "Model":
         """``later`` must number states and actions as these do. It may know more of them."""
-        columns = zip(self.cells, later.cells, strict=True)
         start_counts = later.start_counts.copy()
         start_counts[: len(self.start_counts)] += self.start_counts
         return Model(
             later.origin,
             later.state_names,
             later.action_names,
-            Cells(*map(np.concatenate, columns)).pooled(),
+            self.cells.joined(later.cells),
             start_counts,
             self.first_state or later.first_state,
             self.n_episodes + later.n_episodes,
+            self.ages.joined(later.ages),
+            self.ends.joined(later.ends),
+            self.tells_success or later.tells_success,
         )
 
     @cached_property
@@ -179,53 +176,16 @@ class Model:
         by_state = table.probabilities
         return np.array([by_state[state].get(action, 0.0) for state, action in self.keys])
 
-    def noise(self, values: Array, gamma: float) -> Noise:
-        """Of each pair's TD target. ``values`` go by row, with NaN where there is none."""
-        cells, pair, known = self.cells, self.pair, self.cells.known
-        ahead = values[cells.next_state]
-        ahead = gamma * np.nan_to_num(np.where(np.isnan(ahead), values[cells.state], ahead))
-        mean_ahead = (self.total(ahead * known) / self.total(known).clip(1))[pair]
-        gap = known * (ahead - mean_ahead)
-        target = cells.reward + ~cells.terminated * mean_ahead
-        means = self.total(target) / self.count
-        target -= means[pair]
+    def reached(self, probabilities: Array) -> Array:
+        """The rows that a policy with these `probabilities` comes to."""
+        links = self.onward[probabilities > 0].tocoo()
+        is_start = np.isin(np.arange(len(self.state_names)), self.starts)
+        # With the links turned round, what can reach a start is what a start leads to.
+        sources = self.state[probabilities > 0][links.row]
+        return np.flatnonzero(can_reach(is_start, links.col, sources))
 
-        # A known step stands for those that were censored too: in the mean its gap counts more
-        # than once, and in the spread its square does.
-        stands_for, rewards = self.stands_for, cells.scatter / cells.size
-        td_errors = target + stands_for * gap
-        of_mean = self.total(td_errors**2 + rewards) / self.count
-        squares = self.total(target**2 + stands_for * gap * (gap + 2 * target) + rewards)
-        extremes = target + gap + np.array([cells.least, cells.greatest]) - cells.reward
-        lowest, highest = np.full(len(values), np.inf), np.full(len(values), -np.inf)
-        np.minimum.at(lowest, cells.state, extremes[0] + means[pair])
-        np.maximum.at(highest, cells.state, extremes[1] + means[pair])
-        freedom = (self.count - 1).clip(1)
-        return Noise(
-            of_mean / freedom,
-            squares.clip(0) / freedom,
-            float(np.abs(extremes).max(initial=0)),
-            td_errors,
-            np.maximum(means - lowest[self.state], highest[self.state] - means),
-        )
-
-    @cached_property
-    def novelty(self) -> Array:
-        """How likely each pair is to have an outcome that it has not shown, after Good (1953).
-
-        That is 1 if it has few steps. Else it is the share of such pairs that have an outcome
-        which came only once.
-        """
-        settled = self.count >= _SETTLED
-        rare = self.total(self.cells.size == 1)[settled] > 0
-        return np.where(settled, (1 + rare.sum()) / (1 + len(rare)), 1)
-
-    def variance_of_difference(self, a: Array, of_a: Noise, b: Array, of_b: Noise) -> float:
-        """Of two sums of the pairs' noise, with the weights ``a`` and ``b``, under two policies."""
-        cells, pair = self.cells, self.pair
-        errors = a[pair] * of_a.td_errors - b[pair] * of_b.td_errors
-        squares = self.total(errors**2 + (a - b)[pair] ** 2 * cells.scatter / cells.size)
-        return float(np.sum(squares / self.count / (self.count - 1).clip(1)))
+    def by_row(self, per_pair: Array) -> Array:
+        return np.bincount(self.state, per_pair, len(self.state_names)).astype(float)
 
     def total(self, per_step: Array | float) -> Array:
         """For each pair, the sum of a number that is given for the steps of each cell."""

@@ -38,7 +38,7 @@ class ModelErrors:
     def __init__(self, solved: PolicyModel, allowance: Allowance, known: Array) -> None:
         self._solved, self._allowance = solved, allowance
         equations, weights = solved.equations, solved.weights
-        self._variances = solved.by_state(solved.probabilities**2 * solved.variances)
+        self._variances = solved.by_state(solved.probabilities**2 * solved.noise.of_mean)
         self._variances += solved.choice_variances
         echoes = allowance.echoes(equations, known) * equations.count * weights
         with np.errstate(divide="ignore"):
@@ -97,7 +97,7 @@ class ModelErrors:
                 indirect = self._through(c)
                 # If the policy takes this action, the pair's own noise comes that way too.
                 echo = c[np.arange(len(own)), own] * solved.probabilities[some]
-                variance = indirect.stderr**2 + (1 + 2 * echo) * solved.variances[some]
+                variance = indirect.stderr**2 + (1 + 2 * echo) * solved.noise.of_mean[some]
                 direct = np.abs(1 + echo) / solved.model.count[some]
                 found.append(indirect._replace(stderr=np.sqrt(variance.clip(0)), direct=direct))
         return Errors(*self._through(visits)[:2]), _joined(q), _joined(advantages)
@@ -108,7 +108,7 @@ class ModelErrors:
         n_pairs, n_states = len(solved.q), len(equations.rows)
         squares = [np.zeros(size) for size in (n_states, n_pairs, n_pairs)]
         for _ in range(_PROBES):
-            noise = np.sqrt(solved.variances) * rng.standard_normal(n_pairs)
+            noise = np.sqrt(solved.noise.of_mean) * rng.standard_normal(n_pairs)
             choices = np.sqrt(solved.choice_variances) * rng.standard_normal(n_states)
             values = solved.accumulated(solved.by_state(solved.probabilities * noise) + choices)
             q = noise + solved.onward @ values

@@ -1,74 +1,79 @@
 """How far the steps that a policy was learnt from flatter it. See docs/method.md."""
 
 import numpy as np
+from scipy.special import erfcx
 
 from gym_loop._base.checks import Array
-from gym_loop._offline.policy_model import PolicyModel
-from gym_loop._steps.states import START
+from gym_loop._offline.model import Model
 
 _ANTITHETIC_DRAWS = 100
 _PAIRS_AT_ONCE = 2048
 _FEW_STARTS = 10
 
 
-def optimism(solved: PolicyModel) -> Array:
-    """By position in its equations."""
-    luck = _lucky_actions(solved)
-    luck[START] += _practised_starts(solved)
+def lucky_actions(model: Model, probabilities: Array, q: Array, variances: Array) -> Array:
+    """For each pair that a policy takes, how far its ``q`` is too high for having been chosen.
+
+    That is the winner's curse (Smith and Winkler, 2006), by a parametric bootstrap.
+    """
+    stderr, luck, rng = np.sqrt(variances), np.zeros(len(q)), np.random.default_rng(0)
+    n_actions = np.bincount(model.state)[model.state]
+    matters = (n_actions > 1) & (model.by_row(probabilities * stderr) > 0)[model.state]
+    for n in np.unique(n_actions[matters]).tolist():
+        of_states = np.flatnonzero(matters & (n_actions == n)).reshape(-1, n)
+        draws = rng.standard_normal((n, _ANTITHETIC_DRAWS))
+        draws = np.concatenate([draws, -draws], axis=1)
+        states, own = np.nonzero(probabilities[of_states] * stderr[of_states])
+        # A line for each pair that is taken: that pair, and then its rivals.
+        lines = of_states[states[:, None], (own[:, None] + np.arange(n)) % n]
+        for some in np.array_split(lines, -(-lines.size // _PAIRS_AT_ONCE)):
+            luck[some[:, 0]] = _luck_of_first(q[some], stderr[some], draws)
     return luck
 
 
-def _lucky_actions(solved: PolicyModel) -> Array:
-    """What each value would gain by luck, if the policy were wholly greedy on these steps.
+def _luck_of_first(q: Array, stderr: Array, draws: Array) -> Array:
+    """The lesser of what a wholly greedy learner gains in each state, and what this action could.
 
-    That is the winner's curse (Smith and Winkler, 2006), by a parametric bootstrap: Σₛ d(s)·E[e(s,
-    a*)], where e is each pair's noise, and a* is the best action once that is added.
+    It could gain most if it were truly no better than its best rival. Then it has had the luck that
+    it takes to win, and its noise has had its share in any lead that it shows.
     """
-    model, own, rng = solved.model, solved.own, np.random.default_rng(0)
-    # A pair that was seen once shows no noise of its own. It gets its state's, or else everyone's.
-    freedom = model.count - 1
-    scatter = solved.variances * model.count * freedom
-    overall = scatter.sum() / max(freedom.sum(), 1)
-    of_states = solved.by_state(freedom)
-    pooled = np.where(of_states > 0, solved.by_state(scatter) / of_states.clip(1), overall)
-    stderr = np.sqrt(np.where(freedom > 0, solved.variances, pooled[own]))
+    noise = stderr[:, :, None] * draws
+    drawn = q[:, :, None] + noise
+    to_beat = drawn[:, 1:].max(axis=1)
+    is_best = drawn == np.maximum(drawn[:, 0], to_beat)[:, None]
+    # The estimates are already spread by noise, which hides a factor of √2 among equal actions.
+    of_any = np.sqrt(2) * (noise * is_best).mean(axis=2).sum(axis=1)
 
-    n_states, n_actions = len(of_states), np.bincount(own, minlength=len(of_states))
-    matters = (n_actions > 1) & (solved.by_state(stderr) > 0)
-    luck = np.zeros(n_states)
-    for n in np.unique(n_actions[matters]).tolist():
-        pairs = np.flatnonzero((matters & (n_actions == n))[own]).reshape(-1, n)
-        draws = rng.standard_normal((n, _ANTITHETIC_DRAWS))
-        draws = np.concatenate([draws, -draws], axis=1)
-        for some in np.array_split(pairs, -(-pairs.size // _PAIRS_AT_ONCE)):
-            noise = stderr[some, None] * draws
-            best = (solved.q[some, None] + noise).argmax(axis=1, keepdims=True)
-            luck[own[some[:, :1]].ravel()] = np.take_along_axis(noise, best, 1).mean(axis=(1, 2))
-    return solved.accumulated(luck.clip(0)).clip(0)
+    rival = np.arange(len(q)), 1 + q[:, 1:].argmax(axis=1)
+    own, spread = stderr[:, 0], np.hypot(stderr[:, 0], to_beat.std(axis=1))
+    hurdle = (to_beat.mean(axis=1) - q[rival]) / spread
+    mean_beyond = np.sqrt(2 / np.pi) / erfcx(hurdle / np.sqrt(2))  # Of a standard normal.
+    of_lead = (q[:, 0] - q[rival]).clip(0) * (own / np.hypot(own, stderr[rival])) ** 2
+    return np.asarray(np.minimum(of_any, own * (own / spread) * mean_beyond + of_lead).clip(0))
 
 
-def _practised_starts(solved: PolicyModel) -> float:
+def practised_starts(model: Model, probabilities: Array, values: Array, least: float) -> float:
     """A learner does best from where it has begun most often, and those starts also weigh most.
 
     By Robbins's formula, a fresh episode is worth what starts that came k − 1 times are, as often
     as the episodes seen began in a start that came k times. One that never came is taken for the
-    worst state, or for worse still, as often as the policy takes an action that was never tried.
+    worst state, or for the ``least`` possible, as often as the policy takes an untried action.
+
+    ``values`` go by row, with NaN where there is none.
     """
-    model, equations = solved.model, solved.equations
-    positions = equations.positions(model.starts)
-    known = equations.known[positions]
+    known = ~np.isnan(values[model.starts])
     if known.sum() < 2:
         return 0.0
-    counts, values = model.n_starts[known], equations.values[positions[known]]
-    fewer = float(equations.values[equations.known].min())
-    if np.isfinite(least := model.rewards.returns(solved.gamma)[0]):
-        untried = 1 - solved.probabilities.sum() / (len(equations.rows) - 1)
+    counts, at_starts = model.n_starts[known], values[model.starts][known]
+    fewer = float(np.nanmin(values))
+    if np.isfinite(least):
+        untried = 1 - probabilities.sum() / len(np.unique(model.state))
         fewer += untried * min(least - fewer, 0)
     if counts.min() > 1:
-        fewer = float(values[counts == counts.min()].mean())
+        fewer = float(at_starts[counts == counts.min()].mean())
     total = 0.0
     for k in range(1, _FEW_STARTS + 1):
-        if len(own := values[counts == k]):
+        if len(own := at_starts[counts == k]):
             total += k * len(own) * (own.mean() - fewer)
             fewer = own.mean()
     return max(total / counts.sum(), 0.0)

@@ -1,14 +1,13 @@
 """The discounted equations of one policy on a model of steps. See docs/method.md."""
 
-import math
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from gym_loop._base.arrays import can_reach
 from gym_loop._base.checks import Array
-from gym_loop._offline.model import Model, Noise
+from gym_loop._offline.model import Model
+from gym_loop._offline.noise import Noise, choice_variances, start_variance
 from gym_loop._policies.base import PolicyTable
 from gym_loop._solve.equations import Equations
 from gym_loop._solve.moments import Moments, concatenate_moments
@@ -67,28 +66,28 @@ class PolicyModel:
         ]
         return concatenate_moments([part.select(part.size > 0) for part in parts])
 
+    def by_row(self, per_position: Array, where: Array) -> Array:
+        """NaN for the rows of other positions than the mask ``where``."""
+        numbers = np.full(len(self.model.state_names), np.nan)
+        numbers[self.equations.rows[where]] = per_position[where]
+        return numbers
+
     @cached_property
     def noise(self) -> Noise:
-        equations, by_row = self.equations, np.full(len(self.model.state_names), np.nan)
-        by_row[equations.rows] = np.where(equations.valued, equations.values, np.nan)
-        return self.model.noise(by_row, self.gamma)
-
-    @property
-    def variances(self) -> Array:
-        """Of each pair's own noise."""
-        return self.noise.of_mean
+        cells, values = self.model.cells, self.by_row(self.equations.values, self.equations.valued)
+        ahead = values[cells.next_state]
+        ahead = np.nan_to_num(np.where(np.isnan(ahead), values[cells.state], ahead))
+        return Noise.of(self.model, cells, self.gamma * ahead)
 
     @cached_property
     def choice_variances(self) -> Array:
         """Of each state's noise from sampled actions, and the start's from the first states."""
-        model, equations = self.model, self.equations
-        advantages = np.where(self.q_unresolved < 1, self.q - equations.values[self.own], 0)
-        advantages -= self.by_state(self.probabilities * advantages)[self.own]
-        n_samples = [self.table.n_samples.get(state, math.inf) for state in self.states()]
-        variances: Array = self.by_state(self.probabilities * advantages**2) / n_samples
-        starts, n = equations.positions(model.starts), model.n_starts.sum()
-        gaps = (equations.values[starts] - equations.values[START]) * equations.known[starts]
-        variances[START] = model.n_starts @ gaps**2 / n / max(n - 1, 1)
+        model, equations, values = self.model, self.equations, self.equations.values
+        advantages = np.where(self.q_unresolved < 1, self.q - values[self.own], 0)
+        variances = choice_variances(model, self.table, self.probabilities, advantages)
+        variances, starts = variances[equations.rows], equations.positions(model.starts)
+        at_starts = np.where(equations.known[starts], values[starts], values[START])
+        variances[START] = start_variance(model, at_starts)
         return variances
 
     @cached_property
@@ -117,13 +116,10 @@ class PolicyModel:
 
     def untried_states(self) -> list[State]:
         """Where the policy comes, and may take an action that no step took there."""
-        model, links = self.model, self.model.onward.tocoo()
-        n_rows, taken = len(model.state_names), self.probabilities[links.row] > 0
-        is_start = np.isin(np.arange(n_rows), model.starts)
-        # With the links turned round, what can reach a start is what a start leads to.
-        reached = can_reach(is_start, links.col[taken], model.state[links.row[taken]])
-        tried = np.bincount(model.state, self.probabilities, n_rows).round(12)
-        rows = np.intersect1d(np.flatnonzero(reached & (tried < 1)), model.state)
+        model, tried = self.model, self.model.by_row(self.probabilities).round(12)
+        rows = np.intersect1d(
+            model.reached(self.probabilities), model.state[tried[model.state] < 1]
+        )
         return [model.state_names[row] for row in rows.tolist()]
 
     def by_state(self, per_pair: Array) -> Array:

@@ -18,9 +18,12 @@ from gym_loop._intervals.summary import SMALL_SHARE
 from gym_loop._offline.action_values import ActionValues
 from gym_loop._offline.actions import action_values
 from gym_loop._offline.average import average_reward
+from gym_loop._offline.episode_averages import EpisodeAverages, or_real_episodes
+from gym_loop._offline.episodes import EpisodeModel
 from gym_loop._offline.experience import checked_model
 from gym_loop._offline.markov import MarkovCheck, check_markov, thinned
-from gym_loop._offline.valuation import Valuation
+from gym_loop._offline.valuation import Valuation, table_of
+from gym_loop._policies.base import OWN_CHOICE
 from gym_loop._steps.buffer import StepBuffer
 from gym_loop._steps.columns import read_columns
 from gym_loop._steps.packed import unpack
@@ -132,6 +135,51 @@ class Trajectory:
         ``fitted=True`` says that the policy was learnt from these very steps, and so favours
         actions that were lucky in them. The intervals then reach further down.
         """
+        self._check_actions()
+        gamma, interval = as_gamma(gamma), Interval(as_probability("confidence", confidence))
+        valuation = Valuation(checked_model(self._steps, gamma), policy, gamma, interval)
+        return action_values(valuation, policy, as_flag("fitted", fitted))
+
+    def episode_averages(
+        self,
+        policy: Any = None,
+        *,
+        horizon: int | None = None,
+        confidence: float = 0.95,
+        fitted: bool = False,
+    ) -> EpisodeAverages:
+        """The return, length and success rate of an episode, from the model of these steps.
+
+        Args:
+            policy: Any policy, as for `action_values`. By default the one that took the steps,
+                which needs no actions, and gets its real episodes' means if the model is unsound.
+            horizon: The most steps of an episode, which may be more than any here has had. By
+                default the time limit: the one age at which episodes were cut, else the one that
+                the environment declares, else none.
+            confidence: The level of the intervals.
+            fitted: Whether the policy was learnt from these very steps.
+
+        Example:
+            >>> run = Trajectory([0] * 4, [10] * 4, [0] * 4, terminated=[0, 1, 0, 1])
+            >>> run.episode_averages(horizon=3).episode_return.value  # 10 + 5 + 2.5
+            17.5
+        """
+        horizon = None if horizon is None else as_count("horizon", horizon, 1)
+        confidence, fitted = as_probability("confidence", confidence), as_flag("fitted", fitted)
+        steps = self._steps
+        if policy is None:  # Its choices are then part of what follows a state.
+            steps = replace(
+                steps, action_names=[None, OWN_CHOICE], action=np.ones_like(steps.action)
+            )
+        else:
+            self._check_actions()
+        model = checked_model(steps, 1)
+        averages = EpisodeModel(model, table_of(model, policy), horizon).averages(
+            confidence, fitted
+        )
+        return or_real_episodes(averages, steps) if policy is None else averages
+
+    def _check_actions(self) -> None:
         if not self._steps.action.all():
             raise ValueError(
                 "action values need discrete actions, and this trajectory has none: pass actions=, "
@@ -139,9 +187,6 @@ class Trajectory:
             )
         if fractions := list(filter(has_fraction, self._steps.action_names)):
             raise ValueError(f"action values need discrete actions, got the action {fractions[0]}")
-        gamma, interval = as_gamma(gamma), Interval(as_probability("confidence", confidence))
-        valuation = Valuation(checked_model(self._steps, gamma), policy, gamma, interval)
-        return action_values(valuation, policy, as_flag("fitted", fitted))
 
     def average_reward(self, *, confidence: float = 0.95) -> Estimate:
         """The reward per step in the long run, as if there were no time limit.
@@ -200,8 +245,7 @@ def _remedy(check: MarkovCheck, steps: Steps) -> str:
     if check.notes[0].code == "drift":
         return f"value each period by itself, or {remedy}."
     # An environment's time limit is part of its task. Where a log stops is not.
-    is_log = steps.origin.observation_space is None
-    if is_log and (cut := np.count_nonzero(steps.truncated & ~steps.terminated)):
+    if steps.origin.is_log and (cut := np.count_nonzero(steps.truncated & ~steps.terminated)):
         return (
             f"{remedy}. A plain mean of the returns is biased too, since it takes the "
             f"{plural(int(cut), 'cut episode')} for finished."

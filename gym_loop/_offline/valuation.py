@@ -12,9 +12,11 @@ from gym_loop._intervals.allowance import Allowance
 from gym_loop._intervals.interval import Interval, z_score
 from gym_loop._intervals.results import Estimate
 from gym_loop._intervals.summary import SMALL_SHARE, Summary
+from gym_loop._offline.episodes import EpisodeModel
 from gym_loop._offline.model import Model
 from gym_loop._offline.model_errors import ModelErrors
-from gym_loop._offline.optimism import optimism
+from gym_loop._offline.noise import Influence
+from gym_loop._offline.optimism import lucky_actions, practised_starts
 from gym_loop._offline.policy_model import PolicyModel
 from gym_loop._policies import policy_table
 from gym_loop._policies.base import PolicyTable
@@ -22,6 +24,7 @@ from gym_loop._solve.equations import Errors
 from gym_loop._steps.states import START
 
 _USUAL = Interval(0.95)
+_SWEEPS_FOR_ALL_ELSE = 600  # The discounted solve, the noise and the luck cost as much as these.
 _CONFOUNDED_NOTE = Note(
     "policy_sees_more",
     "The states are made by a state_fn. If the policy that took these steps went by more than that "
@@ -51,7 +54,7 @@ class Valuation:
         has_run: bool = False,
     ) -> None:
         self.model, self.gamma, self.interval, self._has_run = model, gamma, interval, has_run
-        self.table = policy if isinstance(policy, PolicyTable) else _table(model, policy)
+        self.table = policy if isinstance(policy, PolicyTable) else table_of(model, policy)
 
     def start(self, confidence: float | None = None, *, fitted: bool = False) -> Estimate:
         """The start value. A ``fitted`` policy was learnt from these steps, which flatter it."""
@@ -63,6 +66,34 @@ class Valuation:
         bounds = lowered_bounds(allowance, values, errors, unresolved, luck)
         count, known = solved.equations.count[at], summary.known[at]
         return summary.tabulate(values, errors.stderr, bounds, count, known)[0]
+
+    @cached_property
+    def episodes(self) -> EpisodeModel:
+        """Its return, length and success rate within the time limit."""
+        return EpisodeModel(self.model, self.table)
+
+    @property
+    def work(self) -> int:
+        """That of a look, once it has been taken: in sweeps over one transition, of about 4 ns."""
+        return self.episodes.work + _SWEEPS_FOR_ALL_ELSE * len(self.model.cells.size)
+
+    def influence(self, figure: str) -> Influence | None:
+        """Of the start ``"value"``, or of an average over episodes; None if it has no estimate."""
+        if figure != "value":
+            return self.episodes.influence(figure)
+        solved, equations, allowance = self.solved, self.solved.equations, self.summary.allowance
+        if not self.summary.known[START]:
+            return None
+        return Influence(
+            float(equations.values[START]),
+            solved.by_row(equations.values, equations.known),
+            solved.occupancy[solved.own] * solved.probabilities,
+            self.model.cells,
+            solved.noise,
+            float(solved.occupancy[1:] ** 2 @ solved.choice_variances[1:]),
+            allowance.span,
+            np.full(2, equations.unresolved[START] * max(allowance.unresolved or [0])),
+        )
 
     def doubts(self) -> list[Note]:
         """The model's notes, less the Markov check's if little of the start value rests on it."""
@@ -100,7 +131,13 @@ class Valuation:
     @cached_property
     def luck(self) -> Array:
         """How much further down each state's interval reaches, if the policy is fitted."""
-        return optimism(self.solved)
+        solved, model, equations = self.solved, self.model, self.solved.equations
+        of_pairs = lucky_actions(model, solved.probabilities, solved.q, solved.noise.pooled(model))
+        luck = solved.accumulated(solved.by_state(solved.probabilities * of_pairs)).clip(0)
+        values = solved.by_row(equations.values, equations.known)
+        least, _ = model.rewards.returns(self.gamma)
+        luck[START] += practised_starts(model, solved.probabilities, values, least)
+        return luck
 
     @cached_property
     def summary(self) -> Summary:
@@ -140,7 +177,8 @@ def lowered_bounds(
     return np.minimum(low, (low - luck).clip(allowance.possible[0])), high
 
 
-def _table(model: Model, policy: Any) -> PolicyTable:
+def table_of(model: Model, policy: Any) -> PolicyTable:
+    """What a user's policy does in the model's states; for None, what the steps did."""
     origin, tried, taken = model.origin, model.tried(), set(model.action_names)
     if policy is None:
         table = PolicyTable.from_counts(tried)._replace(notes=origin.policy_notes)

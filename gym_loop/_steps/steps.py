@@ -51,6 +51,10 @@ class Origin:
     by_state: bool = False
     time_limit: int | None = None
 
+    @property
+    def is_log(self) -> bool:
+        return self.observation_space is None
+
     def notes_at(self, gamma: float) -> tuple[Note, ...]:
         """Those of ``notes`` that bear on values at this gamma."""
         return tuple(note for note in self.notes if gamma < 1 or note.code != "uneven_times")
@@ -80,6 +84,7 @@ class Steps:
         paused: Whether the next step is another stream's.
         time: For a log, the rank of each step's time, from 0; all 0 if it has none. None if the
             steps' own order is that of time.
+        success: ``info["is_success"]`` on an episode's last step, else NaN; None if none has it.
     """
 
     origin: Origin
@@ -94,13 +99,14 @@ class Steps:
     begins: Array
     paused: Array
     time: Array | None = None
+    success: Array | None = None
 
     def __len__(self) -> int:
         return len(self.reward)
 
     def __getitem__(self, which: Any) -> "Steps":
-        columns = {name: getattr(self, name)[which] for name in _COLUMNS}
-        return replace(self, **columns, time=None if self.time is None else self.time[which])
+        columns = {name: getattr(self, name) for name in (*_COLUMNS, "time", "success")}
+        return replace(self, **{name: x[which] for name, x in columns.items() if x is not None})
 
     def with_origin(self, **changes: Any) -> "Steps":
         return replace(self, origin=replace(self.origin, **changes))
@@ -207,7 +213,13 @@ def concatenate_steps(parts: Sequence[Steps]) -> Steps:
     """Steps end to end, with indices of their own and the origin of the last."""
     states, actions = StateIndex(), StateIndex()
     parts = [part.renumbered(states, actions) for part in parts]
+    success = None
+    if any(part.success is not None for part in parts):
+        success = np.concatenate(
+            [np.full(len(x), np.nan) if x.success is None else x.success for x in parts]
+        )
     return Steps(
+        success=success,
         origin=parts[-1].origin if parts else Origin(),
         state_names=states.states,
         action_names=actions.states,

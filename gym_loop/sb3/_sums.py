@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from gym_loop._base.checks import MAX_REWARD, Bounds, as_count, as_table
+from gym_loop._base.checks import MAX_REWARD, Bounds, as_count, as_flag, as_table
 from gym_loop._base.notes import Note
 from gym_loop._estimators import Estimator, load
 from gym_loop._estimators.files import read_archive
+from gym_loop._offline.ages import Ages
 from gym_loop._offline.cells import TERMINATED, Cells
 from gym_loop._offline.model import Model
 from gym_loop._policies.base import observation_of
@@ -37,6 +38,8 @@ def snapshot(follower: Follower, timestep: int) -> dict[str, Any]:
         "actions": sums.action_names[1:],
         "first_state": sums.first_state,
         "n_episodes": sums.n_episodes,
+        "ages": sums.ages._asdict(),
+        "tells_success": sums.tells_success,
         "notes": [(note.code, note, note.doubts) for note in sums.notes],
         "suspects": sums.suspects,
         "observations": list(greedy.observations.items()),
@@ -45,6 +48,7 @@ def snapshot(follower: Follower, timestep: int) -> dict[str, Any]:
     return estimator._snapshot() | {
         "training": training | details,
         "training_cells": np.column_stack(sums.cells),
+        "training_ends": np.column_stack(sums.ends),
         "training_starts": sums.start_counts,
     }
 
@@ -93,19 +97,13 @@ def _sums(saved: dict[str, Any], origin: Origin) -> Model:
     states, actions = ([None, *map(to_state, training[key])] for key in ("states", "actions"))
     if len(set(states)) < len(states) or len(set(actions)) < len(actions):
         raise ValueError("it has a state or an action twice")
-    rows = Bounds(1, len(states) - 1, whole=True)
-    cells = as_table(
-        "training_cells",
-        saved["training_cells"],
-        row=rows,
-        action=Bounds(1, len(actions) - 1, whole=True),
-        end=rows._replace(low=TERMINATED),
-        size=_COUNT._replace(low=1),
-        reward=_REWARD,
-        scatter=Bounds(0, MAX_REWARD**3),
-        least=_REWARD,
-        greatest=_REWARD,
-    ).T
+    cells, ends = (
+        _cells(name, saved[name], len(states), len(actions))
+        for name in ("training_cells", "training_ends")
+    )
+    all_terminations, those_told = (np.array(x[:4])[:, x.terminated] for x in (cells, ends))
+    if not np.array_equal(all_terminations, those_told):
+        raise ValueError("training_ends does not match the terminations in training_cells")
     starts = as_table("training_starts", saved["training_starts"], count=_COUNT)[:, 0]
     first_state = as_count("first_state", training["first_state"])
     if not first_state < len(starts) == len(states):
@@ -114,10 +112,30 @@ def _sums(saved: dict[str, Any], origin: Origin) -> Model:
         origin,
         states,
         actions,
-        Cells(*cells[:3].astype(np.intc), *cells[3:]).pooled(),
+        cells,
         starts.astype(int),
         first_state,
         as_count("n_episodes", training["n_episodes"]),
+        Ages(*[as_count(name, training["ages"][name]) for name in Ages._fields]),
+        ends,
+        as_flag("tells_success", training["tells_success"]),
         tuple(Note(code, text, tuple(doubts)) for code, text, doubts in training["notes"]),
         tuple(map(to_state, training["suspects"])),
     )
+
+
+def _cells(name: str, table: Any, n_rows: int, n_action_rows: int) -> Cells:
+    rows = Bounds(1, n_rows - 1, whole=True)
+    cells = as_table(
+        name,
+        table,
+        row=rows,
+        action=Bounds(1, n_action_rows - 1, whole=True),
+        end=rows._replace(low=TERMINATED),
+        size=_COUNT._replace(low=1),
+        reward=_REWARD,
+        scatter=Bounds(0, MAX_REWARD**3),
+        least=_REWARD,
+        greatest=_REWARD,
+    ).T
+    return Cells(*cells[:3].astype(np.intc), *cells[3:]).pooled()
