@@ -82,17 +82,19 @@ WAYS = {
     "value": {},
     "value, pooled": {"pool": True},
     "episode_return": {"by": "episode_return"},
+    "episode_return, pooled": {"by": "episode_return", "pool": True},
     "discounted_return": {"by": "discounted_return"},
     "success_rate": {"by": "success_rate"},
+    "success_rate, pooled": {"by": "success_rate", "pool": True},
     "average_reward": {"by": "average_reward"},
 }
-LENGTH, SHORT_SIGHT = 5, 0.9
+LENGTH, SHORT_SIGHT = 2, 0.5
 
 
 def gamble(rare, rate, way, rng):
     """A race of a steady policy and one that mostly looks 5 better, or worse, than it is.
 
-    The last of five steps pays. A crash or a jackpot puts the gambler 5 on the other side.
+    The second of two steps pays. A crash or a jackpot puts the gambler 5 on the other side.
     """
     sign, by = 1 if rare == "jackpot" else -1, WAYS[way].get("by", "value")
     means, success = [0, 5 * sign], [1 - rate / 2, 1 - rate] if sign < 0 else [rate / 2, rate]
@@ -112,6 +114,8 @@ def gamble(rare, rate, way, rng):
     if by == "success_rate":
         exact, tolerance = success, 0.45 * rate
     options = {"tolerance": tolerance, "gamma": SHORT_SIGHT, **WAYS[way]}
+    if by not in ("value", "average_reward"):
+        options["keep_steps"] = 0  # It only saves time.
     return outcome({x: [x] * LENGTH for x in (0, 1)}, env, exact, rng, **options)
 
 

@@ -18,6 +18,8 @@ from gym_loop._evaluate.run import Interrupted, despite_ctrl_c
 from gym_loop._evaluate.seeding import PairedSeeds, borrowed_generators, next_seed, run_seeds
 from gym_loop._policies import model_gamma
 
+_POOLED = ("value", "episode_return", "success_rate")
+
 
 class Seeds:
     """One method, trained several times. In `compare` each of its models gives one sample.
@@ -63,8 +65,9 @@ def compare(
         paired: For the three averages over episodes: give episode k of every policy the same seed.
         tolerance: Race them: give steps only to those that could still win, and stop once the
             leader is surely within this much of the best.
-        pool: Value every policy from the steps of all. It needs ``by="value"``, discrete Markov
-            states, discrete actions, and policies without memory.
+        pool: Value every policy from the steps of all, by ``"value"``, ``"episode_return"`` or
+            ``"success_rate"``. It needs discrete Markov states, discrete actions, and policies
+            without memory.
         **options: Those of `evaluate`. Each policy, and each seed, gets the whole budget, or in a
             race at most that.
 
@@ -89,8 +92,10 @@ def compare(
     refuse_instance(given.estimator, "compare")
     if (pool := as_flag("pool", pool)) or tolerance:
         _check_race("pool=True" if pool else "tolerance", policies, given)
-    if pool and not metric.of_states:
-        raise ValueError(f"pool=True needs by='value', got by={by!r}")
+    if pool and by not in _POOLED:
+        raise ValueError(f"pool=True needs by= to be one of {_POOLED}, got by={by!r}")
+    if pool and paired:
+        raise ValueError("pool=True does not go with paired=True: pooled steps share their luck")
     if metric.needs_steps and not given.keep_steps:
         raise ValueError(f"by={by!r} needs the steps, got keep_steps=0")
     runs = []

@@ -19,6 +19,7 @@ from gym_loop._intervals.summary import SMALL_SHARE
 from gym_loop._offline.changes import log_likelihood_ratio
 from gym_loop._offline.differences import difference
 from gym_loop._offline.experience import Experience
+from gym_loop._offline.noise import Influence
 from gym_loop._offline.valuation import Valuation
 from gym_loop._policies import make_policy
 from gym_loop._policies.base import MissingAction, PolicyTable, Setting
@@ -27,6 +28,7 @@ from gym_loop._steps.states import START, State
 from gym_loop._steps.steps import Origin, Steps
 
 _FALSE_ALARMS = 1e-6  # It is asked of every policy, at every look.
+_RULE_OUT_POOLING = ("not_markov", "drift", "time_limit_unknown", "monitor_differs")
 _EXACT = 1e12  # The draws that exact probabilities count as.
 
 _STEPS_TO_CHECK = 10_000  # Before that, the Markov check may well miss what a state_fn hides.
@@ -145,11 +147,15 @@ class Pool:
                     "state: it may have memory, or env may normalise its observations."
                 )
                 return self._fail(own, reason)
-            notes = values[name].doubts()
+            notes = (
+                values[name].episodes.notes() if own.metric.of_episodes else values[name].doubts()
+            )
             if model.origin.state_fn is not None:  # Its own steps can show sooner what that hides.
                 notes = [*notes, *own.results[name].notes]
+            elif own.metric.name == "episode_return":  # The pool has only the agent's rewards.
+                notes += [x for x in own.results[name].notes if x.code == "monitor_differs"]
             for note in notes:
-                if note.code in ("not_markov", "drift"):
+                if note.code in _RULE_OUT_POOLING:
                     return self._fail(own, note)
         if model.origin.state_fn is not None and model.n_steps < _STEPS_TO_CHECK:
             return own
@@ -186,25 +192,38 @@ class PooledJudge(Judge):
         apart = super().difference(a, b, confidence)
         if self._goes_by_own(a) or self._goes_by_own(b):
             return apart
-        joint = difference(self._values[a], self._values[b], confidence)
+        joint = difference(self._values[a], self._values[b], confidence, self.metric.name)
         low, high = np.fmax(joint.low, apart.low), np.fmin(joint.high, apart.high)
         return replace(joint, low=float(low), high=float(high))
 
     def n_trials(self, name: Any) -> float:
         """The steps of all count too."""
         own = self._own.n_trials(name)
-        if self._goes_by_own(name):
+        if self._goes_by_own(name) or (influence := self._influence(name)) is None:
             return own
-        solved = self._values[name].solved
-        model, visits = solved.model, solved.occupancy[solved.own] * solved.probabilities
-        risk, untried = (1 - self.interval.confidence) / 2, solved.equations.unresolved[START]
-        pooled = trials_worth(visits, model.count, untried, risk)
+        model, risk = self._values[name].model, (1 - self.interval.confidence) / 2
+        pooled = trials_worth(influence.visits, model.count, self._untried(name), risk)
         return float(max(own, min(pooled, model.n_starts.sum())))
 
     def _pooled(self, name: Any, confidence: float) -> Estimate:
         if (name, confidence) not in self._known:
-            self._known[name, confidence] = self._values[name].start(confidence)
+            value = self._values[name]
+            if self.metric.of_episodes:
+                self._known[name, confidence] = value.episodes.estimate(
+                    self.metric.name, confidence
+                )
+            else:
+                self._known[name, confidence] = value.start(confidence)
         return self._known[name, confidence]
+
+    def _influence(self, name: Any) -> Influence | None:
+        return self._values[name].influence(self.metric.name)
+
+    def _untried(self, name: Any) -> float:
+        """The share of its figure that rests on what nobody has tried."""
+        if self.metric.of_episodes:
+            return self._values[name].episodes.unresolved
+        return float(self._values[name].solved.equations.unresolved[START])
 
     def _goes_by_own(self, name: Any) -> bool:
         """Whether its own episodes say more, since nobody has tried much of what it would do."""
@@ -212,6 +231,6 @@ class PooledJudge(Judge):
         pooled = self._pooled(name, level)
         if self.doubts(name) or math.isnan(pooled.half_width):
             return True
-        if not self._values[name].solved.equations.unresolved[START] > SMALL_SHARE:
+        if not self._untried(name) > SMALL_SHARE:
             return False
         return self._own.estimate(name, level).half_width < pooled.half_width

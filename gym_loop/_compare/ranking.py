@@ -145,7 +145,9 @@ def _obstacles(judge: Judge) -> list[Note]:
     missing = [
         name
         for name, own in results.items()
-        if metric.of_episodes and not all(metric.read(run).count for run in runs_of(own))
+        if metric.of_episodes
+        and not all(metric.read(run).count for run in runs_of(own))
+        and math.isnan(judge.estimate(name).value)
     ]
     if missing:
         text = f"There is no {metric.title} for {some(missing, format_label)}: {metric.if_missing}."

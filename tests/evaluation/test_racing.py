@@ -47,6 +47,8 @@ def lake_policies():
         {},
         {"pool": True},
         {"pool": True, "n_jobs": 2},
+        {"pool": True, "by": "episode_return"},
+        {"pool": True, "by": "episode_return", "n_envs": 4},
         {"n_envs": 4},
         {"estimator": "model"},
         {"by": "average_reward", "tolerance": 0.003},
@@ -344,6 +346,38 @@ def test_pooled_values_are_right_and_sharper():
     assert pooled.n_steps == 20_000
 
 
+class Reaching(gym.Wrapper):
+    def step(self, action):
+        *outcome, _ = self.env.step(action)
+        return *outcome, {"is_success": outcome[1] > 0}
+
+
+@pytest.mark.parametrize("by", ["episode_return"])
+def test_pooled_episodes_are_right_within_the_time_limit_and_sharper(by):
+    policies, env = lake_policies(), Reaching(gym.make(LAKE, max_episode_steps=30))
+    policies |= {"twin": policies["best"].tolist()}
+    options = {"by": by, "n_steps": 6000, "confidence": SURE, "seed": 0}
+    own, pooled = (compare(policies, env, pool=x, **options) for x in (False, True))
+    exact = {x: exact_values(policies[x], LAKE, horizon=30).episode_return for x in policies}
+    for name in policies:
+        assert_covers(pooled.estimates[name], exact[name])
+    assert_covers(pooled.difference("best", "wrong in 9"), exact["best"] - exact["wrong in 9"])
+    assert pooled.estimates["twin"].stderr < 0.75 * own.estimates["twin"].stderr
+    assert pooled.difference("best", "twin").value == 0 and "pooled steps" in str(pooled)
+
+
+def test_returns_are_not_pooled_where_the_time_limit_varies():
+    class Impatient(gym.Wrapper):
+        def step(self, action):
+            state, reward, terminated, _, info = self.env.step(action)
+            return state, reward, terminated, self.np_random.random() < 0.1, info
+
+    options = {"by": "episode_return", "n_steps": 2000, "seed": 0}
+    found = compare(lake_policies(), Impatient(gym.make(LAKE)), pool=True, **options)
+    assert "not_pooled" in codes(found)
+    assert found.estimates["random"].value == found.results["random"].episode_return.value
+
+
 def test_a_pooled_differences_standard_error_is_its_spread_over_runs():
     def value(model, policy):
         table = PolicyTable({state: {action: 1.0} for state, action in enumerate(policy)}, {})
@@ -422,7 +456,8 @@ class Forgetful:
         (Seeds([RIGHT, RIGHT]), RIVER, {"tolerance": 1}, "tolerance.*'b' is Seeds"),
         (RIGHT, RIVER, {"tolerance": 0}, "tolerance.*got 0"),
         (RIGHT, RIVER, {"tolerance": 1, "precision": 1}, "precision=1"),
-        (RIGHT, RIVER, {"pool": True, "by": "episode_return"}, "by='episode_return'"),
+        (RIGHT, RIVER, {"pool": True, "by": "average_reward"}, "by='average_reward'"),
+        (RIGHT, RIVER, {"pool": True, "by": "episode_return", "paired": True}, "paired=True"),
         (Forgetful(), RIVER, {"pool": True}, "memory.*'b'"),
         ("random", POLE, {"pool": True}, "discrete states"),
         ("random", "Pendulum-v1", {"pool": True, "state_fn": len}, "discrete states and actions"),
