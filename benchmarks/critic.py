@@ -61,14 +61,14 @@ def trial(task, kind, limit, n_steps, rng):
     found = evaluate_critic(
         task.policy, env, critic=critic, gamma=GAMMA, n_steps=n_steps, seed=seed
     )
-    bins, doubted = found.columns(), any("states" in note.doubts for note in found.notes)
+    bins, bounded = found.columns(), any("intervals span" in note for note in found.notes)
     bias, start, by_bin = env.truth(critic, task.values, bins["count"])
     true_values = bins["predicted"] - by_bin
     return (
         found.bias.low <= bias <= found.bias.high,
         found.start_bias.low <= start <= found.start_bias.high,
         np.mean((bins["low"] <= true_values) & (true_values <= bins["high"])),
-        doubted,
+        bounded,
         bias,
         found.bias.half_width,
         found.bias.value - bias,
@@ -90,11 +90,11 @@ def critic():
     cases += [("RiverSwim", "constant", 1, N_STEPS)]
     row = table(
         *("task", "critic", "limit", "true bias", "mean error", "coverage: bias / start / bins"),
-        *("in doubt", "half-width / 1.96 RMSE"),
+        *("cuts bounded", "half-width / 1.96 RMSE"),
     )
     for name, kind, horizons, n_steps in cases:
         runs = repeat(RUNS, trial, tasks[name], kind, HORIZON * (horizons or n_steps), n_steps)
-        bias, start, bins, doubted, truth, _, error = runs.mean(axis=0)
+        bias, start, bins, bounded, truth, _, error = runs.mean(axis=0)
         row(
             name if n_steps == N_STEPS else f"{name}, {n_steps:,} steps",
             kind,
@@ -102,6 +102,6 @@ def critic():
             f"{truth:.2f}",
             f"{error:+.3f}",
             f"{bias:.1%} / {f'{start:.1%}' if horizons else 'none'} / {bins:.1%}",
-            f"{doubted:.1%}",
+            f"{bounded:.1%}",
             sharpness(*runs[:, -2:].T),
         )

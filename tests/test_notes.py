@@ -37,15 +37,13 @@ def test_a_note_is_text_and_keeps_its_code(clone):
     assert (data["notes"], data["note_codes"]) == (list(result.notes), codes(result))
 
 
-def test_repeated_steps_are_not_converged():
+def test_workers_that_repeat_each_other_are_refused():
     class SameSeed(gym.Wrapper):
         def reset(self, **options):
             return self.env.reset(seed=0)
 
-    with joblib.parallel_config(backend="threading"):
-        result = evaluate(RIGHT, SameSeed(gym.make(RIVER)), n_jobs=2, precision=5, seed=0)
-    assert result.start.half_width < 5 and not result.converged
-    assert "repeated_steps" in codes(result)
+    with joblib.parallel_config(backend="threading"), pytest.raises(ValueError, match="own seed"):
+        evaluate(RIGHT, SameSeed(gym.make(RIVER)), n_jobs=2, precision=5, seed=0)
 
 
 def test_a_policy_whose_episode_never_ends_does_not_win_by_those_that_did():
@@ -132,15 +130,3 @@ def test_a_state_with_several_masks_is_told_of(varies):
     env = Rule(lambda state, action, rng: (0, action + rng.random(), True), 1)
     env.action_masks = lambda: [True, not varies or env.np_random.random() < 0.5]
     assert ("masks_vary" in codes(evaluate_actions([0], env, n_steps=300, seed=0))) == varies
-
-
-@pytest.mark.parametrize("n_envs", [1, 2])
-def test_a_policys_memory_is_noticed_while_its_critic_is_asked(n_envs):
-    class Remembering:
-        def predict(self, observation, state=None):
-            return np.zeros_like(observation), 1
-
-    result = gym_loop.evaluate_critic(
-        Remembering(), LAKE, critic=np.zeros_like, n_steps=50, n_envs=n_envs, seed=0
-    )
-    assert "policy_memory" in codes(result)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gym_loop._base.interrupts import uninterrupted
-from gym_loop._base.notes import Note
+from gym_loop._base.notes import Note, has_code
 from gym_loop._base.text import format_label
 from gym_loop._compare.judges import Judge
 from gym_loop._compare.unseen import trials_worth
@@ -137,6 +137,8 @@ class Pool:
         values = {}
         for name in own.results:
             reading = self._readings[name]
+            if has_code(own.results[name].notes, "ends_unclear"):
+                return self._fail(own, "The ends of its episodes may be cuts.")
             if reading.sees_more:
                 return self._fail(own, f"{format_label(name)} sees more than state_fn shows.")
             table = reading.table(model.left_states())

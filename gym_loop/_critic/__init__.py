@@ -71,7 +71,8 @@ def evaluate_critic(
     run = Run(Plan(policy, env, n_steps, deterministic, n_envs=n_envs, blind=True), [probe])
 
     def result(more: list[Note]) -> Calibration:
-        notes = [note for own in run.notes() for note in own if note.code != "no_states"]
+        of_states = ("no_states", "policy_memory")  # A bias needs neither states nor their values.
+        notes = [note for own in run.notes() for note in own if note.code not in of_states]
         return calibration_of(probe, gamma, confidence, [*more, *notes])
 
     return run.complete(seed, result, progress_bar)

@@ -19,6 +19,7 @@ from gym_loop._intervals.results import (
     finite_or_none,
 )
 from gym_loop._intervals.summary import NO_STEPS_NOTE
+from gym_loop._recording.ends import UNCLEAR_NOTE
 from gym_loop._steps.states import START
 
 
@@ -105,6 +106,8 @@ def calibration_of(
     )
     if not blank.n_steps:
         return replace(blank, notes=(*notes, NO_STEPS_NOTE))
+    if probe.ends_are_unclear():
+        return replace(blank, notes=tuple(dict.fromkeys([*notes, UNCLEAR_NOTE])))
     if not np.isfinite(steps.value + steps.next_value + steps.next_bonus).all():
         text = "Some of the critic's values are not finite, so it has no bias: it has diverged."
         return replace(blank, notes=(*notes, Note("critic_incomplete", text)))
@@ -113,7 +116,7 @@ def calibration_of(
             f"VecNormalize clips {plural(n_clipped, 'reward')} of these, so the critic has learnt "
             "from smaller ones. What clipping takes away is part of the bias."
         )
-        notes.append(Note("critic_units", text, ()))
+        notes.append(Note("critic_units", text))
     errors = CriticErrors(steps, gamma, confidence)
     return replace(
         blank,

@@ -6,6 +6,7 @@ start row always do, and only a cut bootstraps. For the same reason, intervals a
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +30,7 @@ VISITED, FIRST_BIN = START + 1, START + 2
 _N_BINS = 10
 _BLOCKS_PER_LATE_BIN = 3
 _HORIZONS_PER_BLOCK, _BLOCKS_PER_RUN = 10, 30
-_FEW_BLOCKS = 10
+_FEW_BLOCKS, _FEW_AMOUNTS = 10, 20
 _MUCH, _NEARLY_ALL = 0.25, 0.75  # Shares of an estimate that lie beyond cuts.
 _LASTING = 0.5  # The correlation of one quarter of an episode with the next.
 _BEYOND_CHANCE = 3.0  # Standard errors.
@@ -98,6 +99,10 @@ class CriticErrors:
 
         self._fit = self._solve(late=1 / 2)
         self.estimates = self._summarize(confidence)
+        self._beyond_cuts = float(self._discounts.mean())
+        self._why_unbridged = self._why_cuts_cannot_be_bridged()
+        if self._why_unbridged:
+            self.estimates = self._with_anything_after_cuts()
 
     def _blocks(self, lengths: Array) -> Array:
         """The block of each step. A run is split where its parts span many horizons each."""
@@ -183,7 +188,7 @@ class CriticErrors:
             )
             return [Note("no_termination", text)]
         notes = [*self._few_notes(), *self._cut_notes()]
-        if not self._has_varied:
+        if not (self._has_varied or self._why_unbridged):
             text = (
                 "The critic's TD errors do not vary, so the data says nothing about its own noise "
                 "and there are no intervals. Run longer."
@@ -202,35 +207,69 @@ class CriticErrors:
         if self._n_blocks()[VISITED] < _FEW_BLOCKS:
             text = (
                 f"The run has {episodes}, and under {_FEW_BLOCKS} stretches of like length that "
-                "are independent, so the intervals are missing or may be too narrow. Raise n_steps."
+                "are independent, so the intervals are wide or missing. Raise n_steps."
             )
-            return [Note("few_episodes", text)]
-        if len(self._firsts) < _FEW_BLOCKS:
+        elif len(self._firsts) < _FEW_BLOCKS:
             text = (
-                f"The bias at the start rests on {episodes}, so its interval is missing or may be "
-                "too narrow. Raise n_steps or n_envs, or add a time limit."
+                f"The bias at the start rests on {episodes}, so its interval is wide or missing. "
+                "Raise n_steps or n_envs, or add a time limit."
             )
-            return [Note("few_episodes", text, (START_VALUE,))]
-        return []
+        else:
+            return []
+        return [Note("few_episodes", text, ())]
 
     def _cut_notes(self) -> list[Note]:
-        share = float(self._discounts.mean())
-        if share > SMALL_SHARE and self._is_unsettled():
-            why = "The critic's error is still changing when they are cut, so that may be wrong."
-        elif share > SMALL_SHARE and self._has_long_memory(share):
-            why = "Its errors change too slowly to have settled by then, so that may be wrong."
-        elif share > _NEARLY_ALL:
-            why = "They are too short to show whether that is so."
-        elif share > _MUCH:
-            why = ""
+        if self._why_unbridged:
+            how = (
+                f". {self._why_unbridged}, so the intervals span all that the rewards could add "
+                "up to there"
+            )
+        elif self._beyond_cuts > _MUCH:
+            how = ", where the critic is taken to err as it does late in episodes, at like values"
         else:
             return []
         text = (
-            f"{share:.0%} of the bias lies beyond where episodes were cut, where the critic is "
-            f"taken to err as it does late in episodes, at like values. {why}{' ' if why else ''}"
-            "A longer time limit would lower that share."
+            f"{self._beyond_cuts:.0%} of the bias lies beyond where episodes were cut{how}. A "
+            "longer time limit would lower that share."
         )
-        return [Note("rests_on_cuts", text, (START_VALUE, STATE_VALUES) if why else ())]
+        return [Note("rests_on_cuts", text)]
+
+    def _why_cuts_cannot_be_bridged(self) -> str:
+        share = self._beyond_cuts
+        if share > SMALL_SHARE and self._is_unsettled():
+            return "The critic's error is still changing by then"
+        if share > SMALL_SHARE and self._has_long_memory(share):
+            return "The critic's errors change too slowly to have settled by then"
+        if share > _NEARLY_ALL:
+            return "They are too short to show whether the critic's error has settled"
+        return ""
+
+    def _with_anything_after_cuts(self) -> Estimates:
+        """Widened for any true value after each cut, where the critic's own is known."""
+        steps, bridged = self._steps, self.estimates
+        paid = steps.reward + self._gamma * steps.next_bonus
+        possible = RewardRange.of(paid, steps.terminated)
+        if len(np.unique(paid)) > _FEW_AMOUNTS:  # A drift may carry them as far again.
+            beyond = paid.min() - np.ptp(paid), paid.max() + np.ptp(paid)
+            possible = RewardRange(*beyond, *beyond, possible.terminates)
+        least, greatest = possible.returns(self._gamma)
+        if_nothing_follows = self._shown_means(
+            self._returns + self._discounts * steps.next_value[self._lasts][self._run]
+        )
+        share = self._shown_means(self._discounts)
+        low, high = (if_nothing_follows - share * np.where(share, x, 0) for x in (greatest, least))
+        noise = bridged.high - bridged.value if self._has_varied else 0.0
+        return replace(
+            bridged,
+            low=np.minimum(low, bridged.value) - noise,
+            high=np.maximum(high, bridged.value) + noise,
+        )
+
+    def _shown_means(self, of_steps: Array) -> Array:
+        by_bin = np.bincount(self._bin, of_steps) / np.bincount(self._bin)
+        means = np.append(np.full(FIRST_BIN, np.nan), by_bin)
+        means[START], means[VISITED] = of_steps[self._firsts].mean(), of_steps.mean()
+        return means
 
     def _is_unsettled(self) -> bool:
         """Whether going on from still later steps moves the bias, surely and by much."""

@@ -29,6 +29,7 @@ class Probe(Listener):
     """
 
     critic: Critic
+    ends_are_unclear: Callable[[], bool]
 
     def __init__(self, make_critic: Callable[[EnvView], Critic]) -> None:
         self._make_critic = make_critic
@@ -39,6 +40,7 @@ class Probe(Listener):
 
     def attach(self, policy: Policy, driver: Driver) -> Policy:
         self.critic, driver.on_cut = self._make_critic(driver.view), self.see_last
+        self.ends_are_unclear = driver.ends_are_unclear
         return _Watched(policy, self)
 
     def see(self, env: int, observation: Any, action: Any, is_last: bool = False) -> None:

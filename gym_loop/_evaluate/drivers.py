@@ -84,6 +84,10 @@ class Driver:
         """What each environment shows the policy now."""
         raise NotImplementedError
 
+    def ends_are_unclear(self) -> bool:
+        """Whether ends that were taken for terminations may well be cuts."""
+        return False
+
     def _note_end(self, env: int, info: Any) -> None:
         success = info.get("is_success")
         monitor = info.get("episode", {}) if self.view.monitored else {}

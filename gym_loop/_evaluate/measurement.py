@@ -88,14 +88,20 @@ class Measurement(Listener):
     def values(self, run_notes: RunNotes) -> tuple[StateValues, StartFromEpisodes | None]:
         """The values so far, and what gave their start value if the estimator did not."""
         notes = [*run_notes.of_steps, *run_notes.of_policy]
-        values = None
-        if self._has_states and not has_code(notes, "no_states"):
+        values, ends_unclear = None, has_code(notes, "ends_unclear")
+        if self._has_states and not (has_code(notes, "no_states") or ends_unclear):
             values = self._estimator._estimate(self._interval, self._names)
             if not any(log.unlike() for log in self._logs.values()):
                 return replace(values, notes=(*notes, *values.notes)), None
 
         gamma, rewards = self._estimator.gamma, self._reward_range
         episodes = concatenate_episodes([log.counted_episodes() for log in self._logs.values()])
+        if ends_unclear:  # After the longest episodes there may be more rewards, or nothing.
+            episodes = episodes._replace(
+                terminated=episodes.length < episodes.length.max(initial=0)
+            )
+            extremes = min(rewards.least, 0.0), max(rewards.greatest, 0.0)
+            rewards = RewardRange(*extremes, *extremes, terminates=True)
         source = StartFromEpisodes(episodes, gamma, rewards)
         start = source.estimate(self._interval)
         if values is not None:

@@ -26,6 +26,7 @@ from gym_loop._evaluate.seeding import (
 from gym_loop._policies import make_policy
 from gym_loop._policies.altered import Exploring
 from gym_loop._policies.base import Policy, Setting
+from gym_loop._recording.ends import UNCLEAR_NOTE, unclear_ends
 from gym_loop._recording.envs import (
     check_observations,
     is_discrete,
@@ -162,7 +163,7 @@ class Rollout:
             and not (plan.n_episodes and isinstance(view.action_space, gym.spaces.Box)),
             rng=random.Random(next_seed(seeds)) if seeds else random,
         )
-        self.n_steps = 0
+        self.n_steps, self._needs_states = 0, plan.needs_states
         self._driver, self._policy = driver, make_policy(plan.policy, setting)
         self._detours: dict[int, Counter[Any]] = {}
         self._explored: dict[int, list[bool]] = {}
@@ -243,12 +244,16 @@ class Rollout:
                 if held >= max(_STEPS_PER_PASS, _STEPS_PER_TICK * n_envs):
                     self._pass_on(consume)
                     held = 0
+            if self._needs_states and self._driver.ends_are_unclear():
+                raise unclear_ends()
             self._pause()
         finally:
             self._pass_on(consume)
 
     def notes(self) -> RunNotes:
         of_steps, of_policy = list(dict.fromkeys(self._driver.notes)), list(self._policy.notes)
+        if self._driver.ends_are_unclear():
+            of_steps.append(UNCLEAR_NOTE)
         if self._policy.has_memory:
             of_policy.append(_MEMORY_NOTE)
         if self._policy.needs_masks and not self._driver.has_masks:

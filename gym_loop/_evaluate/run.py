@@ -10,10 +10,10 @@ from tqdm import tqdm
 from gym_loop._base.checks import as_seeds
 from gym_loop._base.interrupts import uninterrupted
 from gym_loop._base.notes import Note
-from gym_loop._evaluate.repeats import Openings
 from gym_loop._evaluate.rollout import Chunk, Listener, Plan, Rollout, RunNotes
 from gym_loop._evaluate.seeding import PairedSeeds, run_seeds
 from gym_loop._evaluate.workers import Workers
+from gym_loop._steps.repeats import Openings
 
 Result = TypeVar("Result")
 
@@ -115,7 +115,7 @@ class Run:
         return despite_ctrl_c(lambda: result(notes))
 
     def notes(self) -> RunNotes:
-        notes = RunNotes(tuple(self._openings.notes())).joined(self._earlier_notes)
+        notes = self._earlier_notes
         return notes if self._source is None else notes.joined(self._source.notes())
 
     def _pass_on(self, rollout: int, chunks: list[Chunk]) -> None:
@@ -126,3 +126,4 @@ class Run:
             self._openings.add(rollout, env, chunk.steps)
         for listener in self.listeners:
             listener.add(rollout, chunks)
+        self._openings.refuse_repeats()

@@ -20,9 +20,11 @@ class VecEnvDriver(BatchDriver):
     view: VecEnvView
 
     def __init__(self, env: VecEnv) -> None:
-        self._recorder = VecEnvRecorder(env)
+        self._recorder = VecEnvRecorder(env, minds_ends=True)
         super().__init__(self._recorder.view)
-        self._recorder.notes = self.notes
+
+    def ends_are_unclear(self) -> bool:
+        return self._recorder.ends.are_unclear
 
     def _raw(self, observations: list[Any]) -> list[Any]:
         return self._recorder.observations

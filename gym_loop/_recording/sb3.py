@@ -19,19 +19,12 @@ from stable_baselines3.common.vec_env import (
     VecTransposeImage,
 )
 
-from gym_loop._base.notes import Note
+from gym_loop._recording.ends import Ends, unclear_ends
 from gym_loop._recording.envs import as_batched, layers, unbatch
 from gym_loop._recording.recorder import UNKNOWN, Recorder
 from gym_loop._recording.vector import actions_for
 from gym_loop._recording.views import EnvView
 from gym_loop._recording.wrappers import borrow
-
-_ENDS_NOTE = Note(
-    "ends_unclear",
-    "The VecEnv does not say whether episodes were truncated, so each end was taken for a "
-    "termination. If a time limit ends some, the values are wrong: have it set "
-    "info['TimeLimit.truncated'], or read the episode averages.",
-)
 
 
 def normalizers(env: Any) -> list[Any]:
@@ -103,23 +96,22 @@ class VecEnvView(EnvView):
         return np.stack(self.env.env_method("action_masks"))
 
 
-def teaches_scaled_rewards(env: VecEnv) -> bool:
-    """Whether a learner in ``env`` gets its rewards from Gymnasium's ``NormalizeReward``."""
-    return bool(VecEnvView(env).reward_scalers)
-
-
 class VecEnvRecorder:
-    """Reports a ``VecEnv`` to a recorder for each environment, which the owner sets."""
+    """Reports a ``VecEnv`` to a recorder for each environment, which the owner sets.
 
-    def __init__(self, env: VecEnv) -> None:
+    It raises once many ends may be cuts, unless the owner ``minds_ends`` itself.
+    """
+
+    def __init__(self, env: VecEnv, minds_ends: bool = False) -> None:
+        self.ends, self._owner_minds_ends = Ends(env.num_envs), minds_ends
         self.recorders: list[Recorder] = []
         self.view = VecEnvView(env)
         self.raw, self._action_space = self.view.raw, env.action_space
         self.observations: list[Any] = []  # The latest raw one of each environment.
-        self.notes: list[Note] = []
         self._innermost = self.view.normalizers[-1:]
 
     def reset(self, observations: Any) -> None:
+        self.ends.reset()
         self.observations = unbatch(self.raw.space, self.raw.reset(observations))
         for recorder, observation in zip(self.recorders, self.observations, strict=True):
             recorder.reset(observation)
@@ -128,6 +120,9 @@ class VecEnvRecorder:
         for normalizer in self._innermost:
             rewards = normalizer.get_original_reward()
         dones, rewards, lasts = dones.tolist(), rewards.tolist(), {}
+        self.ends.step(dones, infos)
+        if not self._owner_minds_ends and self.ends.many_are_unclear:
+            raise unclear_ends()
         if True in dones:  # Only a cut needs the last observation, unless steps are kept.
             lasts = {
                 i: info.get("terminal_observation", UNKNOWN)
@@ -141,8 +136,6 @@ class VecEnvRecorder:
         for i, recorder in enumerate(self.recorders):
             if dones[i]:
                 cut = bool(infos[i].get("TimeLimit.truncated"))
-                if "TimeLimit.truncated" not in infos[i] and _ENDS_NOTE not in self.notes:
-                    self.notes.append(_ENDS_NOTE)
                 recorder.roll_over(
                     taken[i], lasts.get(i), rewards[i], not cut, cut, observations[i]
                 )

@@ -8,6 +8,7 @@ from gym_loop._intervals.results import StateValues
 from gym_loop._offline.trajectory import Trajectory
 from gym_loop._recording.recorder import Recorder
 from gym_loop._steps.buffer import Listener, StepBuffer
+from gym_loop._steps.repeats import refuse_repeats
 from gym_loop._steps.steps import Origin, Steps
 
 DEFAULT_STEPS, DEFAULT_STATE_BYTES = 100_000, 4_000_000
@@ -34,7 +35,7 @@ class LiveRun:
         most_bytes = DEFAULT_STATE_BYTES if keep_steps is None else float("inf")
         self.estimator = estimator
         self._buffer = StepBuffer(capacity, most_bytes, listener)
-        self._n_rollouts = 0
+        self._n_rollouts = self._n_envs = self._n_checked = 0
 
     def recorders(self, origin: Origin, n_envs: int) -> list[Recorder]:
         """One for each of some environments that are new to this run."""
@@ -42,7 +43,7 @@ class LiveRun:
         if self._buffer.capacity or self._buffer.listener:
             for env, recorder in enumerate(recorders):
                 recorder.hold(self._buffer, self._buffer.stream_of(self._n_rollouts, env))
-        self._n_rollouts += 1
+        self._n_rollouts, self._n_envs, self._n_checked = self._n_rollouts + 1, n_envs, 0
         return recorders
 
     def flush(self) -> None:
@@ -55,8 +56,17 @@ class LiveRun:
             return self._buffer.steps() if self._buffer.capacity else None
 
     def trajectory(self, notes: tuple[Note, ...] = ()) -> Trajectory | None:
+        self._refuse_repeats()
         steps = self.steps()
         return None if steps is None else Trajectory._of(steps.with_origin(notes=notes))
 
     def estimate(self, interval: Interval) -> StateValues:
+        self._refuse_repeats()
         return self.estimator._estimate(interval)
+
+    def _refuse_repeats(self) -> None:
+        """Of the latest environments. Once they have passed, they wait for a quarter more steps."""
+        n_steps = self.estimator.n_steps
+        if self._n_envs > 1 and n_steps > 1.25 * self._n_checked and (steps := self.steps()):
+            refuse_repeats(steps.streams()[-self._n_envs :])
+            self._n_checked = n_steps

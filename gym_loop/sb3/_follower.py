@@ -10,7 +10,7 @@ from gym_loop._estimators import Estimator
 from gym_loop._offline.trajectory import Trajectory
 from gym_loop._recording.envs import check_observations
 from gym_loop._recording.recorder import Recorder
-from gym_loop._recording.sb3 import VecEnvRecorder, VecEnvView, teaches_scaled_rewards
+from gym_loop._recording.sb3 import VecEnvRecorder, VecEnvView
 from gym_loop._sources.live import LiveRun
 from gym_loop._steps.states import StateFn
 from gym_loop._steps.steps import Origin
@@ -84,8 +84,9 @@ class Follower:
         goes_on = env is self._env and (was_reset or (self._stop and self._stop.holds(model)))
         if not goes_on:
             self._env, self._source, self.origin = env, VecEnvRecorder(env), origin
-            if teaches_scaled_rewards(env):
-                self._source.notes.append(_SCALED_NOTE)
+            if self._source.view.reward_scalers and _SCALED_NOTE not in self.notes:
+                self.notes.append(_SCALED_NOTE)
+                warnings.warn(_SCALED_NOTE, stacklevel=2)  # The logger cannot show it.
             self._recorders = self._source.recorders = self.run.recorders(origin, env.num_envs)
         with self.estimator._kernel.lock:
             if was_reset:
@@ -104,10 +105,6 @@ class Follower:
                 step.get("actions"), step["new_obs"], step["rewards"], step["dones"], step["infos"]
             )
         self._show_observations()
-        for note in self._source.notes:
-            if note not in self.notes:  # The logger cannot show it.
-                self.notes.append(note)
-                warnings.warn(note, stacklevel=2)
 
     def stop(self, model: Any) -> None:
         if _clock.is_learning(model):  # After an exception, a step may have gone unseen.

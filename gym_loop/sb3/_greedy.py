@@ -15,7 +15,12 @@ from gym_loop._offline.experience import Experience
 from gym_loop._offline.model import Model
 from gym_loop._offline.valuation import Valuation
 from gym_loop._policies.base import PolicyTable, observation_of
-from gym_loop._policies.sb3 import inference, is_recurrent, normalizers_of, observation_normalizer
+from gym_loop._policies.sb3 import (
+    inference,
+    is_recurrent,
+    observation_normalizer,
+    why_not_by_state,
+)
 from gym_loop._recording.envs import batch, is_discrete
 from gym_loop._steps.states import START, State, short_name, to_state
 from gym_loop._steps.steps import Origin, Steps
@@ -30,10 +35,7 @@ def greedy_obstacle(model: Any) -> str:
         return f"its actions are not discrete, but in {model.action_space}"
     if is_recurrent(model):
         return f"{type(model).__name__} has memory"
-    scalers = [normalizer for normalizer in normalizers_of(model) if normalizer.norm_obs]
-    if scalers and scalers[0].observation_space != model.observation_space:
-        return "a wrapper outside VecNormalize changes the observations"
-    return ""
+    return why_not_by_state(model) or ""
 
 
 class Look(NamedTuple):

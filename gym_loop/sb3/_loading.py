@@ -85,7 +85,7 @@ def refuse_wrappers(file: Path, run: ZooRun) -> None:
 
 def open_policy(file: Path, run: ZooRun | None, algo: str | type | None, vec_normalize: Any) -> Any:
     model = load_model(file, algo)
-    if vec_normalize is False:
+    if vec_normalize is False or statistics_in(file) == b"":
         model._saw_raw = True
     source, own = (vec_normalize, True)
     if vec_normalize is None:

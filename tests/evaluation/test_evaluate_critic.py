@@ -124,25 +124,46 @@ def test_few_episodes_and_none_that_end():
     found, bias, *_ = on_linear("shifted", 10**6)
     assert_covers(found.bias, bias)
     assert np.isnan(found.start_bias.low)
-    assert [(note.code, note.doubts) for note in found.notes] == [("few_episodes", ("start",))]
+    assert [(note.code, note.doubts) for note in found.notes] == [("few_episodes", ())]
     for n_steps in (1, 2, 150):
         found, *_ = on_linear("shifted", 50, n_steps=n_steps)
-        assert "few_episodes" in codes(found) and "states" in found.notes[0].doubts
+        assert "few_episodes" in codes(found)
     empty = evaluate_critic("random", Chain(), critic=chain_critic, n_steps=0)
     assert codes(empty) == ["no_steps"] and "nan" in str(empty)
 
 
-@pytest.mark.parametrize(("limit", "words"), [(10, "still changing"), (1, "too short")])
-def test_cuts_that_cannot_be_trusted(limit, words):
-    """The state is still on its way to 0, which a constant critic does not show."""
-    found, *_ = on_linear("constant", limit, Linear(GAMMA, rate=0.9, noise=0.1, start=(5, 0.1)))
+@pytest.mark.parametrize("n_episodes", [2, 4, 9])
+def test_few_episodes_give_intervals_that_hold(n_episodes):
+    options = {"n_steps": 50 * n_episodes, "confidence": 0.95}
+    runs = [on_linear("scaled", 50, seed=seed, **options) for seed in range(60)]
+    misses = sum(not found.bias.low <= bias <= found.bias.high for found, bias, *_ in runs)
+    assert_rate_at_most(misses, len(runs), 0.05)
+
+
+@pytest.mark.parametrize(
+    ("limit", "system", "words"),
+    [
+        (10, Linear(GAMMA, rate=0.9, noise=0.1, start=(5, 0.1)), "still changing"),
+        (1, Linear(GAMMA, rate=0.5, start=(0, 2)), "too short"),
+        (20, Linear(0.95, rate=0.99, start=(0, 3)), "too slowly"),
+    ],
+)
+def test_cuts_that_cannot_be_bridged_are_bounded(limit, system, words):
+    """The state is still on its way, which a constant critic does not show."""
+    found, *truth = on_linear("constant", limit, system, confidence=0.95)
     (note,) = found.notes
-    assert note.code == "rests_on_cuts" and words in note and note.doubts
+    assert note.code == "rests_on_cuts" and words in note and not note.doubts
+    assert_all_cover(found, *truth)
+    assert np.isfinite(found.bias.half_width)
 
 
-def test_a_drift_too_slow_to_see():
-    found, *_ = on_linear("constant", 20, Linear(0.95, rate=0.99, start=(0, 3)), confidence=0.95)
-    assert "too slowly" in found.notes[0] and found.notes[0].doubts
+def test_a_policy_with_memory_has_a_bias():
+    class Counting:
+        def predict(self, observation, state):
+            return 0, (state or 0) + 1
+
+    found = evaluate_critic(Counting(), Chain(), critic=chain_critic, gamma=0.5, n_steps=60)
+    assert found.bias.value == pytest.approx(2) and not found.notes
 
 
 def test_gamma_1_without_terminations():

@@ -40,12 +40,13 @@ def test_workers_do_not_repeat_each_other():
     assert [len({state[part] for state in result if state != 0}) for part in range(3)] == [38] * 3
 
 
-def test_workers_that_repeat_each_other_anyway_earn_a_note():
+def test_workers_that_repeat_each_other_anyway_are_refused():
     class Stubborn(gym.Wrapper):
         def reset(self, **options):
             return self.env.reset(seed=0)
 
-    assert "repeat each other" in run(env=Stubborn(gym.make(RIVER))).notes[0]
+    with pytest.raises(ValueError, match="its own seed"):
+        run(env=Stubborn(gym.make(RIVER)))
     assert run().notes == ()
 
 

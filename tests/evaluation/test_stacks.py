@@ -28,7 +28,6 @@ from tests.support import (
     Chain,
     Rule,
     assert_covers,
-    assert_rate_at_most,
     assert_same,
     codes,
     optimal,
@@ -50,22 +49,42 @@ class OneSeed(gym.Wrapper):
         (POLE, lambda x: int(x[2] > 0), {"n_episodes": 48}),
     ],
 )
-def test_sub_environments_with_one_seed_are_noticed(env_id, policy, options):
+def test_sub_environments_with_one_seed_are_refused(env_id, policy, options):
     def run(wrap):
         return evaluate(
             policy, SyncVectorEnv([lambda: wrap(gym.make(env_id))] * 16), **options, seed=0
         )
 
-    assert "repeated_steps" in codes(run(OneSeed))
-    assert "repeated_steps" not in codes(run(lambda env: env))
+    with pytest.raises(ValueError, match=r"16 of the 16 .* its own seed"):
+        run(OneSeed)
+    assert run(lambda env: env).n_steps
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+@pytest.mark.parametrize("keep_steps", [None, 1001])
+@pytest.mark.parametrize("env_id", [LAKE, RIVER])
+def test_the_vector_wrapper_gives_no_result_from_one_seed(env_id, keep_steps, mode):
+    def recorded(seed):
+        envs = SyncVectorEnv([lambda: gym.make(env_id)] * 4, autoreset_mode=mode)
+        envs = gym_loop.vector.RecordStateValues(envs, keep_steps=keep_steps)
+        envs.reset(seed=seed)
+        for _ in range(400):
+            envs.step(np.ones(4, int))
+        return envs
+
+    alike = recorded([0] * 4)
+    for read in (alike.estimate, alike.estimate, lambda: alike.trajectory):
+        with pytest.raises(ValueError, match="its own seed"):
+            read()
+    assert recorded(0).estimate().n_steps == recorded(0).estimator.n_steps
 
 
 def test_agreeing_by_chance_or_for_want_of_randomness_is_no_repeat():
-    steady = evaluate(optimal(CLIFF).argmax(1), gym.make_vec(CLIFF, 8), n_steps=2000, seed=0)
-    assert "repeated_steps" not in codes(steady)
+    assert evaluate(optimal(CLIFF).argmax(1), gym.make_vec(CLIFF, 8), n_steps=2000, seed=0).n_steps
     envs = SyncVectorEnv([lambda: Bandit([0.05])] * 8)
-    runs = [evaluate([0], envs, n_episodes=80, seed=seed) for seed in range(100)]
-    assert_rate_at_most(sum("repeated_steps" in codes(run) for run in runs), 100, 0.01)
+    assert all(evaluate([0], envs, n_episodes=80, seed=seed).n_steps for seed in range(100))
+    ring = SyncVectorEnv([lambda: Rule(lambda x, a, rng: ((x + 1) % 7, x, False), 7)] * 8)
+    assert evaluate("random", ring, state_fn=lambda x: x // 3, n_steps=2000).n_steps == 2000
 
 
 def test_one_environment_in_several_slots_is_refused():

@@ -20,9 +20,9 @@ from stable_baselines3.common.vec_env import (
     VecNormalize,
 )
 
-from gym_loop import compare, evaluate, evaluate_critic
+from gym_loop import compare, evaluate, evaluate_actions, evaluate_critic
 from gym_loop.sb3 import StateValueCallback, load_policy
-from tests.evaluation.test_stacks import LIMITS, POLE, Pool
+from tests.evaluation.test_stacks import LIMITS, POLE, OneSeed, Pool
 from tests.sb3.support import make_model
 from tests.sb3.test_drop_in import Lives
 from tests.support import SURE, Rule, Spy, assert_covers, codes
@@ -104,9 +104,69 @@ def test_an_adapter_is_asked_no_more_than_sb3_asks():
     result = evaluate(model, Adapter(), n_episodes=6, seed=0)
     assert result.episode_return.value == evaluate_policy(model, Adapter(), 6, warn=False)[0] == 3
     assert {"ends_unclear", "unseeded"} <= set(codes(result))
-    with pytest.warns(UserWarning, match="truncated"):
-        model.learn(64, watch := StateValueCallback(keep_steps=99))
-    assert "ends_unclear" in codes(watch.estimate()) + codes(watch.trajectory.estimate(0.9))
+    with pytest.raises(ValueError, match="whether episodes were truncated"):
+        model.learn(64, StateValueCallback())
+
+
+def test_training_in_copies_of_one_run_is_refused():
+    model = make_model(PPO, DummyVecEnv([lambda: OneSeed(fading())] * 4))
+    with pytest.raises(ValueError, match="its own seed"):
+        model.learn(2000, StateValueCallback())
+
+
+class Mute(VecEnvWrapper):
+    """It does not say which ends are cuts."""
+
+    def __init__(self, make):
+        super().__init__(DummyVecEnv([make] * 4))
+
+    def reset(self):
+        return self.venv.reset()
+
+    def step_wait(self):
+        *rest, infos = self.venv.step_wait()
+        return *rest, [{k: x for k, x in own.items() if "truncated" not in k} for own in infos]
+
+
+def walk(length):
+    return Rule(lambda s, a, rng: (s + 1, 10 + rng.random(), s + 1 == length), 31)
+
+
+def fading():
+    return Rule(lambda s, a, rng: (0, 1, rng.random() < 0.1), 1)
+
+
+@pytest.mark.parametrize(
+    ("make", "truth"),
+    [
+        (lambda: walk(3), 105 * (1 - 0.9**3)),
+        (lambda: walk(30), 105 * (1 - 0.9**30)),
+        (lambda: wrappers.TimeLimit(walk(None), 30), 105),
+        (lambda: wrappers.TimeLimit(fading(), 10), 1 / (1 - 0.81)),
+    ],
+)
+def test_an_end_that_may_be_a_cut_is_bounded_both_ways(make, truth):
+    options = {"gamma": 0.9, "n_steps": 2000, "seed": 0}
+    result = evaluate("random", Mute(make), confidence=SURE, **options)
+    assert_covers(result.start, truth)
+    assert "ends_unclear" in codes(result) and not len(result) and result.trajectory is None
+    critic = evaluate_critic("random", Mute(make), critic=lambda x: 0 * x, **options)
+    assert np.isnan(critic.bias.value) and codes(critic) == ["ends_unclear"]
+    with pytest.raises(ValueError, match="whether episodes were truncated"):
+        evaluate_actions("random", Mute(make), **options)
+    both = {"a": "random", "b": [0] * make().observation_space.n}
+    for estimate in compare(
+        both, Mute(make), pool=True, confidence=SURE, **options
+    ).estimates.values():
+        assert_covers(estimate, truth)
+
+
+def test_an_end_at_an_age_that_was_outlived_is_a_termination():
+    result = evaluate("random", Mute(fading), gamma=0.9, n_steps=4000, confidence=SURE, seed=0)
+    assert_covers(result[0], 1 / (1 - 0.81))
+    assert "ends_unclear" not in codes(result)
+    make_model(PPO, Mute(fading)).learn(512, watch := StateValueCallback())
+    assert_covers(watch.estimate(confidence=SURE)[0], 1 / (1 - 0.81))
 
 
 def test_a_stack_outside_vec_normalize_needs_no_raw_observations():

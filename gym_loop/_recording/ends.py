@@ -1,0 +1,62 @@
+"""Notices when the ends of episodes that were taken for terminations may be a time limit's."""
+
+from typing import Any
+
+import numpy as np
+
+from gym_loop._base.notes import Note
+
+_CAUSE = (
+    "The VecEnv does not say whether episodes were truncated, and some end at an age that none has "
+    "outlived, as under a time limit. Have it set info['TimeLimit.truncated'], to False if no "
+    "episode is ever cut."
+)
+UNCLEAR_NOTE = Note(
+    "ends_unclear",
+    f"{_CAUSE} Until then, states and critics get no values, and the start value's interval allows "
+    "for both kinds of end. The episode averages are not affected.",
+    (),
+)
+# A count under z² is within its own noise of 0, so every interval allows for that many false ones.
+_HARMLESS = 3
+
+
+def unclear_ends() -> ValueError:
+    return ValueError(f"states cannot be valued. {_CAUSE}")
+
+
+class Ends:
+    """Follows the episodes of a ``VecEnv``, for as long as it has not said of any that it was cut.
+
+    No episode outlives a time limit, so an end at an age that one has outlived is a termination.
+    """
+
+    def __init__(self, n_envs: int) -> None:
+        self._are_told = False
+        self._ages = np.zeros(n_envs, dtype=int)
+        self._oldest = self._n_ends = self._n_unclear = 0
+
+    @property
+    def many_are_unclear(self) -> bool:
+        return not self._are_told and self._n_unclear > _HARMLESS
+
+    @property
+    def are_unclear(self) -> bool:
+        """Whether many are, or most of a few."""
+        most = not self._are_told and 2 * self._n_unclear > self._n_ends
+        return self.many_are_unclear or most
+
+    def reset(self) -> None:
+        self._ages[:] = 0
+
+    def step(self, dones: list[bool], infos: Any) -> None:
+        self._are_told = self._are_told or any("TimeLimit.truncated" in info for info in infos)
+        if self._are_told:
+            return
+        done, ages = np.array(dones, dtype=bool), self._ages + 1
+        self._ages = np.where(done, 0, ages)
+        self._n_ends += int(done.sum())
+        # An episode that goes on will reach the next age.
+        if (oldest := int((ages + ~done).max())) > self._oldest:
+            self._oldest, self._n_unclear = oldest, 0
+        self._n_unclear += int(np.count_nonzero(done & (ages == self._oldest)))
