@@ -138,7 +138,7 @@ class Evaluation(StateValues):
 
     @cached_property
     def success_rate(self) -> Estimate:
-        """The share of episodes that ended with a true ``info["is_success"]``."""
+        """The mean of ``info["is_success"]`` on an episode's last step."""
         return self._average("success_rate", Interval(self.confidence))
 
     def to_dict(self) -> dict[str, Any]:

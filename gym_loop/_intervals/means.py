@@ -88,9 +88,12 @@ def within(estimate: Estimate, least: float, greatest: float) -> Estimate:
 
 
 def rate_estimate(sample: Array, confidence: float) -> Estimate:
-    """Wilson's interval, for a sample of 0s and 1s."""
+    """Wilson's interval for a sample of 0s and 1s. Other shares may yet be either."""
     if not (n := len(sample)):
         return NO_ESTIMATE
+    if not np.isin(sample, (0, 1)).all():
+        mean = mean_estimate(sample, confidence, borrowed_span=1.0)
+        return within(mean, 0, 1) if 0 <= sample.min() <= sample.max() <= 1 else mean
     from scipy.stats import binomtest  # scipy.stats takes half a second to import.
 
     rate = float(sample.mean())

@@ -23,8 +23,11 @@ class Ages(NamedTuple):
     n_cut_at_longest: int = 0
 
     @classmethod
-    def of(cls, steps: Steps, before: int = 0) -> tuple["Ages", int]:
-        """Also the length of the episode that is under way after them, as it was ``before``."""
+    def of(cls, steps: Steps, before: int = 0, resets_cut: bool = False) -> tuple["Ages", int]:
+        """Also the length of the episode that is under way after them, as it was ``before``.
+
+        With ``resets_cut``, a reset in mid-episode counts as a cut.
+        """
         age = steps.age
         first = np.arange(len(steps)) - age
         goes_on = (first == 0) & ~steps.begins[first] & (before > 0)
@@ -32,7 +35,7 @@ class Ages(NamedTuple):
         lengths = (age + 1) * known + before * goes_on
         under_way = np.append(before, lengths * ~(steps.ended | steps.paused))
         cut_at = lengths[steps.truncated & ~steps.terminated]
-        if steps.origin.time_limit is None:  # One that cannot be seen shows only as early resets.
+        if resets_cut:
             cut_at = np.append(cut_at, under_way[:-1][steps.begins])
         longest, n_cut = int(lengths.max(initial=before)), np.count_nonzero(cut_at)
         n_ended = n_cut + np.count_nonzero(steps.terminated & known)

@@ -24,12 +24,18 @@ _MOST_PENDING = 50_000
 class Experience:
     """Neither its memory nor the time of a look grows with the steps, only with the transitions.
 
+    Args:
+        gamma: The discount factor.
+        resets_cut: Whether a reset in mid-episode may be a time limit's, as it may for a wrapper
+            that lies inside one. Whoever sees all of an environment knows better.
+
     Attributes:
         notes: What the checks have found. A failure of the Markov check stays.
         suspects: The states that have failed it.
     """
 
-    def __init__(self, gamma: float) -> None:
+    def __init__(self, gamma: float, resets_cut: bool = False) -> None:
+        self._resets_cut = resets_cut
         self._gamma, self._indices = gamma, (StateIndex(), StateIndex())
         self._latest = StepBuffer(_CHECKED_STEPS)
         self._pending: list[Steps] = []
@@ -52,7 +58,7 @@ class Experience:
         self._latest.add(rollout, env, steps)
         self._pending.append(steps)
         before = self._under_way.get((rollout, env), 0)
-        ages, self._under_way[rollout, env] = Ages.of(steps, before)
+        ages, self._under_way[rollout, env] = Ages.of(steps, before, self._resets_cut)
         self._pending_ages = self._pending_ages.joined(ages)
         self._n_pending += len(steps)
         if self._n_pending > _MOST_PENDING:

@@ -23,7 +23,10 @@ _COLUMNS = {
     **dict.fromkeys(["stream", "state", "action", "next_state"], np.intc),
     "reward": float,
     **dict.fromkeys(["terminated", "truncated", "begins"], bool),
+    "success": np.float32,
+    "tells_success": bool,
 }
+_OF_STEPS = list(_COLUMNS)[1:-2]  # Those that `Steps` has as they are.
 _BYTES_IN_AN_INDEX = 100  # Of a state's entries in a `StateIndex`.
 _SPARE_STEPS, _STEPS_PER_HEARING = 1024, 16_384
 
@@ -92,6 +95,12 @@ class StepBuffer:
             self.terminated[at], self.truncated[at], self.begins[at] = terminated, truncated, begins
         self.n_steps = at + 1
 
+    def tell_success(self, success: float) -> None:
+        """That of the step just written; NaN if it has none."""
+        if not math.isnan(success):
+            self.columns["success"][self.n_steps - 1] = success
+            self.columns["tells_success"][self.n_steps - 1] = True
+
     def new_row(self, index: StateIndex, name: Any) -> int:
         if name is None:
             return 0
@@ -107,8 +116,12 @@ class StepBuffer:
             self.make_room(len(steps))
         steps, stream = steps.renumbered(self.states, self.actions), self.stream_of(rollout, env)
         rows = slice(self.n_steps, self.n_steps + len(steps))
-        for name, column in self.columns.items():
-            column[rows] = stream if name == "stream" else getattr(steps, name)
+        self.columns["stream"][rows] = stream
+        for name in _OF_STEPS:
+            self.columns[name][rows] = getattr(steps, name)
+        if steps.success is not None:
+            self.columns["success"][rows] = steps.success
+            self.columns["tells_success"][rows] = ~np.isnan(steps.success)
         self.origin, self.n_steps = steps.origin, rows.stop
 
     def steps(self) -> Steps:
@@ -153,12 +166,14 @@ class StepBuffer:
         return first + order, np.diff(rank, append=rank[len(rank) - 1 :]) != 0
 
     def select(self, rows: Array) -> Steps:
+        told = self.columns["tells_success"][rows]
         return Steps(
             origin=self.origin,
             state_names=self.states.states,
             action_names=self.actions.states,
             paused=np.zeros(len(rows), dtype=bool),
-            **{name: column[rows] for name, column in self.columns.items() if name != "stream"},
+            success=np.where(told, self.columns["success"][rows], np.nan) if told.any() else None,
+            **{name: self.columns[name][rows] for name in _OF_STEPS},
         )
 
     def make_room(self, n_more: int) -> None:
@@ -210,7 +225,7 @@ class StepBuffer:
         """A step is written through views, whose items are quicker than NumPy's."""
         views = [column.data for column in columns.values()]
         self.stream, self.state, self.action, self.next_state, self.reward = views[:5]
-        self.terminated, self.truncated, self.begins = views[5:]
+        self.terminated, self.truncated, self.begins = views[5:8]
         self.columns, self.room = columns, len(columns["reward"])
 
     def use_indices(self, states: StateIndex, actions: StateIndex) -> None:

@@ -128,8 +128,8 @@ class StateValueEvalCallback(EventCallback):
         self.evaluations_timesteps: list[int] = []
         self.evaluations_results: list[list[float]] = []
         self.evaluations_length: list[list[int]] = []
-        self.evaluations_successes: list[list[bool]] = []
-        self._is_success_buffer: list[bool] = []
+        self.evaluations_successes: list[list[float]] = []
+        self._is_success_buffer: list[float] = []
         self._seeds = None if seed is None else as_seeds(seed)
         self._best_by, self._plot = METRICS[best_by], plot
         self._folder = RunFolder()
@@ -299,7 +299,9 @@ class StateValueEvalCallback(EventCallback):
             with borrowed_generators(as_seeds(0), []):  # It may make the environment, for its map.
                 _logging.record_plot(self.logger, _GROUP, result, self.eval_env)
         _logging.write(self.logger, _GROUP, self.num_timesteps)
-        self._is_success_buffer = result._sample("success_rate").astype(bool).tolist()
+        self._is_success_buffer = result._sample("success_rate").tolist()
+        if set(self._is_success_buffer) <= {0, 1}:  # Then SB3 has them as flags.
+            self._is_success_buffer = list(map(bool, self._is_success_buffer))
         if self._is_success_buffer:
             self.evaluations_successes.append(self._is_success_buffer)
         self.evaluations_timesteps.append(_clock.now(self.model))

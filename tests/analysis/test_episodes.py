@@ -277,6 +277,11 @@ def test_a_limit_outside_the_wrapper_shows_in_its_resets():
     inner = RecordStateValues(Rule(coin), keep_steps=5000)
     act_randomly(gym.wrappers.TimeLimit(inner, 8), 3000)
     assert inner.trajectory.episode_averages().horizon == 8
+    unmarked = inner.trajectory._steps
+    unmarked = replace(unmarked, truncated=np.zeros_like(unmarked.truncated))
+    for resets_cut, horizon in ((True, 8), (False, None)):
+        (experience := Experience(1, resets_cut)).add(0, 0, unmarked)
+        assert Valuation(experience.model(), [0] * 4, 1).episodes.horizon == horizon
 
 
 def test_a_limit_that_varies_is_not_guessed():
