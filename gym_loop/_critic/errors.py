@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from gym_loop._base.checks import Array
-from gym_loop._base.notes import START_VALUE, STATE_VALUES, Note
+from gym_loop._base.notes import Note
 from gym_loop._base.text import plural
 from gym_loop._intervals.allowance import Allowance, widened
 from gym_loop._intervals.interval import Interval
@@ -103,6 +103,13 @@ class CriticErrors:
         self._why_unbridged = self._why_cuts_cannot_be_bridged()
         if self._why_unbridged:
             self.estimates = self._with_anything_after_cuts()
+        self._open_end = ""
+        if heavy_tail_notes("TD error", self._rewards):
+            deviations, known = self._rewards - self._rewards.mean(), self.estimates
+            if deviations.max() > -deviations.min():
+                self._open_end, self.estimates = "upper", replace(known, high=known.high + math.inf)
+            else:
+                self._open_end, self.estimates = "lower", replace(known, low=known.low - math.inf)
 
     def _blocks(self, lengths: Array) -> Array:
         """The block of each step. A run is split where its parts span many horizons each."""
@@ -194,12 +201,13 @@ class CriticErrors:
                 "and there are no intervals. Run longer."
             )
             notes.append(Note("constant_rewards", text))
-        elif heavy_tail_notes("TD error", self._rewards):
+        elif self._open_end:
             text = (
-                "One step carries much of the variance of all the critic's TD errors. Others like "
-                "it are likely to be missing, so the intervals may be too narrow. Raise n_steps."
+                "One step carries much of the variance of all the critic's TD errors. Greater ones "
+                f"are likely to be missing, so the intervals have no {self._open_end} end. Raise "
+                "n_steps, or clip the rewards."
             )
-            notes.append(Note("heavy_tails", text, (START_VALUE, STATE_VALUES)))
+            notes.append(Note("heavy_tails", text, ()))
         return notes
 
     def _few_notes(self) -> list[Note]:

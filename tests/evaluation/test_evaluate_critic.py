@@ -157,6 +157,17 @@ def test_cuts_that_cannot_be_bridged_are_bounded(limit, system, words):
     assert np.isfinite(found.bias.half_width)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_heavy_tail_leaves_its_side_open(sign):
+    """Its mean is 1/(1.1 - 1) = 10, of which a run sees about half."""
+    env = Rule(lambda state, action, rng: (0, sign * rng.pareto(1.1), True))
+    found = evaluate_critic("random", env, critic=lambda x: 0 * x, n_steps=2000, seed=0)
+    assert codes(found) == ["heavy_tails"] and not found.notes[0].doubts
+    assert np.isinf([found.bias.low, found.bias.high]).tolist() == [sign > 0, sign < 0]
+    assert_covers(found.bias, -sign * 10)
+    assert "inf" in str(found) and json.dumps(found.to_dict(), allow_nan=False)
+
+
 def test_a_policy_with_memory_has_a_bias():
     class Counting:
         def predict(self, observation, state):
