@@ -123,7 +123,9 @@ class EpisodeModel:
     @property
     def unresolved(self) -> float:
         """The share of episodes that meet something which the steps do not show."""
-        return min(float(self._course.lost.sum()), 1)
+        if not self._model.n_steps or self._followed is None:
+            return 1.0
+        return min(float(self._followed.lost.sum()), 1)
 
     @property
     def work(self) -> int:

@@ -19,14 +19,12 @@ from gym_loop._steps.states import StateIndex
 from gym_loop._steps.steps import Origin, Steps
 
 ALL_STEPS = 2**60
-_COLUMNS = {
-    **dict.fromkeys(["stream", "state", "action", "next_state"], np.intc),
+_OF_STEPS = {
+    **dict.fromkeys(["state", "action", "next_state"], np.intc),
     "reward": float,
     **dict.fromkeys(["terminated", "truncated", "begins"], bool),
-    "success": np.float32,
-    "tells_success": bool,
 }
-_OF_STEPS = list(_COLUMNS)[1:-2]  # Those that `Steps` has as they are.
+_COLUMNS = {"stream": np.intc, **_OF_STEPS, "success": np.float32, "tells_success": bool}
 _BYTES_IN_AN_INDEX = 100  # Of a state's entries in a `StateIndex`.
 _SPARE_STEPS, _STEPS_PER_HEARING = 1024, 16_384
 

@@ -3,11 +3,14 @@
 import json
 import math
 import pickle
+import warnings
 from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy import sparse
 
 from benchmarks import actions
@@ -20,6 +23,7 @@ from gym_loop._offline.valuation import Valuation, table_of
 from gym_loop._solve.horizon import Chain, follow
 from tests.support import (
     CLIFF,
+    EVENTS,
     LAKE,
     RIGHT,
     RIVER,
@@ -321,3 +325,23 @@ def test_no_steps_and_bad_arguments():
         run.episode_averages(horizon=0)
     with pytest.raises(ValueError, match="discrete actions"):
         run.episode_averages([0])
+
+
+@settings(max_examples=150)
+@given(EVENTS, st.sampled_from([None, 1, 3, 70, 10**9]), st.booleans(), st.booleans())
+def test_any_steps_give_ordered_bounds_or_a_reason(events, horizon, own, fitted):
+    rows = [event[:5] for event in events if len(event) > 1]
+    rows = [(s, r, None if cut and s % 2 else y, end, cut) for s, r, y, end, cut in rows]
+    run = Trajectory(*zip(*rows, strict=True), actions=np.arange(len(rows)) % 2)
+    steps = run._steps
+    run._steps = replace(steps, success=np.where(steps.ended, steps.reward > 0, np.nan))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        found = run.episode_averages(None if own else [0] * 60, horizon=horizon, fitted=fitted)
+    for estimate in (found.episode_return, found.episode_length):
+        assert estimate.low <= estimate.value <= estimate.high or found.notes
+    assert not (
+        found.episode_length.low < 1 - 1e-9
+        or found.episode_length.high > (horizon or np.inf) + 1e-6
+    )
+    assert not (found.success_rate.low < -1e-9 or found.success_rate.high > 1 + 1e-9)
