@@ -41,7 +41,7 @@ class Experience:
         self._pending: list[Steps] = []
         self._pending_ages = Ages()
         self._under_way: dict[tuple[int, int], int] = {}  # The length of each stream's episode.
-        self._n_pending = self._next_check = self._n_restored = 0
+        self._n_pending = self._next_check = 0
         self._nothing = Model.of(concatenate_steps([]))
         self._before_check = self._since_check = self._nothing
         self._total: Model | None = None
@@ -65,10 +65,11 @@ class Experience:
             self._sum_up()
 
     def restore(self, sums: Model) -> None:
-        """Begin with earlier steps' sums. Their order is gone, so the checks start over."""
+        """Begin with earlier steps' sums. Their order is gone, so only new steps are checked."""
         self._indices = StateIndex(sums.state_names[1:]), StateIndex(sums.action_names[1:])
         self._before_check, self._total = sums, None
-        self._next_check = self._n_restored = sums.n_steps
+        # Each check risks a false alarm, so they must come no more often for being resumed.
+        self._next_check = 2 ** sums.n_steps.bit_length() - 1
         self.notes, self.suspects = list(sums.notes), sums.suspects
 
     def sums(self) -> Model:
@@ -88,7 +89,7 @@ class Experience:
             text = f"The environment has changed: {what} is not as it was earlier."
             self._keep(Note("drift", text))
         if sums.n_steps > self._next_check:
-            self._next_check = 2 * sums.n_steps - self._n_restored - 1
+            self._next_check = 2 * sums.n_steps - 1
             self._before_check, self._since_check = sums, self._nothing
             notes, suspects = _check(self._latest.steps(), self._gamma)
             self.suspects = tuple(dict.fromkeys([*self.suspects, *suspects]))

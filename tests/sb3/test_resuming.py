@@ -8,6 +8,7 @@ from collections import Counter
 from itertools import pairwise
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -16,10 +17,11 @@ from hypothesis import strategies as st
 from sb3_contrib import MaskablePPO
 from stable_baselines3 import A2C, DQN, PPO
 from stable_baselines3.common.callbacks import CheckpointCallback
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import gym_loop
 from gym_loop._estimators.files import read_archive, write_archive
+from gym_loop._offline import experience
 from gym_loop.sb3 import StateValueCallback
 from tests.sb3.runs import (
     HISTORY,
@@ -32,7 +34,7 @@ from tests.sb3.runs import (
     turn,
 )
 from tests.sb3.support import events_of, make_model, ponds
-from tests.support import Z
+from tests.support import Rule, Z
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SUMS = "training_sums.npz"
@@ -292,6 +294,22 @@ def test_sums_are_not_mixed_with_those_of_other_states(second, tmp_path):
     with pytest.warns(UserWarning, match="another state_fn"):
         model.learn(100, callback := callback_for("training", tmp_path, state_fn=second))
     assert n_summed(callback) == 100
+
+
+def test_what_the_markov_check_has_found_stays_and_resuming_adds_no_checks(tmp_path, monkeypatch):
+    def hidden():  # Every third step pays, which the state does not count.
+        env = Rule(lambda state, action, rng: ((state + 1) % 3, state == 2, state == 2), 3)
+        return gym.wrappers.TransformObservation(env, lambda _: 0, None)
+
+    checks, check = [], experience.check_markov
+    monkeypatch.setattr(
+        experience, "check_markov", lambda *x, **more: checks.append(1) or check(*x, **more)
+    )
+    model = leaning(1, DummyVecEnv([hidden] * 2))
+    for n_steps in (300, 20, 20, 20):
+        with pytest.warns(UserWarning, match="Markov"):
+            model.learn(n_steps, StateValueCallback(log_path=tmp_path))
+    assert len(checks) == 1
 
 
 def test_another_gamma_has_the_sums_but_a_new_estimator(tmp_path):
