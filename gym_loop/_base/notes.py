@@ -27,6 +27,7 @@ CODES: dict[str, tuple[str, ...]] = {
     "few_seeds": (),
     "few_segments": _VALUES,
     "few_starts": (START_VALUE,),
+    "files_left_out": (),
     "gaps": (),
     "heavy_tails": _EVERYTHING,
     "in_doubt": (),

@@ -2,6 +2,7 @@
 
 import html
 import math
+import re
 import sys
 import textwrap
 from collections.abc import Callable, Sequence
@@ -53,6 +54,11 @@ def format_label(label: object) -> str:
 def encodable(text: str, encoding: str) -> str:
     """With escapes for the characters that the ``encoding`` lacks."""
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def natural_order(name: str) -> list[int | str]:
+    """A key by which part-2 comes before part-10."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
 def plural(count: int, noun: str) -> str:

@@ -10,8 +10,8 @@ from typing import Any
 import gymnasium as gym
 import joblib
 
-from gym_loop._cli import commands
 from gym_loop._cli.arguments import parse
+from gym_loop._cli.commands import run
 
 _MISTAKES = (ValueError, TypeError, OSError, ImportError, gym.error.Error)
 
@@ -21,8 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Warnings wait, so that a mistake gets one line and no more.
     with warnings.catch_warnings(record=True) as caught, _deaf_workers():
         try:
-            arguments = parse(argv)
-            getattr(commands, f"run_{arguments.command}")(arguments)
+            run(**parse(argv))
             sys.stdout.flush()
         except KeyboardInterrupt:
             return 130

@@ -1,4 +1,4 @@
-"""The command line's grammar."""
+"""The command line's grammar. An option that is not given is left to the function's default."""
 
 import argparse
 import ast
@@ -9,18 +9,23 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from gym_loop import __version__
-from gym_loop._cli.policies import names_policy
 from gym_loop._estimators import KINDS, segments
 from gym_loop._evaluate.metrics import METRICS
+from gym_loop._saved.files import is_model, models_in
 
-_PICKLE_WARNING = (
-    "Loading an SB3 model or its statistics runs pickled code: load only files that you trust"
-)
+_PICKLES = "Loading an SB3 model or its statistics runs pickled code: load only files you trust"
 _POLICY = (
-    "'random', an .npy array of actions (S,) or probabilities (S, A), an SB3 model's .zip, or "
-    "a folder of those .zip files. " + _PICKLE_WARNING
+    "'random', an .npy array of actions (S,) or probabilities (S, A), a saved SB3 model, or a "
+    f"folder of those models. {_PICKLES}"
 )
-LOG_COLUMNS = {
+_COMMANDS = {
+    "evaluate": "estimate one policy's values",
+    "compare": "rank policies",
+    "mistakes": "find where a policy goes wrong, and what correcting that gains",
+    "log": "estimate values from a CSV, TSV, JSON Lines or Parquet log",
+    "reproduce": "redo the figures of Dai and Walter's paper",
+}
+_LOG_COLUMNS = {
     "state": "the state that a step leaves",
     "reward": "what it pays",
     "action": "what was done",
@@ -33,149 +38,107 @@ LOG_COLUMNS = {
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
 
 
-class Default(int):
-    """A number that the user did not give."""
-
-
-def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    arguments = make_parser().parse_args(argv)
-    if "env_id" in arguments and arguments.env_id is None:
-        # In `--policy mine.npy FrozenLake-v1`, the option has taken the id too.
-        words = arguments.policy or []
-        if len(words) < 2 or all(map(names_policy, words)):
+def parse(argv: Sequence[str] | None) -> dict[str, Any]:
+    """An option with several words may have taken ENV_ID or FILE too, as in ``--time t a.csv``."""
+    given = vars(_make_parser().parse_args(argv))
+    words, times = given.get("policy", []), given.get("time", [])
+    strangers = [word for word in words if not _names_policy(word)]
+    if given["command"] == "log" and "source" not in given:
+        if len(times) < 2:
+            raise ValueError("the following arguments are required: FILE")
+        given["source"] = times.pop()
+    if given["command"] not in ("log", "reproduce") and "env_id" not in given:
+        if len(words) < 2 or not strangers:
             raise ValueError("the following arguments are required: ENV_ID")
-        arguments.env_id = [word for word in words if not names_policy(word)][-1]
-        words.remove(arguments.env_id)
-    return arguments
+        given["env_id"] = strangers.pop()
+        words.remove(given["env_id"])
+    if strangers:
+        raise ValueError(
+            "--policy must be random, an .npy file, a saved model or a folder with .zip files in "
+            f"it, got {strangers[0]!r}"
+        )
+    return given
 
 
-def make_parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="gym-loop",
-        description="What a policy is worth: discounted state values with error bars.",
-        epilog=f"{_PICKLE_WARNING}.",
-        allow_abbrev=False,
+def _names_policy(word: str) -> bool:
+    path = Path(word).expanduser()
+    return (
+        word == "random" or path.suffix.lower() == ".npy" or is_model(path) or any(models_in(path))
     )
+
+
+def _make_parser() -> argparse.ArgumentParser:
+    purpose = "What a policy is worth: discounted state values with error bars."
+    parser = _Parser(prog="gym-loop", description=purpose, epilog=f"{_PICKLES}.")
     form = "pure Python" if segments.__file__.endswith(".py") else "compiled"
     version = f"gym-loop {__version__} ({form} kernel)"
     parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(dest="command", required=True)
-
-    def command(name: str, purpose: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
-
-    evaluate = command("evaluate", "estimate one policy's values")
-    evaluate.add_argument(
-        "--policy", nargs="+", action="extend", help=f"{_POLICY} (default: random)"
+    evaluate, compare, mistakes, log, reproduce = (
+        commands.add_parser(name, help=purpose, description=purpose).add_argument
+        for name, purpose in _COMMANDS.items()
     )
-    _add_run_options(evaluate)
-    _add_stopping_options(evaluate)
-    evaluate.add_argument("--exact", action="store_true", help="show the exact values too")
+    flag: dict[str, Any] = {"action": "store_true"}
+    words: dict[str, Any] = {"nargs": "+", "action": "extend"}
 
-    compare = command("compare", "rank policies")
-    compare.add_argument(
-        "--policy", nargs="+", action="extend", required=True, help=f"each is {_POLICY}"
-    )
-    _add_run_options(compare)
-    _add_stopping_options(compare)
-    compare.add_argument("--by", choices=list(METRICS), default="value", help="(default: value)")
-    compare.add_argument("--paired", action="store_true", help="the same seeds for all episodes")
-    tolerance = "race the policies, and stop once the leader is within this much of the best"
-    compare.add_argument("--tolerance", type=float, help=tolerance)
-    pool = "value every policy from the steps of all"
-    compare.add_argument("--pool", action="store_true", help=pool)
+    compare("--policy", **words, required=True, help=f"each is {_POLICY}")
+    for add in (evaluate, mistakes):
+        add("--policy", **words, help=f"{_POLICY} (default: random)")
+    for add in (evaluate, compare, mistakes):
+        add("env_id", nargs="?", metavar="ENV_ID", help="such as FrozenLake-v1, or module:Env-v0")
+        each = "once, or once for each model (default: found from its file)"
+        add("--algo", action="append", help=f"such as ppo or dqn; {each}")
+        meaning = f"saved VecNormalize statistics, or false for none; {each}"
+        add("--vec-normalize", action="append", type=_or_flag, metavar="FILE", help=meaning)
+        add("--stochastic", **flag, help="sample a model's actions")
+        meaning = "arguments of the environment, such as is_slippery=False; or one JSON object"
+        add("--env-kwargs", **words, type=keywords, metavar="KEY=VALUE", help=meaning)
+        add("--max-episode-steps", type=count, metavar="N", help="the time limit")
+        add("--n-steps", type=count, help="the budget of a policy (default: 100000)")
+        add("--seed", type=int, help="makes the run repeatable")
+        add("--n-jobs", type=int, help="worker processes; -1 for one per core (default: 1)")
+    for add in (evaluate, compare):
+        add("--n-envs", type=count, help="copies to step together (default: 1)")
+        add("--n-episodes", type=count, metavar="N", help="stop after this many episodes")
+        add("--precision", type=float, help="stop once the start value's half-width is this small")
+        add("--min-steps", type=count, help="before --precision stops (default: 10000)")
+    evaluate("--exact", **flag, help="show the exact values too")
+    compare("--by", choices=list(METRICS), help="(default: value)")
+    compare("--paired", **flag, help="the same seeds for all episodes")
+    compare("--tolerance", type=float, help="race, until the leader is this close to the best")
+    compare("--pool", **flag, help="value every policy from the steps of all")
+    mistakes("--explore", type=float, help="the probability of a random action (default: 0.2)")
 
-    mistakes = command("mistakes", "find where a policy goes wrong, and what correcting that gains")
-    mistakes.add_argument(
-        "--policy", nargs="+", action="extend", help=f"{_POLICY} (default: random)"
-    )
-    _add_run_options(mistakes)
-    explore = "the probability of a random action (default: 0.2)"
-    mistakes.add_argument("--explore", type=float, default=0.2, help=explore)
-
-    log = command("log", "estimate values from a CSV, TSV, JSON Lines or Parquet log")
-    log.add_argument("file", nargs="?", metavar="FILE", help="a path, or a glob in quotes")
-    for name, meaning in LOG_COLUMNS.items():
+    log("source", nargs="?", metavar="FILE", help="a path, or a glob in quotes")
+    for name, meaning in _LOG_COLUMNS.items():
         nargs = "+" if name in ("state", "episode", "time", "next_state") else None
-        option = "--" + name.replace("_", "-")
-        log.add_argument(option, nargs=nargs, metavar="COLUMN", help=f"{meaning} (default: {name})")
-    log.add_argument("--time-format", metavar="FORMAT", help="as for strptime, such as %%d/%%m/%%Y")
-    log.add_argument("--encoding", default="utf-8", help="of a file of text (default: utf-8)")
-    log.add_argument("--estimator", choices=list(KINDS), default="loop", help="(default: loop)")
-    _add_result_options(log, "(default: 0.99)")
+        option, kind = "--" + name.replace("_", "-"), _or_flag if name == "terminated" else str
+        log(option, nargs=nargs, type=kind, metavar="COLUMN", help=f"{meaning} (default: {name})")
+    log("--time-format", metavar="FORMAT", help="as for strptime, such as %%d/%%m/%%Y")
+    log("--encoding", help="of a file of text (default: utf-8)")
 
-    add = command("reproduce", "redo the figures of Dai and Walter's paper").add_argument
-    add("--runs", type=count, default=200, help="(default: 200)")
-    add("--n-steps", type=count, default=100_000, help="of each run (default: 100000)")
-    add("--out", type=Path, default="reproduction", metavar="DIR", help="(default: reproduction)")
-    add("--seed", type=int, default=0, help="(default: 0)")
-    add("--n-jobs", type=int, default=-1, help="worker processes (default: -1, one per core)")
+    for add in (evaluate, compare, log):
+        add("--estimator", choices=list(KINDS), help="(default: loop)")
+    for add in (evaluate, compare, mistakes, log):
+        add("--gamma", type=float, help="the discount factor (default: a model's own, else 0.99)")
+        add("--confidence", type=float, help="of the intervals (default: 0.95)")
+        add("--plot", type=Path, metavar="FILE", help="save a picture, such as values.png")
+        add("--json", **flag, help="print JSON, with null for NaN")
+
+    usual = "(default: %(default)s)"
+    reproduce("--runs", type=count, default=200, help=usual)
+    reproduce("--n-steps", type=count, default=100_000, help=f"of each run {usual}")
+    reproduce("--out", type=Path, default="reproduction", metavar="DIR", help=usual)
+    reproduce("--seed", type=int, default=0, help=usual)
+    reproduce("--n-jobs", type=int, default=-1, help="worker processes (default: one per core)")
     return parser
-
-
-def _add_run_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "env_id",
-        nargs="?",
-        metavar="ENV_ID",
-        help="such as FrozenLake-v1, or module:Env-v0 to import a module",
-    )
-    add(
-        "--algo",
-        action="append",
-        default=[],
-        help="such as ppo or dqn; once, or once for each .zip (default: the file tells)",
-    )
-    add(
-        "--vec-normalize",
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="saved VecNormalize statistics, or false for none; once, or once for each .zip "
-        f"(default: those saved with the model). {_PICKLE_WARNING}",
-    )
-    add("--stochastic", action="store_true", help="sample a model's actions")
-    add(
-        "--env-kwargs",
-        type=keywords,
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="KEY=VALUE",
-        help="arguments of the environment, such as is_slippery=False; or one JSON object",
-    )
-    add("--max-episode-steps", type=count, metavar="N", help="the time limit")
-    add("--n-steps", type=count, default=100_000, help="the budget of a policy (default: 100000)")
-    add("--seed", type=int, help="makes the run repeatable")
-    add("--n-jobs", type=int, default=1, help="worker processes; -1 for one per core (default: 1)")
-    _add_result_options(parser, "(default: the model's, else 0.99)")
-
-
-def _add_result_options(parser: argparse.ArgumentParser, default_gamma: str) -> None:
-    add = parser.add_argument
-    add("--gamma", type=float, help=f"the discount factor {default_gamma}")
-    add("--confidence", type=float, default=0.95, help="of the intervals (default: 0.95)")
-    add("--plot", type=Path, metavar="FILE", help="save a picture, such as values.png")
-    add("--json", action="store_true", help="print JSON, with null for NaN")
-
-
-def _add_stopping_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--n-envs", type=count, default=1, help="copies to step together (default: 1)")
-    add("--n-episodes", type=count, metavar="N", help="stop after this many episodes")
-    add("--precision", type=float, help="stop once the start value's half-width is this small")
-    add(
-        "--min-steps",
-        type=count,
-        default=Default(10_000),
-        help="before --precision stops (default: 10000)",
-    )
-    add("--estimator", choices=list(KINDS), default="loop", help="(default: loop)")
 
 
 def count(text: str) -> int:
@@ -194,10 +157,14 @@ def keywords(text: str) -> dict[str, Any]:
     raise argparse.ArgumentTypeError(f"expected KEY=VALUE or a JSON object, got {text!r}")
 
 
+def _or_flag(text: str) -> str | bool:
+    return {"true": True, "false": False}.get(text.lower(), text)
+
+
 def _literal(text: str) -> Any:
     """JSON or Python data, else the text itself. FALSE must not pass as text, which is true."""
     with suppress(ValueError):
-        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
+        return json.loads(text)
     with suppress(ValueError, SyntaxError):
         return ast.literal_eval(text)
-    return text
+    return _or_flag(text)

@@ -1,8 +1,12 @@
 """Runs several policies, to rank them."""
 
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
+
+import gymnasium as gym
 
 from gym_loop._base.checks import as_flag, as_positive, as_seeds
 from gym_loop._compare.comparison import Comparison
@@ -17,6 +21,7 @@ from gym_loop._evaluate.metrics import as_metric
 from gym_loop._evaluate.run import Interrupted, despite_ctrl_c
 from gym_loop._evaluate.seeding import PairedSeeds, borrowed_generators, next_seed, run_seeds
 from gym_loop._policies import model_gamma
+from gym_loop._saved import Opened, open_policies
 
 _POOLED = ("value", "episode_return", "success_rate")
 
@@ -46,7 +51,7 @@ class _Run(NamedTuple):
 
 
 def compare(
-    policies: Mapping[Any, Any],
+    policies: Mapping[Any, Any] | Iterable[Any] | str | os.PathLike[str],
     env: Any,
     *,
     by: str = "value",
@@ -58,7 +63,9 @@ def compare(
     """Evaluate policies at one gamma, and rank them.
 
     Args:
-        policies: Two or more policies, or `Seeds`, by name.
+        policies: Two or more policies, `Seeds` or paths of saved ones: by name, or in a list, where
+            a path is its own name and any other goes by its position. Or a folder of saved
+            models. Loading runs their pickled code: load only files that you trust.
         env: As for `evaluate`.
         by: The start ``"value"``; ``"episode_return"``, ``"discounted_return"`` or
             ``"success_rate"``; or ``"average_reward"``, for a task that never ends.
@@ -76,8 +83,11 @@ def compare(
         >>> compare(swimmers, "gym_loop/RiverSwim-v0", n_steps=20_000, seed=0).best
         'up'
     """
-    if not isinstance(policies, Mapping):
-        raise TypeError(f"policies must be a dict from name to policy, got {policies!r}")
+    if not isinstance(policies, Opened):
+        policies = open_policies(policies, env, least=2)
+        if policies.env_kwargs:
+            env = partial(gym.make, env, **policies.env_kwargs)
+    notes = policies.notes
     if len(policies) < 2:
         raise ValueError(f"policies must hold two or more, got {list(policies)}")
     metric = as_metric("by", by)
@@ -133,7 +143,7 @@ def compare(
         for (name, _, _, policy), seed in zip(runs, seeds, strict=True):
             listeners = [Contribution(shared_steps, name)] if shared_steps else []
             entrants.append(Entrant(name, Evaluator(policy, env, given, listeners), seed))
-        return Race(entrants, judge, shared_steps, tolerance, given, empty).run()
+        return Race(entrants, judge, shared_steps, tolerance, given, empty, notes).run()
 
     results: dict[Any, Any] = {}
 
@@ -148,9 +158,9 @@ def compare(
         except KeyboardInterrupt as stop:
             if isinstance(stop, Interrupted):
                 keep(name, stop.result)
-            so_far = despite_ctrl_c(lambda: rank(judge(results), Rule(), [INTERRUPTED]))
+            so_far = despite_ctrl_c(lambda: rank(judge(results), Rule(), [*notes, INTERRUPTED]))
             raise Interrupted(so_far) from None
-    return despite_ctrl_c(lambda: rank(judge(results), Rule(), []))
+    return despite_ctrl_c(lambda: rank(judge(results), Rule(), [*notes]))
 
 
 def _check_race(asked: str, policies: Mapping[Any, Any], options: Options) -> None:

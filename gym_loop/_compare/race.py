@@ -58,6 +58,7 @@ class Race:
         tolerance: With None, all get their whole budget.
         options: Those of `evaluate`, with ``min_steps`` 0 unless it was given.
         dry_run: A result of no steps, which shows what kind of task this is.
+        notes: What the result must say in any case.
     """
 
     def __init__(
@@ -68,9 +69,10 @@ class Race:
         tolerance: float | None,
         options: Options,
         dry_run: Evaluation,
+        notes: tuple[Note, ...],
     ) -> None:
         self._entrants = {entrant.name: entrant for entrant in entrants}
-        self._judge, self._pool, self._options = judge, pool, options
+        self._judge, self._pool, self._options, self._notes = judge, pool, options, notes
         self._results: dict[Any, Evaluation] = {}
         self._width = options.n_jobs * max(dry_run._n_envs, 1)
         nobody = judge({})
@@ -192,7 +194,7 @@ class Race:
         if self._pool and self._pool.failure:
             notes = [*notes, self._pool.failure]
         stalled = frozenset(name for name, x in self._entrants.items() if x.is_stalled)
-        return rank(judge, self._rule._replace(stalled=stalled), notes)
+        return rank(judge, self._rule._replace(stalled=stalled), [*self._notes, *notes])
 
 
 def _growth(shortfall: float, judge: Judge) -> float:

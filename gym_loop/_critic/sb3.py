@@ -147,8 +147,8 @@ def _learnt_under(model: Any, view: EnvView | None) -> Sequence[Any]:
     given = view.normalizers if view else ()
     if lost and not any(x.ret_rms.count >= 1 or not x.norm_reward for x in given):
         raise Unreadable(
-            "it was trained under VecNormalize, whose statistics are not in the model's file. Pass "
-            "the saved one as env, or to load_policy"
+            "it shows signs of a VecNormalize, whose statistics are not in the model's file. Pass "
+            "the saved one as env, or to load_policy; if it had none, pass that vec_normalize=False"
         )
     if view and (reason := _why_units_unknown([x for x in given if x not in view.paused])):
         raise Unreadable(reason)

@@ -165,10 +165,10 @@ def _scalers(stack: Sequence[Any]) -> list[Any]:
 
 
 def _is_blank(scaler: Any) -> bool:
-    return all(map(is_blank, _parts(scaler.obs_rms)))
+    return all(map(is_blank, parts_of(scaler.obs_rms)))
 
 
-def _parts(whole: Any) -> list[Any]:
+def parts_of(whole: Any) -> list[Any]:
     return [whole[key] for key in sorted(whole)] if isinstance(whole, Mapping) else [whole]
 
 
@@ -201,15 +201,30 @@ def lost_normalizer(model: Any) -> bool:
         return False  # It has trained on since it was loaded, with none.
     if not isinstance(model, OffPolicyAlgorithm):
         return True
+    if saw_unscaled(model):  # SB3 cannot train these under VecNormalize on Discrete observations.
+        is_discrete = isinstance(model.observation_space, spaces.Discrete)
+        return not (is_discrete or getattr(model, "_saw_raw", False))
     # These keep an original observation in any case. VecNormalize gives float32, of any size.
     return latest is not None and any(
         shown.dtype == np.float32
         and (raw.dtype != np.float32 or (_within(space, raw) and not _within(space, shown)))
         for space, raw, shown in zip(
-            *map(_parts, (model.observation_space, original, latest)), strict=True
+            *map(parts_of, (model.observation_space, original, latest)), strict=True
         )
         if isinstance(space, spaces.Box)
     )
+
+
+def saw_unscaled(model: Any) -> bool | None:
+    """Whether an off-policy model's last observation is its original; None for other models.
+
+    So it is under ``VecNormalize(norm_obs=False)``. With no ``VecNormalize``, the original is the
+    observation before, which is the same only if the last step changed nothing.
+    """
+    both = (model._last_obs, model._last_original_obs)
+    if not isinstance(model, OffPolicyAlgorithm) or any(x is None for x in both):
+        return None
+    return all(map(np.array_equal, *map(parts_of, both)))
 
 
 def _within(space: Any, batch: Array) -> bool:
@@ -218,11 +233,13 @@ def _within(space: Any, batch: Array) -> bool:
 
 def lost_observation_normalizer(model: Any) -> bool:
     """Whether the lost statistics may have been those of observations."""
-    if getattr(model, "_saw_raw", False) or not lost_normalizer(model):
+    if getattr(model, "_saw_raw", False) or not lost_normalizer(model) or saw_unscaled(model):
         return False
-    if model._last_obs is not None and all(x.dtype != np.float32 for x in _parts(model._last_obs)):
+    if model._last_obs is not None and all(
+        x.dtype != np.float32 for x in parts_of(model._last_obs)
+    ):
         return False
-    return any(isinstance(part, spaces.Box) for part in _parts(model.observation_space))
+    return any(isinstance(part, spaces.Box) for part in parts_of(model.observation_space))
 
 
 def is_recurrent(model: Any) -> bool:

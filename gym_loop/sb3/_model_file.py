@@ -16,10 +16,11 @@ from stable_baselines3.common.save_util import load_from_zip_file
 
 from gym_loop._base.files import drafted, write_whole
 from gym_loop._policies.sb3 import frozen, normalizers_of
+from gym_loop._saved.statistics import INSIDE, statistics_in, unpickle_all
 from gym_loop.sb3 import _clock
 
 MODEL, STATISTICS = "best_model.zip", "best_model_vecnormalize.pkl"
-_INSIDE, _RETIRED = "vecnormalize.pkl", ".best_model_vecnormalize.old"
+_RETIRED = ".best_model_vecnormalize.old"
 
 
 def save(model: Any, path: Path) -> None:
@@ -30,7 +31,7 @@ def save(model: Any, path: Path) -> None:
     except (TypeError, AttributeError, pickle.PicklingError) as error:
         raise TypeError(f"cannot save the model as {path}: {error}") from error
     with zipfile.ZipFile(content, "a") as archive:
-        archive.writestr(_INSIDE, statistics)
+        archive.writestr(INSIDE, statistics)
     with (
         drafted(path, lambda file: file.write(content.getbuffer())) as new_model,
         drafted(beside, lambda file: file.write(statistics)) as new_statistics,
@@ -54,23 +55,6 @@ def mend(path: Path) -> None:
     elif statistics and not beside.exists():
         write_whole(beside, lambda file: file.write(statistics))
     retired.unlink(missing_ok=True)
-
-
-def statistics_in(path: Path) -> bytes | None:
-    """Empty if the model has none; None if the file does not say."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.read(_INSIDE)
-    except (FileNotFoundError, zipfile.BadZipFile, KeyError):
-        return None
-
-
-def unpickle_all(statistics: bytes) -> list[Any]:
-    """Each normaliser is a pickle of its own, so SB3 reads the outermost and no further."""
-    file, found = io.BytesIO(statistics), []
-    while file.tell() < len(statistics):
-        found.append(pickle.load(file))
-    return found
 
 
 def load(path: Path, like: Any) -> tuple[Any, int]:

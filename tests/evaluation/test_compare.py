@@ -87,7 +87,7 @@ def test_ctrl_c_keeps_the_runs_so_far():
 @pytest.mark.parametrize(
     ("policies", "options", "message"),
     [
-        ([[0], [0]], {}, "dict from name to policy"),
+        (7, {}, "a dict, a list or a folder"),
         ({"a": [0]}, {}, r"two or more.*\['a'\]"),
         ({"a": [0], "b": [0, 0]}, {}, r"'b'.*shape \(2,\)"),
         ({"a": [0], "b": [0]}, {"estimator": LoopEstimator(0.9)}, "not an instance"),

@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import re
 import shutil
 import sys
 import types
@@ -23,11 +24,12 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 
 import gym_loop
 from gym_loop._cli import main
-from gym_loop.sb3 import load_policy
+from gym_loop.sb3 import StateValueEvalCallback, load_policy
 from tests.sb3.support import boxed_pond, make_model
 
 pytestmark = pytest.mark.filterwarnings("error:.*zip", "default:the (run|environment) ")
-POLE = "CartPole-v1"
+POLE, PENDULUM = "CartPole-v1", "Pendulum-v1"
+SHORT, PATHS = {"eval_freq": 32, "n_steps": 99, "verbose": 0}, ("log_path", "best_model_save_path")
 OBSERVATIONS = np.random.default_rng(0).normal(0, 0.1, (200, 4)).astype(np.float32)
 EPISODES = {"n_episodes": 6, "seed": 0}
 
@@ -263,6 +265,133 @@ def test_another_runs_statistics_are_not_taken(checkpoints):
     (plain := make_model(PPO, POLE).learn(32)).save(checkpoints / "plain")
     model = load_policy(checkpoints / "plain")
     assert acts_as(model, lambda x: plain.predict(x, deterministic=True)[0])
+
+
+def test_one_model_does_not_spoil_the_next(tmp_path):
+    make_model(DQN, POLE, n_steps=3).save(tmp_path / "three")
+    make_model(DQN, POLE).save(tmp_path / "plain")
+    make_model(SAC, PENDULUM).save(tmp_path / "sac")
+    assert [load_policy(tmp_path / x).n_steps for x in ("three", "plain", "sac")] == [3, 1, 1]
+
+
+def saved(algorithm, path, env=POLE, seed=0, calls=1, **normalize):
+    """Trained under VecNormalize if there are options for one, which is saved for the folder."""
+    env = make_vec_env(env, seed=seed)
+    env = VecNormalize(env, **normalize) if normalize else env
+    model = make_model(algorithm, env, seed=seed)
+    for _ in range(calls):
+        model.learn(64)
+    model.save(path)
+    if normalize:
+        env.save(path.with_name("vecnormalize.pkl"))
+    return model
+
+
+def same_policy(loaded, live, env=POLE):
+    return earned(loaded, env) == earned(live, env)
+
+
+@pytest.mark.parametrize("normalize", [{"norm_obs": True}, {"norm_obs": False}])
+def test_another_algorithms_statistics_are_passed_over(tmp_path, normalize):
+    saved(PPO, tmp_path / "ppo", PENDULUM, **normalize)
+    live = saved(SAC, tmp_path / "sac", PENDULUM)
+    assert critic_bias(load_policy(tmp_path / "sac"), PENDULUM) == critic_bias(live, PENDULUM)
+
+
+@pytest.mark.parametrize(("algorithm", "first"), [(PPO, {"norm_obs": True}), (DQN, {})])
+def test_statistics_that_may_be_another_runs_are_refused(tmp_path, algorithm, first):
+    saved(algorithm, tmp_path / "first", **first)
+    second = saved(algorithm, tmp_path / "second", seed=1, norm_obs=True)  # Of as many steps.
+    assert same_policy(load_policy(tmp_path / "second"), second)
+    with pytest.raises(ValueError, match=r"vecnormalize\.pkl may be another run's"):
+        load_policy(tmp_path / "first")
+    if not first:  # Nor does it help that their own model has gone.
+        (tmp_path / "second.zip").unlink()
+        with pytest.raises(ValueError, match="may be another run's"):
+            load_policy(tmp_path / "first")
+
+
+@pytest.mark.parametrize("algorithm", [PPO, DQN])
+def test_a_runs_checkpoints_get_its_statistics(tmp_path, algorithm):
+    env = VecNormalize(make_vec_env(POLE, seed=0))
+    model = make_model(algorithm, env).learn(96, CheckpointCallback(8, tmp_path))
+    model.save(tmp_path / "final")
+    env.save(tmp_path / "vecnormalize.pkl")
+    results = gym_loop.compare(tmp_path, POLE, n_steps=20).results
+    own = [x for x in results if all(y.code != "borrowed_normalizer" for y in results[x].notes)]
+    assert len(results) == 13 and own == ["final", "rl_model_96_steps"]
+
+
+@pytest.mark.parametrize("algorithm", [PPO, DQN])
+def test_statistics_saved_after_two_calls_of_learn_are_the_models_own(tmp_path, algorithm):
+    live = saved(algorithm, tmp_path / "model", calls=2, norm_obs=True)
+    loaded = load_policy(tmp_path / "model")
+    assert same_policy(loaded, live) and "borrowed_normalizer" not in codes(loaded)
+
+
+def critic_bias(model, env=POLE):
+    return gym_loop.evaluate_critic(model, env, n_steps=300, seed=0).bias.value
+
+
+def test_a_dqn_whose_rewards_were_normalised(tmp_path):
+    live = saved(DQN, tmp_path / "model", norm_obs=False)
+    assert critic_bias(load_policy(tmp_path / "model")) == critic_bias(live)
+    (tmp_path / "vecnormalize.pkl").unlink()
+    for bare in (load_policy(tmp_path / "model"), DQN.load(tmp_path / "model")):
+        assert same_policy(bare, live)
+        with pytest.raises(ValueError, match="statistics are not in the model's file"):
+            critic_bias(bare)
+    assert critic_bias(load_policy(tmp_path / "model", vec_normalize=False)) != critic_bias(live)
+
+
+@pytest.mark.parametrize("race", [{}, {"tolerance": 50, "by": "episode_return"}])
+def test_every_file_of_a_folder_is_ranked_or_named(tmp_path, run, race):
+    model = make_model(PPO, POLE)
+    model.learn(32, StateValueEvalCallback(POLE, **SHORT, **dict.fromkeys(PATHS, tmp_path)))
+    for name in ("lr0.01", "lr0.001", "previous/old", "deeper/more"):
+        model.save(tmp_path / name)
+    whole = (tmp_path / "lr0.01").read_bytes()
+    named = {"half.zip": whole[:999], "lr0.1": whole[:999], "lr0.2": b"", "notes.txt": b"text"}
+    for name, content in named.items():
+        (tmp_path / name).write_bytes(content)
+    result = gym_loop.compare(tmp_path, POLE, n_steps=99, seed=0, **race)
+    assert set(result.results) == {"best_model", "lr0.01", "lr0.001"}
+    assert result.notes[0].code == "files_left_out"
+    assert set(re.findall(rf"{tmp_path}/(\S+)", result.notes[0])) == {*named, "deeper"}
+    flags = [f"--{name}={value}" for name, value in race.items()]
+    line = ("compare", POLE, "--n-steps=99", "--seed=0", "--json", *flags, "--policy")
+    assert run(*line, tmp_path) == (0, result.to_dict(), "")
+    status, _, err = run(*line, tmp_path / "lr0.01", tmp_path / "half.zip")
+    assert status == 2 and "half.zip is not a saved SB3 model" in err
+
+
+def test_compare_takes_paths_and_models(zoo):
+    paths = [zoo / "rl_model_128_steps.zip", str(zoo / POLE)]
+    models = [load_policy(path) for path in paths]
+
+    def estimates(policies):
+        return gym_loop.compare(policies, POLE, by="episode_return", **EPISODES).estimates
+
+    truth = list(estimates({"a": models[0], "b": models[1]}).values())
+    for policies, names in (
+        (paths, map(str, paths)),
+        (iter(models), [0, 1]),
+        ([paths[0], models[1]], [str(paths[0]), 1]),
+        ({"a": models[0], "b": paths[1]}, "ab"),
+    ):
+        assert dict(estimates(policies)) == dict(zip(names, truth, strict=True))
+    with pytest.raises(FileNotFoundError, match=r"no such file: none\.zip"):
+        estimates([*paths, "none.zip"])
+    with pytest.raises(TypeError, match="a dict, a list or a folder"):
+        estimates(models[0])
+
+
+def test_compare_makes_the_runs_environment(zoo):
+    write_run(zoo, env_kwargs={"sutton_barto_reward": True})
+    for env, sign, said in ((POLE, -1, "was made with"), (gym.make(POLE), 1, "used as it is")):
+        with pytest.warns(UserWarning, match=said):
+            result = gym_loop.compare(zoo, env, by="episode_return", **EPISODES)
+        assert np.sign(result.estimates[POLE].value) == sign
 
 
 def test_a_frame_stack_shows_in_the_statistics_too(tmp_path):

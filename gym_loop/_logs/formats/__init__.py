@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from gym_loop._base.extras import missing_extra
+from gym_loop._base.text import natural_order
 from gym_loop._logs.tables import Table, Wanted
 
 try:
@@ -27,7 +28,7 @@ READERS = {
 def read_files(pattern: str, wanted: list[Wanted], encoding: str) -> list[Table]:
     """The files of a path or a glob, in the order of their names."""
     paths = [pattern] if os.path.isfile(pattern) else glob.glob(pattern, recursive=True)
-    if not (paths := sorted(filter(os.path.isfile, paths), key=_by_numbers)):
+    if not (paths := sorted(filter(os.path.isfile, paths), key=natural_order)):
         raise FileNotFoundError(f"no such file: {pattern}")
     endings = {Path(re.sub(r"\.(gz|zst)$", "", path).lower()).suffix for path in paths}
     readers = {READERS.get(ending) for ending in endings}
@@ -43,8 +44,3 @@ def read_files(pattern: str, wanted: list[Wanted], encoding: str) -> list[Table]
         except (pyarrow.ArrowException, OSError) as error:
             raise ValueError(f"cannot read {path}: {error}") from None
     return tables
-
-
-def _by_numbers(path: str) -> list[int | str]:
-    """So that part-2 comes before part-10."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", path))]

@@ -1,5 +1,7 @@
 """Reads what an RL Zoo run says of its environment, in ``config.yml`` and ``args.yml``."""
 
+import warnings
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,6 +42,14 @@ class ZooRun:
         """That of the final model's file."""
         return self.env_id.replace("/", "-")
 
+    def refuse_wrappers(self) -> None:
+        if self.wrappers:
+            raise ValueError(
+                f"the run was trained with {', '.join(self.wrappers)} (see "
+                f"{self.folder / 'config.yml'}), which gym_loop does not apply: build that "
+                "environment yourself, and evaluate in it the model that SB3's own load gives"
+            )
+
 
 def find_run(model: Path) -> ZooRun | None:
     """Training puts the files in a folder named after the environment; the Hub, by the model."""
@@ -50,11 +60,33 @@ def find_run(model: Path) -> ZooRun | None:
     return None
 
 
-def holds_object(value: Any) -> bool:
-    if isinstance(value, dict):
-        return any(map(holds_object, value.items()))
-    if isinstance(value, list | tuple):
-        return any(map(holds_object, value))
+def trained_keywords(runs: Iterable[ZooRun], env: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The ``env_kwargs`` of the runs that trained on the id ``env``, under those ``given``."""
+    wanted = []
+    for run in runs:
+        extras = [*run.wrappers, *(f"{key}={value!r}" for key, value in run.env_kwargs.items())]
+        if isinstance(env, str) and env.rpartition(":")[2] == run.env_id:
+            run.refuse_wrappers()
+            wanted.append({key: x for key, x in run.env_kwargs.items() if key not in given})
+        elif extras or isinstance(env, str):  # The user's own may well have those in it.
+            trained = f"{run.env_id} with {', '.join(extras)}" if extras else run.env_id
+            text = f"the run in {run.folder} was trained on {trained}, but {env} is used as it is"
+            warnings.warn(text, stacklevel=4)
+    first, *others = wanted or [{}]
+    remedy = "give them with --env-kwargs, or in Python make env yourself"
+    for other in others:
+        if other != first:
+            raise ValueError(f"the runs had different env_kwargs, {first} and {other}: {remedy}")
+    if _holds_object(first):
+        raise ValueError(f"the run's env_kwargs hold Python objects, {first}: {remedy}")
+    if first:
+        warnings.warn(f"the environment was made with the run's env_kwargs, {first}", stacklevel=4)
+    return {**first, **given}
+
+
+def _holds_object(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_holds_object, value.items() if isinstance(value, dict) else value))
     return isinstance(value, PythonObject)
 
 

@@ -1,12 +1,8 @@
-"""Tells which algorithm saved a file, which SB3 does not record, and opens the file with it."""
+"""Tells which algorithm saved a file, which SB3 does not record."""
 
 import importlib
-import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.save_util import json_to_data
 
 from gym_loop._base.checks import check_choice
 
@@ -40,44 +36,30 @@ _ALGORITHMS = {
     ),
 }
 
-# Stand-ins for what only training needs. A schedule may need RL Zoo or another Python to unpickle,
-# HER's buffer needs an environment, and a seed would reseed the caller's global generators.
-_TRAINING_ONLY: dict[str, Any] = {
-    "learning_rate": 0.0,
-    "lr_schedule": None,
-    "clip_range": 0.0,
-    "clip_range_vf": None,
-    "delta_std": 0.0,
-    "delta_std_schedule": None,
-    "exploration_schedule": None,
-    "action_noise": None,
-    "buffer_size": 1,
-    "optimize_memory_usage": False,
-    "replay_buffer_class": None,
-    "replay_buffer_kwargs": {},
-    "seed": None,
-}
+
+def stand_ins() -> dict[str, Any]:
+    """For what only training needs. They are new each time, since SB3 changes them in place.
+
+    A schedule may need RL Zoo or another Python to unpickle, HER's buffer needs an environment,
+    and a seed would reseed the caller's global generators.
+    """
+    return {
+        **dict.fromkeys(["learning_rate", "clip_range", "delta_std"], 0.0),
+        **dict.fromkeys(["lr_schedule", "delta_std_schedule", "exploration_schedule"]),
+        **dict.fromkeys(["clip_range_vf", "action_noise", "replay_buffer_class", "seed"]),
+        "buffer_size": 1,
+        "optimize_memory_usage": False,
+        "replay_buffer_kwargs": {},
+    }
 
 
-def load_model(path: Path, algo: str | type | None) -> Any:
-    data = _read_data(path)
-    algorithm: Any = algo
-    if not (isinstance(algo, type) and issubclass(algo, BaseAlgorithm)):
-        algorithm = _import(_choose(path, algo, _recognize(data)))
+def algorithm_of(file: Path, data: dict[str, Any], algo: Any) -> Any:
+    """The class that saved this ``data``, or the one that the user calls ``algo``."""
+    package, name = _choose(file, algo, _recognize(data)).name.split(".")
     try:
-        return algorithm.load(path, device="cpu", custom_objects=_TRAINING_ONLY)
-    except Exception as error:  # Another algorithm's file fails in any of a dozen ways.
-        raise ValueError(f"{path} is not a saved {algorithm.__name__} model ({error!r})") from error
-
-
-def _read_data(path: Path) -> dict[str, Any]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return json_to_data(archive.read("data").decode(), _TRAINING_ONLY)
+        return getattr(importlib.import_module(package), name)
     except ImportError as error:
-        raise ImportError(f"{path} needs a module that cannot be imported: {error}") from error
-    except (zipfile.BadZipFile, KeyError, ValueError) as error:
-        raise ValueError(f"{path} is not a saved SB3 model ({error!r})") from error
+        raise ImportError(f"{name} needs {package}: run `pip install {package}`") from error
 
 
 def _recognize(data: dict[str, Any]) -> _Algorithm | None:
@@ -108,11 +90,3 @@ def _choose(path: Path, algo: Any, found: _Algorithm | None) -> _Algorithm:
         wanted, actual = (algorithm.name.split(".")[1] for algorithm in (given, found))
         raise ValueError(f"{path} is not a saved {wanted} model: {actual} saved it")
     return given
-
-
-def _import(algorithm: _Algorithm) -> Any:
-    package, name = algorithm.name.split(".")
-    try:
-        return getattr(importlib.import_module(package), name)
-    except ImportError as error:
-        raise ImportError(f"{name} needs {package}: run `pip install {package}`") from error

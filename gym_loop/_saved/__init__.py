@@ -1,0 +1,81 @@
+"""Opens saved policies, for `compare` and the command line alike."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gym_loop._base.notes import Note
+from gym_loop._base.text import format_label
+from gym_loop._saved.files import by_name, is_model
+from gym_loop._saved.zoo import find_run, trained_keywords
+
+
+class Opened(dict[Any, Any]):
+    """Policies by name, none of which is a file any longer.
+
+    Attributes:
+        env_kwargs: What to make the environment with.
+        notes: Which files are left out, and why.
+    """
+
+    env_kwargs: dict[str, Any]
+    notes: tuple[Note, ...]
+
+
+def open_policies(
+    policies: Any,
+    env: Any,
+    least: int,
+    env_kwargs: Mapping[str, Any] | None = None,
+    algos: Sequence[str] = (),
+    statistics: Sequence[str | bool] = (),
+) -> Opened:
+    """A file that cannot be opened is left out, so long as ``least`` policies remain.
+
+    Args:
+        policies: As for `compare`.
+        env: Where they will run. If it is the id of an RL Zoo run, that run's arguments apply.
+        least: How many policies are needed.
+        env_kwargs: Arguments of the environment, which override the runs'.
+        algos: No ``--algo``, one, or one for each model's file.
+        statistics: The same of ``--vec-normalize``.
+    """
+    named, left_out = by_name(policies)
+    models = {name: file for name, file in named.items() if is_model(file)}
+    algo = _for_each("--algo", algos, list(models))
+    vec_normalize = _for_each("--vec-normalize", statistics, list(models))
+    runs = {name: run for name, file in models.items() if (run := find_run(file))}
+    opened = Opened()
+    opened.env_kwargs = trained_keywords(runs.values(), env, env_kwargs or {})
+    for name, policy in named.items():
+        try:
+            if name in models:
+                from gym_loop._saved.sb3 import open_model
+
+                policy = open_model(policy, runs.get(name), algo[name], vec_normalize[name])
+            opened[name] = _read_array(policy) if isinstance(policy, Path) else policy
+        except (ValueError, OSError, ImportError) as error:
+            left_out.append(str(error))
+    why = "; ".join(map(format_label, dict.fromkeys(left_out)))
+    if why and len(opened) < least:
+        raise ValueError(why)
+    opened.notes = (Note("files_left_out", f"Left out: {why}."),) if why else ()
+    return opened
+
+
+def _for_each(option: str, given: Sequence[Any], names: list[Any]) -> dict[Any, Any]:
+    if given and (not names or len(given) not in (1, len(names))):
+        raise ValueError(f"give {option} once, or once for each .zip, got {given} for {names}")
+    if len(given) > 1:
+        return dict(zip(names, given, strict=True))
+    return dict.fromkeys(names, given[0] if given else None)
+
+
+def _read_array(file: Path) -> Any:
+    try:
+        with open(file, "rb") as content:
+            return np.lib.format.read_array(content, allow_pickle=False)
+    except ValueError as error:
+        raise ValueError(f"{file} is no saved SB3 model, nor an .npy array of numbers") from error

@@ -1,0 +1,116 @@
+"""Which files hold policies, and what those are called. Nothing here unpickles."""
+
+import base64
+import json
+import os
+import zipfile
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gym_loop._base.text import natural_order
+
+# What our callbacks, SB3's and RL Zoo keep beside the models.
+_COMPANIONS = (
+    *("training.npz", "evaluations.npz", "training_sums.npz", "previous"),
+    *("*normalize*.pkl", "*replay_buffer*.pkl", "*monitor.csv", "args.yml", "config.yml", ".*"),
+)
+
+
+class Header(NamedTuple):
+    """What a model's file says of its latest call of ``learn``.
+
+    Attributes:
+        networks: The module of its policy's class.
+        start_time: When that call began.
+        first_timestep: The model's timestep then.
+        last_observation: The pickle of what it saw last.
+    """
+
+    networks: str
+    start_time: float
+    first_timestep: int
+    last_observation: bytes
+
+
+def header_of(file: Path) -> Header | None:
+    """None unless SB3 saved the file."""
+    return _header(file.absolute(), file.stat().st_mtime_ns) if file.is_file() else None
+
+
+@lru_cache(1024)  # Each model of a folder asks about all the others.
+def _header(file: Path, _changed: int) -> Header | None:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            data = json.loads(archive.read("data"))
+        seen = base64.b64decode((data.get("_last_obs") or {}).get(":serialized:", ""))
+        first = data.get("_num_timesteps_at_start", 0)
+        return Header(data["policy_class"].get("__module__"), data["start_time"], first, seen)
+    except Exception:  # Damage surfaces as nearly any type.
+        return None
+
+
+def is_model(policy: Any) -> bool:
+    """Whether it is the file of one. SB3 adds no ``.zip`` to a name with a dot."""
+    return isinstance(policy, Path) and (policy.suffix.lower() == ".zip" or bool(header_of(policy)))
+
+
+def models_in(folder: Path) -> list[Path]:
+    return sorted(filter(is_model, folder.glob("[!.]*")), key=lambda x: natural_order(_name(x)))
+
+
+def _name(file: Path) -> str:
+    return file.stem if file.suffix.lower() == ".zip" else file.name
+
+
+def as_file(path: str | os.PathLike[str]) -> Path:
+    """As for SB3's ``load``, the ending ``.zip`` may be left out."""
+    given = Path(path).expanduser()
+    for file in (given, Path(f"{given}.zip")):
+        if file.is_file():
+            return file
+    if given.is_dir():
+        why = "give the file of one model" if models_in(given) else "it holds no saved model"
+        raise IsADirectoryError(f"{path} is a folder: {why}")
+    raise FileNotFoundError(f"no such file: {path}")
+
+
+def by_name(policies: Any) -> tuple[dict[Any, Any], list[str]]:
+    """Each policy, or the `Path` of its file; and why a folder's other contents are left out.
+
+    In a list, a file goes by its path, and any other policy by its position. A folder stands for
+    its models, which go by their own names if it is the only folder.
+    """
+    if isinstance(policies, Mapping):
+        return {name: as_file(x) if _is_path(x) else x for name, x in policies.items()}, []
+    if not isinstance(policies, Iterable | os.PathLike):
+        raise TypeError(f"policies must be a dict, a list or a folder, got {policies!r}")
+    given = [policies] if isinstance(policies, str | os.PathLike) else list(policies)
+    n_folders = sum(any(models_in(Path(x).expanduser())) for x in given if _is_path(x))
+    found: list[tuple[Any, Any]] = []
+    left_out = []
+    for position, policy in enumerate(given):
+        if not _is_path(policy):
+            found.append((policy if isinstance(policy, str) else position, policy))
+        elif models := models_in(folder := Path(policy).expanduser()):
+            prefix = Path(policy if n_folders > 1 else "")
+            found += [(str(prefix / _name(file)), file) for file in models]
+            left_out += _others_in(folder)
+        else:
+            found.append((os.fspath(policy), as_file(policy)))
+    names = [name for name, _ in found]
+    return {
+        f"{name} ({number})" if names.count(name) > 1 else name: policy
+        for number, (name, policy) in enumerate(found, 1)
+    }, left_out
+
+
+def _is_path(policy: Any) -> bool:
+    return isinstance(policy, str | os.PathLike) and policy != "random"
+
+
+def _others_in(folder: Path) -> list[str]:
+    others = [x for x in sorted(folder.iterdir()) if not any(map(x.match, _COMPANIONS))]
+    files = [f"{x} is not a saved SB3 model" for x in others if x.is_file() and not is_model(x)]
+    return files + [f"{x} is a folder, with models of its own" for x in others if models_in(x)]

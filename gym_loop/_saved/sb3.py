@@ -1,0 +1,134 @@
+"""Opens a saved SB3 model, with the statistics that normalised its observations."""
+
+import os
+import pickle
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from gym_loop._base.extras import missing_extra
+
+try:
+    from stable_baselines3.common.base_class import BaseAlgorithm
+    from stable_baselines3.common.save_util import json_to_data
+    from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+except ImportError as error:
+    raise missing_extra("Loading a saved model", "stable-baselines3", "sb3") from error
+
+from gym_loop._base.notes import Note
+from gym_loop._policies.models import _fits
+from gym_loop._policies.sb3 import lost_observation_normalizer
+from gym_loop._recording.sb3 import normalizers
+from gym_loop._saved.algorithms import algorithm_of, stand_ins
+from gym_loop._saved.files import as_file
+from gym_loop._saved.loaded import as_loaded
+from gym_loop._saved.statistics import (
+    are_its_runs,
+    find_statistics,
+    saved_together,
+    statistics_in,
+    unpickle_all,
+)
+from gym_loop._saved.zoo import ZooRun, find_run
+
+_BORROWED_NOTE = Note(
+    "borrowed_normalizer",
+    "The model has no VecNormalize statistics of its own, so it acts with those that its run saved "
+    "at another time. The numbers hold for that pair of files, and may differ from what the model "
+    "earned in training. CheckpointCallback(save_vecnormalize=True) saves each checkpoint's own.",
+)
+
+
+def load_policy(
+    path: str | os.PathLike[str], *, algo: str | type | None = None, vec_normalize: Any = None
+) -> Any:
+    """Load a saved model to evaluate it. Its ``predict`` takes raw observations.
+
+    Loading runs the pickled code of the model and its statistics: load only files that you trust.
+
+    Args:
+        path: The model's ``.zip``.
+        algo: A name such as ``"ppo"``, or a class of your own. By default the file tells.
+        vec_normalize: A ``VecNormalize``, its file, or False for none. By default it is the model's
+            own, as ``CheckpointCallback`` or our callbacks saved it. Failing that it is the
+            run's, with a warning and a note if that was saved at another time.
+
+    Raises:
+        ValueError: If the model's RL Zoo run had wrappers or a frame stack.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be that of a saved model, got {path!r}")
+    if run := find_run(file := as_file(path)):
+        run.refuse_wrappers()
+    model = open_model(file, run, algo, vec_normalize)
+    cautions = list(model._normalizer_notes)
+    if vec_normalize is None and lost_observation_normalizer(model):
+        cautions.append(
+            "It was trained under VecNormalize: pass those statistics as vec_normalize."
+        )
+    if run and run.env_kwargs:
+        cautions.append(f"It was trained on {run.env_id} with {run.env_kwargs}: make env likewise.")
+    for caution in cautions:
+        warnings.warn(f"{file}: {caution}", stacklevel=2)
+    return model
+
+
+def open_model(file: Path, run: ZooRun | None, algo: str | type | None, vec_normalize: Any) -> Any:
+    model, source, own = _load(file, algo), vec_normalize, True
+    model._saw_raw = vec_normalize is False or statistics_in(file) == b""
+    if vec_normalize is None:
+        source, own = find_statistics(file, run, model)
+    if source is None or source is False:
+        return as_loaded(model, [], ())
+    statistics = _read_statistics(source)
+    scaler = next((x for x in statistics if x.norm_obs), statistics[0])
+    belong = True if own or run else are_its_runs(scaler, file, model)
+    if belong is False:
+        return as_loaded(model, [], ())
+    if scaler.norm_obs and not _fits(model.observation_space, scaler.observation_space):
+        raise ValueError(
+            f"{file} takes {model.observation_space}, but {source} normalises "
+            f"{scaler.observation_space}: they are from different runs, or a wrapper such as "
+            "VecFrameStack stood between them, which gym_loop does not apply"
+        )
+    if belong is None:
+        raise ValueError(
+            f"{source} may be another run's than that of {file}: give that model's statistics as "
+            "vec_normalize (--vec-normalize), or False if it had none"
+        )
+    borrowed = scaler.norm_obs and not (own or saved_together(scaler, file, model))
+    return as_loaded(model, statistics, (_BORROWED_NOTE,) if borrowed else ())
+
+
+def _load(file: Path, algo: Any) -> Any:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            data = json_to_data(archive.read("data").decode(), stand_ins())
+    except ImportError as error:
+        raise ImportError(f"{file} needs a module that cannot be imported: {error}") from error
+    except Exception as error:  # Damage surfaces as nearly any type.
+        raise ValueError(f"{file} is not a saved SB3 model ({error!r})") from error
+    if not (isinstance(algo, type) and issubclass(algo, BaseAlgorithm)):
+        algo = algorithm_of(file, data, algo)
+    try:
+        return algo.load(file, device="cpu", custom_objects=stand_ins())
+    except Exception as error:  # Another algorithm's file fails in any of a dozen ways.
+        raise ValueError(f"{file} is not a saved {algo.__name__} model ({error!r})") from error
+
+
+def _read_statistics(source: Any) -> list[Any]:
+    if isinstance(source, VecEnv) and (found := normalizers(source)):
+        return list(pickle.loads(pickle.dumps(found)))  # Copies, which learn no more.
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"vec_normalize must be a VecNormalize, its file or False, got {source!r}")
+    file = Path(source).expanduser()
+    content = statistics_in(file) or file.read_bytes()
+    try:
+        found = unpickle_all(content)
+    except Exception as error:  # Unpickling may raise anything.
+        raise ValueError(f"{source} is not a saved VecNormalize ({error!r})") from error
+    if not (found and all(isinstance(normalizer, VecNormalize) for normalizer in found)):
+        kind = type(found[0]).__name__ if found else "file with nothing in it"
+        raise ValueError(f"{source} is not a saved VecNormalize, but a {kind}")
+    return found
