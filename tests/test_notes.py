@@ -24,7 +24,7 @@ def test_the_manual_lists_each_code_with_what_it_doubts():
 
 
 def test_every_code_is_given_somewhere():
-    paths = [path for path in ROOT.glob("gym_loop/**/*.py") if path.name != "_notes.py"]
+    paths = [path for path in ROOT.glob("gym_loop/**/*.py") if path.name != "notes.py"]
     source = "".join(path.read_text(encoding="utf-8") for path in paths)
     assert [code for code in CODES if f'"{code}"' not in source] == []
 

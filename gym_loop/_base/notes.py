@@ -21,9 +21,9 @@ CODES: dict[str, tuple[str, ...]] = {
     "cuts_at_groups": _VALUES,
     "different_starts": (START_VALUE,),
     "drift": _VALUES,
-    "ends_unclear": _VALUES,
+    "ends_unclear": (),
     "episodes_left_out": (),
-    "few_episodes": _VALUES,
+    "few_episodes": (),
     "few_seeds": (),
     "few_segments": _VALUES,
     "few_starts": (START_VALUE,),
@@ -52,7 +52,6 @@ CODES: dict[str, tuple[str, ...]] = {
     "policy_sees_more": (),
     "rarely_meet": _VALUES,
     "real_episodes": (),
-    "repeated_steps": _EVERYTHING,
     "rests_on_cuts": (),
     "rewards_correlated": _VALUES,
     "scaled_rewards": (),
@@ -71,10 +70,8 @@ CODES: dict[str, tuple[str, ...]] = {
 }
 # The doubts that no number of further steps would lift.
 LASTING = (
-    "ends_unclear",
     "no_intervals",
     "policy_memory",
-    "repeated_steps",
     "smoothing",
 )
 

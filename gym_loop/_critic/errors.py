@@ -224,7 +224,7 @@ class CriticErrors:
             )
         else:
             return []
-        return [Note("few_episodes", text, ())]
+        return [Note("few_episodes", text)]
 
     def _cut_notes(self) -> list[Note]:
         if self._why_unbridged:

@@ -15,7 +15,6 @@ UNCLEAR_NOTE = Note(
     "ends_unclear",
     f"{_CAUSE} Until then, states and critics get no values, and the start value's interval allows "
     "for both kinds of end. The episode averages are not affected.",
-    (),
 )
 # A count under z² is within its own noise of 0, so every interval allows for that many false ones.
 _HARMLESS = 3

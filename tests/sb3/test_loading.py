@@ -472,6 +472,14 @@ def test_the_command_line_gives_the_true_return(zoo, run, tmp_path):
         assert run(*line, *policy)[1]["episode_return"]["value"] == earned(final(zoo)).value
 
 
+def test_the_command_line_takes_false_for_no_statistics(zoo, run, tmp_path):
+    alone = shutil.copy(zoo / f"{POLE}.zip", tmp_path)
+    line = ("evaluate", POLE, "--n-episodes", 6, "--seed", 0, "--json", "--policy", alone)
+    assert run(*line)[0] == 2
+    found = run(*line, "--vec-normalize", "false")[1]["episode_return"]["value"]
+    assert found == earned(PPO.load(alone).policy).value
+
+
 def test_bad_files(zoo):
     (zoo / "text.zip").write_text("text")
     for path, options, cause in (
