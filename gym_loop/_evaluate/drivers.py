@@ -10,9 +10,9 @@ from gymnasium.vector import AutoresetMode
 
 from gym_loop._base.notes import Note
 from gym_loop._policies.base import Batch, Policy
-from gym_loop._recording.envs import batch, unbatch
+from gym_loop._recording.envs import batch, success_of, unbatch
 from gym_loop._recording.recorder import UNKNOWN, Recorder
-from gym_loop._recording.vector import VectorRecorder, info_of
+from gym_loop._recording.vector import VectorRecorder, info_of, last_info
 from gym_loop._recording.views import EnvView, VectorView
 
 _SCALED_NOTE = Note(
@@ -89,11 +89,10 @@ class Driver:
         return False
 
     def _note_end(self, env: int, info: Any) -> None:
-        success = info.get("is_success")
         monitor = info.get("episode", {}) if self.view.monitored else {}
         self.reports[env].append(
             Report(
-                math.nan if success is None else float(bool(success)),
+                success_of(info),
                 float(monitor.get("r", math.nan)),
                 float(monitor.get("l", math.nan)),
                 self.games[env],
@@ -155,7 +154,7 @@ class EnvDriver(Driver):
                     mask = self.view.masks(info)
                 action = act(observation, recorder.state, mask, recorder.fresh)
             observation, reward, terminated, truncated, info = step(action)
-            recorder.step(action, observation, reward, terminated, truncated)
+            recorder.step(action, observation, reward, terminated, truncated, info)
             if terminated or truncated:
                 self._note_end(0, info)
                 if self.on_cut and not terminated:
@@ -229,8 +228,7 @@ class VectorEnvDriver(BatchDriver):
         self._infos, mode = infos, self._recorder.mode
         for i in np.flatnonzero(np.logical_or(terminated, truncated)).tolist():
             if not idle[i]:
-                info = info_of(infos, i)
-                self._note_end(i, info.get("final_info") or info)
+                self._note_end(i, last_info(infos, i))
                 if self.on_cut and not np.ravel(terminated)[i]:
                     if mode is not AutoresetMode.SAME_STEP:
                         self.on_cut(i, unbatch(self.view.observation_space, observations)[i])

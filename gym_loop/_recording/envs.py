@@ -1,5 +1,6 @@
 """Makes environments, refuses those that cannot be recorded, and batches their observations."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
@@ -162,3 +163,12 @@ def batch(space: Any, parts: list[Any]) -> Any:
 def as_batched(space: Any, observation: Any) -> Any:
     """An episode's last observation comes as the environment made it, and the others batched."""
     return unbatch(space, batch(space, [observation]))[0]
+
+
+def success_of(info: Any) -> float:
+    """``info["is_success"]`` as a number, or the mean of several; NaN if there is none."""
+    try:
+        success = float(np.mean(np.asarray(info.get("is_success"), dtype=float)))
+    except (TypeError, ValueError):  # Whatever it is, it must not stop training.
+        return math.nan
+    return success if abs(success) <= np.finfo(np.float32).max else math.nan

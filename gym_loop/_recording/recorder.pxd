@@ -18,7 +18,7 @@ cdef class Recorder:
 
     cpdef reset(self, observation)
     @cython.locals(checked=double, begins=bint, ended=bint, cut=bint)
-    cpdef step(self, action, observation, reward, terminated, truncated)
+    cpdef step(self, action, observation, reward, terminated, truncated, info=*)
     cpdef watch(self, action, outcome, key, bint resets_itself)
     cpdef watch_reset(self, observation, info, key)
     @cython.locals(known=RunningValue)

@@ -14,7 +14,7 @@ from gymnasium import spaces
 
 from gym_loop._base.checks import as_flag, as_reward
 from gym_loop._estimators import Estimator
-from gym_loop._recording.envs import is_discrete, not_discrete
+from gym_loop._recording.envs import is_discrete, not_discrete, success_of
 from gym_loop._steps.buffer import StepBuffer
 from gym_loop._steps.states import has_fraction, to_state
 from gym_loop._steps.steps import Origin, Steps
@@ -99,9 +99,18 @@ class Recorder:
         self.state = self.to_state(observation)
 
     def step(
-        self, action: Any, observation: Any, reward: Any, terminated: Any, truncated: Any
+        self,
+        action: Any,
+        observation: Any,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        info: Any = None,
     ) -> None:
-        """Report a step. If the last state is not known, this one only tells where we are."""
+        """Report a step. If the last state is not known, this one only tells where we are.
+
+        Only an episode's last step needs its ``info``.
+        """
         state, self.state = self.state, None  # It stays unknown if anything below raises.
         begins, self.fresh = self.fresh, False
         checked = as_reward(reward)
@@ -123,6 +132,8 @@ class Recorder:
                 self.buffer.write(
                     self.buffer_stream, before, action, checked, after, ended, cut, begins
                 )
+                if (ended or cut) and info:
+                    self.buffer.tell_success(success_of(info))
         elif self.kernel is not None:
             self.stream.at_reset = False  # A step was missed, so the next begins no episode.
         self.state = None if ended else next_state
@@ -137,7 +148,7 @@ class Recorder:
         acquire()
         try:
             if not self.over:
-                self.step(action, observation, reward, terminated, truncated)
+                self.step(action, observation, reward, terminated, truncated, info)
             elif resets_itself:
                 self.reset(observation)
             else:
@@ -157,11 +168,18 @@ class Recorder:
             self.kernel.release()
 
     def roll_over(
-        self, action: Any, last: Any, reward: Any, terminated: Any, truncated: Any, first: Any
+        self,
+        action: Any,
+        last: Any,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        first: Any,
+        info: Any = None,
     ) -> None:
         """Report an episode's last step, which came together with the next one's reset."""
         before = self.state
-        self.step(action, last, reward, terminated, truncated)
+        self.step(action, last, reward, terminated, truncated, info)
         cut_at = self.state
         self.reset(first)
         may_be_overwritten = not isinstance(cut_at, int | str) or self.state_fn is not None

@@ -137,7 +137,7 @@ class VecEnvRecorder:
             if dones[i]:
                 cut = bool(infos[i].get("TimeLimit.truncated"))
                 recorder.roll_over(
-                    taken[i], lasts.get(i), rewards[i], not cut, cut, observations[i]
+                    taken[i], lasts.get(i), rewards[i], not cut, cut, observations[i], infos[i]
                 )
             else:
                 recorder.step(taken[i], observations[i], rewards[i], False, False)

@@ -10,6 +10,9 @@ from gym_loop._recording.recorder import UNKNOWN, Recorder
 from gym_loop._recording.views import VectorView
 
 _LAST_KEYS = ("final_obs", "final_observation", "terminal_observation")
+_READ_AT_AN_END = [
+    mask + key for key in ("final_info", "is_success", "episode") for mask in ("", "_")
+]
 
 
 def actions_for(recorders: list[Recorder], space: Any, actions: Any) -> list[Any]:
@@ -32,6 +35,14 @@ def info_of(infos: Any, env: int) -> dict[str, Any]:
         for key, x in infos.items()
         if (isinstance(x, dict) or np.ndim(x)) and (f"_{key}" not in infos or infos[f"_{key}"][env])
     }
+
+
+def last_info(infos: Any, env: int) -> dict[str, Any]:
+    """What is read of the info of an episode's last step, in any autoreset mode."""
+    if isinstance(infos, dict):
+        infos = {key: infos[key] for key in _READ_AT_AN_END if key in infos}
+    info = info_of(infos, env)
+    return info.get("final_info") or info
 
 
 class VectorRecorder:
@@ -75,10 +86,13 @@ class VectorRecorder:
             if recorder.over:  # NEXT_STEP: this call was a reset, not a transition.
                 if self.mode is AutoresetMode.NEXT_STEP:
                     recorder.reset(observation)
-            elif self.mode is AutoresetMode.SAME_STEP and (ended or cut):
-                recorder.roll_over(action, self._last(infos, i), reward, ended, cut, observation)
-            else:
+            elif not (ended or cut):
                 recorder.step(action, observation, reward, ended, cut)
+            elif self.mode is AutoresetMode.SAME_STEP:
+                last, info = self._last(infos, i), last_info(infos, i)
+                recorder.roll_over(action, last, reward, ended, cut, observation, info)
+            else:
+                recorder.step(action, observation, reward, ended, cut, last_info(infos, i))
 
     def _last(self, infos: Any, env: int) -> Any:
         """The last observation of an episode, where ``infos`` has it."""

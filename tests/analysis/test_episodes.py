@@ -345,3 +345,48 @@ def test_any_steps_give_ordered_bounds_or_a_reason(events, horizon, own, fitted)
         or found.episode_length.high > (horizon or np.inf) + 1e-6
     )
     assert not (found.success_rate.low < -1e-9 or found.success_rate.high > 1 + 1e-9)
+
+
+def reaching(limit=6):
+    """A step ends the episode one time in ten, with a success of 0.75. Else action 1 moves to state
+    1 half the time, where to be cut is a success. Its info has the key at every step."""
+
+    class Told(gym.Wrapper):
+        def step(self, action):
+            state, reward, ended, cut, _ = self.env.step(action)
+            return state, reward, ended, cut, {"is_success": 0.75 if ended else np.float32(state)}
+
+    return Told(
+        limited(lambda s, a, rng: (a * int(rng.random() < 0.5), 0, rng.random() < 0.1), limit)
+    )
+
+
+def run_of(source):
+    if source == "wrapper":
+        return act_randomly(RecordStateValues(reaching(), keep_steps=9000), 6000).trajectory
+    if source == "env":
+        return evaluate("random", reaching, n_steps=6000, seed=0).trajectory
+    envs = gym.vector.SyncVectorEnv([reaching] * 3, autoreset_mode=source)
+    return evaluate("random", envs, n_steps=6000, seed=0).trajectory
+
+
+@pytest.mark.parametrize("source", ["env", "wrapper", *gym.vector.AutoresetMode])
+def test_a_success_is_paid_on_termination_or_when_time_runs_out(source):
+    run = pickle.loads(pickle.dumps(run_of(source)))
+    for policy, in_state_1 in ((None, 0.25), ([0] * 4, 0), ([1] * 4, 0.5)):
+        for horizon in (6, 2):
+            found = run.episode_averages(policy, horizon=horizon, confidence=SURE).success_rate
+            assert_covers(found, 0.75 * (1 - 0.9**horizon) + 0.9**horizon * in_state_1)
+            assert found.half_width < 0.1
+
+
+@pytest.mark.parametrize(
+    ("told", "success"),
+    [(0.25, 0.25), (np.array([True]), 1), ([1, 0], 0.5), (None, math.nan), ("yes", math.nan)],
+)
+def test_a_success_is_a_number(told, success):
+    env = Rule(lambda s, a, rng: (0, a, True), info=lambda reward: {"is_success": told})
+    result = evaluate("random", env, n_steps=300, seed=0)
+    for found in (result.success_rate, result.trajectory.episode_averages([1] * 4).success_rate):
+        assert found.value == pytest.approx(success, nan_ok=True)
+        assert math.isnan(success) or 0 <= found.low < found.high <= 1
