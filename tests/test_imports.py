@@ -18,7 +18,7 @@ LAYERS = [
     "_estimators",
     "_recording",
     "_policies",
-    "_offline",
+    "_offline _saved",
     "_sources vector _logs _theory",
     "_evaluate",
     "_compare _critic",
