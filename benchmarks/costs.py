@@ -41,6 +41,7 @@ def step_costs(env_id, rounds=40, steps=2000):
     envs = {
         "bare": gym.make(env_id),
         "RecordStateValues": gym_loop.RecordStateValues(gym.make(env_id)),
+        "keep_steps=0": gym_loop.RecordStateValues(gym.make(env_id), keep_steps=0),
         "model-based": gym_loop.RecordStateValues(gym.make(env_id), estimator="model"),
         "RecordEpisodeStatistics": gym.wrappers.RecordEpisodeStatistics(gym.make(env_id)),
     }

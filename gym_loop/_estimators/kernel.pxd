@@ -14,7 +14,7 @@ cdef class RunningValue:
 
 
 cdef class Stream:
-    cdef public object state
+    cdef public object state, given
     cdef public bint at_reset
     cdef public RunningValue value
 
@@ -52,7 +52,7 @@ cdef class Kernel:
     cpdef advance(self, stream, double reward, next_state, bint terminated)
     cpdef cut(self, stream)
 
-    @cython.locals(checked=double)
+    @cython.locals(checked=double, one_object=bint, stream=Stream)
     cpdef update(self, state, reward, next_state, terminated, truncated, name)
     @cython.locals(
         t=Py_ssize_t, names=list, own=list, reward="const double[:]", state="const int[:]",

@@ -41,6 +41,7 @@ from gym_loop._base.checks import (
 )
 from gym_loop._base.interrupts import uninterrupted
 from gym_loop._base.notes import Note
+from gym_loop._steps.columns import reused_buffer
 from gym_loop._steps.states import START, UNTRACKED, State, StateIndex, to_state
 from gym_loop._steps.steps import Steps, Successors
 
@@ -92,12 +93,14 @@ class Stream:
     Attributes:
         state: The state that the next step should leave; None if no run is under way.
         at_reset: Whether the next step begins an episode.
+        given: The object that `Kernel.update` made ``state`` from.
         value: The running value of ``state``, if the estimator notes it here to save a look-up.
     """
 
     def __init__(self) -> None:
         self.state: Any = None
         self.at_reset = False
+        self.given: Any = None
         self.value: RunningValue | None = None
 
 
@@ -268,6 +271,7 @@ class Kernel:
     ) -> None:
         """`step`, with the arguments as a user gave them."""
         terminated, truncated = as_flag("terminated", terminated), as_flag("truncated", truncated)
+        given, one_object = next_state, state is next_state
         if type(state) is not int:
             state = to_state(state)
         if type(next_state) is not int:
@@ -275,7 +279,11 @@ class Kernel:
         checked = as_reward(reward)
         self.acquire()
         try:
-            self.step(self.stream(name), state, checked, next_state, terminated, truncated)
+            stream = self.stream(name)
+            if one_object and given is stream.given and stream.state not in (None, state):
+                raise reused_buffer("state and next_state are one object, which has changed")
+            stream.given = given
+            self.step(stream, state, checked, next_state, terminated, truncated)
         finally:
             self.release()
 
@@ -289,6 +297,7 @@ class Kernel:
                 self.take_each(self.stream(name), chunk)
 
     def take_each(self, stream: Stream, steps: Any) -> None:
+        stream.given = None
         own = self.index.states  # A dict finds the very object that it holds much faster.
         names = [own[self.rows[x]] if x in self.rows else x for x in steps.state_names]
         state, reward, next_state = steps.state.data, steps.reward.data, steps.next_state.data

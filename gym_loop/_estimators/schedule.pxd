@@ -2,4 +2,4 @@ from gym_loop._estimators.segments cimport SegmentKernel
 
 
 cdef class ScheduledKernel(SegmentKernel):
-    cdef bint in_bulk
+    cdef public bint in_bulk

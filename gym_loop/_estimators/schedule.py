@@ -55,16 +55,7 @@ class ScheduledKernel(SegmentKernel):
         self.plan()
 
     def bulk(self) -> AbstractContextManager[None]:
-        return contextmanager(self.without_solves)()
-
-    def without_solves(self) -> Iterator[None]:
-        self.in_bulk = self.stale = True
-        self.plan()
-        try:
-            yield
-        finally:
-            self.in_bulk = False
-            self.plan()
+        return _without_solves(self)
 
     def has_cuts(self) -> bool:
         return any(
@@ -134,3 +125,14 @@ class ScheduledKernel(SegmentKernel):
         ).T
         self.set_running_values(row.astype(int), *columns)
         self.plan()
+
+
+@contextmanager
+def _without_solves(kernel: ScheduledKernel) -> Iterator[None]:
+    kernel.in_bulk = kernel.stale = True
+    kernel.plan()
+    try:
+        yield
+    finally:
+        kernel.in_bulk = False
+        kernel.plan()

@@ -33,7 +33,7 @@ from gym_loop._recording.envs import (
     opened,
     refuse_shared_env,
 )
-from gym_loop._recording.recorder import Recorder
+from gym_loop._recording.recorder import Recorder, recorders_of
 from gym_loop._recording.views import EnvView, VectorView
 from gym_loop._steps.packed import n_packed_bytes
 from gym_loop._steps.states import StateFn
@@ -178,7 +178,7 @@ class Rollout:
             check_observations(space, plan.state_fn)
         self._novelty = Novelty(plan.n_steps) if optional else None
         origin = view.origin(plan.state_fn, by_state=not reads_observations)
-        self._recorders = [Recorder(origin, None, optional) for _ in range(view.n_envs)]
+        self._recorders = recorders_of(view.n_envs, origin, None, optional)
         self._why_no_states = "the observations are continuous"
         for recorder in self._recorders:
             recorder.hold()

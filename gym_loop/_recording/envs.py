@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from gym_loop._base.extras import is_from_sb3
+from gym_loop._recording.overwrites import CopyAtCuts
 from gym_loop._steps.states import StateFn
 
 
@@ -39,7 +40,9 @@ def opened(env: Any, n_envs: int = 1, wrap: Callable[[Any], Any] | None = None) 
             return
         if not isinstance(copies[0], gym.Env) or isinstance(copies[0], gym.vector.VectorEnv):
             raise ValueError(f"n_envs={n_envs} needs single environments, got {copies[0]!r}")
-        makers: Any = [lambda copy=copy: copy for copy in map(wrap or (lambda x: x), copies)]
+        makers: Any = [
+            lambda copy=copy: CopyAtCuts(copy) for copy in map(wrap or (lambda x: x), copies)
+        ]
         envs = gym.vector.SyncVectorEnv(makers, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
         yield envs
         envs.closed = True  # The stack closes each copy.

@@ -9,9 +9,9 @@ cdef object _INTEGER
 
 @cython.final
 cdef class Recorder:
-    cdef public object origin, state_fn, estimator, name, state
+    cdef public object origin, state_fn, estimator, name, state, overwrites
     cdef public bint over, fresh, with_actions, judging, optional, blind, as_it_is
-    cdef public Py_ssize_t buffer_stream, suspects
+    cdef public Py_ssize_t buffer_stream
     cdef public StepBuffer buffer
     cdef Kernel kernel
     cdef Stream stream

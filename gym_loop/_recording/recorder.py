@@ -15,19 +15,19 @@ from gymnasium import spaces
 from gym_loop._base.checks import as_flag, as_reward
 from gym_loop._estimators import Estimator
 from gym_loop._recording.envs import is_discrete, not_discrete, success_of
+from gym_loop._recording.overwrites import Overwrites
 from gym_loop._steps.buffer import StepBuffer
 from gym_loop._steps.states import has_fraction, to_state
 from gym_loop._steps.steps import Origin, Steps
 
 # Stands for a last observation that could not be recovered. It is never left, so it has no value.
 UNKNOWN = "\0unknown"
-_TOO_MANY_COINCIDENCES = 8
 _INTEGER = np.integer
 _IGNORED = "Steps between an episode's end and a reset are ignored."
 _PICKLED = (
-    *("origin", "state_fn", "estimator", "name", "state", "over", "fresh", "suspects"),
+    *("origin", "state_fn", "estimator", "name", "state", "over", "fresh"),
     *("judging", "optional", "blind"),
-    *("buffer", "buffer_stream", "with_actions"),
+    *("buffer", "buffer_stream", "with_actions", "overwrites"),
 )
 
 
@@ -43,6 +43,7 @@ class Recorder:
         judging: Whether only the observations can tell if they are states.
         optional: Whether, if they are not, it goes `blind` instead of raising.
         blind: Whether it makes no states. Its `state` is then 0, and its steps have the row 0.
+        overwrites: What `roll_over` has learnt. Sub-environments share it.
         as_it_is: Whether an observation that is an integer is the state.
         buffer: Where its steps are written, as the stream ``buffer_stream``; None if nowhere.
     """
@@ -54,9 +55,9 @@ class Recorder:
         self.name = None if estimator is None else estimator.new_stream()
         self.state: Any = None
         self.over = self.fresh = False
+        self.overwrites = Overwrites()
         self.buffer: Any = None
         self.buffer_stream, self.with_actions = 0, False
-        self.suspects = 0  # Below 0 once `roll_over` has its answer.
         self.connect()
 
     def hold(self, buffer: StepBuffer | None = None, stream: int = 0) -> None:
@@ -178,25 +179,22 @@ class Recorder:
         info: Any = None,
     ) -> None:
         """Report an episode's last step, which came together with the next one's reset."""
-        before = self.state
+        if not (terminated or self.overwrites.ruled_out or self.blind or last is UNKNOWN):
+            if not isinstance(last, int | str):
+                if self.overwrites.doubts(self.state, self.peek(last), self.peek(first)):
+                    last = UNKNOWN
+            elif self.state_fn is not None and last != first:
+                # The observation is whole, but a state_fn may ask the environment, now reset.
+                self.overwrites.doubts(self.state, self.peek(last), self.peek(first))
         self.step(action, last, reward, terminated, truncated, info)
-        cut_at = self.state
         self.reset(first)
-        may_be_overwritten = not isinstance(cut_at, int | str) or self.state_fn is not None
-        if terminated or not may_be_overwritten or self.suspects < 0:
-            return
-        if cut_at != self.state:
-            self.suspects = -1
-        elif cut_at != before:
-            self.suspects += 1
-        if self.suspects == _TOO_MANY_COINCIDENCES:
-            self.suspects = -1
-            warnings.warn(
-                "Every episode seems to be cut exactly where the next begins. If the environment "
-                "reuses its observation's buffer, its reset overwrites the last observation and "
-                "the values are wrong: make it return a copy.",
-                stacklevel=2,
-            )
+
+    def peek(self, observation: Any) -> Any:
+        """Its state, with nothing recorded; None if it has none, which `step` then deals with."""
+        try:
+            return to_state(observation if self.state_fn is None else self.state_fn(observation))
+        except (TypeError, ValueError):
+            return None
 
     def reading(self) -> dict[str, Any]:
         """The running value and count of the current state; 0 once terminated."""
@@ -265,3 +263,13 @@ class Recorder:
         if self.buffer is not None:
             self.buffer.origin = self.origin
         self.connect()
+
+
+def recorders_of(
+    n_envs: int, origin: Origin, estimator: Estimator | None, optional: bool = False
+) -> list[Recorder]:
+    """For the sub-environments of one vector environment, which are taken to be of a kind."""
+    recorders = [Recorder(origin, estimator, optional) for _ in range(n_envs)]
+    for recorder in recorders:
+        recorder.overwrites = recorders[0].overwrites
+    return recorders

@@ -6,7 +6,7 @@ from gym_loop._estimators import Estimator
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import StateValues
 from gym_loop._offline.trajectory import Trajectory
-from gym_loop._recording.recorder import Recorder
+from gym_loop._recording.recorder import Recorder, recorders_of
 from gym_loop._steps.buffer import Listener, StepBuffer
 from gym_loop._steps.repeats import refuse_repeats
 from gym_loop._steps.steps import Origin, Steps
@@ -39,7 +39,7 @@ class LiveRun:
 
     def recorders(self, origin: Origin, n_envs: int) -> list[Recorder]:
         """One for each of some environments that are new to this run."""
-        recorders = [Recorder(origin, self.estimator) for _ in range(n_envs)]
+        recorders = recorders_of(n_envs, origin, self.estimator)
         if self._buffer.capacity or self._buffer.listener:
             for env, recorder in enumerate(recorders):
                 recorder.hold(self._buffer, self._buffer.stream_of(self._n_rollouts, env))

@@ -27,6 +27,9 @@ _OF_STEPS = {
 _COLUMNS = {"stream": np.intc, **_OF_STEPS, "success": np.float32, "tells_success": bool}
 _BYTES_IN_AN_INDEX = 100  # Of a state's entries in a `StateIndex`.
 _SPARE_STEPS, _STEPS_PER_HEARING = 1024, 16_384
+# A run may have a buffer for each of thousands of environments, so a new one costs little.
+_NO_COLUMNS = {name: np.zeros(0, kind) for name, kind in _COLUMNS.items()}
+_NO_ORIGIN = Origin()
 
 # Takes the rollout, the environment, and some of its steps.
 Listener = Callable[[int, int, Steps], None]
@@ -58,11 +61,11 @@ class StepBuffer:
         listener: Listener | None = None,
     ) -> None:
         self.capacity, self.most_bytes = min(capacity, ALL_STEPS), most_bytes
-        self.listener, self.origin = listener, Origin()
+        self.listener, self.origin = listener, _NO_ORIGIN
         self.streams: dict[tuple[int, int], int] = {}
         self.n_steps = self.n_heard = self.n_bytes = self.last_row = 0
         self.last_state: Any = None
-        self.use_columns({name: np.zeros(0, kind) for name, kind in _COLUMNS.items()})
+        self.columns, self.room = _NO_COLUMNS, 0
         self.use_indices(StateIndex(), StateIndex())
 
     def stream_of(self, rollout: int, env: int) -> int:
@@ -204,7 +207,8 @@ class StepBuffer:
     def drop(self, n_oldest: int) -> None:
         n_kept = self.n_steps - n_oldest
         for column in self.columns.values():
-            column[:n_kept] = column[n_oldest : self.n_steps]
+            if n_kept:
+                column[:n_kept] = column[n_oldest : self.n_steps]
             column[n_kept : self.n_steps] = 0
         self.n_steps = self.n_heard = n_kept
 

@@ -17,6 +17,7 @@ _NAMES = ("states", "next_states", "actions")
 _NOTHING = object()
 _NO_ORIGIN = Origin()
 _EXACT_IN_A_FLOAT = 2**53
+_TOO_LONG_TO_STAND_STILL = 32  # Rows.
 
 
 def read_columns(*, may_stop: bool = False, **given: Any) -> Iterator[Steps]:
@@ -52,6 +53,8 @@ class _Chunk:
     def steps(self) -> Steps:
         rewards, terminated, truncated = self.numbers()
         if not _is_integers(self._columns["next_states"]):
+            for name in ("states", "next_states"):
+                self._refuse_one_buffer(name, terminated | truncated)
             self._columns["next_states"] = after = list(_as_list(self._columns["next_states"]))
             for row in np.flatnonzero(terminated | (truncated & self._may_stop)).tolist():
                 after[row] = _NOTHING if is_missing(after[row]) else after[row]
@@ -87,6 +90,15 @@ class _Chunk:
                 flags = np.array(self._by_row(name, partial(as_flag, name)))
             numbers.append(flags.astype(bool, copy=False))
         return numbers
+
+    def _refuse_one_buffer(self, name: str, ended: Array) -> None:
+        """Observations that were collected with no copy all show the last of their episode."""
+        column = self._columns[name]
+        if not isinstance(column[0], np.ndarray | list | dict):
+            return
+        rows = np.flatnonzero(~ended[:-1])
+        if len(rows) >= _TOO_LONG_TO_STAND_STILL and all(column[t] is column[t + 1] for t in rows):
+            raise reused_buffer(f"{name} holds one object for all the steps of each episode")
 
     def _numeric(self, name: str) -> Array | None:
         """The rows as a flat array, if they are plain numbers."""
@@ -132,6 +144,13 @@ class _Chunk:
                 raise ValueError(f"{row}: the value is missing, got {entry!r}") from None
             raise type(error)(f"{row}: {error}") from None
         return cleaned
+
+
+def reused_buffer(symptom: str) -> ValueError:
+    return ValueError(
+        f"{symptom}. If the environment reuses its observation's buffer, each step has overwritten "
+        "the one before: copy each observation as it comes"
+    )
 
 
 def is_missing(entry: Any) -> bool:

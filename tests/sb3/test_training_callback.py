@@ -132,9 +132,9 @@ def test_frames_may_be_stacked_inside_or_outside_vec_normalize():
         assert_same(results[-1], results[0])
 
 
-def test_an_environment_that_reuses_its_buffer_earns_a_warning():
-    with pytest.warns(UserWarning, match="reuses its observation"):
-        make_model(A2C, gym.wrappers.TimeLimit(Frugal(), 2)).learn(30, StateValueCallback())
+def test_an_environment_that_reuses_its_buffer_is_refused():
+    with pytest.raises(ValueError, match="reuses its observation"):
+        make_model(A2C, gym.wrappers.TimeLimit(Frugal(), 2)).learn(50, StateValueCallback())
 
 
 @pytest.mark.parametrize("algorithm", [PPO, DQN])

@@ -12,7 +12,6 @@ from tests.support import (
     CLONES,
     ESTIMATORS,
     Chain,
-    Frugal,
     Spy,
     assert_same,
     replay,
@@ -84,18 +83,6 @@ def test_structured_observations(mode, space, show):
     run(envs, 12, mode)
     result = envs.estimate()
     assert len(result) == 3 and {s: result[show(s)].value for s in range(3)} == CHAIN_VALUES
-
-
-@each_mode
-def test_an_environment_that_reuses_its_buffer_is_right_or_earns_a_warning(mode):
-    makers = [lambda: gym.wrappers.TimeLimit(Frugal(), 2), Frugal]
-    envs = RecordStateValues(SyncVectorEnv(makers, autoreset_mode=mode), 0.5)
-    if mode is AutoresetMode.SAME_STEP:  # The reset has overwritten the last observation.
-        with pytest.warns(UserWarning, match="reuses its observation"):
-            run(envs, 20, mode)
-    else:
-        run(envs, 12, mode)
-        assert {s: envs.estimate()[[s]].value for s in range(3)} == CHAIN_VALUES
 
 
 def test_infos_have_steady_types_and_masks():
