@@ -352,7 +352,7 @@ class Reaching(gym.Wrapper):
         return *outcome, {"is_success": outcome[1] > 0}
 
 
-@pytest.mark.parametrize("by", ["episode_return"])
+@pytest.mark.parametrize("by", ["episode_return", "success_rate"])
 def test_pooled_episodes_are_right_within_the_time_limit_and_sharper(by):
     policies, env = lake_policies(), Reaching(gym.make(LAKE, max_episode_steps=30))
     policies |= {"twin": policies["best"].tolist()}
