@@ -133,7 +133,7 @@ class Recorder:
                 self.buffer.write(
                     self.buffer_stream, before, action, checked, after, ended, cut, begins
                 )
-                if (ended or cut) and info:
+                if (ended or cut) and info is not None and "is_success" in info:
                     self.buffer.tell_success(success_of(info))
         elif self.kernel is not None:
             self.stream.at_reset = False  # A step was missed, so the next begins no episode.

@@ -138,8 +138,8 @@ class StepBuffer:
 
     def take(self) -> Steps:
         """All steps as they were written, which are then kept no longer."""
-        steps = self.select(np.arange(self.n_steps))
-        self.drop(self.n_steps)
+        steps = self.select(slice(self.n_steps))
+        self.columns, self.room, self.n_steps, self.n_heard = _NO_COLUMNS, 0, 0, 0
         self.use_indices(StateIndex(), StateIndex())
         return steps
 
@@ -166,13 +166,13 @@ class StepBuffer:
         rank = rank[order]
         return first + order, np.diff(rank, append=rank[len(rank) - 1 :]) != 0
 
-    def select(self, rows: Array) -> Steps:
+    def select(self, rows: Array | slice) -> Steps:
         told = self.columns["tells_success"][rows]
         return Steps(
             origin=self.origin,
             state_names=self.states.states,
             action_names=self.actions.states,
-            paused=np.zeros(len(rows), dtype=bool),
+            paused=np.zeros(len(told), dtype=bool),
             success=np.where(told, self.columns["success"][rows], np.nan) if told.any() else None,
             **{name: self.columns[name][rows] for name in _OF_STEPS},
         )
@@ -195,22 +195,17 @@ class StepBuffer:
         first, heavy = max(self.n_steps - self.capacity, 0), self.n_bytes > self.most_bytes
         if heavy:  # Half the bytes go, so that this work is spread over many steps.
             first = max(first, int(np.count_nonzero(self.bytes_from_each() > self.most_bytes / 2)))
-        self.drop(first)
-        n_kept = self.n_steps
+        n_kept = self.n_steps - first
+        for column in self.columns.values():
+            column[:n_kept] = column[first : self.n_steps]
+            column[n_kept : self.n_steps] = 0
+        self.n_steps = self.n_heard = n_kept
         if heavy or max(len(self.state_rows), len(self.action_rows)) > 2 * n_kept + _SPARE_STEPS:
             states, actions = StateIndex(), StateIndex()
             steps = self.select(np.arange(n_kept)).renumbered(states, actions)
             for name in ("state", "action", "next_state"):
                 self.columns[name][:n_kept] = getattr(steps, name)
             self.use_indices(states, actions)
-
-    def drop(self, n_oldest: int) -> None:
-        n_kept = self.n_steps - n_oldest
-        for column in self.columns.values():
-            if n_kept:
-                column[:n_kept] = column[n_oldest : self.n_steps]
-            column[n_kept : self.n_steps] = 0
-        self.n_steps = self.n_heard = n_kept
 
     def bytes_from_each(self) -> Array:
         """For each step, the bytes of the states and actions that it and the later ones need."""
