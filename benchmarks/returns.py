@@ -5,7 +5,11 @@ from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
+import torch
 from scipy import stats
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 
 from benchmarks import inventory
 from benchmarks.actions import tables
@@ -89,6 +93,28 @@ def month_learner(n_steps, rng, epsilon=0.2):
             yield [own.index(max(own)) for own in q], Trajectory(*columns, actions=orders)
 
 
+def month_ppo(seed, n_steps=192_000, n_envs=32):
+    """The same of PPO. Each environment's steps are whole episodes at every look."""
+    torch.set_num_threads(1)
+    env, rows, looks = VecNormalize(make_vec_env(Month, n_envs, seed), norm_obs=False), [], []
+    settings = {"n_steps": 60, "batch_size": 480, "n_epochs": 5, "gae_lambda": 0.8}
+    model = PPO("MlpPolicy", env, learning_rate=2e-3, seed=seed, **settings)
+
+    def see(step, _):
+        before, after = (x @ [STOCKS, 1] for x in (model._last_obs, step["new_obs"]))
+        rows.append([before, env.get_original_reward(), after, step["dones"], step["actions"]])
+        if model.num_timesteps % (n_steps // N_LOOKS) == 0:
+            columns = np.reshape(rows, (-1, DAYS, 5, n_envs)).transpose(2, 0, 3, 1).reshape(5, -1)
+            whole = columns.astype(int)
+            run = Trajectory(whole[0], columns[1], *whole[2:4], actions=whole[4])
+            every = np.array(list(np.ndindex(DAYS + 1, STOCKS)))
+            looks.append((model.predict(every, deterministic=True)[0].tolist(), run))
+        return True
+
+    model.learn(n_steps, see)
+    return looks
+
+
 def exact(env_id, policy):
     """As `exact_month`."""
     outcomes, start, limit, *_ = tables(env_id)
@@ -103,20 +129,16 @@ def exact(env_id, policy):
 
 
 def returns_run(task, rng):
-    """By look and figure: the error, its room below and above, and the variance of one episode."""
     if task == MONTH:
-        learner, truth, noise, limit, goal = (
-            month_learner(STEPS[task], rng),
-            exact_month,
-            0,
-            None,
-            0,
-        )
-    else:
-        env_id, noise, _ = TASKS[task]
-        learner = q_learning(task, N_LOOKS, rng, n_steps=STEPS[task])
-        truth, limit = functools.partial(exact, env_id), tables(env_id)[2]
-        goal = GOALS.get(env_id, -np.inf)
+        return scored(month_learner(STEPS[task], rng), exact_month)
+    env_id, noise, _ = TASKS[task]
+    learner = q_learning(task, N_LOOKS, rng, n_steps=STEPS[task])
+    truth, limit = functools.partial(exact, env_id), tables(env_id)[2]
+    return scored(learner, truth, noise, limit, GOALS.get(env_id, -np.inf))
+
+
+def scored(learner, truth, noise=0, limit=None, goal=0):
+    """By look and figure: the error, its room below and above, and the variance of one episode."""
     experience, seen, looks = Experience(1), 0, []
     for policy, run in learner:
         steps, seen = run._steps[seen:].with_origin(time_limit=limit), len(run)
@@ -134,22 +156,28 @@ def returns_run(task, rng):
     return looks
 
 
+def summary(runs):
+    error, below, above, variance = np.moveaxis(runs, -1, 0)
+    given, missed = ~np.isnan(below), (error > below + 1e-6) | (-error > above + 1e-6)
+    coverages = [
+        f"{1 - missed[..., i][given[..., i]].mean():.1%}" if given[..., i].any() else "none"
+        for i in range(len(FIGURES))
+    ]
+    late = np.s_[:, N_LOOKS // 2 :, 0]
+    ours, theirs = np.sqrt([np.nanmean(error[late] ** 2), variance[late].mean() / 5])
+    return (
+        *(f"{given[..., 0].mean():.0%}", " / ".join(coverages)),
+        *(f"{ours:.2g}", f"{theirs:.2g}", f"{ours / theirs:.2f}"),
+        " / ".join(f"{np.nanmedian(side[late]) / ours:.1f}" for side in (below, above)),
+    )
+
+
 def returns():
     row = table(
         *("Q-learning", "steps", "looks with an interval", "coverage: return / length / success"),
         *("RMSE", "of five episodes", "ratio", "interval below / above, in RMSE"),
     )
     for task, n_steps in STEPS.items():
-        error, below, above, variance = np.moveaxis(repeat(40, returns_run, task), -1, 0)
-        given, missed = ~np.isnan(below), (error > below + 1e-6) | (-error > above + 1e-6)
-        coverages = [
-            f"{1 - missed[..., i][given[..., i]].mean():.1%}" if given[..., i].any() else "none"
-            for i in range(len(FIGURES))
-        ]
-        late = np.s_[:, N_LOOKS // 2 :, 0]
-        ours, theirs = np.sqrt([np.nanmean(error[late] ** 2), variance[late].mean() / 5])
-        row(
-            *(task, f"{n_steps:,}", f"{given[..., 0].mean():.0%}", " / ".join(coverages)),
-            *(f"{ours:.2g}", f"{theirs:.2g}", f"{ours / theirs:.2f}"),
-            " / ".join(f"{np.nanmedian(side[late]) / ours:.1f}" for side in (below, above)),
-        )
+        row(task, f"{n_steps:,}", *summary(repeat(40, returns_run, task)))
+    runs = [scored(month_ppo(seed), exact_month) for seed in range(3)]
+    row("The same by PPO, 3 runs", "192,000", *summary(np.array(runs)))
