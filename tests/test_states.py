@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from gym_loop import LoopEstimator, RecordStateValues
+from gym_loop import LoopEstimator, RecordStateValues, evaluate
+from gym_loop._steps.states import fingerprint
 from tests.support import CHAIN_VALUES, Chain, act_randomly, values_of
 
 Colour = enum.IntEnum("Colour", ["RED", "GREEN", "BLUE"])
@@ -78,3 +79,14 @@ def test_state_fn_makes_a_continuous_space_discrete():
     env = Chain(spaces.Box(0, 1), lambda s: np.float32([s / 4 + 0.01]))
     env = RecordStateValues(env, 0.5, state_fn=lambda x: int(x[0] * 4))
     assert values_of(act_randomly(env, 3)) == CHAIN_VALUES
+
+
+def test_kept_steps_tell_the_observations_under_a_state_fn_apart():
+    options = {"n_steps": 3000, "seed": 0}
+    plain = evaluate("random", "FrozenLake-v1", **options).trajectory._steps
+    rows = evaluate("random", "FrozenLake-v1", state_fn=lambda s: s // 4, **options)
+    marks = np.array([0, *map(fingerprint, plain.state_names[1:])])
+    assert plain.observed is None and len(set(marks)) == len(marks)
+    np.testing.assert_array_equal(
+        rows.trajectory._steps.observed.T, [marks[plain.state], marks[plain.next_state]]
+    )

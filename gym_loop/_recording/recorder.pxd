@@ -9,7 +9,7 @@ cdef object _INTEGER
 
 @cython.final
 cdef class Recorder:
-    cdef public object origin, state_fn, estimator, name, state, overwrites
+    cdef public object origin, state_fn, estimator, name, state, overwrites, seen, last_seen
     cdef public bint over, fresh, with_actions, judging, optional, blind, as_it_is
     cdef public Py_ssize_t buffer_stream
     cdef public StepBuffer buffer

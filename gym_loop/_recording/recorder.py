@@ -17,7 +17,7 @@ from gym_loop._estimators import Estimator
 from gym_loop._recording.envs import is_discrete, not_discrete, success_of
 from gym_loop._recording.overwrites import Overwrites
 from gym_loop._steps.buffer import StepBuffer
-from gym_loop._steps.states import has_fraction, to_state
+from gym_loop._steps.states import fingerprint, has_fraction, to_state
 from gym_loop._steps.steps import Origin, Steps
 
 # Stands for a last observation that could not be recovered. It is never left, so it has no value.
@@ -26,7 +26,7 @@ _INTEGER = np.integer
 _IGNORED = "Steps between an episode's end and a reset are ignored."
 _PICKLED = (
     *("origin", "state_fn", "estimator", "name", "state", "over", "fresh"),
-    *("judging", "optional", "blind"),
+    *("judging", "optional", "blind", "seen", "last_seen"),
     *("buffer", "buffer_stream", "with_actions", "overwrites"),
 )
 
@@ -45,6 +45,7 @@ class Recorder:
         blind: Whether it makes no states. Its `state` is then 0, and its steps have the row 0.
         overwrites: What `roll_over` has learnt. Sub-environments share it.
         as_it_is: Whether an observation that is an integer is the state.
+        seen, last_seen: Under a ``state_fn``, the fingerprints of the latest two observations.
         buffer: Where its steps are written, as the stream ``buffer_stream``; None if nowhere.
     """
 
@@ -56,6 +57,7 @@ class Recorder:
         self.state: Any = None
         self.over = self.fresh = False
         self.overwrites = Overwrites()
+        self.seen = self.last_seen = 0
         self.buffer: Any = None
         self.buffer_stream, self.with_actions = 0, False
         self.connect()
@@ -135,6 +137,8 @@ class Recorder:
                 )
                 if (ended or cut) and info is not None and "is_success" in info:
                     self.buffer.tell_success(success_of(info))
+                if self.state_fn is not None:
+                    self.buffer.observe(self.last_seen, self.seen)
         elif self.kernel is not None:
             self.stream.at_reset = False  # A step was missed, so the next begins no episode.
         self.state = None if ended else next_state
@@ -249,8 +253,11 @@ class Recorder:
         return 0
 
     def state_of(self, observation: Any) -> Any:
-        if self.state_fn is not None and observation is not UNKNOWN:
-            observation = self.state_fn(observation)
+        if self.state_fn is not None:
+            if self.buffer is not None:
+                self.last_seen, self.seen = self.seen, fingerprint(observation)
+            if observation is not UNKNOWN:
+                observation = self.state_fn(observation)
         return observation if type(observation) is int else to_state(observation)
 
     def __reduce__(self) -> Any:

@@ -24,7 +24,13 @@ _OF_STEPS = {
     "reward": float,
     **dict.fromkeys(["terminated", "truncated", "begins"], bool),
 }
-_COLUMNS = {"stream": np.intc, **_OF_STEPS, "success": np.float32, "tells_success": bool}
+_COLUMNS = {
+    "stream": np.intc,
+    **_OF_STEPS,
+    "success": np.float32,
+    "tells_success": bool,
+    "observed": np.dtype((np.uint32, 2)),
+}
 _BYTES_IN_AN_INDEX = 100  # Of a state's entries in a `StateIndex`.
 _SPARE_STEPS, _STEPS_PER_HEARING = 1024, 16_384
 # A run may have a buffer for each of thousands of environments, so a new one costs little.
@@ -102,6 +108,10 @@ class StepBuffer:
             self.columns["success"][self.n_steps - 1] = success
             self.columns["tells_success"][self.n_steps - 1] = True
 
+    def observe(self, before: int, after: int) -> None:
+        """The fingerprints of the observations that the last step's states were made from."""
+        self.columns["observed"][self.n_steps - 1] = before, after
+
     def new_row(self, index: StateIndex, name: Any) -> int:
         if name is None:
             return 0
@@ -123,6 +133,8 @@ class StepBuffer:
         if steps.success is not None:
             self.columns["success"][rows] = steps.success
             self.columns["tells_success"][rows] = ~np.isnan(steps.success)
+        if steps.observed is not None:
+            self.columns["observed"][rows] = steps.observed
         self.origin, self.n_steps = steps.origin, rows.stop
 
     def steps(self) -> Steps:
@@ -174,6 +186,7 @@ class StepBuffer:
             action_names=self.actions.states,
             paused=np.zeros(len(told), dtype=bool),
             success=np.where(told, self.columns["success"][rows], np.nan) if told.any() else None,
+            observed=self.columns["observed"][rows] if self.origin.state_fn else None,
             **{name: self.columns[name][rows] for name in _OF_STEPS},
         )
 

@@ -1,8 +1,10 @@
 """Observations as states: hashable, plain, and equal whenever the observations are."""
 
+import struct
 import hashlib
 import math
 import reprlib
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -79,6 +81,26 @@ def to_state(observation: Any) -> State:
         "a state must be a number, a string, or a tuple, list, array or dict of them, "
         f"got {reprlib.repr(observation)}"
     )
+
+
+def fingerprint(observation: Any) -> int:
+    """A small number that tells observations apart, for those that are not kept themselves.
+
+    >>> fingerprint({"a": 1, "b": "x"}) == fingerprint({"b": "x", "a": np.float32([1])})
+    True
+    """
+    if type(observation) is int:
+        return zlib.crc32(struct.pack("d", observation))  # As for an array, but sooner.
+    if isinstance(observation, Mapping):
+        observation = [observation[key] for key in sorted(observation, key=repr)]
+    if isinstance(observation, tuple | list):
+        observation = np.array([fingerprint(part) for part in observation])
+    if not isinstance(observation, np.ndarray | np.number | np.bool_ | int | float):
+        return zlib.crc32(ascii(observation).encode())
+    block = np.asarray(observation)
+    if block.size < LEAST_SIZE and block.dtype.kind in "biuf":
+        block = block.astype(float)  # One observation can come as several types.
+    return zlib.crc32(block.tobytes())
 
 
 def to_states(states: Any) -> tuple[State, ...]:

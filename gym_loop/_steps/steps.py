@@ -85,6 +85,7 @@ class Steps:
         time: For a log, the rank of each step's time, from 0; all 0 if it has none. None if the
             steps' own order is that of time.
         success: ``info["is_success"]`` on an episode's last step, else NaN; None if none has it.
+        observed: Under a ``state_fn``, the fingerprints of each step's observation and next one.
     """
 
     origin: Origin
@@ -100,12 +101,13 @@ class Steps:
     paused: Array
     time: Array | None = None
     success: Array | None = None
+    observed: Array | None = None
 
     def __len__(self) -> int:
         return len(self.reward)
 
     def __getitem__(self, which: Any) -> "Steps":
-        columns = {name: getattr(self, name) for name in (*_COLUMNS, "time", "success")}
+        columns = {name: getattr(self, name) for name in (*_COLUMNS, "time", "success", "observed")}
         return replace(self, **{name: x[which] for name, x in columns.items() if x is not None})
 
     def with_origin(self, **changes: Any) -> "Steps":
@@ -218,8 +220,10 @@ def concatenate_steps(parts: Sequence[Steps]) -> Steps:
         success = np.concatenate(
             [np.full(len(x), np.nan) if x.success is None else x.success for x in parts]
         )
+    observed = [part.observed for part in parts if part.observed is not None]
     return Steps(
         success=success,
+        observed=np.concatenate(observed) if observed else None,
         origin=parts[-1].origin if parts else Origin(),
         state_names=states.states,
         action_names=actions.states,
