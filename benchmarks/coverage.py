@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks import actions, choosing, critic, learning, returns, training, zoo
+from benchmarks import actions, choosing, critic, hidden, learning, returns, training, zoo
 from benchmarks.problems import Problem, repeat, sharpness, table
 from gym_loop import MarkovRewardProcess, Seeds, Trajectory, compare, evaluate, read_log
 from tests.support import CLIFF, LAKE, RIVER, TAXI, Bandit, optimal
@@ -245,6 +245,7 @@ TABLES = [
     usual,
     stopping,
     hard,
+    hidden.hidden,
     markov,
     comparing,
     logs,

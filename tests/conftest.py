@@ -1,7 +1,7 @@
 import os
 import signal
 
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from tests import uncompiled
 
@@ -17,6 +17,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
+    phases=[Phase.explicit, Phase.generate],  # Shrinking a whole run takes many minutes.
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

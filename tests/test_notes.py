@@ -122,7 +122,7 @@ def test_notes_on_chosen_states_name_them():
     estimator.update_batch([0] * 99 + [1] * 3, np.arange(102) % 3, [0] * 98 + [1] * 4)
     notes = {note.code: note for note in estimator.estimate().notes}
     assert "7 states of those in states= (2, 3, 4, 5 and 3 more)." in notes["unvisited"]
-    assert "visits to 1 state (1)," in notes["few_segments"]
+    assert "under 50 visits" in notes["few_segments"]
 
 
 @pytest.mark.parametrize("varies", [False, True])

@@ -5,6 +5,7 @@ import pickle
 import re
 from dataclasses import replace
 
+import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,6 +13,7 @@ import pytest
 import gym_loop
 from gym_loop import Estimate, LoopEstimator, evaluate
 from gym_loop._intervals.results import Estimates
+from gym_loop._steps.states import short_name
 from tests.support import RIGHT, RIVER
 
 
@@ -78,9 +80,9 @@ def test_the_text_has_the_start_a_table_and_the_rewards_seen(result):
 
 def test_a_large_result_stays_short():
     result = one_step_episodes(np.arange(100_000))
-    assert len(str(result).splitlines()) < 30
-    assert "20 of 100,000 states" in str(result)
-    assert result._repr_html_().count("<tr>") == 21
+    assert len(str(result).splitlines()) < 24
+    assert "10 of 100,000 states" in str(result)
+    assert result._repr_html_().count("<tr>") == 11
 
 
 def test_names_stay_text():
@@ -99,7 +101,7 @@ def test_printed_bounds_are_told_apart_at_any_scale(scale):
 
 def test_a_table_that_cannot_show_all_shows_the_most_visited_the_best_and_the_worst():
     lines = str(one_step_episodes([*range(100), 50, 50])).splitlines()
-    why = {int(line.split()[0]): line.split()[-1] for line in lines[4:24]}
+    why = {int(line.split()[0]): line.split()[-1] for line in lines[4:14]}
     assert (why[50], why[99], why[0]) == ("visited", "best", "worst")
 
 
@@ -135,9 +137,11 @@ def test_a_label_fn_that_fails_does_not_cost_the_run(result):
 
 def test_a_long_state_gets_a_short_name_that_is_always_the_same():
     images = [np.full((9, 9, 3), shade) for shade in (0, 1)]
-    names = [line.split("  ")[0] for line in str(one_step_episodes(images)).splitlines()[4:6]]
+    names = list(map(short_name, images))
     assert names[0] != names[1] and all(re.fullmatch(r"9x9x3 array #\w{6}", x) for x in names)
-    assert names[1] in str(one_step_episodes([images[1].tolist()]))
+    assert names[1] == short_name(images[1].tolist())
+    printed = str(one_step_episodes(images))
+    assert "#" not in printed and "label_fn" in printed
 
 
 def test_names_of_up_to_60_characters_are_whole():
@@ -161,11 +165,50 @@ def test_the_keys_of_json():
     comparison = gym_loop.compare({"a": "random", "b": "random"}, "FrozenLake-v1", n_steps=9)
     data = comparison.to_dict()
     assert (
-        " ".join(data) == "best results differences notes note_codes contenders estimates n_steps"
+        " ".join(data)
+        == "best results differences notes note_codes contenders estimates unseen_share "
+        "n_steps by paired"
     )
     assert " ".join(data["differences"][0]) == "a b value stderr low high count"
     assert " ".join(data["results"]["a"]["states"][0]) == "state value stderr low high count"
     assert " ".join(data["results"]["a"]) == (
-        "start states gamma confidence n_steps n_episodes notes note_codes converged "
-        "episode_return discounted_return episode_length success_rate"
+        "start states gamma confidence n_steps n_episodes monte_carlo start_is_monte_carlo notes "
+        "note_codes converged episode_return discounted_return episode_length success_rate"
     )
+
+
+def test_a_result_leads_with_the_return_and_says_when_the_limit_is_lifted():
+    limited = evaluate(RIGHT, gym.make(RIVER, max_episode_steps=30), n_steps=3000, seed=0)
+    first, _, third, *_ = str(limited).splitlines()
+    assert first.startswith(f"Episode return: {limited.episode_return}")
+    assert third.endswith(f"with the time limit lifted: {limited.start}")
+
+
+def test_at_gamma_1_the_return_stands_once():
+    result = evaluate("random", "Blackjack-v1", gamma=1, n_steps=3000, seed=0)
+    assert str(result).startswith("Episode return") and "Start" not in str(result)
+    assert "iscounted" not in str(result) and len(str(result).splitlines()) < 24
+
+
+def test_advice_is_true_of_a_game_that_always_ends():
+    result = gym_loop.evaluate_actions(
+        lambda s: s[0] < 17, "Blackjack-v1", gamma=1, n_steps=300, seed=0
+    )
+    assert "gamma" not in " ".join(result.notes).lower()
+    assert np.nanmax(np.abs([result.columns()[f"advantage_{x}"] for x in ("low", "high")])) <= 2
+
+
+def test_n_envs_is_named_when_it_is_why_no_episode_ended():
+    assert "Lower n_envs" in " ".join(
+        evaluate("random", "Pendulum-v1", n_steps=800, n_envs=8).notes
+    )
+
+
+def test_mistakes_that_gain_nothing_are_not_counted_in_print():
+    """Action 1 is better in both states, but only it leads from state 0 to state 1."""
+    rows = [(0, 0, True), (0, 1, False), (1, 0, True), (0, 1, False), (1, 1, True)] * 100
+    rng = np.random.default_rng(0)
+    states, actions, ends = np.array(rows).T
+    run = gym_loop.Trajectory(states, rng.normal(actions, 0.1), states + 1, ends, actions=actions)
+    result = run.action_values(0.9, [0, 0])
+    assert len(result.mistakes) == 2 and str(result).startswith("1 mistake,")

@@ -21,7 +21,6 @@ from gym_loop._offline.valuation import Valuation
 from gym_loop._policies.base import PolicyTable
 
 KEEP = 10**5
-OF_THE_MARKOV_CHECK = {"not_markov", "drift"}
 
 
 @dataclass
@@ -219,19 +218,18 @@ def test_values_counts_and_notes_agree(road, task):
     expected = wrapped(task).trajectory.estimate(task.gamma, estimator=task.estimator)
     found = ROADS[road](task)
     run = found if isinstance(found, Trajectory) else found.trajectory
-    unknowable = {"cuts_at_groups"} if road == "log" else set()  # A log knows of no state_fn.
-    assert_agree(run.estimate(task.gamma, estimator=task.estimator), expected, unknowable)
+    assert_agree(run.estimate(task.gamma, estimator=task.estimator), expected)
     if isinstance(found, gym_loop.Evaluation):
         assert_agree(found, expected)
     elif found is not run:
-        assert_agree(found.estimate(), expected, OF_THE_MARKOV_CHECK)
+        assert_agree(found.estimate(), expected)
 
 
 @settings(max_examples=25)
 @given(task=TASKS)
 def test_a_saved_estimator_agrees(task, tmp_path_factory):
     loaded = reloaded(task, tmp_path_factory.mktemp("seams"))
-    assert_agree(loaded.estimate(), evaluated(task), OF_THE_MARKOV_CHECK)
+    assert_agree(loaded.estimate(), evaluated(task).estimator.estimate())
 
 
 @pytest.mark.parametrize("road", CRITIC_ROADS)

@@ -6,8 +6,7 @@ from typing import Any
 # What a note can put in doubt: the start value; the values of states and actions; the averages
 # over whole episodes.
 START_VALUE, STATE_VALUES, EPISODES = "start", "states", "episodes"
-_VALUES = (START_VALUE, STATE_VALUES)
-_EVERYTHING = (*_VALUES, EPISODES)
+VALUES = (START_VALUE, STATE_VALUES)
 
 # Every code, and what its note puts in doubt unless the note says otherwise. A code never changes.
 CODES: dict[str, tuple[str, ...]] = {
@@ -18,45 +17,46 @@ CODES: dict[str, tuple[str, ...]] = {
     "constant_rewards": (),
     "critic_incomplete": (),
     "critic_units": (),
-    "cuts_at_groups": _VALUES,
+    "cuts_at_groups": (),
     "different_starts": (START_VALUE,),
-    "drift": _VALUES,
+    "drift": VALUES,
     "ends_unclear": (),
     "episodes_left_out": (),
     "few_episodes": (),
     "few_seeds": (),
-    "few_segments": _VALUES,
-    "few_starts": (START_VALUE,),
+    "few_segments": (),
+    "few_starts": (),
     "files_left_out": (),
     "gaps": (),
-    "heavy_tails": _EVERYTHING,
+    "heavy_tails": (),
     "in_doubt": (),
     "interrupted": (),
     "label_failed": (),
     "long_episode": (EPISODES,),
     "masks_guessed": (),
-    "masks_vary": (STATE_VALUES,),
+    "masks_vary": (),
+    "merged_states": (),
     "monitor_differs": (),
     "no_episodes": (),
-    "no_intervals": _VALUES,
+    "no_intervals": VALUES,
     "no_masks": (),
     "no_reset_seen": (START_VALUE,),
     "no_start_value": (),
     "no_states": (),
     "no_steps": (),
     "no_termination": (),
-    "not_markov": _VALUES,
+    "not_markov": VALUES,
     "not_pooled": (),
     "other_policy": (),
-    "policy_memory": _VALUES,
+    "policy_memory": VALUES,
     "policy_sees_more": (),
-    "rarely_meet": _VALUES,
+    "rarely_meet": VALUES,
     "real_episodes": (),
     "rests_on_cuts": (),
-    "rewards_correlated": _VALUES,
+    "rewards_correlated": VALUES,
     "scaled_rewards": (),
-    "short_run": _VALUES,
-    "smoothing": _VALUES,
+    "short_run": (),
+    "smoothing": (),
     "start_disagrees": (STATE_VALUES,),
     "time_limit_unknown": (),
     "too_many_states": (),
@@ -81,12 +81,12 @@ class Note(str):
 
     Attributes:
         code: Which kind of note it is. This stays the same from release to release.
-        doubts: The estimates whose intervals cannot be relied on: any of ``"start"``, ``"states"``
+        doubts: The estimates that it withholds, which are NaN: any of ``"start"``, ``"states"``
             (actions too) and ``"episodes"``.
 
-    >>> note = Note("short_run", "The run is short.")
+    >>> note = Note("not_markov", "The states fail.")
     >>> note.code, note.doubts, note.upper()
-    ('short_run', ('start', 'states'), 'THE RUN IS SHORT.')
+    ('not_markov', ('start', 'states'), 'THE STATES FAIL.')
     """
 
     code: str

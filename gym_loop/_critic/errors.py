@@ -17,10 +17,11 @@ from gym_loop._base.notes import Note
 from gym_loop._base.text import plural
 from gym_loop._intervals.allowance import Allowance, widened
 from gym_loop._intervals.interval import Interval
-from gym_loop._intervals.means import heavy_tail_notes
+from gym_loop._intervals.means import returns_to_go
 from gym_loop._intervals.ranges import RewardRange
 from gym_loop._intervals.results import Estimates
 from gym_loop._intervals.summary import SMALL_SHARE
+from gym_loop._intervals.tails import heavy_tail
 from gym_loop._solve.equations import Equations
 from gym_loop._solve.moments import Moments
 from gym_loop._steps.states import START
@@ -104,12 +105,9 @@ class CriticErrors:
         if self._why_unbridged:
             self.estimates = self._with_anything_after_cuts()
         self._open_end = ""
-        if heavy_tail_notes("TD error", self._rewards):
-            deviations, known = self._rewards - self._rewards.mean(), self.estimates
-            if deviations.max() > -deviations.min():
-                self._open_end, self.estimates = "upper", replace(known, high=known.high + math.inf)
-            else:
-                self._open_end, self.estimates = "lower", replace(known, low=known.low - math.inf)
+        if tail := heavy_tail("TD error", self._rewards):
+            self._open_end = "upper" if tail.upper else "lower"
+            self.estimates = tail.opened(self.estimates)
 
     def _blocks(self, lengths: Array) -> Array:
         """The block of each step. A run is split where its parts span many horizons each."""
@@ -308,20 +306,6 @@ class CriticErrors:
             return False
         horizon = 1 / (1 - self._gamma) if self._gamma < 1 else self._cut_age
         return share * horizon * math.sqrt(lasting) > self.estimates[VISITED].half_width
-
-
-def returns_to_go(rewards: Array, begins: Array, gamma: float) -> Array:
-    """The discounted reward from each step to its run's end. Each pass doubles the steps summed.
-
-    >>> returns_to_go(np.ones(5), np.array([1, 0, 0, 1, 0], bool), 0.5).tolist()
-    [1.75, 1.5, 1.0, 1.5, 1.0]
-    """
-    totals, discounts, n = rewards.copy(), gamma * ~np.append(begins[1:], True), 1
-    while discounts.any():
-        totals[:-n] += discounts[:-n] * totals[n:]
-        discounts[:-n] = discounts[:-n] * discounts[n:]
-        n *= 2
-    return totals
 
 
 def bin_edges(values: Array, n_bins: int) -> Array:

@@ -3,7 +3,6 @@
 import abc
 import os
 import reprlib
-from collections.abc import Collection
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,7 +12,7 @@ from gym_loop._estimators.kernel import Kernel, Snapshot
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import StateValues
 from gym_loop._steps.columns import read_columns
-from gym_loop._steps.states import Names, State, to_state
+from gym_loop._steps.states import Names, to_state
 
 
 class Estimator(abc.ABC):
@@ -146,10 +145,6 @@ class Estimator(abc.ABC):
     def _estimate(self, interval: Interval, names: Names | None = None) -> StateValues:
         with self._kernel.lock:
             return self._summarize(interval, names or Names())
-
-    def _start_weight_on(self, states: Collection[State]) -> float:
-        """The share of the start value that rests on the estimates of ``states``."""
-        return 1.0
 
     @classmethod
     @abc.abstractmethod

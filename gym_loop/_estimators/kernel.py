@@ -144,10 +144,6 @@ class History:
         few = len(self.starts) < FEW_EPISODES and not self.n_terminated
         return tuple(self.starts) if few else ()
 
-    def starts_are_mixed_up(self) -> bool:
-        """With many gaps, the row after an episode's end may be the middle of another."""
-        return self.starts_vary and 0 < self.n_ended < 100 * self.n_gaps
-
     def snapshot(self) -> Snapshot:
         plain = {name: getattr(self, name) for name in ("first_state", *_COUNTS, *_FLAGS)}
         return plain | {"starts": list(self.starts)}

@@ -16,7 +16,7 @@ from gym_loop._estimators.kernel import NEVER
 from gym_loop._estimators.schedule import ScheduledKernel
 from gym_loop._estimators.segments import block_size
 from gym_loop._estimators.td import TDKernel
-from gym_loop._estimators.values import Solution, running_values
+from gym_loop._estimators.values import Solution, running_values, smoothed
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import StateValues
 from gym_loop._steps.states import Names, State, to_states
@@ -73,17 +73,21 @@ class SegmentEstimator(Estimator):
         return kernel
 
     def _summarize(self, interval: Interval, names: Names) -> StateValues:
+        return self._estimate_around(None, interval, names)
+
+    def _estimate_around(
+        self, unsound: Collection[State] | None, interval: Interval, names: Names
+    ) -> StateValues:
+        """With no cut bridged at an ``unsound`` state. None says that nothing was checked."""
         for option in ("window", "smoothing"):
             if interval.guaranteed and (setting := self._settings.get(option)):
                 raise ValueError(
                     f"interval='guaranteed' cannot be had with {option}={setting}: it needs one "
                     "fixed policy, and nothing but its real steps"
                 )
-        return Solution(self._kernel).state_values(interval, names)
-
-    def _start_weight_on(self, states: Collection[State]) -> float:
         with self._kernel.lock:
-            return Solution(self._kernel).start_weight_on(states)
+            values = Solution(self._kernel, unsound).state_values(interval, names)
+            return smoothed(values, self._kernel) if self._kernel.smoothing else values
 
 
 class LoopEstimator(SegmentEstimator):

@@ -9,16 +9,18 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gym_loop._base.checks import Array
-from gym_loop._base.notes import Note, has_code
+from gym_loop._base.notes import EPISODES, Note, doubting, has_code
 from gym_loop._base.text import plural
-from gym_loop._estimators import Estimator, LoopEstimator
+from gym_loop._estimators import Estimator
 from gym_loop._evaluate.episodes import Episodes, concatenate_episodes
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.long_run import reward_per_step
 from gym_loop._intervals.means import mean_estimate, rate_estimate, within
 from gym_loop._intervals.ranges import RewardRange
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate, StateValues
-from gym_loop._intervals.summary import SMALL_SHARE
+from gym_loop._intervals.summary import SMALL_SHARE, beyond_note
+from gym_loop._offline.checked import Checked
+from gym_loop._offline.monte_carlo import Rests, Returns
 from gym_loop._offline.trajectory import Trajectory
 
 Answer = TypeVar("Answer")
@@ -43,55 +45,37 @@ class StartFromEpisodes:
     gamma: float
     reward_range: RewardRange
 
-    @property
-    def _discounts(self) -> Array:
-        """On what follows each episode."""
-        return np.where(self.episodes.terminated, 0, self.gamma**self.episodes.length)
-
     def estimate(self, interval: Interval) -> Estimate:
-        returns, discounts = self.episodes.discounted_reward, self._discounts
-        if not (decay := np.sum(1 - discounts)):
-            return NO_ESTIMATE
-        rests = interval.return_range or self.reward_range.returns(self.gamma)
-        possible = interval.return_range or self.reward_range.or_ending().returns(self.gamma)
-        likely = float(np.clip(returns.sum() / decay, *rests))  # As if it began again there.
-        middle, low, high = (
-            _mean(returns + np.where(discounts, rest, 0) * discounts, interval)
-            for rest in (likely, *rests)
-        )
-        if not high.value - low.value > 1e-9 * abs(middle.value):
-            return within(middle, *possible)
-        # A constant sample has no interval of its own, but here the rest gives it one.
-        least, greatest = np.fmin(low.low, low.value), np.fmax(high.high, high.value)
-        return within(replace(middle, low=float(least), high=float(greatest)), *possible)
-
-    def notes(self) -> list[Note]:
         if not self.episodes.n:
-            text = (
-                "No episode has ended, so there is no start value. Raise n_steps, or add a time "
-                "limit."
-            )
-            return [Note("no_episodes", text)]
-        share = self._discounts.mean()
+            return NO_ESTIMATE
+        possible = interval.return_range or self.reward_range.or_ending().returns(self.gamma)
+        return self._returns.estimates(self._rests(interval), interval, possible)[0]
+
+    def notes(self, interval: Interval, steps_each: list[int]) -> list[Note]:
+        """``steps_each`` has the steps that each environment took."""
+        if not self.episodes.n:
+            text = "No episode has ended, so there is no start value. Raise n_steps"
+            if len(steps_each) > 1:
+                text = (
+                    f"Each of the {len(steps_each)} environments took {max(steps_each):,} steps at "
+                    "most, and not all have ended an episode, so there is no start value. Lower "
+                    "n_envs, raise n_steps"
+                )
+            return [Note("no_episodes", f"{text}, or add a time limit.")]
+        share = self._returns.unknown_share(self._rests(interval))[0]
         if share <= (0 if self.gamma == 1 else SMALL_SHARE):
             return []
-        text = (
-            f"{share:.0%} of the start value lies beyond the time limit, and without discrete "
-            "states nothing tells what happens there. The interval spans all that the rewards "
-            "could add up to. Lower gamma, or read discounted_return, which stops at the limit."
-        )
-        return [Note("beyond_time_limit", text)]
+        return [beyond_note("beyond_time_limit", share, "no state's value tells what follows")]
 
+    @property
+    def _returns(self) -> Returns:
+        episodes = self.episodes
+        discount = np.where(episodes.terminated, 0, self.gamma**episodes.length)
+        return Returns(episodes.discounted_reward, discount, np.zeros(episodes.n, dtype=int))
 
-def _mean(sample: Array, interval: Interval) -> Estimate:
-    if not np.isfinite(sample).all():
-        return Estimate(float(sample.sum()), math.nan, math.nan, math.nan, len(sample))
-    if not interval.return_range:
-        return mean_estimate(sample, interval.confidence, interval.borrowed_span)
-    # As episodes of one step, they get the intervals that a declared range allows.
-    estimator, zeros = LoopEstimator(0), np.zeros(len(sample), dtype=int)
-    estimator.update_batch(zeros, sample, zeros, zeros + 1)
-    return estimator._estimate(interval)[0]
+    def _rests(self, interval: Interval) -> Rests:
+        possible = interval.return_range or self.reward_range.returns(self.gamma)
+        return Rests.unknown(self.episodes.n, possible)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -102,7 +86,7 @@ class Evaluation(StateValues):
     ``Monitor`` reports episodes, their returns and lengths are the Monitor's.
 
     Attributes:
-        converged: Whether ``precision`` was reached, with no note that doubts the start value.
+        converged: Whether ``precision`` was reached.
         estimator: The estimator, to save, to merge or to read at another confidence.
         trajectory: The latest ``keep_steps`` steps; None if nothing was kept.
     """
@@ -111,6 +95,7 @@ class Evaluation(StateValues):
     estimator: Estimator
     trajectory: Trajectory | None
     _episodes: Episodes
+    _checked: Checked
     _start_from_episodes: StartFromEpisodes | None
     _rewards: list[Array]  # Of each stream's first steps, if there is no trajectory to hold them.
     _unfinished: list[int]  # The length of each episode that was under way when its steps stopped.
@@ -149,7 +134,7 @@ class Evaluation(StateValues):
     def _values_with(self, interval: Interval) -> StateValues:
         if self._span:
             interval = replace(interval, borrowed_span=0.0)
-        return self._once(self.estimator._estimate, interval)
+        return self._once(self._checked.values, interval, self._names)
 
     def _average_reward(self, interval: Interval) -> tuple[Estimate, list[Note]]:
         return self._once(self._long_run, interval)
@@ -181,22 +166,31 @@ class Evaluation(StateValues):
         return sample[:0] if np.isnan(sample).all() else np.nan_to_num(sample)
 
     def _average(self, name: str, interval: Interval) -> Estimate:
+        if doubting(self.notes, EPISODES):
+            return replace(NO_ESTIMATE, count=len(self._sample(name)))
         if name == "success_rate":
             return rate_estimate(self._sample(name), interval.confidence)
         mean = mean_estimate(self._sample(name), interval.confidence, interval.borrowed_span)
         # A policy that is being compared may yet meet rewards that only the others have.
-        return mean if interval.borrowed_span else within(mean, *possible_average(name, [self]))
+        if not interval.borrowed_span:
+            mean = within(mean, *possible_average(name, [self]))
+        return self._tail.opened(mean) if self._tail and name.endswith("_return") else mean
 
     def _headlines(self) -> list[str]:
-        lines = super()._headlines()
-        if count := self.episode_return.count:
-            success = f", success {self.success_rate}" if self.success_rate.count else ""
-            lines += [
-                f"Mean of {plural(count, 'episode')}: undiscounted return {self.episode_return}, "
-                f"length {self.episode_length.value:,.1f}{success}",
-                f"Mean discounted return, up to each episode's end: {self.discounted_return}",
-            ]
-        return lines
+        start, *others = super()._headlines()
+        if math.isnan(self.episode_return.value):
+            return [start, *others]
+        success = f", success rate {self.success_rate}" if self.success_rate.count else ""
+        lines = [
+            f"Episode return: {self.episode_return}{success}, over "
+            f"{plural(self.episode_return.count, 'episode')} of "
+            f"{self.episode_length.value:,.1f} steps"
+        ]
+        if self._is_cut and self.gamma < 1:
+            lines.append(f"Discounted return, within the time limit: {self.discounted_return}")
+        if self._is_cut or self.gamma < 1 or has_code(self.notes, "monitor_differs"):
+            lines.append(start)  # Else it is the episode return again.
+        return [*lines, *others]
 
 
 def possible_average(name: str, runs: list[Evaluation]) -> tuple[float, float]:

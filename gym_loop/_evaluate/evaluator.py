@@ -1,11 +1,14 @@
 """The options of `evaluate`, and the run that they call for."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from gym_loop._base.checks import as_count, as_flag, as_positive
-from gym_loop._base.notes import START_VALUE, Note, doubting, has_code
+from gym_loop._base.notes import Note, has_code
 from gym_loop._estimators import EstimatorLike, make_estimator, refuse_instance
 from gym_loop._evaluate.evaluation import Evaluation
 from gym_loop._evaluate.measurement import Measurement
@@ -15,6 +18,8 @@ from gym_loop._evaluate.workers import as_workers
 from gym_loop._intervals.interval import Interval
 from gym_loop._policies import model_gamma
 from gym_loop._steps.states import Names, StateFn, to_states
+
+_WELL_SEEN, _PATIENCE = 30, 20_000
 
 
 @dataclass(kw_only=True)
@@ -108,11 +113,9 @@ class Evaluator:
         precision, n_episodes = self._options.precision, self._options.n_episodes
         for goal in self._looks():
             finished = self.run.advance(goal, n_episodes)
-            if precision:
-                values, _ = self.measurement.values(self.run.notes())
-                self._precise = values.start.half_width <= precision
-                if self._precise and not doubting(values.notes, START_VALUE):
-                    break
+            if precision and self._is_precise(precision):
+                self._precise = True
+                break
             if finished:
                 break
         notes = []
@@ -124,6 +127,14 @@ class Evaluator:
             notes.append(Note("budget_spent", text))
         return notes
 
+    def _is_precise(self, precision: float) -> bool:
+        if not self.measurement.rough_start().half_width <= precision:
+            return False
+        result = self.result()
+        if result.n_steps < _PATIENCE and _is_at_a_frontier(result):
+            return False
+        return result.start.half_width <= precision and not math.isnan(result.start.value)
+
     def _looks(self) -> Iterator[int]:
         """When to look at the precision. Workers start afresh after a look, so they get fewer."""
         options = self._options
@@ -134,3 +145,12 @@ class Evaluator:
                 yield goal
                 goal += max(goal // (2 if in_workers else 10), 100)
         yield options.n_steps
+
+
+def _is_at_a_frontier(result: Evaluation) -> bool:
+    """Whether most states are well seen, but not all. What lies past the others may be missing.
+
+    A run that has missed a large reward seems precise, so a stop would favour it.
+    """
+    visits = result._estimates.count
+    return bool(len(visits) and visits.min() < _WELL_SEEN <= np.median(visits))

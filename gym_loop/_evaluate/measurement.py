@@ -1,30 +1,33 @@
 """Consumes the steps of `evaluate`: it feeds the estimator, keeps them, and measures episodes."""
 
+from collections import Counter
 from dataclasses import fields, replace
 
 import numpy as np
 
 from gym_loop._base.checks import Array
-from gym_loop._base.notes import START_VALUE, Note, doubting, has_code
+from gym_loop._base.notes import EPISODES, START_VALUE, Note, has_code
 from gym_loop._base.text import plural
 from gym_loop._estimators import Estimator
+from gym_loop._estimators.kinds import SegmentEstimator
 from gym_loop._evaluate.drivers import Driver
 from gym_loop._evaluate.episodes import EpisodeLog, Tally, concatenate_episodes
 from gym_loop._evaluate.evaluation import Evaluation, StartFromEpisodes
 from gym_loop._evaluate.rollout import Chunk, Listener, RunNotes
 from gym_loop._intervals.interval import Interval
-from gym_loop._intervals.means import heavy_reward_notes, heavy_tail_notes
 from gym_loop._intervals.ranges import RewardRange
-from gym_loop._intervals.results import StateValues
-from gym_loop._offline.trajectory import Trajectory, buffer_for, with_markov_check
+from gym_loop._intervals.results import NO_ESTIMATE, Estimate, StateValues
+from gym_loop._intervals.tails import heavy_tail
+from gym_loop._offline.checked import ON_THE_START, Checked
+from gym_loop._offline.trajectory import Trajectory, buffer_for
 from gym_loop._policies.base import Policy
 from gym_loop._recording.envs import refuse_double_feed
 from gym_loop._steps.states import Names
+from gym_loop._steps.steps import concatenate_steps
 
-_LONG_NOTE = Note(
-    "long_episode",
-    "A long episode was still running at the end, so the episode averages are missing or favour "
-    "short episodes. Raise n_steps, add a time limit, or use fewer environments.",
+_LONG = (
+    "A long episode was still running at the end. The others alone would favour short ones, so "
+    "there are no episode averages. Raise n_steps, add a time limit, or lower n_envs."
 )
 _MONITOR_NOTE = Note(
     "monitor_differs",
@@ -39,8 +42,8 @@ _BLIND_MONITOR_NOTE = Note(
 _UNLIKE_NOTE = Note(
     "unlike_envs",
     "The sub-environments are unlike. The start value and the episode averages weigh them the "
-    "same, but a state that several of them show has a blend of their values. For those, "
-    "evaluate each by itself.",
+    "same, but a state that several of them show has a blend of their values. To tell those "
+    "apart, evaluate each by itself.",
 )
 
 
@@ -54,6 +57,7 @@ class Measurement(Listener):
         self._rewards: dict[tuple[int, int], list[Array]] = {}
         self._streams: dict[int, list[int]] = {}
         self._logs: dict[int, EpisodeLog] = {}
+        self._steps_each: Counter[int] = Counter()
         self._has_states, self._n_steps, self._n_ended = True, 0, 0
         self._reward_range = RewardRange()
 
@@ -74,6 +78,7 @@ class Measurement(Listener):
             if self._n_steps < self._keep_steps and not (self._buffer and steps.state.all()):
                 self._rewards.setdefault((rollout, env), []).append(steps.reward)
             self._n_steps += len(steps)
+            self._steps_each[env] += len(steps)
             self._n_ended += int(np.count_nonzero(steps.ended))
             self._has_states &= bool(steps.state.all())
             if self._has_states:
@@ -85,77 +90,97 @@ class Measurement(Listener):
         """The episodes that count so far."""
         return sum(log.counted_games().n for log in self._logs.values())
 
-    def values(self, run_notes: RunNotes) -> tuple[StateValues, StartFromEpisodes | None]:
-        """The values so far, and what gave their start value if the estimator did not."""
-        notes = [*run_notes.of_steps, *run_notes.of_policy]
-        values, ends_unclear = None, has_code(notes, "ends_unclear")
-        if self._has_states and not (has_code(notes, "no_states") or ends_unclear):
-            values = self._estimator._estimate(self._interval, self._names)
-            if not any(log.unlike() for log in self._logs.values()):
-                return replace(values, notes=(*notes, *values.notes)), None
+    def rough_start(self) -> Estimate:
+        """The start value, without the checks that `result` makes, which take longer."""
+        if self._has_states and isinstance(self._estimator, SegmentEstimator):
+            return self._estimator._estimate_around((), self._interval, Names()).start
+        return self._from_episodes().estimate(self._interval)
 
-        gamma, rewards = self._estimator.gamma, self._reward_range
+    def result(self, run_notes: RunNotes, notes: list[Note], converged: bool) -> Evaluation:
+        """``notes`` say how the run ended."""
+        logs = self._logs.values()
+        episodes = concatenate_episodes([log.counted_games() for log in logs])
+        ends_unclear = has_code(run_notes.of_steps, "ends_unclear")
+        has_states = self._has_states and not has_code(run_notes.of_steps, "no_states")
+        has_states &= not ends_unclear
+        unlike = [_UNLIKE_NOTE] if has_states and any(log.unlike() for log in logs) else []
+        kept = self._buffer if has_states else None
+        steps = (kept.steps() if kept else concatenate_steps([])).with_origin(
+            notes=(*run_notes.of_steps, *unlike), policy_notes=run_notes.of_policy
+        )
+        trajectory = Trajectory._of(steps, self._names) if kept else None
+        checked, source = Checked(self._estimator, trajectory._steps if trajectory else steps), None
+        if has_states:
+            values = checked.values(self._interval, self._names)
+        else:
+            values = self._without_states((*run_notes.of_steps, *run_notes.of_policy))
+        if not has_states or unlike or (not kept and has_code(values.notes, "policy_memory")):
+            source = self._from_episodes(ends_unclear)
+            values = self._with_start_of(source, values)
+        if not (kept or self._interval.return_range):
+            values = values._with_tail(heavy_tail("return", episodes.reward))
+        if any(log.left_a_long_one() for log in logs):
+            doubts = (START_VALUE, EPISODES) if source else None
+            notes = [*notes, Note("long_episode", _LONG, doubts)]
+        if any(log.monitor_differs() for log in logs):
+            saw_all = not np.isnan(episodes.monitor_length).any()
+            notes = [*notes, _MONITOR_NOTE if saw_all else _BLIND_MONITOR_NOTE]
+        values = values._with_notes(*notes, *self._left_out())
+        return Evaluation(
+            **{field.name: getattr(values, field.name) for field in fields(values)},
+            converged=converged,
+            estimator=self._estimator,
+            trajectory=trajectory,
+            _episodes=episodes,
+            _checked=checked,
+            _start_from_episodes=source,
+            _rewards=[np.concatenate(own) for own in self._rewards.values()],
+            _unfinished=[length for log in logs for length in log.unfinished()],
+            _n_envs=max(map(len, self._streams.values()), default=1),
+        )
+
+    def _from_episodes(self, ends_unclear: bool = False) -> StartFromEpisodes:
         episodes = concatenate_episodes([log.counted_episodes() for log in self._logs.values()])
+        rewards = self._reward_range
         if ends_unclear:  # After the longest episodes there may be more rewards, or nothing.
             episodes = episodes._replace(
                 terminated=episodes.length < episodes.length.max(initial=0)
             )
             extremes = min(rewards.least, 0.0), max(rewards.greatest, 0.0)
             rewards = RewardRange(*extremes, *extremes, terminates=True)
-        source = StartFromEpisodes(episodes, gamma, rewards)
-        start = source.estimate(self._interval)
-        if values is not None:
-            notes += [_UNLIKE_NOTE, *source.notes(), *values.notes]
-            return replace(values, start=start, notes=tuple(notes)), source
-        values = StateValues(
-            start=start,
-            gamma=gamma,
+        return StartFromEpisodes(episodes, self._estimator.gamma, rewards)
+
+    def _without_states(self, notes: tuple[Note, ...]) -> StateValues:
+        returns = self._from_episodes().episodes.discounted_reward
+        return StateValues(
+            start=NO_ESTIMATE,
+            gamma=self._estimator.gamma,
             confidence=self._interval.confidence,
             n_steps=self._n_steps,
             n_episodes=self._n_ended,
-            notes=(*notes, *source.notes()),
-            _reward_range=rewards,
-            _span=float(np.ptp(episodes.discounted_reward)) if episodes.n else 0.0,
+            notes=notes,
+            _reward_range=self._reward_range,
+            _span=float(np.ptp(returns)) if len(returns) else 0.0,
             _has_states=False,
         )
-        return values, source
 
-    def result(self, run_notes: RunNotes, notes: list[Note], precise: bool) -> Evaluation:
-        """``notes`` say how the run ended."""
-        values, source = self.values(run_notes)
-        trajectory = None
-        if self._buffer and values._has_states:
-            unlike = [note for note in values.notes if note.code == "unlike_envs"]
-            steps = self._buffer.steps().with_origin(
-                notes=(*run_notes.of_steps, *unlike), policy_notes=run_notes.of_policy
-            )
-            trajectory = Trajectory._of(steps, self._names)
-            values = with_markov_check(values, self._estimator, trajectory._steps)
-        logs = self._logs.values()
-        if any(log.left_a_long_one() for log in logs):
-            notes = [*notes, _LONG_NOTE]
-        episodes = concatenate_episodes([log.counted_games() for log in logs])
-        if not self._interval.return_range:
-            if trajectory is None:
-                values = values._with_notes(*heavy_tail_notes("return", episodes.reward))
-            else:
-                values = values._with_notes(*heavy_reward_notes(trajectory._steps))
-        if any(log.monitor_differs() for log in logs):
-            saw_all = not np.isnan(episodes.monitor_length).any()
-            notes = [*notes, _MONITOR_NOTE if saw_all else _BLIND_MONITOR_NOTE]
-        notes = [*notes, *self._left_out()]
-        values = replace(values, notes=(*notes, *values.notes))
-        return Evaluation(
-            **{field.name: getattr(values, field.name) for field in fields(values)},
-            converged=precise and not doubting(values.notes, START_VALUE),
-            estimator=self._estimator,
-            trajectory=trajectory,
-            _episodes=episodes,
-            _start_from_episodes=source,
-            _rewards=[np.concatenate(own) for own in self._rewards.values()],
-            _unfinished=[length for log in logs for length in log.unfinished()],
-            _n_envs=max(map(len, self._streams.values()), default=1),
-        )
+    def _with_start_of(self, source: StartFromEpisodes, values: StateValues) -> StateValues:
+        """Whole episodes need no states, so what is wrong with those does not touch them."""
+        notes = [
+            Note(note.code, note, tuple(x for x in note.doubts if x != START_VALUE))
+            if note.code == "policy_memory"
+            else note
+            for note in values.notes
+            if note.code not in ON_THE_START
+        ]
+        start = source.estimate(self._interval)
+        return replace(
+            values,
+            start=values._tail.opened(start) if values._tail else start,
+            start_is_monte_carlo=True,
+            notes=tuple(source.notes(self._interval, list(self._steps_each.values()))),
+            _is_cut=not source.episodes.terminated.all(),
+        )._with_notes(*notes)
 
     def _left_out(self) -> list[Note]:
         """Every episode that ended is counted, or is left out by a rule that this states."""

@@ -1,4 +1,4 @@
-"""Sums over whole episodes, the means of such sums, and tails too heavy for a mean."""
+"""Sums over whole episodes, and the means of such sums."""
 
 import math
 from dataclasses import replace
@@ -8,14 +8,9 @@ import numpy as np
 from scipy.special import stdtrit
 
 from gym_loop._base.checks import Array
-from gym_loop._base.notes import Note
 from gym_loop._intervals.allowance import widened
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate
 from gym_loop._steps.steps import Steps
-
-_MUCH = 0.2
-_FALSE_ALARMS = 0.01
-_MANY_VALUES = 20
 
 
 class Totals(NamedTuple):
@@ -51,6 +46,20 @@ def run_totals(
     lengths[0] += length_before
     undiscounted = np.bincount(np.append(0, run), np.append(reward_before, rewards))
     return Totals(undiscounted, discounted, lengths)
+
+
+def returns_to_go(rewards: Array, begins: Array, gamma: float) -> Array:
+    """The discounted reward from each step to its run's end. Each pass doubles the steps summed.
+
+    >>> returns_to_go(np.ones(5), np.array([1, 0, 0, 1, 0], bool), 0.5).tolist()
+    [1.75, 1.5, 1.0, 1.5, 1.0]
+    """
+    totals, discounts, n = rewards.copy(), gamma * ~np.append(begins[1:], True), 1
+    while discounts.any():
+        totals[:-n] += discounts[:-n] * totals[n:]
+        discounts[:-n] = discounts[:-n] * discounts[n:]
+        n *= 2
+    return totals
 
 
 def whole_episodes(steps: Steps, gamma: float) -> dict[str, Array]:
@@ -99,31 +108,3 @@ def rate_estimate(sample: Array, confidence: float) -> Estimate:
     rate = float(sample.mean())
     low, high = binomtest(int(sample.sum()), n).proportion_ci(confidence, method="wilson")
     return Estimate(rate, math.sqrt(rate * (1 - rate) / n), float(low), float(high), n)
-
-
-def heavy_tail_notes(what: str, sample: Array, groups: Array | None = None) -> list[Note]:
-    """One, if a deviation from its group's mean carries more than an exponential tail explains.
-
-    A rare reward that is one of a few amounts is no tail: the intervals allow for its like.
-    """
-    if (n := len(sample)) < _MANY_VALUES:
-        return []
-    groups = np.zeros(n, dtype=int) if groups is None else groups
-    means = np.bincount(groups, sample) / np.bincount(groups).clip(1)
-    squares = np.square(sample - means[groups])
-    usual = (math.log(n / _FALSE_ALARMS) - 1) ** 2
-    if not squares.max() > squares.sum() * max(_MUCH, usual / (n + usual)):
-        return []
-    if len(np.unique(sample)) < _MANY_VALUES or squares.max() < 1e-18 * means.max() ** 2:
-        return []
-    text = (
-        f"One {what} of {sample[squares.argmax()]:.4g} carries {squares.max() / squares.sum():.0%} "
-        f"of the variance of all {n:,}. With a tail that heavy, greater ones are likely to be "
-        "missing, so the intervals may be too narrow. Clip the rewards, or give evaluate or "
-        "estimate a return_range=(low, high) that holds every possible discounted return."
-    )
-    return [Note("heavy_tails", text)]
-
-
-def heavy_reward_notes(steps: Steps) -> list[Note]:
-    return heavy_tail_notes("reward", steps.reward, steps.state)

@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 
 from gym_loop._base.checks import Array, as_count, check_choice
-from gym_loop._base.notes import Note, notes_as_json
+from gym_loop._base.notes import START_VALUE, STATE_VALUES, Note, doubting, notes_as_json
 from gym_loop._base.text import Page, Printable, format_number, plural, table_resolution
 from gym_loop._intervals.ranges import NO_REWARDS, RewardRange
+from gym_loop._intervals.tails import Tail
 from gym_loop._steps.packed import unpack
 from gym_loop._steps.states import Names, State, as_json, to_state
 
 FIELDS = ("value", "stderr", "low", "high", "count")
-_ALL_SHOWN_UP_TO = 30
+_ALL_SHOWN_UP_TO, _EXTREMES_SHOWN, _OFTEN_SHOWN = 16, 3, 4
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ class Estimate:
         if resolution == math.inf:  # It is bounded on one side at most.
             resolution = min(self.value - self.low, self.high - self.value)
         value, low, high = (format_number(x, resolution) for x in (self.value, self.low, self.high))
+        if math.isnan(self.value) and self.half_width > 0:
+            return f"unknown [{low}, {high}]"
         if math.isnan(self.half_width) and not math.isnan(self.value):
             return f"{value} [no interval]"
         return f"{value} [{low}, {high}]" if self.half_width > 0 else value
@@ -85,6 +88,14 @@ class Estimates:
         unknown = np.full(len(value), np.nan)
         return cls(np.array(value, dtype=float), unknown, unknown, unknown, np.array(count, int))
 
+    @classmethod
+    def of(cls, one: Estimate) -> "Estimates":
+        return cls(*[np.array([getattr(one, name)]) for name in FIELDS])
+
+    @property
+    def width(self) -> Array:
+        return np.asarray(self.high - self.low)
+
     def __getitem__(self, position: int) -> Estimate:
         value, stderr, low, high, count = (getattr(self, name)[position] for name in FIELDS)
         return Estimate(float(value), float(stderr), float(low), float(high), int(count))
@@ -94,6 +105,13 @@ class Estimates:
         positions = np.asarray(positions, dtype=int)
         columns = (np.append(getattr(self, name), getattr(NO_ESTIMATE, name)) for name in FIELDS)
         return Estimates(*[column[positions] for column in columns])
+
+    def replaced(self, where: Array, others: "Estimates") -> "Estimates":
+        pairs = ((getattr(others, name), getattr(self, name)) for name in FIELDS)
+        return Estimates(*[np.where(where, theirs, ours) for theirs, ours in pairs])
+
+    def withheld(self) -> "Estimates":
+        return Estimates.bare(np.full(len(self.value), np.nan), self.count)
 
     def columns(self) -> dict[str, Array]:
         return {name: getattr(self, name).copy() for name in FIELDS}
@@ -113,6 +131,7 @@ class StateValues(Printable, Mapping[Any, Estimate]):
         n_steps: All the steps that the estimator has seen.
         n_episodes: The episodes that have ended.
         notes: What a reader must know; empty when all is well.
+        start_is_monte_carlo: Whether `start` had to be a plain mean of the episodes' returns.
     """
 
     _: KW_ONLY
@@ -122,16 +141,19 @@ class StateValues(Printable, Mapping[Any, Estimate]):
     n_steps: int
     n_episodes: int
     notes: tuple[Note, ...]
+    start_is_monte_carlo: bool = False
 
     _states: tuple[State, ...] = ()  # In ascending order.
     _estimates: Estimates = NO_ESTIMATES
     _return_stds: Array | None = None
     _names: Names = field(default_factory=Names)
     _start_states: tuple[State, ...] = ()  # Empty if `start` is of the whole start distribution.
-    _suspects: tuple[State, ...] = ()  # Those that fail the Markov check.
+    _monte_carlo: frozenset[State] = frozenset()
+    _tail: Tail | None = None
     _reward_range: RewardRange = NO_REWARDS
     _span: float = 0.0  # The size of an unseen outcome that the intervals allow for.
     _aliased: bool = False  # Whether a state_fn made the states.
+    _is_cut: bool = False  # Whether a time limit has ended an episode.
     _exact: bool = False
     _has_states: bool = True
 
@@ -150,6 +172,11 @@ class StateValues(Printable, Mapping[Any, Estimate]):
         ours, theirs = self.to_dict(), other.to_dict()  # In these, NaN equals NaN.
         shared = (ours.keys() & theirs.keys()) - {"notes", "note_codes"}
         return all(ours[key] == theirs[key] for key in shared)
+
+    @property
+    def monte_carlo(self) -> tuple[Any, ...]:
+        """The states whose value is the mean return after a visit, which needs no Markov state."""
+        return tuple([unpack(state) for state in self._states if state in self._monte_carlo])
 
     def return_std(self, state: Any) -> float:
         """The standard deviation of the discounted return from ``state``: its risk."""
@@ -199,11 +226,25 @@ class StateValues(Printable, Mapping[Any, Estimate]):
             "confidence": self.confidence,
             "n_steps": self.n_steps,
             "n_episodes": self.n_episodes,
+            "monte_carlo": list(map(as_json, self.monte_carlo)),
+            "start_is_monte_carlo": self.start_is_monte_carlo,
             **notes_as_json(self.notes),
         }
 
     def _with_notes(self, *notes: Note) -> "StateValues":
-        return replace(self, notes=tuple(dict.fromkeys([*self.notes, *notes])))
+        """With these before its own, and with NaN for whatever they put in doubt."""
+        values = replace(self, notes=tuple(dict.fromkeys([*notes, *self.notes])))
+        if doubting(notes, START_VALUE):
+            values = replace(values, start=replace(NO_ESTIMATE, count=self.start.count))
+        if doubting(notes, STATE_VALUES):
+            values = replace(values, _estimates=self._estimates.withheld())
+        return values
+
+    def _with_tail(self, tail: Tail | None) -> "StateValues":
+        if tail is None:
+            return self
+        start, estimates = tail.opened(self.start), tail.opened(self._estimates)
+        return replace(self, start=start, _estimates=estimates, _tail=tail)._with_notes(tail.note)
 
     @cached_property
     def _positions(self) -> dict[State, int]:
@@ -220,7 +261,11 @@ class StateValues(Printable, Mapping[Any, Estimate]):
 
     def _headlines(self) -> list[str]:
         starts = self._start_states
-        where = f" (state {self._names(starts[0])})" if len(starts) == 1 else ""
+        where = ""
+        if len(starts) == 1 and self._names.is_readable(starts[0]):
+            where = f" (state {self._names(starts[0])})"
+        if self._is_cut:
+            where += ", with the time limit lifted"
         facts = [f"gamma {self.gamma}"]
         if self._exact:
             facts.append("exact")
@@ -235,33 +280,42 @@ class StateValues(Printable, Mapping[Any, Estimate]):
 
     def _shown(self) -> dict[int, str]:
         """The positions to print, each with the reason if not all are."""
+        if not any(map(self._names.is_readable, self._states[:_ALL_SHOWN_UP_TO])):
+            return {}
         if len(self) <= _ALL_SHOWN_UP_TO:
             return dict.fromkeys(range(len(self)), "")
         values, counts = self._estimates.value, self._estimates.count
         ranked = np.argsort(-values, kind="stable")[: np.count_nonzero(~np.isnan(values))].tolist()
-        best, worst = dict.fromkeys(ranked[:5], "best"), dict.fromkeys(ranked[5:][-5:], "worst")
-        often = np.argsort(-counts, kind="stable")[:20].tolist()
-        often = [position for position in often if position not in best | worst][:10]
+        best = dict.fromkeys(ranked[:_EXTREMES_SHOWN], "best")
+        worst = dict.fromkeys(ranked[_EXTREMES_SHOWN:][-_EXTREMES_SHOWN:], "worst")
+        often = np.argsort(-counts, kind="stable")[:_ALL_SHOWN_UP_TO].tolist()
+        often = [position for position in often if position not in best | worst][:_OFTEN_SHOWN]
         return dict.fromkeys(often, "first" if self._exact else "most visited") | best | worst
 
     def _page(self, exact: "StateValues | None" = None) -> Page:
         shown = self._shown()
         rows = {self._states[position]: self._estimates[position] for position in shown}
         resolution = table_resolution(
-            [row.value for row in rows.values()], [row.half_width for row in rows.values()]
+            [np.fmax(row.value, row.low) for row in rows.values()],
+            [row.half_width for row in rows.values()],
         )
         table = [["state", "value", "low", "high", "count"]]
         for state, row in rows.items():
             numbers = [format_number(x, resolution) for x in (row.value, row.low, row.high)]
-            table.append([self._names(state), *numbers, f"{row.count:,}"])
+            mark = "*" if state in self._monte_carlo else ""
+            table.append([self._names(state) + mark, *numbers, f"{row.count:,}"])
         if self._exact:
             table = [line[:2] for line in table]
         headlines, below = self._headlines(), []
         if exact is not None:
-            headlines.insert(1, f"Exact start value: {exact.start}")
+            headlines.insert(-1, f"Exact start value: {exact.start}")
             truths = ["exact", *(format_number(exact[state].value, resolution) for state in rows)]
             table = [[*line, truth] for line, truth in zip(table, truths, strict=True)]
-        if len(self) > len(rows):
+        if len(self) and not rows:
+            below = [
+                "The states are too long to print: label_fn names them, and columns() has all."
+            ]
+        elif len(self) > len(rows):
             reasons = ["why", *shown.values()]
             table = [[*line, why] for line, why in zip(table, reasons, strict=True)]
             below = [f"Those are {len(rows)} of {len(self):,} states: columns() has them all."]

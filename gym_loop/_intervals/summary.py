@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gym_loop._base.checks import Array
-from gym_loop._base.notes import Note
+from gym_loop._base.notes import START_VALUE, Note
 from gym_loop._base.text import plural
 from gym_loop._intervals.allowance import Allowance
 from gym_loop._intervals.interval import Interval
@@ -31,6 +31,7 @@ class Summary:
         gamma: The discount factor.
         interval: The one that is wanted.
         count: The real samples behind each row, if the equations' own count is not that.
+        sparse: Whether so few states are tracked, and so seldom, that they show no extreme value.
 
     Attributes:
         traps: The mask of rows in closed recurrent classes.
@@ -48,7 +49,9 @@ class Summary:
         gamma: float,
         interval: Interval,
         count: Array | None = None,
+        sparse: bool = False,
     ) -> None:
+        self._sparse = sparse
         self.equations, self.interval, self._state_names = equations, interval, state_names
         self._rewards, self._n_steps, self._gamma = rewards, n_steps, gamma
         self.traps = equations.traps(
@@ -62,7 +65,14 @@ class Summary:
 
     def allowance_for(self, values: Array) -> Allowance:
         allowance = Allowance.of(values, self._rewards, self._gamma, self.interval)
-        return allowance._replace(saturates=not self.is_short)
+        if not (self.is_short or self._sparse) or not allowance.span:
+            return allowance
+        # The values seen say little of the extreme ones, which may be any that the rewards allow.
+        least, greatest = allowance.possible
+        if np.isinf(greatest - least):
+            return allowance._replace(saturates=False)
+        span = max(allowance.span, greatest - least)
+        return allowance._replace(saturates=False, usual=allowance.possible, span=span)
 
     def estimates(self, errors: Errors, bounds: tuple[Array, Array]) -> Estimates:
         """Each row's value and interval."""
@@ -111,7 +121,7 @@ class Summary:
             if self.endless.any():
                 text += " At gamma 1, what rests on a trap has no value: lower gamma."
             notes.append(Note("trap", text))
-        if len(endless := visited[~equations.valued[visited]]) and self._gamma == 1:
+        if self._gamma == 1 and len(endless := visited[equations.circling()[visited]]):
             text = (
                 f"No value for {plural(len(endless), 'state')} ({those(endless)}): gamma is 1, and "
                 "the data shows no way from there to a termination. Lower gamma, or take more "
@@ -137,7 +147,7 @@ class Summary:
             horizon = 1 / (1 - self._gamma)
             text = (
                 f"The data has {plural(self._n_steps, 'step')} and no termination, but gamma looks "
-                f"about {horizon:,.0f} steps ahead, so the intervals may be too narrow. Use at "
+                f"about {horizon:,.0f} steps ahead, so the intervals are wide. Use at "
                 f"least {_FEW_HORIZONS * horizon:,.0f} steps, or a lower gamma."
             )
             notes.append(Note("short_run", text))
@@ -150,11 +160,24 @@ class Summary:
         return not self._rewards.terminates and 0 < n_horizons < _FEW_HORIZONS
 
 
-def gaps_note(n_gaps: int, consequence: str = "", doubts: tuple[str, ...] = ()) -> Note:
-    return Note(
-        "gaps",
+def gaps_note(n_gaps: int, n_ended: int, starts_vary: bool) -> Note:
+    """With many gaps, the row after an episode's end may be the middle of another."""
+    text = (
         f"The data has {plural(n_gaps, 'gap')}, where a step did not start from the last step's "
         "next state. Each was treated as a truncation. If trajectories take turns, give each its "
-        f"own stream=, or sort the rows by episode.{consequence}",
-        doubts,
+        "own stream=, or sort the rows by episode."
     )
+    if starts_vary and 0 < n_ended < 100 * n_gaps:
+        unclear = "There is no start value, since it is unclear where episodes begin."
+        return Note("gaps", f"{text} {unclear}", (START_VALUE,))
+    return Note("gaps", text)
+
+
+def beyond_note(code: str, share: float, why: str) -> Note:
+    """On a start value that rests on cuts which cannot be bridged."""
+    text = (
+        f"{min(share, 1):.0%} of the start value lies past where episodes were cut, and {why}. The "
+        "interval spans all that the rewards could add up to there. The episode averages stop at "
+        "the cut."
+    )
+    return Note(code, text)

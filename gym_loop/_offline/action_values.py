@@ -15,7 +15,8 @@ from gym_loop._policies.improved import ImprovedPolicy
 from gym_loop._steps.packed import unpack
 from gym_loop._steps.states import State, as_json, short_name, to_state
 
-_ROWS_SHOWN = 15
+_ROWS_SHOWN = 12
+_NOTHING = 0.001  # Of the greatest gain.
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Mistake:
         better: The action that would gain most, among those that are surely better.
         advantage: What taking that once adds to the state's value.
         gain: The rise in the start value if the policy always took it there. It is infinite
-            if, at gamma 1, episodes would then never end.
+            if, at gamma 1, episodes would then never end, and NaN if action masks vary in a state.
     """
 
     state: Any
@@ -130,18 +131,28 @@ class ActionValues(Printable):
         return self._positions[key]
 
     def _page(self) -> Page:
-        values, n = self.values, len(self.mistakes)
-        gains = [abs(one.gain) for one in self.mistakes if math.isfinite(one.gain)]
+        values = self.values
+        greatest = max((x.gain for x in self.mistakes if math.isfinite(x.gain)), default=0)
+        costly = [one for one in self.mistakes if not one.gain <= _NOTHING * greatest]
         table = [["state", "action", "better", "advantage", "gain"]]
-        for one in self.mistakes[:_ROWS_SHOWN]:
-            gain = format_number(one.gain, max(gains) / 10) if one.gain < math.inf else "unbounded"
+        for one in costly[:_ROWS_SHOWN]:
+            gain = "unbounded" if one.gain == math.inf else format_number(one.gain, greatest / 10)
             actions = map(short_name, (one.action, one.better))
             table.append([values._names(one.state), *actions, str(one.advantage), gain])
-        above = [f"{plural(n, 'mistake')}, by what correcting each would add to the start value:"]
-        below = [f"And {n - _ROWS_SHOWN:,} more."] if n > _ROWS_SHOWN else []
+        above, below, n = ["No mistakes found.", self._missed], [], len(costly)
+        if costly:
+            above = [
+                f"{plural(n, 'mistake')}, by what correcting each would add to the start value:"
+            ]
+        elif self.mistakes:
+            above = ["No mistakes found that the start value suffers from."]
+        if n > _ROWS_SHOWN:
+            below.append(f"And {n - _ROWS_SHOWN:,} more.")
+        if n_idle := len(self.mistakes) - n:
+            below.append(f"Not shown: {n_idle:,} in states that the policy hardly ever reaches.")
         below += [
             f"Start value of the policy: {values.start}",
             f"gamma {values.gamma}, {values.confidence * 100:g}% intervals, "
             f"{plural(values.n_steps, 'step')}, {plural(len(values), 'state')}",
         ]
-        return Page(above if n else ["No mistakes found.", self._missed], table, below, self.notes)
+        return Page(above, table, below, self.notes)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gym_loop._base.notes import Note
+from gym_loop._base.notes import STATE_VALUES, doubting, has_code
 from gym_loop._intervals.allowance import widened
 from gym_loop._intervals.interval import z_score
 from gym_loop._intervals.results import NO_ESTIMATE, NO_ESTIMATES, StateValues
@@ -43,13 +43,20 @@ def action_values(valuation: Valuation, policy: Any, fitted: bool = False) -> Ac
         )
 
     findings = Findings(valuation, fitted)
-    values = findings.state_values([*notes, *valuation.notes(), *model.notes])
+    values = findings.state_values()._with_notes(*notes, *valuation.notes(), *valuation.doubts())
+    q, advantages, found = findings.q, findings.advantages, findings.mistakes()
+    missed = findings.missed()
+    if doubting(values.notes, STATE_VALUES):
+        q, advantages, found = q.withheld(), advantages.withheld(), []
+        missed = "The steps cannot show any: see the note."
+    if has_code(notes, "masks_vary"):  # A better action is not allowed at every visit.
+        found = [(pair, math.nan) for pair, _ in found]
     table = table.in_real_actions()
     mistakes = []
-    for pair, gain in findings.mistakes():
+    for pair, gain in found:
         state, better = model.keys[pair]
         action = table.likeliest(state, but=better)
-        advantage = findings.advantages[pair]
+        advantage = advantages[pair]
         mistakes.append(Mistake(unpack(state), unpack(action), unpack(better), advantage, gain))
     corrections = {mistake.state: mistake.better for mistake in mistakes}
     order = [i for i in sort_order(list(model.keys)) if model.keys[i][1] != OWN_CHOICE]
@@ -59,12 +66,12 @@ def action_values(valuation: Valuation, policy: Any, fitted: bool = False) -> Ac
         improved=ImprovedPolicy.of(policy, corrections, origin, actions),
         notes=values.notes,
         _pairs=tuple(model.keys[position] for position in order),
-        _q=findings.q.take(order),
-        _advantages=findings.advantages.take(order),
+        _q=q.take(order),
+        _advantages=advantages.take(order),
         _table=table,
         _episodes=valuation.episodes,
         _fitted=fitted,
-        _missed=findings.missed(),
+        _missed=missed,
     )
 
 
@@ -97,10 +104,13 @@ class Findings:
         lost = max(summary.allowance.unresolved or [summary.allowance.span])
         self._unresolved = lost * np.maximum(solved.q_unresolved, equations.unresolved[solved.own])
         half = widened(summary.allowance.z, self._spread.stderr, unseen) + self._unresolved
+        least, greatest = allowance.possible
+        low = np.fmax(advantage - other * half, least - self.values.high[solved.own])
+        high = np.fmin(advantage + other * half, greatest - self.values.low[solved.own])
         self.advantages = summary.tabulate(
             advantage,
             np.where(other, self._spread.stderr, 0),
-            (advantage - other * half, advantage + other * half),
+            (np.minimum(low, advantage), np.maximum(high, advantage)),
             model.count,
             q_known & summary.known[solved.own],
         )
@@ -146,7 +156,7 @@ class Findings:
             f"its time, and {far} elsewhere. It cannot judge an action that was never tried."
         )
 
-    def state_values(self, notes: list[Note]) -> StateValues:
+    def state_values(self) -> StateValues:
         solved, model = self.solved, self.solved.model
         states, shown = self.summary.shown()
         starts: tuple[State, ...] = tuple(model.state_names[row] for row in model.starts[:2])
@@ -158,13 +168,12 @@ class Findings:
             confidence=self.summary.interval.confidence,
             n_steps=model.n_steps,
             n_episodes=model.n_episodes,
-            notes=(*notes, *model.origin.names.notes),
+            notes=tuple(model.origin.names.notes),
             _states=states,
             _estimates=self.values.take(shown),
             _return_stds=solved.equations.return_stds(squares)[shown],
             _names=model.origin.names,
             _start_states=starts if len(starts) == 1 else (),
             _reward_range=model.rewards,
-            _suspects=model.suspects,
             _aliased=model.origin.state_fn is not None,
         )

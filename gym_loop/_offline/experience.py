@@ -6,15 +6,17 @@ the moment, with no window and no lag.
 
 from dataclasses import replace
 
-from gym_loop._base.notes import START_VALUE, Note
-from gym_loop._intervals.means import heavy_reward_notes
+import numpy as np
+
+from gym_loop._base.notes import VALUES, Note
 from gym_loop._intervals.summary import gaps_note
+from gym_loop._intervals.tails import heavy_rewards
 from gym_loop._offline.ages import Ages
 from gym_loop._offline.changes import changed_rows
 from gym_loop._offline.markov import check_markov, thinned
 from gym_loop._offline.model import Model
 from gym_loop._steps.buffer import StepBuffer
-from gym_loop._steps.states import State, StateIndex, to_state
+from gym_loop._steps.states import State, StateIndex
 from gym_loop._steps.steps import Steps, concatenate_steps
 
 _CHECKED_STEPS = 100_000
@@ -119,12 +121,16 @@ def checked_model(steps: Steps, gamma: float) -> Model:
 
 
 def _check(steps: Steps, gamma: float) -> tuple[list[Note], tuple[State, ...]]:
-    notes = heavy_reward_notes(steps)
+    notes = []
+    if tail := heavy_rewards(steps):  # Any action's value may lack what is missing.
+        notes.append(
+            Note("heavy_tails", f"{tail.finding}, so there are no values. Clip them.", VALUES)
+        )
     if n_gaps := steps.n_gaps:
-        consequence = " It is unclear where episodes begin, so the start value may be off."
-        notes.append(gaps_note(n_gaps, consequence, (START_VALUE,)))
+        starts_vary = len(np.unique(steps.state[steps.begins])) > 1
+        notes.append(gaps_note(n_gaps, int(steps.ended.sum()), starts_vary))
     check = check_markov(thinned(steps), gamma, by_action=True)
     if not check.passed:
-        consequence = "What rests on them may be wrong: add what is missing to the state."
+        consequence = "What rests on them has no value: add what is missing to the state."
         notes.append(check._note(steps.origin.names, consequence))
-    return notes, tuple(map(to_state, check.states))
+    return notes, tuple(sorted(check._suspects, key=repr))

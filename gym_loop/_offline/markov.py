@@ -21,11 +21,14 @@ from gym_loop._steps.states import Names, State, as_json
 from gym_loop._steps.steps import Steps
 
 _FALSE_ALARMS = 0.01
+_SUSPECT = 3.32  # A log likelihood ratio that one test in a hundred reaches by chance.
 _LEAST_STEPS = 5
 _LEAST_VISITS = 20  # For a state to have a value of its own in the test.
 _GREATEST_GAMMA = 0.999  # At 1, a state may have no value to test with.
 _ROWS_SHOWN = 10
 _ENOUGH = 1_000_000
+_SPELLS = 16  # In each quarter of the steps.
+_BY_AGE = "depends on how long the episode has lasted"
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,6 +44,8 @@ class MarkovCheck(Printable):
     states: tuple[Any, ...]
     notes: tuple[Note, ...]
     n_steps: int
+    # Once one state has failed, something is hidden. Then those that nearly do are suspects too.
+    _suspects: frozenset[State] = frozenset()
 
     @property
     def passed(self) -> bool:
@@ -55,6 +60,10 @@ class MarkovCheck(Printable):
             **notes_as_json(self.notes),
             "n_steps": self.n_steps,
         }
+
+    def _finding(self, code: str) -> Note:
+        """The clearest of that kind."""
+        return next(note for note in self.notes if note.code == code)
 
     def _note(self, names: Names, consequence: str, doubts: tuple[str, ...] | None = None) -> Note:
         """One note for a result whose steps have failed the check."""
@@ -78,12 +87,13 @@ class _Context(NamedTuple):
 
     Attributes:
         vague: Whether it is given as the reason only if there is no other.
+        spells: If it is the time, shorter periods.
     """
 
     of_step: Array
     finding: str
-    code: str = "not_markov"
     vague: bool = False
+    spells: Array | None = None
 
 
 class _Outcome(NamedTuple):
@@ -107,19 +117,30 @@ def check_markov(steps: Steps, gamma: float, by_action: bool = False) -> MarkovC
             cell = _pair_ids(outcome.group, context.of_step) if events else None
             for event in events:
                 ratios, examples = _likelihood_ratios(outcome.group, cell, outcome.counted, event)
-                tests.append((ratios, steps.state[examples], outcome.name, context[1:]))
+                tests.append((ratios, examples, outcome, event, context))
 
     threshold = math.log(max(sum(len(ratios) for ratios, *_ in tests), 1) / _FALSE_ALARMS)
-    failures = []
-    for ratios, rows, name, (finding, code, vague) in tests:
+    failures, suspects = [], set()
+    for ratios, examples, outcome, event, context in tests:
+        suspects.update(steps.state[examples[ratios > _SUSPECT]].tolist())
         failed = ratios > threshold
-        for ratio, row in zip(ratios[failed].tolist(), rows[failed].tolist(), strict=True):
-            failures.append((vague, -ratio, row, name, finding, code))
+        ratios, examples = ratios[failed], examples[failed]
+        drifts = np.zeros(len(ratios), dtype=bool)
+        if context.spells is not None and len(ratios):
+            scatter = _scatter(outcome, event, context.spells)
+            drifts = ratios > threshold * scatter[outcome.group[examples]]
+        for ratio, row, drift in zip(ratios, steps.state[examples], drifts, strict=True):
+            vague, finding = context.vague, context.finding
+            if context.spells is not None and not drift:
+                vague, finding = True, "comes in spells"
+            code = "drift" if drift else "not_markov"
+            failures.append((vague, -ratio, row, outcome.name, finding, code))
     notes: dict[State, Note] = {}
     for _, _, row, name, finding, code in sorted(failures):
         if (state := steps.state_names[row]) not in notes:
             notes[state] = Note(code, f"{name} state {steps.origin.names(state)} {finding}")
-    return MarkovCheck(tuple(map(unpack, notes)), tuple(notes.values()), len(steps))
+    named = frozenset(steps.state_names[row] for row in suspects if notes)
+    return MarkovCheck(tuple(map(unpack, notes)), tuple(notes.values()), len(steps), named)
 
 
 def thinned(steps: Steps) -> Steps:
@@ -173,7 +194,7 @@ def _contexts(steps: Steps, went_well: Array) -> Iterator[_Context]:
     arrival = np.maximum.accumulate(time * (previous != steps.state))
     yield _Context(previous[arrival], "depends on the state before it")
 
-    yield _Context(np.frexp(age)[1], "depends on how long the episode has lasted")
+    yield _Context(np.frexp(age)[1], _BY_AGE)
 
     # NumPy sorts small integers by radix, in linear time.
     order = np.argsort(
@@ -188,19 +209,41 @@ def _contexts(steps: Steps, went_well: Array) -> Iterator[_Context]:
     yield _quarters(steps)
 
 
-def _quarters(steps: Steps) -> _Context:
-    """Which quarter of the steps, in the order of time, each belongs to."""
-    cause = "as it does when the policy or the environment changes"
+def progress(steps: Steps) -> Array:
+    """The share of the steps that came before each: by a log's times, or else in its stream."""
     if steps.time is None:
-        quarter = np.concatenate([4 * np.arange(len(own)) // len(own) for own in steps.streams()])
-        return _Context(quarter, f"changes over the run, {cause}", code="drift")
+        return np.concatenate([np.arange(len(own)) / len(own) for own in steps.streams()])
     counts = np.bincount(steps.time)
     middles = np.cumsum(counts) - (counts + 1) // 2
-    # If all episodes begin at one time, then the time is only their age.
-    beginnings = steps.time[steps.begins]
-    is_age = len(beginnings) > 1 and beginnings.min() == beginnings.max()
-    quarter = (4 * middles // len(steps))[steps.time]
-    return _Context(quarter, f"changes over time, {cause}", code="drift", vague=bool(is_age))
+    return np.asarray(middles[steps.time] / len(steps))
+
+
+def _quarters(steps: Steps) -> _Context:
+    """Which quarter of the steps, in the order of time, each belongs to."""
+    spell = (4 * _SPELLS * progress(steps)).astype(int)
+    if steps.time is not None:
+        beginnings = steps.time[steps.begins]
+        if len(beginnings) > 1 and beginnings.min() == beginnings.max():  # The time is only an age.
+            return _Context(spell // _SPELLS, _BY_AGE, vague=True)
+    when = "the run" if steps.time is None else "time"
+    finding = f"changes over {when}, as it does when the policy or the environment changes"
+    return _Context(spell // _SPELLS, finding, spells=spell)
+
+
+def _scatter(outcome: _Outcome, event: Array, spells: Array) -> Array:
+    """By group, how many times more the event varies from a spell to the next than by chance.
+
+    Hidden state makes it come in spells, which would pass for a change.
+    """
+    fits = []
+    for period in (spells, spells // 2):
+        cell, counted = _pair_ids(outcome.group, period), outcome.counted
+        owner = np.zeros(cell.max() + 1, dtype=np.intp)
+        owner[cell] = outcome.group
+        n, k = np.bincount(cell, counted), np.bincount(cell, event)
+        fits.append((np.bincount(owner, binomial_fit(k, n)), np.bincount(owner, n > 0)))
+    (finer, n_spells), (coarser, n_pairs) = fits
+    return np.asarray((2 * (finer - coarser) / (n_spells - n_pairs).clip(1)).clip(1))
 
 
 def _pair_ids(one: Array, other: Array) -> Array:

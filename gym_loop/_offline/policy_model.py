@@ -24,6 +24,7 @@ class PolicyModel:
         own: The position of each pair's state.
         onward: By pair and position, γ times the probability of going on to a state with a value.
         q, q_unresolved: Each pair's value, and how much of it rests on what has none.
+        unsound: The mask of states that may not be Markov. They have no value.
         has_untried: Whether the policy ever takes an action that the steps did not take there.
     """
 
@@ -31,7 +32,11 @@ class PolicyModel:
         self.model, self.gamma, self.table = model, gamma, table
         self.probabilities = model.probabilities(table)
         self.equations = equations = Equations(self._moments())
-        equations.resolve_as_shares()
+        suspects = set(model.suspects)
+        self.unsound = np.zeros(len(equations.rows), dtype=bool)
+        if suspects:
+            self.unsound[:] = [state in suspects for state in self.states()]
+        equations.resolve_as_shares(self.unsound)
         self.own = equations.positions(model.state)
 
         values = equations.values
@@ -41,7 +46,7 @@ class PolicyModel:
         lost = (gamma * (1 - model.ending) - self.onward @ np.ones(len(values))).round(12).clip(0)
         self.q = model.reward + self.onward @ values + lost * values[self.own]
         self.q_unresolved = self.onward @ equations.unresolved + lost
-        self.q_unresolved[(lost > 0) & ~equations.valued[self.own]] = 1
+        self.q_unresolved[(lost > 0) & ~equations.valued[self.own] | self.unsound[self.own]] = 1
 
     def _moments(self) -> Moments:
         """Each state's visits as one-step segments, shared out as if the policy had made them."""

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from gym_loop._base.checks import Array, as_count, as_flag, as_gamma, as_probability
-from gym_loop._base.notes import START_VALUE, STATE_VALUES, Note, has_code
+from gym_loop._base.notes import Note
 from gym_loop._base.text import plural
 from gym_loop._estimators import Estimator, EstimatorLike, make_estimator
 from gym_loop._intervals.interval import Interval
-from gym_loop._intervals.means import heavy_reward_notes, whole_episodes
+from gym_loop._intervals.means import whole_episodes
 from gym_loop._intervals.results import Estimate, StateValues
-from gym_loop._intervals.summary import SMALL_SHARE
 from gym_loop._offline.action_values import ActionValues
 from gym_loop._offline.actions import action_values
 from gym_loop._offline.average import average_reward
+from gym_loop._offline.checked import Checked
 from gym_loop._offline.episode_averages import EpisodeAverages, or_real_episodes
 from gym_loop._offline.episodes import EpisodeModel
 from gym_loop._offline.experience import checked_model
@@ -27,7 +27,7 @@ from gym_loop._policies.base import OWN_CHOICE
 from gym_loop._steps.buffer import StepBuffer
 from gym_loop._steps.columns import read_columns
 from gym_loop._steps.packed import unpack
-from gym_loop._steps.states import Names, has_fraction, to_state
+from gym_loop._steps.states import Names, has_fraction
 from gym_loop._steps.steps import Steps, concatenate_steps
 
 
@@ -110,19 +110,14 @@ class Trajectory:
         interval: str = "normal",
         return_range: tuple[float, float] | None = None,
     ) -> StateValues:
-        """Every state's value, as if the estimator had been fed online. It runs `check_markov`.
+        """Every state's value, as if the estimator had been fed online.
 
-        The options are those of `evaluate`.
+        States that fail `check_markov` get Monte Carlo values. The options are those of `evaluate`.
         """
         wanted, steps = Interval.parse(confidence, interval, return_range), self._steps
-        made, origin = make_estimator(estimator, gamma), steps.origin
+        made = make_estimator(estimator, gamma)
         made._kernel.feed_run(steps)
-        values = made._estimate(wanted, origin.names)
-        notes = origin.notes_at(values.gamma)
-        values = replace(values, notes=(*notes, *origin.policy_notes, *values.notes))
-        if not wanted.return_range:
-            values = values._with_notes(*heavy_reward_notes(steps))
-        return with_markov_check(values, made, steps)
+        return Checked(made, steps).values(wanted, steps.origin.names)
 
     def action_values(
         self, gamma: float, policy: Any = None, *, confidence: float = 0.95, fitted: bool = False
@@ -215,42 +210,6 @@ class Trajectory:
     def check_markov(self, gamma: float = 0.99) -> MarkovCheck:
         """Test whether what follows each state depends on the past, as far as gamma sees."""
         return check_markov(self._steps, as_gamma(gamma))
-
-
-def with_markov_check(values: StateValues, estimator: Estimator, steps: Steps) -> StateValues:
-    """``values``, which ``estimator`` has from ``steps``, with a note if those fail the check."""
-    check = check_markov(thinned(steps), values.gamma)
-    if check.passed:
-        return values
-    suspects = tuple(map(to_state, check.states))
-    doubts, text = [STATE_VALUES], "Their values are blends, with intervals that may miss."
-    if has_code(check.notes, "drift"):
-        doubts.insert(0, START_VALUE)
-        text += f" So is the start value: {_remedy(check, steps)}"
-    elif (share := estimator._start_weight_on(suspects)) > SMALL_SHARE:
-        doubts.insert(0, START_VALUE)
-        text += f" {min(share, 1):.0%} of the start value rests on them: {_remedy(check, steps)}"
-    else:
-        text += (
-            " The start value hardly depends on those values. To correct them, add "
-            "what is missing to the state."
-        )
-    note = check._note(steps.origin.names, text, tuple(doubts))
-    return replace(values, notes=(*values.notes, note), _suspects=suspects)
-
-
-def _remedy(check: MarkovCheck, steps: Steps) -> str:
-    """What can be done with these steps, when their start value is in doubt."""
-    remedy = "add what is missing to the state"
-    if check.notes[0].code == "drift":
-        return f"value each period by itself, or {remedy}."
-    # An environment's time limit is part of its task. Where a log stops is not.
-    if steps.origin.is_log and (cut := np.count_nonzero(steps.truncated & ~steps.terminated)):
-        return (
-            f"{remedy}. A plain mean of the returns is biased too, since it takes the "
-            f"{plural(int(cut), 'cut episode')} for finished."
-        )
-    return f"read the episode averages, or {remedy}." if steps.ended.any() else f"{remedy}."
 
 
 def _named(names: list[Any], rows: Array) -> Array:

@@ -96,17 +96,17 @@ class Valuation:
         )
 
     def doubts(self) -> list[Note]:
-        """The model's notes, less the Markov check's if little of the start value rests on it."""
-        notes, suspects = self.model.notes, set(self.model.suspects)
-        if suspects:
-            failed = np.array([state in suspects for state in self.solved.states()])
-            if self.solved.equations.weight_on(failed)[START] <= SMALL_SHARE:
-                return [note for note in notes if note.code != "not_markov"]
-        return list(notes)
+        """The model's notes. The intervals allow for a little that rests on unsound states."""
+        unsound = self.solved.unsound
+        if unsound.any() and self.solved.equations.weight_on(unsound)[START] > SMALL_SHARE:
+            return list(self.model.notes)
+        return [Note(x.code, x, ()) if x.code == "not_markov" else x for x in self.model.notes]
 
     def notes(self) -> list[Note]:
         """Those on what the steps leave open of the values."""
         equations, summary = self.solved.equations, self.summary
+        if self.solved.unsound.any():  # The Markov check's note says why values are missing.
+            return []
         notes = summary.notes(summary.shown()[1], self.model.origin.names)
         share = equations.unresolved[START] if equations.known[START] else 1
         explained = not equations.known[START] and has_code(notes, "no_termination")
@@ -159,7 +159,7 @@ class Valuation:
             stand_ins = np.append(values, equations.values[equations.valued & ~summary.endless])
             sides = np.full(2, max(np.ptp(stand_ins), summary.allowance.span))
             least, greatest = model.rewards.returns(solved.gamma)
-            if solved.has_untried and not self._has_run:
+            if (solved.has_untried and not self._has_run) or solved.unsound.any():
                 # An action that was never tried may be worse than any that was, and better too.
                 far = np.array([stand_ins.max() - least, greatest - stand_ins.min()])
                 sides = np.where(np.isfinite(far), np.maximum(far, sides), sides)

@@ -57,8 +57,8 @@ def draw_bars(
         numbers = [float(other.get(state, np.nan)) for state in states]
         dots(numbers, *_MARKERS[name], 10 if few else 2, name)
     drawn = np.concatenate([line.get_ydata() for line in ax.lines[-len(others) - 1 :]])
-    if suspects := [i for i, state in enumerate(states) if state in result._suspects]:
-        dots(values[suspects], "o", RED, 5 if few else 2.5, "fails the Markov check", suspects)
+    if plain := [i for i, state in enumerate(states) if state in result._monte_carlo]:
+        dots(values[plain], "o", RED, 5 if few else 2.5, "Monte Carlo", plain)
 
     across, along = (ax.yaxis, ax.xaxis) if flat else (ax.xaxis, ax.yaxis)
     along.set_label_text("value")

@@ -24,7 +24,7 @@ _STYLES: dict[str, dict[str, Any]] = {
 }
 _OUTLINES: dict[str, dict[str, Any]] = {
     "start": {"fill": False, "edgecolor": ORANGE, "linewidth": 2.5},
-    "fails the Markov check": {"fill": False, "edgecolor": RED, "linewidth": 2, "linestyle": ":"},
+    "Monte Carlo": {"fill": False, "edgecolor": RED, "linewidth": 2, "linestyle": ":"},
 }
 _KINDS = {"H": "hole", "C": "cliff", "G": "goal"}
 _LAKE_MOVES, _CLIFF_MOVES = "<v>^", "^>v<"
@@ -67,8 +67,8 @@ def draw_grid(
         letter, value = str(letters[row, column]), float(values[row, column])
         if letter == "S":
             ax.add_patch(_cell(row, column, 1, zorder=3, **_OUTLINES["start"]))
-        if state in result._suspects:
-            kinds.add(kind := "fails the Markov check")
+        if state in result._monte_carlo:
+            kinds.add(kind := "Monte Carlo")
             ax.add_patch(_cell(row, column, 0.9, zorder=3, **_OUTLINES[kind]))
         if math.isnan(value):
             kinds.add(kind := _KINDS.get(letter, "no estimate"))

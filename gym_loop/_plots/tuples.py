@@ -46,16 +46,16 @@ def draw_tuples(ax: Axes, result: StateValues, table: Array, blackjack: bool, ti
         ax.set_subplotspec(grid[0])
         panels += [figure.add_subplot(grid[i], sharex=ax, sharey=ax) for i in range(1, len(parts))]
     extent = (least[1] - 0.5, greatest[1] + 0.5, least[0] - 0.5, greatest[0] + 0.5)
-    suspects = np.array([state in result._suspects for state in result._states])
+    plain = np.array([state in result._monte_carlo for state in result._states])
     for panel, part in zip(panels, parts, strict=True):
         inside, cells = table[:, 2] == part, np.full(greatest[:2] - least[:2] + 1, np.nan)
         cells[tuple((table[inside, :2] - least[:2]).T)] = values[inside]
         colours = "RdBu" if signed else "viridis"
         image = panel.imshow(cells, colours, scale, origin="lower", extent=extent, aspect="auto")
         panel.set_facecolor("0.75")
-        if (inside & suspects).any():
-            rows, columns = table[inside & suspects, :2].T
-            panel.plot(columns, rows, "x", color=RED, label="fails the Markov check")
+        if (inside & plain).any():
+            rows, columns = table[inside & plain, :2].T
+            panel.plot(columns, rows, "x", color=RED, label="Monte Carlo")
             panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.15), frameon=False)
         for axis in (panel.xaxis, panel.yaxis):
             axis.set_major_locator(MaxNLocator(integer=True))

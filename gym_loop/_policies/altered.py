@@ -85,7 +85,7 @@ class Exploring(Altered):
         if self._masks.setdefault(state, mask) != mask and not has_code(self.notes, "masks_vary"):
             text = (
                 f"The state {short_name(state)} has more than one action mask, so a better action "
-                "is not always allowed there, and gains may be too high. Add what decides the mask "
+                "is not always allowed there, and gains are unknown. Add what decides the mask "
                 "to the state."
             )
             self.notes = (*self.notes, Note("masks_vary", text))

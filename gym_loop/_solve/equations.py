@@ -51,7 +51,7 @@ class Equations:
     """
 
     def __init__(self, moments: Moments, prior: Moments | None = None) -> None:
-        n_real, self.has_prior = len(moments.row), prior is not None
+        n_real = len(moments.row)
         self.moments = moments = moments if prior is None else concatenate_moments([moments, prior])
         self.rows, self.source = factorize(moments.row)
         self.count = np.bincount(self.source[:n_real], moments.size[:n_real], len(self.rows))
@@ -79,17 +79,20 @@ class Equations:
         on_lost_ends = np.bincount(self.source[self.lost], self.carried[self.lost], len(self.rows))
         self.unresolved = np.maximum(self.solve(on_lost_ends), 0)
 
-    def resolve_as_shares(self) -> None:
+    def resolve_as_shares(self, unsound: Array) -> None:
         """Count a lost end once, where the process first meets one, not at each loop after.
 
         `unresolved` is then a discounted probability. It is up to 1/(1 − γ) times smaller, but the
         range that goes with it must hold the stand-ins too. A value is `known` below one half.
+        What rests on the mask ``unsound`` is lost too.
         """
         lost = self.total(self.carried * self.lost) * self.valued
         if lost.any():
             diagonal = self.diagonal + lost
             solver = self._solver_of(self.linked, self.carried, diagonal)
             self.unresolved = solver.solve(lost / diagonal).clip(0, 1)
+        if unsound.any():
+            self.unresolved = (self.unresolved + self.weight_on(unsound)).clip(0, 1)
         self.known = self.valued & (self.count > 0) & (self.unresolved < 0.5 - 1e-9)
 
     def _solver_of(self, links: Array, carried: Array, diagonal: Array) -> Solver:
@@ -217,10 +220,26 @@ class Equations:
         cuts = self.cut & (self.end >= 0)
         return can_reach(goals, self.source[cuts], self.end[cuts]) if goals.any() else goals
 
+    def circling(self) -> Array:
+        """The mask of rows with no value that lead into a loop, and not just out of the data."""
+        in_loop = np.bincount(self.groups)[self.groups] > 1
+        in_loop[self.source[~self.cut]] = True
+        return np.asarray(~self.valued & self.leading_to(in_loop & ~self.valued))
+
     def weight_on(self, goals: Array) -> Array:
         """How much of each value rests on the values of the mask ``goals``."""
         solver = self._solver_of(self.linked & ~goals[self.source], self.carried, self.diagonal)
         return solver.solve(goals.astype(float))
+
+    def past_cuts_at(self, ends: Array) -> tuple[Array, Array]:
+        """The share of each value that lies past a cut at the mask ``ends``, and what that adds."""
+        cuts = self.linked & ends[self.end]
+        solver = self._solver_of(self.linked & ~cuts, self.carried, self.diagonal)
+        share, part = (
+            solver.solve(self.total(self.carried * cuts * rest) / self.diagonal)
+            for rest in (1, self.values[self.target])
+        )
+        return share, part
 
     @property
     def is_small(self) -> bool:

@@ -5,11 +5,14 @@ from gym_loop._base.notes import Note
 from gym_loop._estimators import Estimator
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import StateValues
+from gym_loop._offline.checked import Checked
+from gym_loop._offline.markov import MarkovCheck, check_markov
 from gym_loop._offline.trajectory import Trajectory
 from gym_loop._recording.recorder import Recorder, recorders_of
 from gym_loop._steps.buffer import Listener, StepBuffer
 from gym_loop._steps.repeats import refuse_repeats
-from gym_loop._steps.steps import Origin, Steps
+from gym_loop._steps.states import Names
+from gym_loop._steps.steps import Origin, Steps, concatenate_steps
 
 DEFAULT_STEPS, DEFAULT_STATE_BYTES = 100_000, 4_000_000
 
@@ -35,6 +38,7 @@ class LiveRun:
         most_bytes = DEFAULT_STATE_BYTES if keep_steps is None else float("inf")
         self.estimator = estimator
         self._buffer = StepBuffer(capacity, most_bytes, listener)
+        self._check, self._n_markov_checked = MarkovCheck((), (), 0), 0
         self._n_rollouts = self._n_envs = self._n_checked = 0
 
     def recorders(self, origin: Origin, n_envs: int) -> list[Recorder]:
@@ -61,8 +65,29 @@ class LiveRun:
         return None if steps is None else Trajectory._of(steps.with_origin(notes=notes))
 
     def estimate(self, interval: Interval) -> StateValues:
-        self._refuse_repeats()
-        return self.estimator._estimate(interval)
+        with self.estimator._kernel.lock:
+            self._refuse_repeats()
+            return Checked(self.estimator, self._kept()).values(interval, Names())
+
+    def estimate_blend(self, interval: Interval) -> StateValues:
+        """Of a policy that is learning: a blend over the window, and cheap enough to ask often.
+
+        The check goes by action, which a change of policy does not upset. It is made again when
+        the steps have doubled.
+        """
+        estimator = self.estimator
+        if estimator.n_steps >= 2 * self._n_markov_checked:
+            self._refuse_repeats()
+            check = check_markov(self._kept(), estimator.gamma, by_action=True)
+            self._n_markov_checked = estimator.n_steps
+            if not (check.passed or check.notes[0].code == "drift"):
+                self._check = check
+        if self._check.passed and not estimator._kernel.history.aliased:
+            return estimator._estimate(interval)
+        return Checked(estimator, self._kept(), self._check).values(interval, Names())
+
+    def _kept(self) -> Steps:
+        return self.steps() or concatenate_steps([])
 
     def _refuse_repeats(self) -> None:
         """Of the latest environments. Once they have passed, they wait for a quarter more steps."""

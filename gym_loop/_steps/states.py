@@ -1,9 +1,9 @@
 """Observations as states: hashable, plain, and equal whenever the observations are."""
 
-import struct
 import hashlib
 import math
 import reprlib
+import struct
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -171,6 +171,10 @@ class Names:
         """A name for one line."""
         self.learn([state := to_state(observation)])
         return format_label(self.labels[state]) if state in self.labels else short_name(state)
+
+    def is_readable(self, state: State) -> bool:
+        """Whether its name is more than an outline and a hash."""
+        return state in self.labels or short_name(state) == repr(state)
 
     def learn(self, states: Iterable[State]) -> "Names":
         if self._label_fn is None:

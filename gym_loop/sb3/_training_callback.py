@@ -153,7 +153,9 @@ class StateValueCallback(BaseCallback):
         return_range: tuple[float, float] | None = None,
     ) -> StateValues:
         """Every state's value with its interval: the estimator's own ``estimate``."""
-        values = self._follower.run.estimate(Interval.parse(confidence, interval, return_range))
+        values = self._follower.run.estimate_blend(
+            Interval.parse(confidence, interval, return_range)
+        )
         return values._with_notes(*self._follower.notes)
 
     def _init_callback(self) -> None:

@@ -65,7 +65,7 @@ def test_sums_in_parts_are_those_of_the_whole():
 
 
 def test_an_untried_action_may_be_worse_than_any_that_was_tried():
-    rows = [(0, 0, 1 + (i < 5), False, 0) for i in range(100)]
+    rows = [(0, 0, 1 + (i % 20 == 0), False, 0) for i in range(100)]
     rows = [x for row in rows for x in (row, (row[2], -1, None, True, 0))]
     rows += [(3, -10, 3, False, 0), (3, 1, None, True, 0)]
     *columns, taken = zip(*rows, strict=True)

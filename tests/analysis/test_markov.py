@@ -1,10 +1,9 @@
-import gymnasium as gym
 import numpy as np
 import pytest
 
 from benchmarks import zoo
-from gym_loop import Trajectory, compare, evaluate
-from tests.support import RIVER, assert_rate_at_most
+from gym_loop import Trajectory
+from tests.support import assert_rate_at_most
 
 FAULTS, SOUND = zoo.planted_faults(), zoo.markov_problems()
 
@@ -34,20 +33,6 @@ def test_false_alarms_are_rare():
 def test_it_says_why(fault, words):
     (check,) = checks(FAULTS[fault], 1)
     assert any(words in note for note in check.notes) and "failed" in str(check)
-
-
-def merged(state):
-    return state if state in (0, 5) else 1
-
-
-@pytest.mark.parametrize(("limit", "estimator"), [(20, "loop"), (None, "model"), (None, "loop")])
-def test_a_start_value_that_rests_on_failed_states_is_not_relied_on(limit, estimator):
-    env, sound = gym.make(RIVER, max_episode_steps=limit), (limit, estimator) == (None, "loop")
-    options = {"state_fn": merged, "estimator": estimator, "n_steps": 30_000, "seed": 0}
-    result = evaluate(lambda _: 1, env, precision=50, min_steps=30_000, **options)
-    assert any("Markov check fails" in note for note in result.notes) and result.converged == sound
-    comparison = compare({"up": lambda _: 1, "any": "random"}, env, **options)
-    assert comparison.best == ("up" if sound else None)
 
 
 def test_rare_states_near_a_time_limit_raise_no_alarm():

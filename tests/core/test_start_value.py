@@ -30,8 +30,7 @@ def test_a_few_endless_episodes_give_the_mean_of_their_start_states():
         estimator.update_batch([state] * 4, [state, 3] * 2, [state] * 4)
     result = estimator.estimate()
     assert result.start.value == pytest.approx((3 + 4 + 4) / 3)
-    widths = [result[state].half_width for state in (0, 1, 1)]
-    assert result.start.half_width == pytest.approx(np.mean(widths))
+    assert result.start.stderr > np.mean([result[state].stderr for state in (0, 1, 1)])
     assert "3 episodes, which began in 2 start states" in result.notes[-1]
 
 
@@ -60,28 +59,17 @@ def test_chosen_states_with_little_or_no_data_earn_notes():
     assert "No visit" in str(result) and "under 50" in " ".join(result.notes)
 
 
-@pytest.mark.parametrize("limit", [None, 20])
-def test_aliased_states_are_harmless_until_there_are_cuts(limit):
-    def middle_as_one(state):
-        return state if state in (0, 5) else 1
-
-    env = gym.make(RIVER, max_episode_steps=limit)
-    options = {"gamma": 0.9, "state_fn": middle_as_one, "confidence": SURE, "seed": 0}
-    result = evaluate(lambda _: 1, env, **options)
-    assert any("rests on cuts" in note for note in result.notes) == bool(limit)
-    if not limit:
-        assert_covers(result.start, 0.51032133)
-
-
-def test_a_start_state_that_is_not_markov_earns_a_note():
+def test_a_start_state_that_is_not_markov_has_no_loop_value():
     estimator = LoopEstimator(0.5)
     estimator.begin_episode()
     estimator.update_batch([0] * 1000, [0, 1] * 500, [0] * 1000, [0, 1] * 500)
     assert "Whole episodes give a start value of 0.5," in estimator.estimate().notes[0]
+    assert math.isnan(estimator.estimate()[0].value) and estimator.estimate().start.value == 0.5
 
 
-def test_episodes_that_never_began_earn_a_note():
+def test_episodes_that_never_began_have_no_start_value():
     estimator = LoopEstimator(0.5)
     for episode in range(3):
         estimator.update(episode, episode, 9, terminated=True, stream=np.array(episode))
     assert "begin_episode" in estimator.estimate().notes[0]
+    assert math.isnan(estimator.estimate().start.value)

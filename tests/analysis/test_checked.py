@@ -1,0 +1,303 @@
+"""Every interval holds, or is withheld, whatever the steps show of the states."""
+
+import math
+import pickle
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.wrappers import TimeLimit, TransformObservation
+
+from benchmarks import hidden, zoo
+from benchmarks.problems import Problem
+from gym_loop import (
+    LoopEstimator,
+    ModelBasedEstimator,
+    RecordStateValues,
+    Trajectory,
+    compare,
+    evaluate,
+    exact_values,
+    read_log,
+    vector,
+)
+from tests.support import (
+    LAKE,
+    RIGHT,
+    RIVER,
+    SURE,
+    Z,
+    assert_covers,
+    assert_rate_at_most,
+    codes,
+    optimal,
+)
+
+KINDS = ["loop", "model"]
+RICH = 0.81 / (1 - 0.81**2)  # At gamma 0.9.
+POOR_OR_RICH = RICH / (1 - 0.81) / (1 / (1 - 0.81) + 10)
+
+
+class Wealth(gym.Env):
+    """State 0 is shown to poor and rich alike. Only the rich go on to 1, which pays."""
+
+    observation_space, action_space = gym.spaces.Discrete(2), gym.spaces.Discrete(1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.rich, self.shown = self.np_random.random() < 0.5, 0
+        return 0, {}
+
+    def step(self, action):
+        reward, self.shown = self.shown, int(self.rich and not self.shown)
+        return self.shown, reward, self.np_random.random() < 0.1, False, {}
+
+
+def wrapped(kind, n_steps):
+    env = RecordStateValues(Wealth(), gamma=0.9, estimator=kind)
+    env.reset(seed=0)
+    for _ in range(n_steps):
+        if env.step(0)[2]:
+            env.reset()
+    return env.estimate(confidence=SURE)
+
+
+def vector_wrapped(kind, n_steps):
+    envs = vector.RecordStateValues(gym.vector.SyncVectorEnv([Wealth] * 4), 0.9, estimator=kind)
+    envs.reset(seed=0)
+    for _ in range(n_steps // 4):
+        envs.step([0] * 4)
+    return envs.estimate(confidence=SURE)
+
+
+def evaluated(kind, n_steps, **more):
+    options = {"gamma": 0.9, "estimator": kind, "confidence": SURE, "seed": 0}
+    return evaluate([0, 0], Wealth, n_steps=n_steps, **options, **more)
+
+
+def logged(kind, n_steps):
+    columns = evaluated(kind, n_steps).trajectory.columns()
+    return read_log(columns).estimate(0.9, estimator=kind, confidence=SURE)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("road", [wrapped, vector_wrapped, evaluated, logged])
+def test_a_state_that_hides_two_is_worth_what_follows_it(road, kind):
+    result = road(kind, 40_000)
+    assert_covers(result[0], POOR_OR_RICH)
+    assert_covers(result[1], RICH / 0.81)
+    assert_covers(result.start, RICH / 2)
+    assert max(x.half_width for x in (result.start, *result.values())) < 0.2
+    assert 0 in result.monte_carlo and result.start_is_monte_carlo and "0*" in str(result)
+    assert 0 in result.to_dict()["monte_carlo"] and not any(x.doubts for x in result.notes)
+
+
+def test_a_monte_carlo_value_is_the_plain_mean_of_the_returns():
+    result = evaluated("model", 10**6, n_episodes=2000)
+    columns, total, returns = result.trajectory.columns(), 0, []
+    for state, reward, end in zip(
+        *(columns[x][::-1] for x in ("state", "reward", "terminated")), strict=True
+    ):
+        total = reward + 0.9 * total * (not end)
+        returns += [total] * (state == 0).item()
+    assert (result[0].value, result[0].count) == (pytest.approx(np.mean(returns)), len(returns))
+    assert result.return_std(0) == pytest.approx(np.std(returns))
+    assert result.start.value == pytest.approx(result.discounted_return.value)
+    assert pickle.loads(pickle.dumps(result)) == result
+
+
+@pytest.mark.parametrize("gamma", [0.9, 0.99])
+def test_monte_carlo_intervals_cover_in_a_run_that_never_ends(gamma):
+    problem = Problem(RIVER, gamma=gamma)
+    moves = np.linalg.matrix_power(problem.process.transitions.toarray(), 10_000)[0]
+    truth = moves[3:] @ problem.values[3:] / moves[3:].sum()
+    make = zoo.merged(problem, hidden.half_of)
+    found = [make(np.random.default_rng(seed)).estimate(gamma)[1] for seed in range(60)]
+    assert_rate_at_most(sum(not x.low <= truth <= x.high for x in found), len(found), 0.05)
+    errors = [(x.value - truth) / x.stderr for x in found]
+    assert np.std(errors) > 1 - Z / math.sqrt(2 * len(found))  # They are no wider than need be.
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("limit", [None, 20])
+@pytest.mark.parametrize("options", [{}, {"n_envs": 3}, {"n_jobs": 2}])
+def test_cuts_under_a_state_fn_are_bridged_on_the_observations(kind, limit, options):
+    start, values = hidden.merged_river(limit)
+    result = evaluate(
+        [1, 1],
+        lambda: gym.make(RIVER, max_episode_steps=limit),
+        state_fn=hidden.half_of,
+        estimator=kind,
+        n_steps=40_000,
+        confidence=SURE,
+        seed=0,
+        **options,
+    )
+    for found, truth in [(result.start, start), *((result[s], values[s]) for s in values)]:
+        assert_covers(found, truth)
+        assert found.half_width < truth / 4
+
+
+def noisy_river():
+    noise = np.random.default_rng(0)
+    env = TransformObservation(
+        gym.make(RIVER), lambda s: np.array([s + noise.random() / 2]), gym.spaces.Box(0, 6, (1,))
+    )
+    return TimeLimit(env, 20)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("keep_steps", [0, 10**6])
+def test_a_cut_that_cannot_be_bridged_spans_all_that_could_follow(kind, keep_steps):
+    options = {"estimator": kind, "keep_steps": keep_steps, "n_steps": 20_000, "seed": 0}
+    result = evaluate([1, 1], noisy_river, state_fn=lambda x: int(x[0]) // 3, **options)
+    assert math.isnan(result.start.value) and "cuts_at_groups" in codes(result)
+    assert result.start.low < result.discounted_return.high
+    assert result.discounted_return.low + 0.99**20 * 100 < result.start.high <= 100 + 1e-9
+    assert "unknown [" in str(result)
+
+
+def test_a_state_fn_that_only_renames_changes_nothing():
+    env = gym.make(RIVER, max_episode_steps=20)
+    plain = evaluate(RIGHT, env, n_steps=5000, seed=0)
+    renamed = evaluate(lambda _: 1, env, state_fn="abcdef".__getitem__, n_steps=5000, seed=0)
+    assert (renamed.start, list(renamed.values())) == (plain.start, list(plain.values()))
+    assert not renamed.notes and not renamed.monte_carlo
+
+
+def test_a_guaranteed_interval_claims_nothing_of_a_state_that_is_not_markov():
+    result = evaluated("loop", 20_000, interval="guaranteed", return_range=(0, 10))
+    assert (result[0].low, result[0].high) == (0, 10) and result.start.half_width < 1
+    assert_covers(result.start, RICH / 2)
+
+
+def test_policies_are_ranked_by_the_values_that_hold():
+    env, policies = gym.make(RIVER, max_episode_steps=20), {"up": [1, 1], "down": [0, 0]}
+    for how in ({"n_steps": 20_000}, {"tolerance": 1}):
+        found = compare(policies, env, state_fn=hidden.half_of, confidence=SURE, seed=0, **how)
+        assert found.best == "up"
+        assert_covers(found.estimates["up"], exact_values(RIGHT, RIVER).start.value)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("share_before", [0.3, 0.5, 0.7, 0.9])
+def test_after_a_change_the_values_are_the_latest_ones(kind, share_before):
+    before, after = (Problem(LAKE, epsilon=epsilon, limit=100) for epsilon in (0.4, 0))
+    n = int(40_000 * share_before)
+    parts = zip(before.sample(n, 0), after.sample(40_000 - n, 1), strict=True)
+    columns = [np.concatenate(both) for both in parts]
+    columns[4][n - 1] = True
+    result = Trajectory(*columns).estimate(0.99, estimator=kind, confidence=SURE)
+    assert_covers(result.start, after.start_value)
+    assert "drift" in codes(result) and result.n_steps == 40_000
+
+
+def test_hidden_state_is_not_taken_for_a_change():
+    runs = [zoo.hidden_coin(np.random.default_rng(seed), 5000) for seed in range(20)]
+    assert_rate_at_most(sum("drift" in codes(run.estimate(0.9)) for run in runs), 20, 0.01)
+
+
+def test_a_policy_with_memory_gets_monte_carlo_values():
+    class Alternating:
+        def predict(self, observation, state=None, episode_start=None, deterministic=True):
+            turn = 0 if state is None or np.all(episode_start) else 1 - state
+            return np.full(np.shape(observation), 1 + turn), turn
+
+    options = {"n_episodes": 500, "seed": 0}
+    result = evaluate(Alternating(), LAKE, **options)
+    assert result.monte_carlo == tuple(result) and "policy_memory" in codes(result)
+    light = evaluate(Alternating(), LAKE, keep_steps=0, **options)
+    assert np.isnan(light.columns()["value"]).all()
+    for found in (result, light):
+        assert found.start.value == pytest.approx(result.discounted_return.value)
+
+
+def test_another_policy_has_no_value_on_states_that_are_not_markov():
+    class Alternate(Wealth):
+        action_space = gym.spaces.Discrete(2)
+
+        def step(self, action):
+            reward, self.shown = int(action != self.shown), action
+            return 0, reward, self.np_random.random() < 0.05, False, {}
+
+    run = evaluate("random", Alternate, gamma=1, n_steps=30_000, seed=0).trajectory
+    result = run.action_values(1, [1, 1])
+    assert np.isnan([result.values.start.value, result.values[0].value, result[0, 1].value]).all()
+    assert "not_markov" in codes(result) and not result.mistakes
+
+
+@pytest.mark.parametrize(
+    ("make", "n_steps"),
+    [
+        (lambda: LoopEstimator(0.999), 100),
+        (lambda: LoopEstimator(0.999), 4000),
+        (lambda: LoopEstimator(0.99, states=[0]), 600),
+        (lambda: ModelBasedEstimator(0.99, smoothing=20), 3000),
+    ],
+)
+def test_little_data_or_a_prior_gives_a_wide_interval_that_holds(make, n_steps):
+    problem, missed = Problem(RIVER, gamma=make().gamma), 0
+    for seed in range(60):
+        estimator = make()
+        estimator.update_batch(*problem.sample(n_steps, seed))
+        start = estimator.estimate().start
+        missed += not start.low <= problem.start_value <= start.high
+    assert_rate_at_most(missed, 60, 0.05)
+
+
+def test_a_few_starts_stand_for_all():
+    """Each start state keeps to itself, and state k pays about k a step."""
+    missed = 0
+    for seed in range(100):
+        rng, estimator = np.random.default_rng(seed), LoopEstimator(0.5)
+        for state in rng.choice(20, 6, replace=False).tolist():
+            estimator.begin_episode()
+            estimator.update_batch([state] * 50, rng.normal(state, 0.1, 50), [state] * 50)
+        start = estimator.estimate().start
+        missed += not start.low <= 19 <= start.high
+    assert_rate_at_most(missed, 100, 0.05)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_heavy_tail_leaves_its_side_of_the_interval_open(sign):
+    rewards = sign * (np.arange(1, 501) / 501) ** -1.2  # The quantiles of a tail with no mean.
+    rewards = np.random.default_rng(0).permutation(rewards)
+    result = Trajectory([0] * 500, rewards, [0] * 500, [True] * 500).estimate(1)
+    for found in (result.start, result[0]):
+        assert np.isinf([found.low, found.high]).tolist() == [sign < 0, sign > 0]
+    assert "heavy_tails" in codes(result)
+
+
+def test_values_far_past_the_end_of_a_log_are_unbiased():
+    """Each is seen for two months. Uncorrected, 1/k would be high by 1/E[k], here 10%."""
+    errors, plain = [], []
+    for seed in range(60):
+        months = np.random.default_rng(seed).geometric(0.05, 100)
+        user = np.repeat(np.arange(100), np.minimum(months, 2))
+        left = (months[user] <= 2) & np.append(user[1:] != user[:-1], True)
+        log = {"episode": user, "state": user * 0, "reward": user * 0 + 1, "terminated": left}
+        errors.append(read_log(log).estimate(1).start.value / 20 - 1)
+        plain.append(len(user) / left.sum() / 20 - 1)
+    assert_rate_at_most(np.isnan(errors).sum(), len(errors), 0.01)  # The check's false alarms.
+    shifts = np.subtract(plain, errors)
+    assert np.nanmean(shifts) > Z * np.nanstd(shifts) / math.sqrt(len(errors))
+    assert abs(np.nanmean(errors)) < Z * np.nanstd(errors) / math.sqrt(len(errors))
+
+
+def test_the_order_of_a_logs_episodes_does_not_change_the_correction():
+    log = zoo.customers(np.random.default_rng(0), 1000)
+    backwards = {**log, "user": 1000 - log["user"]}
+    order = np.argsort(backwards["user"], kind="stable")
+    backwards = {name: column[order] for name, column in backwards.items()}
+    one, other = (read_log(x, episode="user", terminated="left") for x in (log, backwards))
+    assert one.estimate(1).start.value == pytest.approx(other.estimate(1).start.value)
+
+
+def test_a_stop_waits_for_states_that_are_still_being_found():
+    """Random play seldom comes to RiverSwim's large reward, and seems precise until it does."""
+    truth, missed = exact_values("random", RIVER).start.value, 0
+    for seed in range(15):
+        found = evaluate("random", RIVER, precision=0.02, min_steps=1000, n_steps=20_000, seed=seed)
+        missed += not found.start.low <= truth <= found.start.high
+    assert_rate_at_most(missed, 15, 0.05)
+    assert evaluate(optimal(LAKE), LAKE, precision=0.2, min_steps=1000, seed=0).n_steps < 10_000
