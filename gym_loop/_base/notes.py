@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
-# What a note can put in doubt: the start value; the values of states and actions; the averages
+# What a note can withhold: the start value; the values of states and actions; the averages
 # over whole episodes.
 START_VALUE, STATE_VALUES, EPISODES = "start", "states", "episodes"
 VALUES = (START_VALUE, STATE_VALUES)
 
-# Every code, and what its note puts in doubt unless the note says otherwise. A code never changes.
+# Every code, and what its note withholds unless the note says otherwise. A code never changes.
 CODES: dict[str, tuple[str, ...]] = {
     "beyond_episodes": (),
     "beyond_time_limit": (),
@@ -68,12 +68,6 @@ CODES: dict[str, tuple[str, ...]] = {
     "unseeded": (),
     "unvisited": (),
 }
-# The doubts that no number of further steps would lift.
-LASTING = (
-    "no_intervals",
-    "policy_memory",
-    "smoothing",
-)
 
 
 class Note(str):

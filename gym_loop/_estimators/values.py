@@ -114,7 +114,6 @@ class Solution:
             _start_states=self.start_states,
             _return_stds=np.append(equations.return_stds(equations.squared_errors), np.nan)[shown],
             _reward_range=rewards,
-            _span=summary.allowance.span,
         )._with_notes(*disagreement)
 
     @property

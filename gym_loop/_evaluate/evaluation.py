@@ -12,7 +12,7 @@ from gym_loop._base.checks import Array
 from gym_loop._base.notes import EPISODES, Note, doubting, has_code
 from gym_loop._base.text import plural
 from gym_loop._estimators import Estimator
-from gym_loop._evaluate.episodes import Episodes, concatenate_episodes
+from gym_loop._evaluate.episodes import Episodes
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.long_run import reward_per_step
 from gym_loop._intervals.means import mean_estimate, rate_estimate, within
@@ -132,8 +132,6 @@ class Evaluation(StateValues):
         return {**super().to_dict(), "converged": self.converged, **averages}
 
     def _values_with(self, interval: Interval) -> StateValues:
-        if self._span:
-            interval = replace(interval, borrowed_span=0.0)
         return self._once(self._checked.values, interval, self._names)
 
     def _average_reward(self, interval: Interval) -> tuple[Estimate, list[Note]]:
@@ -170,11 +168,24 @@ class Evaluation(StateValues):
             return replace(NO_ESTIMATE, count=len(self._sample(name)))
         if name == "success_rate":
             return rate_estimate(self._sample(name), interval.confidence)
-        mean = mean_estimate(self._sample(name), interval.confidence, interval.borrowed_span)
-        # A policy that is being compared may yet meet rewards that only the others have.
-        if not interval.borrowed_span:
-            mean = within(mean, *possible_average(name, [self]))
+        mean = within(mean_estimate(self._sample(name), interval.confidence), *self._possible(name))
         return self._tail.opened(mean) if self._tail and name.endswith("_return") else mean
+
+    def _possible(self, name: str) -> tuple[float, float]:
+        """What a mean over episodes could be, by the rewards and the time limit that they show."""
+        episodes, rewards, longest = self._episodes, self._reward_range, math.inf
+        cut = episodes.length[episodes.terminated == 0]
+        if len(cut) and cut.min() == episodes.length.max():
+            longest = float(cut.min())
+        if name == "episode_length":
+            return 1, longest
+        # A few episodes may not have shown the extremes of rewards that vary continuously.
+        too_few = episodes.n < _ENOUGH_FOR_EXTREMES and rewards.looks_drawn
+        if too_few or has_code(self.notes, "monitor_differs"):
+            return -math.inf, math.inf
+        return rewards.or_ending().returns(
+            self.gamma if name == "discounted_return" else 1, longest
+        )
 
     def _headlines(self) -> list[str]:
         start, *others = super()._headlines()
@@ -191,21 +202,3 @@ class Evaluation(StateValues):
         if self._is_cut or self.gamma < 1 or has_code(self.notes, "monitor_differs"):
             lines.append(start)  # Else it is the episode return again.
         return [*lines, *others]
-
-
-def possible_average(name: str, runs: list[Evaluation]) -> tuple[float, float]:
-    """What a mean over episodes could be, by the rewards and the time limit that some runs show."""
-    episodes, longest = concatenate_episodes([run._episodes for run in runs]), math.inf
-    cut = episodes.length[episodes.terminated == 0]
-    if len(cut) and cut.min() == episodes.length.max():
-        longest = float(cut.min())
-    if name == "episode_length":
-        return 1, longest
-    rewards = RewardRange.union(run._reward_range for run in runs)
-    # A few episodes may not have shown the extremes of rewards that vary continuously.
-    too_few = episodes.n < _ENOUGH_FOR_EXTREMES and rewards.looks_drawn
-    in_other_units = any(has_code(run.notes, "monitor_differs") for run in runs)
-    if not name.endswith("_return") or too_few or in_other_units:
-        return -math.inf, math.inf
-    gamma = runs[0].gamma if name == "discounted_return" else 1
-    return rewards.or_ending().returns(gamma, longest)

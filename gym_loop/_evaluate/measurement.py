@@ -151,7 +151,6 @@ class Measurement(Listener):
         return StartFromEpisodes(episodes, self._estimator.gamma, rewards)
 
     def _without_states(self, notes: tuple[Note, ...]) -> StateValues:
-        returns = self._from_episodes().episodes.discounted_reward
         return StateValues(
             start=NO_ESTIMATE,
             gamma=self._estimator.gamma,
@@ -160,7 +159,6 @@ class Measurement(Listener):
             n_episodes=self._n_ended,
             notes=notes,
             _reward_range=self._reward_range,
-            _span=float(np.ptp(returns)) if len(returns) else 0.0,
             _has_states=False,
         )
 

@@ -61,7 +61,7 @@ class Allowance(NamedTuple):
             rewards, reached = [*rewards, 0.0], np.append(values, 0.0)
         span = float(max(np.ptp(rewards), np.ptp(reached))) if len(values) else 0.0
         if not span > 1e-9 * np.abs(values).max(initial=0):
-            return cls(z, interval.borrowed_span)
+            return cls(z, 0.0)
         usual = [values.min(), values.max(), *rewards]
         if not seen.terminates:  # Then a reward is never a whole return: some value follows it.
             usual += [rewards[0] + gamma * values.min(), rewards[1] + gamma * values.max()]

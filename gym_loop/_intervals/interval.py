@@ -16,16 +16,11 @@ _BET_COSTS = -np.log1p(-_BETS) - _BETS
 
 @dataclass(frozen=True)
 class Interval:
-    """Which interval is wanted.
-
-    Attributes:
-        borrowed_span: The span to use if this data shows none of its own.
-    """
+    """Which interval is wanted."""
 
     confidence: float
     guaranteed: bool = False
     return_range: tuple[float, float] | None = None
-    borrowed_span: float = 0.0
 
     @classmethod
     def parse(cls, confidence: float, interval: str, return_range: Any) -> "Interval":

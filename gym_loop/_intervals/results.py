@@ -151,7 +151,6 @@ class StateValues(Printable, Mapping[Any, Estimate]):
     _monte_carlo: frozenset[State] = frozenset()
     _tail: Tail | None = None
     _reward_range: RewardRange = NO_REWARDS
-    _span: float = 0.0  # The size of an unseen outcome that the intervals allow for.
     _aliased: bool = False  # Whether a state_fn made the states.
     _is_cut: bool = False  # Whether a time limit has ended an episode.
     _exact: bool = False

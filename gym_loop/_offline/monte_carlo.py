@@ -99,7 +99,7 @@ class Returns:
     def _means(self, sample: Array, interval: Interval) -> Estimates:
         if not np.isfinite(sample).all():
             return Estimates.bare([sample.sum()], [len(sample)])
-        found: Estimate = mean_estimate(sample, interval.confidence, interval.borrowed_span)
+        found: Estimate = mean_estimate(sample, interval.confidence)
         if interval.return_range:  # As episodes of one step, they get what a declared range allows.
             estimator, zeros = LoopEstimator(0), np.zeros(len(sample), dtype=int)
             estimator.update_batch(zeros, sample, zeros, zeros + 1)
