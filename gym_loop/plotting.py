@@ -7,7 +7,6 @@ try:
 except ImportError as error:
     raise _extras.missing_extra("Plotting", "matplotlib", "plot") from error
 
-from gym_loop._plots.calibration import plot_calibration
-from gym_loop._plots.charts import plot_comparison, plot_history, plot_values
+from gym_loop._plots.charts import plot_calibration, plot_comparison, plot_history, plot_values
 
 __all__ = ["plot_calibration", "plot_comparison", "plot_history", "plot_values"]

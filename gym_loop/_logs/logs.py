@@ -20,6 +20,7 @@ from gym_loop._steps.states import sort_order
 from gym_loop._steps.steps import Origin, Steps
 
 _Names: TypeAlias = str | Sequence[str]
+_Columns: TypeAlias = dict[str, list[Column]]  # By argument of `read_log`.
 _WHICH_END = (
     "the log has episodes, but nothing says how they ended, and a guess would change every value. "
     "Pass terminated=True if each ran to its end, so that nothing follows; terminated=False if all "
@@ -80,15 +81,17 @@ def read_log(
         named["time"] = time
     if all_ended is None:
         named["terminated"] = terminated
-    log = _Log(_columns(source, _wanted(named), encoding), remarks=[])
-    if time_format is not None and "time" not in log.columns:
-        raise ValueError(f"time_format={time_format!r} needs a column of times: pass time=")
+    wanted = _wanted(named)
+    if isinstance(source, str | os.PathLike):
+        from gym_loop._logs.formats import read_files  # Only files need PyArrow.
 
-    order = _order(log, time_format, time_was_named=time is not None)
-    steps = _steps(log, order, all_ended)
-    for remark in log.remarks:
-        warnings.warn(remark, stacklevel=2)
-    return Trajectory._of(steps)
+        columns = select(read_files(os.path.expanduser(source), wanted, encoding), wanted)
+    else:
+        columns = select([as_table(source)], wanted)
+    if time_format is not None and "time" not in columns:
+        raise ValueError(f"time_format={time_format!r} needs a column of times: pass time=")
+    order = _order(columns, time_format, time_was_named=time is not None)
+    return Trajectory._of(_steps(columns, order, all_ended))
 
 
 def _check_text_options(time_format: Any, encoding: Any) -> None:
@@ -111,21 +114,6 @@ def _wanted(named: dict[str, Any]) -> list[Wanted]:
     return wanted
 
 
-def _columns(source: Any, wanted: list[Wanted], encoding: str) -> dict[str, list[Column]]:
-    if not isinstance(source, str | os.PathLike):
-        return select([as_table(source)], wanted)
-    from gym_loop._logs.formats import read_files  # Only files need PyArrow.
-
-    return select(read_files(os.path.expanduser(source), wanted, encoding), wanted)
-
-
-class _Log(NamedTuple):
-    """The columns by argument of `read_log`, and what to warn of."""
-
-    columns: dict[str, list[Column]]
-    remarks: list[str]
-
-
 class _Order(NamedTuple):
     """The log's rows by episode and time.
 
@@ -141,43 +129,45 @@ class _Order(NamedTuple):
     notes: tuple[Note, ...] = ()
 
 
-def _order(log: _Log, time_format: str | None, time_was_named: bool) -> _Order:
-    episodes = _episodes(log)
-    if "time" not in log.columns:
+def _order(columns: _Columns, time_format: str | None, time_was_named: bool) -> _Order:
+    episodes = _episodes(columns)
+    if "time" not in columns:
         rows = np.argsort(episodes, kind="stable")
         # Ids say nothing of when episodes were. Without ids, the rows' order is that of time.
-        time = np.zeros(len(rows), np.uint8) if "episode" in log.columns else None
+        time = np.zeros(len(rows), np.uint8) if "episode" in columns else None
         return _Order(rows, _lasts(episodes[rows]), time)
 
-    where = log.columns["time"][0].where
-    times = read_times(log.columns.pop("time"), time_format)
+    where = columns["time"][0].where
+    times = read_times(columns.pop("time"), time_format)
     latest = int(times.ranks.max())
     keys = episodes.astype(np.int64) * (latest + 1) + times.ranks
     rows = np.argsort(keys)
     if (tied := ~_lasts(keys[rows])).any():
         rows = np.argsort(keys, kind="stable")  # It is slower, and only ties need it.
         count = np.count_nonzero(tied | np.roll(tied, 1))
-        log.remarks.append(
+        warnings.warn(
             f"{plural(int(count), 'row')} share their time with another of their episode, and keep "
             f"their order. One is at {where(rows[tied.argmax() + 1])}. If that is not the order of "
-            "the steps, name a finer time, or every column of the episode."
+            "the steps, name a finer time, or every column of the episode.",
+            stacklevel=3,
         )
     lasts = _lasts(episodes[rows])
     if not time_was_named and (moved := (rows[1:] < rows[:-1]) & ~lasts[:-1]).any():
-        log.remarks.append(
+        warnings.warn(
             f"The column called time changed the order of the rows, as at "
             f"{where(rows[moved.argmax()])}. Pass time='time' if it should, or time=False to keep "
-            "their order."
+            "their order.",
+            stacklevel=3,
         )
     time = times.ranks.astype(np.min_scalar_type(latest))[rows]
     return _Order(rows, lasts, time, uneven_times(times, rows, lasts))
 
 
-def _episodes(log: _Log) -> Array:
+def _episodes(columns: _Columns) -> Array:
     """The rank of each row's episode by name, so that the order of the rows changes nothing."""
-    if "episode" not in log.columns:
-        return np.zeros(len(log.columns["state"][0].cells), np.intc)
-    names, (rows,) = rows_of([log.columns["episode"]], log.remarks)
+    if "episode" not in columns:
+        return np.zeros(len(columns["state"][0].cells), np.intc)
+    names, (rows,) = rows_of([columns["episode"]])
     ranks: Array = np.argsort(sort_order(names[1:])).astype(np.intc)[rows - 1]
     return ranks
 
@@ -186,9 +176,9 @@ def _lasts(keys: Array) -> Array:
     return np.append(keys[1:] != keys[:-1], True)
 
 
-def _ends(log: _Log, order: _Order, all_ended: bool | None) -> tuple[Array, Array]:
+def _ends(columns: _Columns, order: _Order, all_ended: bool | None) -> tuple[Array, Array]:
     """Whether the log says that each step terminated, and that it was truncated."""
-    columns, rows, lasts = log.columns, order.rows, order.lasts
+    rows, lasts = order.rows, order.lasts
 
     def flags(name: str) -> Array:
         return columns[name][0].flags()[rows] if name in columns else np.zeros_like(lasts)
@@ -205,14 +195,14 @@ def _ends(log: _Log, order: _Order, all_ended: bool | None) -> tuple[Array, Arra
                 f"it has a later step at {columns['episode'][0].where(rows[first + 1])}"
             )
     elif all_ended:
-        log.remarks.append("With no episode column, the whole log is one episode.")
+        warnings.warn("With no episode column, the whole log is one episode.", stacklevel=4)
     return ended, cut
 
 
-def _steps(log: _Log, order: _Order, all_ended: bool | None) -> Steps:
-    columns, rows = log.columns, order.rows
+def _steps(columns: _Columns, order: _Order, all_ended: bool | None) -> Steps:
+    rows = order.rows
     rewards = columns["reward"][0].numbers()[rows]
-    ended, cut = _ends(log, order, all_ended)
+    ended, cut = _ends(columns, order, all_ended)
     over = ended | cut | order.lasts
 
     if "next_state" in columns:
@@ -220,17 +210,15 @@ def _steps(log: _Log, order: _Order, all_ended: bool | None) -> Steps:
             raise ValueError(f"next_state must name {len(columns['state'])} columns, as state does")
         goes_on = np.empty_like(over)
         goes_on[rows] = ~over
-        states, both = rows_of(
-            [columns["state"], columns["next_state"]], log.remarks, required=goes_on
-        )
+        states, both = rows_of([columns["state"], columns["next_state"]], required=goes_on)
         state, next_state = (column[rows] for column in both)
     else:
-        states, (state,) = rows_of([columns["state"]], log.remarks)
+        states, (state,) = rows_of([columns["state"]])
         state = state[rows]
         next_state = np.roll(state, -1) * ~over
     actions, action = [None], np.zeros(len(rows), np.intc)
     if "action" in columns:
-        actions, (action,) = rows_of([columns["action"]], log.remarks)
+        actions, (action,) = rows_of([columns["action"]])
         action = action[rows]
     if "episode" in columns or not next_state[-1]:
         cut |= order.lasts & ~ended

@@ -71,17 +71,11 @@ def _steps(recorder: Recorder, dataset: Any, episode: Any) -> Steps:
         unbatch(dataset.action_space, episode.actions) if recorder.with_actions else [None] * n
     )
     recorder.reset(observations[0])
-    for row in range(n):
-        reward, ended, cut = (
-            episode.rewards[row],
-            episode.terminations[row],
-            episode.truncations[row],
-        )
+    rows = zip(actions[:n], episode.rewards, episode.terminations, episode.truncations, strict=True)
+    for row, (action, reward, ended, cut) in enumerate(rows):
         observation = observations[min(row + 1, len(observations) - 1)]
         try:
-            recorder.step(
-                actions[row], observation, reward, ended, cut or (row == n - 1 and not ended)
-            )
+            recorder.step(action, observation, reward, ended, cut or (row == n - 1 and not ended))
         except ValueError as error:
             raise ValueError(f"episode {episode.id}, row {row}: {error}") from error
         if recorder.over:

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from decimal import Decimal
@@ -19,20 +20,19 @@ _PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 
 
 def rows_of(
-    groups: list[list[Column]], remarks: list[str], required: Array | bool = True
+    groups: list[list[Column]], required: Array | bool = True
 ) -> tuple[list[Any], list[Array]]:
     """The states of an index, and the rows in it of some groups of columns; 0 where one is missing.
 
     Args:
         groups: Each has the same columns of one name, such as the state and the next state. The
             first may have no missing value.
-        remarks: Gains what to warn of.
         required: The mask of rows in which the others may have none.
     """
     index, keys = StateIndex(), None
     names: list[Any] = []
     for alike in zip(*groups, strict=True):
-        values, codes, first = _names(alike, remarks), [], 0
+        values, codes, first = _names(alike), [], 0
         absent = np.array([value is None for value in values])
         for column in alike:
             codes.append(column.distinct[1] + first)
@@ -51,7 +51,7 @@ def rows_of(
     return index.states, np.split(np.array(rows, dtype=np.intc)[keys], len(groups))
 
 
-def _names(alike: Sequence[Column], remarks: list[str]) -> list[Any]:
+def _names(alike: Sequence[Column]) -> list[Any]:
     """For the distinct values of each column, end to end."""
     values = written = [value for column in alike for value in column.distinct[0]]
     if all(type(value) is int for value in values):
@@ -67,7 +67,7 @@ def _names(alike: Sequence[Column], remarks: list[str]) -> list[Any]:
     if twins := _twins(alike, written, names):
         if alike[0].untyped:
             raise ValueError(f"{twins}. If they do differ, read the file and pass the table")
-        remarks.append(f"{twins}. They count as two.")
+        warnings.warn(f"{twins}. They count as two.", stacklevel=5)
     return names
 
 

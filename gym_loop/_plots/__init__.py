@@ -3,14 +3,10 @@
 from typing import Any
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
-PALETTE = BLUE, ORANGE, GREEN, PINK, SKY, RED = (
-    "#0072B2",
-    "#E69F00",
-    "#009E73",
-    "#CC79A7",
-    "#56B4E9",
-    "#D55E00",
-)
+BLUE, ORANGE, GREEN, PINK = "#0072B2", "#E69F00", "#009E73", "#CC79A7"
+SKY, RED = "#56B4E9", "#D55E00"
+PALETTE = BLUE, ORANGE, GREEN, PINK, SKY, RED
+MONTE_CARLO = "Monte Carlo"
 # A "$" in a name that the user chose must not start a formula.
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 _LONGEST = 36

@@ -1,6 +1,7 @@
 """The public plots."""
 
 import os
+import reprlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,14 @@ from matplotlib.axes import Axes
 
 from gym_loop._base.text import format_label
 from gym_loop._compare.comparison import Comparison
+from gym_loop._critic.calibration import Calibration
 from gym_loop._critic.check import CriticCheck
 from gym_loop._intervals.results import StateValues
 from gym_loop._offline.action_values import ActionValues
-from gym_loop._plots import PALETTE, PLAIN, shortened, tuples
-from gym_loop._plots.bars import MOST_NAMED, draw_bars, lies_down
+from gym_loop._plots import BLUE, PALETTE, PLAIN, shortened, tuples
+from gym_loop._plots.bars import MOST_NAMED, draw_bars
 from gym_loop._plots.grid import draw_grid, map_of
-from gym_loop._plots.ranks import draw_ranks, size_for
+from gym_loop._plots.ranks import draw_ranks
 from gym_loop._policies import policy_table
 from gym_loop._recording import view_of
 from gym_loop._recording.envs import opened
@@ -79,8 +81,7 @@ def plot_values(
         tuples.draw_tuples(ax, result, table, blackjack, title)
         return ax
     if letters is None:
-        ax = _axes(ax, (7, 1.6 + 0.24 * len(result)) if lies_down(result, names) else None)
-        draw_bars(ax, result, names, others)
+        draw_bars(ax := _axes(ax), result, names, others)
     else:
         height, width = letters.shape
         ax = _axes(ax, (11, 4) if width > 2 * height else (8, 7.2) if width > 5 else None)
@@ -94,8 +95,28 @@ def plot_values(
 
 def plot_comparison(comparison: Comparison, *, ax: Axes | None = None) -> Axes:
     """The policies in rank, each with its interval and its seeds, and the verdict."""
-    ax = _axes(ax, size_for(len(comparison.results)))
+    ax = _axes(ax, (8, 1.4 + 0.3 * len(comparison.results)))
     draw_ranks(ax, comparison)
+    return ax
+
+
+def plot_calibration(result: Calibration, *, ax: Axes | None = None) -> Axes:
+    """What `evaluate_critic` found, by bin. Below the diagonal, the critic overestimates."""
+    if not isinstance(result, Calibration):
+        raise TypeError(f"result must be what evaluate_critic returns, got {reprlib.repr(result)}")
+    ax = _axes(ax)
+    columns = result.columns()
+    predicted, measured = columns["predicted"], columns["measured"]
+    bars = np.nan_to_num([measured - columns["low"], columns["high"] - measured])
+    label = f"measured, with {result.confidence * 100:g}% intervals"
+    ax.errorbar(predicted, measured, bars, fmt="o", color=BLUE, markersize=4, label=label)
+    if len(predicted):
+        middle = float(np.median(predicted))
+        ax.axline((middle, middle), slope=1, color="gray", linestyle="--", label="an exact critic")
+        ax.update_datalim([(x, x) for x in predicted[[0, -1]]])
+        ax.autoscale_view()
+    ax.set(xlabel="The critic's value", ylabel="Measured value", title=f"Bias {result.bias}")
+    ax.legend()
     return ax
 
 

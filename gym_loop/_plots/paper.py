@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from gym_loop._plots import BLUE, GREEN, ORANGE, PINK, SKY
+from gym_loop._plots import BLUE, PALETTE
 from gym_loop._theory.paper import ESTIMATORS, GAMMAS, Reproduction
 
 
@@ -30,15 +30,12 @@ def figure_1(outcome: Reproduction) -> Figure:
 
 def figure_2(outcome: Reproduction) -> Figure:
     """Each estimator's worst error against the number of steps."""
-    figure, panels = _panels()
+    (figure, panels), steps = _panels(), outcome.steps
     for ax, errors in zip(panels, outcome.worst.swapaxes(0, 1), strict=True):
-        looks = zip(ESTIMATORS, errors.mean(axis=0), errors.std(axis=0), strict=True)
-        styles = zip((BLUE, ORANGE, GREEN, PINK, SKY), "osv^D", strict=True)
-        for (name, mean, spread), (colour, marker) in zip(looks, styles, strict=True):
-            ax.loglog(outcome.steps, mean, color=colour, marker=marker, ms=3.5, label=name)
-            ax.fill_between(
-                outcome.steps, mean - spread, mean + spread, color=colour, alpha=0.15, lw=0
-            )
+        looks = zip(ESTIMATORS, errors.mean(0), errors.std(0), PALETTE, "osv^D", strict=False)
+        for name, mean, spread, colour, marker in looks:
+            ax.loglog(steps, mean, color=colour, marker=marker, ms=3.5, label=name)
+            ax.fill_between(steps, mean - spread, mean + spread, color=colour, alpha=0.15, lw=0)
         ax.set_xlabel("steps")
     panels[0].set_ylabel("max |v̂ − v| / max v, mean ± deviation")
     panels[0].legend()

@@ -16,10 +16,6 @@ from gym_loop._plots import BLUE, GREEN, PLAIN, points, shortened
 _CONTEXT = 8  # The characters that are kept before where long names differ.
 
 
-def size_for(n_policies: int) -> tuple[float, float]:
-    return 8, 1.4 + 0.3 * n_policies
-
-
 def draw_ranks(ax: Axes, comparison: Comparison) -> None:
     order, labels = comparison._order, _labels(comparison.results)
     numbers = np.ravel([(x.low, x.value, x.high) for x in comparison.estimates.values()])

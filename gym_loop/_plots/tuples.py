@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
-from matplotlib.ticker import MaxNLocator
 
 from gym_loop._base.checks import Array
 from gym_loop._intervals.results import StateValues
-from gym_loop._plots import RED
+from gym_loop._plots import MONTE_CARLO, RED
 
 _MOST_CELLS, _MOST_PANELS, _PER_LINE = 100, 8, 4
 
@@ -47,6 +46,8 @@ def draw_tuples(ax: Axes, result: StateValues, table: Array, blackjack: bool, ti
         panels += [figure.add_subplot(grid[i], sharex=ax, sharey=ax) for i in range(1, len(parts))]
     extent = (least[1] - 0.5, greatest[1] + 0.5, least[0] - 0.5, greatest[0] + 0.5)
     plain = np.array([state in result._monte_carlo for state in result._states])
+    has_third = len(result._states[0]) == 3  # type: ignore[arg-type]
+    ax.locator_params(integer=True)  # The panels share its axes.
     for panel, part in zip(panels, parts, strict=True):
         inside, cells = table[:, 2] == part, np.full(greatest[:2] - least[:2] + 1, np.nan)
         cells[tuple((table[inside, :2] - least[:2]).T)] = values[inside]
@@ -55,21 +56,15 @@ def draw_tuples(ax: Axes, result: StateValues, table: Array, blackjack: bool, ti
         panel.set_facecolor("0.75")
         if (inside & plain).any():
             rows, columns = table[inside & plain, :2].T
-            panel.plot(columns, rows, "x", color=RED, label="Monte Carlo")
+            panel.plot(columns, rows, "x", color=RED, label=MONTE_CARLO)
             panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.15), frameon=False)
-        for axis in (panel.xaxis, panel.yaxis):
-            axis.set_major_locator(MaxNLocator(integer=True))
         panel.set(xlabel="state[1]", ylabel="state[0]")
         if blackjack:
             panel.set(xlabel="dealer showing", ylabel="player sum")
             panel.set_xticks(range(1, 11), ["A", *map(str, range(2, 11))])
-        if len(result._states[0]) == 3:  # type: ignore[arg-type]
-            panel.set_title(
-                ("No usable ace", "Usable ace")[part] if blackjack else f"state[2] = {part}"
-            )
+        own = ("No usable ace", "Usable ace")[part] if blackjack else f"state[2] = {part}"
+        panel.set_title(own if has_third else title)
         panel.label_outer()
     figure.colorbar(image, ax=panels, label="value (grey: no estimate)")
-    if len(result._states[0]) == 2:  # type: ignore[arg-type]
-        ax.set_title(title)
-    elif len(figure.axes) == len(panels) + 1:
+    if has_third and len(figure.axes) == len(panels) + 1:
         figure.suptitle(title)

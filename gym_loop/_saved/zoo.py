@@ -9,14 +9,8 @@ from typing import Any
 from gym_loop._base.extras import missing_extra
 
 
-@dataclass(frozen=True, repr=False)
-class PythonObject:
-    """Stands for an object that a YAML file asks Python to make. It is never made."""
-
-    name: str
-
-    def __repr__(self) -> str:
-        return self.name
+class PythonObject(str):
+    """The name of an object that a YAML file asks Python to make. It is never made."""
 
 
 @dataclass(frozen=True)
