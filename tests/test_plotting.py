@@ -1,5 +1,6 @@
 import io
 import itertools
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
@@ -81,11 +82,10 @@ def test_a_comparison(ax):
 
 
 def test_an_interval_with_no_lower_bound_runs_to_the_edge(ax):
-    race = compare({"best": optimal(TAXI), "north": [1] * 500}, TAXI, tolerance=5, seed=0)
-    plotting.plot_comparison(race, ax=ax)
-    north = race.estimates["north"]
-    left, right = ax.collections[1].get_segments()[0][:, 0]
-    assert north.low == -np.inf and (left, right) == (north.value, north.high)
+    found = compare({"good": [1], "poor": [0]}, Bandit([0.1, 0.9]), n_steps=200, seed=0)
+    poor = replace(found.estimates["poor"], low=-np.inf)
+    plotting.plot_comparison(replace(found, _estimates={**found.estimates, "poor": poor}), ax=ax)
+    assert ax.collections[1].get_segments()[0][:, 0].tolist() == [poor.value, poor.high]
 
 
 def test_mismatched_input_is_refused(ax, tmp_path):
