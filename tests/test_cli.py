@@ -83,7 +83,7 @@ def test_options_reach_the_run(run):
 def test_env_kwargs_in_any_form(run, keywords):
     np.save("east.npy", [2, 2])
     out = run("evaluate FrozenLake-v1 --policy east.npy --n-steps 99 --env-kwargs", *keywords)[1]
-    assert out.startswith("Start value (state 0): 1")
+    assert "Start value (state 0): 1" in out.splitlines()
 
 
 def test_compare_and_plots(run, tmp_path):
