@@ -55,13 +55,13 @@ def minigrid(forward):
     """A policy that goes forward with this probability, and else turns either way."""
     rng, turn = np.random.default_rng(0), (1 - forward) / 2
     env = gym.make("minigrid:MiniGrid-Empty-5x5-v0")
-    run = evaluate(lambda _: rng.choice(3, p=[turn, turn, forward]), env, n_steps=250_000, seed=0)
+    run = evaluate(lambda _: rng.choice(3, p=[turn, turn, forward]), env, n_steps=200_000, seed=0)
     return in_pieces(run.trajectory, 100)
 
 
 def cartpole():
-    options = {"state_fn": lambda x: int(x[0] > 0), "n_steps": 10**6, "seed": 0}
-    return in_pieces(evaluate(lambda x: int(x[2] > 0), "CartPole-v1", **options).trajectory, 200)
+    options = {"state_fn": lambda x: int(x[0] > 0), "n_steps": 500_000, "seed": 0}
+    return in_pieces(evaluate(lambda x: int(x[2] > 0), "CartPole-v1", **options).trajectory, 100)
 
 
 def river_under_a_state_fn(limit):
@@ -78,7 +78,7 @@ def river_as_a_log(limit):
 
 
 def repeat_runs(make):
-    return [x["run"] for x in repeat(200, lambda rng: {"run": make(rng)})]
+    return [x["run"] for x in repeat(100, lambda rng: {"run": make(rng)})]
 
 
 PROBLEMS = {

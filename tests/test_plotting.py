@@ -134,10 +134,11 @@ def test_a_map_shows_the_policy_and_its_mistakes(ax):
 
 
 def test_a_map_shows_states_that_fail_the_markov_check(ax):
-    steps = zoo.changed_policy(np.random.default_rng(0))
-    plotting.plot_values(steps.estimate(0.99), LAKE, policy=optimal(LAKE), ax=ax)
-    assert {"fails the Markov check", "policy"} < legend(ax)
-    assert sum(x.get_linestyle() == ":" for x in ax.patches) == len(steps.check_markov().states)
+    merged = zoo.planted_faults()["FrozenLake, two states merged"]
+    result = merged(np.random.default_rng(0)).estimate(0.99)
+    plotting.plot_values(result, LAKE, policy=optimal(LAKE), ax=ax)
+    assert {"Monte Carlo", "policy"} < legend(ax) and 0 in result.monte_carlo
+    assert sum(x.get_linestyle() == ":" for x in ax.patches) == len(result.monte_carlo)
 
 
 def test_each_history_has_its_colour_and_name(ax, tmp_path):

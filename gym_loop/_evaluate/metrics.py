@@ -20,11 +20,12 @@ class Metric:
         title: As it is printed.
         of_episodes: Whether it is a mean over whole episodes, which can be paired by their seeds.
         of_states: Whether it rests on the states' values, where there are states.
+        is_discounted: Whether the rewards in it are.
         needs_steps: Whether it is worked out from the kept steps.
         if_missing: Why a run may have no sample of it, and what to do.
     """
 
-    of_episodes = of_states = needs_steps = False
+    of_episodes = of_states = is_discounted = needs_steps = False
     if_missing = ""
 
     def __init__(self, name: str, title: str) -> None:
@@ -48,7 +49,7 @@ class Metric:
 
     def possible(self, run: Evaluation) -> tuple[float, float]:
         """The outcomes that the run's rewards could add up to."""
-        return run._reward_range.returns(1 if self.name == "episode_return" else run.gamma)
+        return run._reward_range.returns(run.gamma if self.is_discounted else 1)
 
     def n_trials(self, run: Evaluation) -> float:
         """The episodes that it rests on. One that seems endless counts by its steps."""
@@ -72,7 +73,7 @@ class Metric:
 
 
 class StartValue(Metric):
-    of_states = True
+    of_states = is_discounted = True
 
     def read(self, run: Evaluation) -> Estimate:
         return run.start
@@ -94,8 +95,11 @@ class EpisodeAverage(Metric):
 
     of_episodes = True
 
-    def __init__(self, name: str, title: str, if_missing: str = "") -> None:
+    def __init__(
+        self, name: str, title: str, if_missing: str = "", is_discounted: bool = False
+    ) -> None:
         super().__init__(name, title)
+        self.is_discounted = is_discounted
         self.if_missing = if_missing or "no episode ended. Raise n_steps, or add a time limit"
 
     def read(self, run: Evaluation) -> Estimate:
@@ -150,7 +154,7 @@ METRICS = {
     for metric in (
         VALUE,
         EpisodeAverage("episode_return", "episode return"),
-        EpisodeAverage("discounted_return", "discounted return"),
+        EpisodeAverage("discounted_return", "discounted return", is_discounted=True),
         EpisodeAverage(
             "success_rate",
             "success rate",

@@ -18,7 +18,7 @@ from gym_loop._steps.packed import unpack
 from gym_loop._steps.states import Names, State, as_json, to_state
 
 FIELDS = ("value", "stderr", "low", "high", "count")
-_ALL_SHOWN_UP_TO, _EXTREMES_SHOWN, _OFTEN_SHOWN = 16, 3, 4
+_ALL_SHOWN_UP_TO, _EXTREMES_SHOWN, _OFTEN_SHOWN = 24, 3, 4
 
 
 @dataclass(frozen=True)

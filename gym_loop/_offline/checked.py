@@ -74,6 +74,8 @@ class Checked:
             values = debiased(values, self._steps, lambda steps: self._like(steps).estimate())
         history = self._given._kernel.history
         values = replace(values, n_steps=self._given.n_steps, n_episodes=history.n_ended)
+        if self._steps.origin.is_log and self._steps.censored.any():  # It has no time limit.
+            values = replace(values, _is_cut=False)
         values = values._with_notes(*notes)
         return values if interval.return_range else values._with_tail(heavy_rewards(self._steps))
 

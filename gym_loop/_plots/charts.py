@@ -38,7 +38,7 @@ def plot_values(
 ) -> Axes:
     """A heat map for FrozenLake, CliffWalking and tuples of small integers; else error bars.
 
-    States that fail the Markov check are marked.
+    States with Monte Carlo values are marked.
 
     Args:
         result: The estimates. On a map, `ActionValues` also show the policy and its mistakes.

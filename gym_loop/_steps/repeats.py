@@ -22,22 +22,25 @@ class Openings:
         self._have_grown = False
 
     def add(self, rollout: int, env: int, steps: Steps) -> None:
-        had = self._steps.get((rollout, env), steps[:0])
-        if len(had) < _ENOUGH and len(steps):
-            self._steps[rollout, env] = concatenate_steps([had, steps[: _ENOUGH - len(had)]])
-            self._have_grown = True
+        had = self._steps.get((rollout, env))
+        if not len(steps) or (had is not None and len(had) >= _ENOUGH):
+            return
+        steps = steps if had is None else concatenate_steps([had, steps[:_ENOUGH]])
+        self._steps[rollout, env] = steps[:_ENOUGH] if len(steps) > _ENOUGH else steps
+        self._have_grown = True
 
     def refuse_repeats(self) -> None:
         if self._have_grown:
             length, self._have_grown = min(map(len, self._steps.values())), False
-            refuse_repeats([steps[:length] for steps in self._steps.values()])
+            refuse_repeats([x[:length] if len(x) > length else x for x in self._steps.values()])
 
 
 def refuse_repeats(streams: Sequence[Steps]) -> None:
     """If some end alike where that is too unlikely. Without randomness, to agree is right."""
     length = min([_ENOUGH, *map(len, streams)])
     alike = defaultdict(list)
-    for steps in (stream[len(stream) - length :] for stream in streams):
+    for stream in streams:
+        steps = stream[len(stream) - length :] if len(stream) > length else stream
         alike[steps.reward.tobytes(), steps.ended.tobytes()].append(steps)
     for candidates in (some for some in alike.values() if len(some) > 1):
         for rows, n in Counter(map(_rows, candidates)).items():
