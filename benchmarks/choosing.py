@@ -7,12 +7,17 @@ from unittest import mock
 
 import gymnasium as gym
 import numpy as np
+from scipy import signal
 
+from benchmarks import zoo
 from benchmarks.actions import truth
 from benchmarks.learners import TASKS, q_learning
 from benchmarks.problems import repeat, sharpness, table
 from gym_loop import compare, evaluate
 from gym_loop._compare import race as racing
+from gym_loop._intervals.long_run import reward_per_step
+from gym_loop._intervals.means import Totals
+from gym_loop._intervals.results import NO_ESTIMATE
 from tests.support import LAKE, Bandit, Rule, optimal
 
 N_POLICIES, BUDGET = 12, 10**6
@@ -137,6 +142,41 @@ def large_fields():
         found = compare(dict(enumerate(tables)), LAKE, tolerance=0.05, pool=True, seed=0)
         size = len(json.dumps(found.to_dict()))
         row(n, f"{found.n_steps:,}", f"{time.process_time() - began:.1f}", f"{size:,}")
+
+
+def average_rewards():
+    age, no_episodes = np.arange(1000), Totals(*np.zeros((3, 0)))
+
+    def warming(deficit, rng):
+        streams = [rng.normal(0.5, 0.3, len(age)) - deficit for _ in range(16)]
+        return reward_per_step(streams, no_episodes, 0.95)[0]
+
+    def drifting(memory, rng):
+        noise = signal.lfilter([1], [1, 1 / memory - 1], rng.normal(size=16_000))
+        return reward_per_step([0.5 + noise], no_episodes, 0.95)[0]
+
+    def clusters(n_steps, rng):
+        try:
+            return zoo.two_clusters(n_steps).run(rng).average_reward()
+        except ValueError:  # They never met.
+            return NO_ESTIMATE
+
+    def bounds(make, setting, rng):
+        found = make(setting, rng)
+        return found.low, found.high
+
+    row = table("average reward", "answered", "coverage")
+    for name, *case in (
+        ("16 × 1,000 steps, no warm-up", warming, 0),
+        ("nothing for 100 steps", warming, age < 100),
+        ("a warm-up that fades in 100 steps", warming, np.exp(-age / 100)),
+        ("one that fades in 300", warming, np.exp(-age / 300)),
+        *((f"16,000 steps, alike for {n:,}", drifting, n) for n in (10, 100, 200, 1000)),
+        *((f"two clusters, {n:,} steps", clusters, n) for n in (1000, 2500, 5000, 20_000)),
+    ):
+        low, high = repeat(200, bounds, *case).T
+        answered, covered = np.sum(low <= high), np.sum((low <= 0.5) & (high >= 0.5))
+        row(name, f"{answered / len(low):.0%}", f"{covered / answered:.0%}" if answered else "")
 
 
 def race(make, ways, rng):

@@ -217,7 +217,6 @@ def logs():
         "FrozenLake, limit 25": sampled(Problem(LAKE, limit=25)),
         "Taxi, ε = 0.1": sampled(PROBLEMS["Taxi, ε = 0.1"]),
         "About five episodes": (lambda rng: Trajectory(*slow.sample(1000, rng)), 0.5),
-        "Two clusters that rarely meet": (zoo.two_clusters(5000).run, 0.5),
     }.items():
         halves, errors, missed, noted = repeat(500, average, make, truth).T
         shares = 1 - missed[halves > 0].mean(), noted.mean(), np.mean(missed * (1 - noted))
@@ -249,6 +248,7 @@ TABLES = [
     markov,
     comparing,
     logs,
+    choosing.average_rewards,
     actions.off_policy,
     actions.mistakes,
     learning.fitted,
