@@ -89,10 +89,7 @@ def check_critic(
     values = result.values if isinstance(result, ActionValues) else result
     if not isinstance(values, StateValues):
         raise TypeError(f"result must be what evaluate returns, got {reprlib.repr(result)}")
-    if is_from_sb3(model) or callable(model):
-        beliefs = _asked(model, values)
-    else:
-        beliefs = _beliefs(model, values)
+    beliefs = _beliefs(model, values)
     epsilon = 0.0 if deterministic else getattr(model, "exploration_rate", 0.0)
     check = compared(beliefs, result, epsilon)
     if isinstance(result, ActionValues) or epsilon:
@@ -103,14 +100,19 @@ def check_critic(
 def check_if_possible(model: Any, result: StateValues, epsilon: float) -> CriticCheck | None:
     """Of an SB3 model that explores with ``epsilon``; None where `check_critic` would refuse."""
     try:
-        return compared(_asked(model, result), result, epsilon)
+        return compared(_beliefs(model, result), result, epsilon)
     except Unreadable:
         return None
 
 
-def _asked(model: Any, result: StateValues) -> dict[State, Any]:
-    """The `_beliefs` of an SB3 model or a function."""
-    _check_states(result)
+def _beliefs(model: Any, result: StateValues) -> dict[State, Any]:
+    """By state, a value or a dict of Q-values."""
+    if not result._has_states:
+        raise Unreadable(
+            "the result has no per-state values. Use evaluate_critic, which takes any observations"
+        )
+    if not (is_from_sb3(model) or callable(model)):
+        return _entries(model, result)
     if result._aliased:
         raise Unreadable(
             "the states come from a state_fn, and the critic takes observations. Use "
@@ -132,13 +134,6 @@ def _asked(model: Any, result: StateValues) -> dict[State, Any]:
         for state, answer in zip(states, critic.answers(batch, len(states)).tolist(), strict=True):
             beliefs[state] = dict(enumerate(answer)) if isinstance(answer, list) else answer
     return beliefs
-
-
-def _check_states(result: StateValues) -> None:
-    if not result._has_states:
-        raise Unreadable(
-            "the result has no per-state values. Use evaluate_critic, which takes any observations"
-        )
 
 
 def _greedy_notes(beliefs: dict[State, Any], result: StateValues) -> list[Note]:
@@ -163,9 +158,7 @@ def _greedy_notes(beliefs: dict[State, Any], result: StateValues) -> list[Note]:
     return [Note("other_policy", text)]
 
 
-def _beliefs(table: Any, result: StateValues) -> dict[State, Any]:
-    """By state, a value or a dict of Q-values."""
-    _check_states(result)
+def _entries(table: Any, result: StateValues) -> dict[State, Any]:
     if isinstance(table, Mapping):
         entries: Any = table.items()
     elif np.ndim(table):

@@ -69,7 +69,23 @@ class FunctionCritic(Critic):
             )
 
     def answers(self, observations: Any, n: int) -> Array:
-        return _answers_of(self._function, observations, n)
+        """A torch module is given tensors."""
+        owner: Any = getattr(self._function, "__self__", self._function)
+        if hasattr(owner, "named_parameters") and isinstance(observations, np.ndarray):
+            for weights in list(owner.parameters())[:1]:
+                observations = weights.new_tensor(observations)
+        answer = self._function(observations)
+        if hasattr(answer, "detach"):
+            answer = answer.detach().cpu().double().numpy()
+        values = as_numbers("the critic's values", answer)
+        if n == 1 and not values.ndim:  # A squeeze leaves nothing of a batch of one.
+            values = values[None]
+        if values.shape[:1] != (n,) or values.ndim > 2:
+            raise ValueError(
+                f"the critic must take a batch, and give a value for each of its {n} observations, "
+                f"got {reprlib.repr(answer)} of the shape {values.shape}"
+            )
+        return values[:, 0] if values.shape[1:] == (1,) else values
 
     def read(self, observations: Any, actions: Sequence[Any]) -> Readings:
         values = self.answers(observations, len(actions))
@@ -91,26 +107,6 @@ def learns_stochastic(model: Any) -> bool:
     """Whether an SB3 model's critic describes the stochastic policy, not the deterministic one."""
     network = getattr(model, "policy", model) if is_from_sb3(model) else None
     return hasattr(network, "predict_values") or is_soft(network)
-
-
-def _answers_of(function: Callable[[Any], Any], observations: Any, n: int) -> Array:
-    """A value or a row of them for each of ``n`` observations. A torch module is given tensors."""
-    owner: Any = getattr(function, "__self__", function)
-    if hasattr(owner, "named_parameters") and isinstance(observations, np.ndarray):
-        for weights in list(owner.parameters())[:1]:
-            observations = weights.new_tensor(observations)
-    answer = function(observations)
-    if hasattr(answer, "detach"):
-        answer = answer.detach().cpu().double().numpy()
-    values = as_numbers("the critic's values", answer)
-    if n == 1 and not values.ndim:  # A squeeze leaves nothing of a batch of one.
-        values = values[None]
-    if values.shape[:1] != (n,) or values.ndim > 2:
-        raise ValueError(
-            f"the critic must take a batch, and give a value for each of its {n} observations, "
-            f"got {reprlib.repr(answer)} of the shape {values.shape}"
-        )
-    return values[:, 0] if values.shape[1:] == (1,) else values
 
 
 def stacked(observations: Sequence[Any]) -> Any:

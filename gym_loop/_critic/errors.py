@@ -104,10 +104,9 @@ class CriticErrors:
         self._why_unbridged = self._why_cuts_cannot_be_bridged()
         if self._why_unbridged:
             self.estimates = self._with_anything_after_cuts()
-        self._open_end = ""
-        if tail := heavy_tail("TD error", self._rewards):
-            self._open_end = "upper" if tail.upper else "lower"
-            self.estimates = tail.opened(self.estimates)
+        self._tail = heavy_tail("TD error", self._rewards)
+        if self._tail:
+            self.estimates = self._tail.opened(self.estimates)
 
     def _blocks(self, lengths: Array) -> Array:
         """The block of each step. A run is split where its parts span many horizons each."""
@@ -199,13 +198,8 @@ class CriticErrors:
                 "and there are no intervals. Run longer."
             )
             notes.append(Note("constant_rewards", text))
-        elif self._open_end:
-            text = (
-                "One step carries much of the variance of all the critic's TD errors. Greater ones "
-                f"are likely to be missing, so the intervals have no {self._open_end} end. Raise "
-                "n_steps, or clip the rewards."
-            )
-            notes.append(Note("heavy_tails", text, ()))
+        elif self._tail:
+            notes.append(self._tail.note("Raise n_steps, or clip the rewards."))
         return notes
 
     def _few_notes(self) -> list[Note]:

@@ -2,9 +2,10 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from gym_loop._base.checks import Array
@@ -14,7 +15,7 @@ from gym_loop._critic.errors import CriticSteps
 from gym_loop._evaluate.drivers import Driver
 from gym_loop._evaluate.rollout import Chunk, Listener
 from gym_loop._policies.altered import Altered
-from gym_loop._policies.base import Batch, Policy
+from gym_loop._policies.base import Policy
 from gym_loop._recording.views import EnvView
 
 # The first batch is small, so that a critic's mistake shows at once. It tells the size of the rest.
@@ -58,9 +59,9 @@ class Probe(Listener):
         if not self._waiting:
             return
         envs, is_last, observations, actions = zip(*self._waiting, strict=True)
-        batch = stacked(observations)
-        self._batch_size = min(1 + _BYTES_PER_BATCH * len(envs) // _n_bytes(batch), _LARGEST_BATCH)
-        value, bonus = self.critic.read(batch, actions)
+        n_bytes = len(cloudpickle.dumps(observations[0]))
+        self._batch_size = min(1 + _BYTES_PER_BATCH // n_bytes, _LARGEST_BATCH)
+        value, bonus = self.critic.read(stacked(observations), actions)
         with uninterrupted():
             self._answers.append((np.array(envs), np.array(is_last), value, bonus))
             self._waiting.clear()
@@ -104,19 +105,9 @@ class _Watched(Altered):
         super().__init__(inner)
         self._see = probe.see
 
-    def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
-        action = self.inner.act(observation, state, mask, fresh)
-        self.has_memory = self.inner.has_memory
-        self._see(0, observation, action)
+    def alter(self, action: Any, observation: Any, state: Any, mask: Any, env: int) -> Any:
+        self._see(env, observation, action)
         return action
-
-    def act_all(self, batch: Batch) -> list[Any]:
-        actions = self.inner.act_all(batch)
-        self.has_memory = self.inner.has_memory
-        for env, state in enumerate(batch.states):
-            if state is not None:
-                self._see(env, batch.observations[env], actions[env])
-        return actions
 
 
 def _copied(thing: Any) -> Any:
@@ -124,10 +115,3 @@ def _copied(thing: Any) -> Any:
     if type(thing) is np.ndarray:
         return thing.copy()
     return thing if type(thing) is int else copy.deepcopy(thing)
-
-
-def _n_bytes(batch: Any) -> int:
-    if isinstance(batch, np.ndarray):
-        return batch.nbytes
-    parts: Sequence[Any] = list(batch.values()) if isinstance(batch, dict) else batch
-    return sum(map(_n_bytes, parts))

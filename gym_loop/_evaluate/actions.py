@@ -1,6 +1,5 @@
 """Runs a policy with some random actions, to find its mistakes."""
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.random import SeedSequence
 
-from gym_loop._base.checks import Array, as_count, as_flag, as_number, as_probability
+from gym_loop._base.checks import as_count, as_flag, as_number, as_probability
 from gym_loop._base.notes import Note
 from gym_loop._base.text import plural
 from gym_loop._estimators import first_gamma
@@ -25,7 +24,7 @@ from gym_loop._offline.valuation import Valuation
 from gym_loop._policies import model_gamma
 from gym_loop._policies.base import OWN_CHOICE, PolicyTable
 from gym_loop._steps.buffer import StepBuffer
-from gym_loop._steps.states import Names, StateFn
+from gym_loop._steps.states import Names, StateFn, StateIndex
 from gym_loop._steps.steps import Steps
 
 
@@ -78,9 +77,10 @@ def evaluate_actions(
     def result(notes: list[Note]) -> ActionValues:
         of_steps, of_policy = run.notes()
         steps = Trajectory._of(explored.steps(*notes, *of_steps), names)._steps
-        table = _chosen(Model.of(steps), explored.detours)._replace(notes=of_policy)
+        overruled = explored.overruled()
+        table = _chosen(steps, overruled)._replace(notes=of_policy)
         if state_fn is not None and not steps.origin.by_state and len(steps):
-            steps, table = _unconfounded(steps, explored.flags(), table)
+            steps, table = _unconfounded(steps, overruled, table)
         valuation = Valuation(checked_model(steps, gamma), table, gamma, Interval(confidence))
         found = action_values(valuation, policy)
         return replace(found, improved=replace(found.improved, _deterministic=deterministic))
@@ -93,33 +93,32 @@ class _Explored(Listener):
 
     def __init__(self, n_steps: int) -> None:
         self._buffer = StepBuffer(n_steps)
-        self._flags: dict[tuple[int, int], list[Array]] = {}
-        self.detours: Counter[Any] = Counter()
+        self._overruled: dict[tuple[int, int], list[Any]] = {}
 
     def add(self, rollout: int, chunks: list[Chunk]) -> None:
         for env, chunk in enumerate(chunks):
             self._buffer.add(rollout, env, chunk.steps)
-            self._flags.setdefault((rollout, env), []).append(chunk.explored)
-            self.detours.update(chunk.detours)
+            self._overruled.setdefault((rollout, env), []).extend(chunk.overruled)
 
     def steps(self, *notes: Note) -> Steps:
         return self._buffer.steps().with_origin(notes=notes)
 
-    def flags(self) -> Array:
-        """Whether each of `steps` took a random action."""
-        return np.concatenate([part for key in sorted(self._flags) for part in self._flags[key]])
+    def overruled(self) -> list[Any]:
+        """For each of `steps` that took a random action, the policy's own; else None."""
+        return [action for key in sorted(self._overruled) for action in self._overruled[key]]
 
 
-def _chosen(model: Model, detours: Counter[Any]) -> PolicyTable:
+def _chosen(steps: Steps, overruled: list[Any]) -> PolicyTable:
     """The policy, read from what it chose before exploring overruled it."""
-    chosen = model.tried()
-    for (state, action), n in detours.items():
-        if state in chosen:
-            chosen[state][action] = chosen[state].get(action, 0) + n
-    return PolicyTable.from_counts(chosen)
+    actions = StateIndex(steps.action_names[1:])
+    rows = np.array([0 if own is None else actions.add(own) for own in overruled], np.intc)
+    chosen = replace(steps, action_names=actions.states, action=np.where(rows, rows, steps.action))
+    return PolicyTable.from_counts(Model.of(chosen).tried())
 
 
-def _unconfounded(steps: Steps, explored: Array, table: PolicyTable) -> tuple[Steps, PolicyTable]:
+def _unconfounded(
+    steps: Steps, overruled: list[Any], table: PolicyTable
+) -> tuple[Steps, PolicyTable]:
     """Where the policy's action varies within a state, its own choice becomes an action apart.
 
     It may choose by what the state hides, and then its own steps flatter each action. Only the
@@ -128,7 +127,8 @@ def _unconfounded(steps: Steps, explored: Array, table: PolicyTable) -> tuple[St
     varied = {state: own for state, own in table.probabilities.items() if len(own) > 1}
     if not varied:
         return steps, table
-    own = np.array([state in varied for state in steps.state_names])[steps.state] & ~explored
+    own = np.array([state in varied for state in steps.state_names])[steps.state]
+    own &= np.array([action is None for action in overruled])
     steps = replace(
         steps,
         action_names=[*steps.action_names, OWN_CHOICE],

@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 
 import numpy as np
 
-from gym_loop._base.checks import Array
+from gym_loop._base.checks import Array, as_count
 from gym_loop._base.notes import EPISODES, START_VALUE, Note, has_code
 from gym_loop._base.text import plural
 from gym_loop._estimators import Estimator
@@ -19,9 +19,10 @@ from gym_loop._intervals.ranges import RewardRange
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate, StateValues
 from gym_loop._intervals.tails import heavy_tail
 from gym_loop._offline.checked import ON_THE_START, Checked
-from gym_loop._offline.trajectory import Trajectory, buffer_for
+from gym_loop._offline.trajectory import Trajectory
 from gym_loop._policies.base import Policy
 from gym_loop._recording.envs import refuse_double_feed
+from gym_loop._steps.buffer import StepBuffer
 from gym_loop._steps.states import Names
 from gym_loop._steps.steps import concatenate_steps
 
@@ -52,8 +53,9 @@ class Measurement(Listener):
         self, estimator: Estimator, interval: Interval, keep_steps: int, names: Names
     ) -> None:
         self._estimator, self._interval, self._names = estimator, interval, names
-        self._buffer = buffer_for(estimator, keep_steps)
-        self._keep_steps = keep_steps
+        self._keep_steps = as_count("keep_steps", keep_steps)
+        keeps = self._keep_steps and not estimator._settings.get("states")  # For constant memory.
+        self._buffer = StepBuffer(self._keep_steps) if keeps else None
         self._rewards: dict[tuple[int, int], list[Array]] = {}
         self._streams: dict[int, list[int]] = {}
         self._logs: dict[int, EpisodeLog] = {}

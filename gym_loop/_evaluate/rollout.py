@@ -3,7 +3,6 @@
 import itertools
 import math
 import random
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -27,12 +26,7 @@ from gym_loop._policies import make_policy
 from gym_loop._policies.altered import Exploring
 from gym_loop._policies.base import Policy, Setting
 from gym_loop._recording.ends import UNCLEAR_NOTE, unclear_ends
-from gym_loop._recording.envs import (
-    check_observations,
-    is_discrete,
-    opened,
-    refuse_shared_env,
-)
+from gym_loop._recording.envs import check_observations, is_discrete, opened
 from gym_loop._recording.recorder import Recorder, recorders_of
 from gym_loop._recording.views import EnvView, VectorView
 from gym_loop._steps.packed import n_packed_bytes
@@ -60,16 +54,14 @@ class Chunk(NamedTuple):
         reports: The numbers of a `Report` for each episode that they end.
         current_game: The game that is under way after them.
         quota: The games that this environment was asked for, if any number was.
-        explored: Whether each took a random action in place of the policy's; empty unless any may.
-        detours: Those of `Exploring`, in these steps.
+        overruled: Those of `Exploring`, in these steps; empty if the run does not explore.
     """
 
     steps: Steps
     reports: Array
     current_game: int
     quota: float
-    explored: Array
-    detours: Counter[Any]
+    overruled: list[Any]
 
 
 class RunNotes(NamedTuple):
@@ -165,12 +157,12 @@ class Rollout:
         )
         self.n_steps, self._needs_states = 0, plan.needs_states
         self._driver, self._policy = driver, make_policy(plan.policy, setting)
-        self._detours: dict[int, Counter[Any]] = {}
-        self._explored: dict[int, list[bool]] = {}
+        self._overruled: dict[int, list[Any]] = {}
+        self._needs_masks = self._policy.wants_masks
         reads_observations = self._policy.reads_observations
         if plan.explore is not None:
             self._policy = Exploring(self._policy, plan.explore)
-            self._detours, self._explored = self._policy.detours, self._policy.explored
+            self._overruled = self._policy.overruled
         optional = not (plan.needs_states or self._policy.reads_states)
         if plan.state_fn is not None or not optional:
             if view.no_raw:
@@ -213,7 +205,6 @@ class Rollout:
                 own_space = getattr(plan.policy, "action_space", None)
                 stack.enter_context(borrowed_generators(seeds, [own_space]))
             env = stack.enter_context(opened(plan.env, plan.n_envs, _pairing(plan)))
-            refuse_shared_env(env)
             driver = _driver(env)
             if seeds:
                 stack.enter_context(borrowed_generators(seeds, [driver.view.action_space]))
@@ -256,7 +247,7 @@ class Rollout:
             of_steps.append(UNCLEAR_NOTE)
         if self._policy.has_memory:
             of_policy.append(_MEMORY_NOTE)
-        if self._policy.needs_masks and not self._driver.has_masks:
+        if self._needs_masks and not self._driver.has_masks:
             of_policy.append(_NO_MASKS_NOTE)
         if any(recorder.blind for recorder in self._recorders):
             text = (
@@ -299,10 +290,8 @@ class Rollout:
                 if len(reports) < np.count_nonzero(steps.ended):
                     reports.append(Report(math.nan, math.nan, math.nan, driver.games[env]))
                 table = np.reshape(reports, (-1, len(Report._fields)))
-                explored = np.array(self._explored.pop(env, [])[: len(steps)], dtype=bool)
-                detours = self._detours.pop(env, Counter())
-                game, quota = driver.games[env], self._quotas[env]
-                chunks.append(Chunk(steps, table, game, quota, explored, detours))
+                overruled = self._overruled.pop(env, [])[: len(steps)]
+                chunks.append(Chunk(steps, table, driver.games[env], self._quotas[env], overruled))
                 reports.clear()
             consume(0, chunks)
 

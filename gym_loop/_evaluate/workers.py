@@ -15,7 +15,7 @@ from gym_loop._base.checks import as_count, as_number
 from gym_loop._base.interrupts import uninterrupted
 from gym_loop._evaluate.rollout import Chunk, Consumer, Plan, Rollout, RunNotes, shares
 from gym_loop._evaluate.seeding import deserialize, serialize
-from gym_loop._policies import portable
+from gym_loop._policies import snapshot
 from gym_loop._recording.envs import is_env
 
 # A worker keeps nothing between tasks, so each round starts new trajectories. Rounds must be long
@@ -52,7 +52,7 @@ class Workers:
             plan = replace(
                 plan, env=partial(gym.make, gym.spec(plan.env), disable_env_checker=True)
             )
-        plan = replace(plan, policy=portable(plan.policy))
+        plan = replace(plan, policy=snapshot(plan.policy))
         self._job = serialize(plan)  # In one piece, since the policy may refer to the environment.
         self._seeds, self._parallel, self._n_jobs = seeds, parallel, plan.n_jobs
         self._notes, self._state_fn = RunNotes(), plan.state_fn

@@ -243,7 +243,7 @@ class StateValues(Printable, Mapping[Any, Estimate]):
         if tail is None:
             return self
         start, estimates = tail.opened(self.start), tail.opened(self._estimates)
-        return replace(self, start=start, _estimates=estimates, _tail=tail)._with_notes(tail.note)
+        return replace(self, start=start, _estimates=estimates, _tail=tail)._with_notes(tail.note())
 
     @cached_property
     def _positions(self) -> dict[State, int]:

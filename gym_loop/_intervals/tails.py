@@ -15,6 +15,10 @@ _MUCH = 0.2
 _FALSE_ALARMS = 0.01
 _MANY_VALUES = 20
 _SAFE_INDEX = 1.6
+_REMEDY = (
+    "Clip the rewards, or give evaluate or estimate a return_range=(low, high) that holds every "
+    "possible discounted return."
+)
 
 
 class Tail(NamedTuple):
@@ -23,14 +27,9 @@ class Tail(NamedTuple):
     upper: bool
     finding: str
 
-    @property
-    def note(self) -> Note:
-        text = (
-            f"{self.finding}, so the intervals have no {'upper' if self.upper else 'lower'} end. "
-            "Clip the rewards, or give evaluate or estimate a return_range=(low, high) that holds "
-            "every possible discounted return."
-        )
-        return Note("heavy_tails", text)
+    def note(self, remedy: str = _REMEDY) -> Note:
+        end = "upper" if self.upper else "lower"
+        return Note("heavy_tails", f"{self.finding}, so the intervals have no {end} end. {remedy}")
 
     def opened(self, estimates: Bounded) -> Bounded:
         """With no end on its side, where there is an interval."""

@@ -4,10 +4,9 @@ import math
 from dataclasses import replace
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 from scipy.special import ndtr, stdtrit
 
+from gym_loop._base.arrays import strong_components
 from gym_loop._base.checks import Array
 from gym_loop._base.notes import Note, has_code
 from gym_loop._base.text import plural
@@ -84,8 +83,7 @@ def _home(steps: Steps) -> int:
     n, state = len(steps.state_names), steps.state
     visits = np.bincount(state, minlength=n)
     next_state = np.where(visits[steps.next_state] > 0, steps.next_state, state)
-    links = sparse.csr_matrix((np.ones(len(state), dtype=bool), (state, next_state)), shape=(n, n))
-    group = connected_components(links, connection="strong")[1]
+    group = strong_components(n, state, next_state)
     closed = ~np.isin(group, group[state][group[state] != group[next_state]])
     recurrent = closed & (np.bincount(group, visits)[group] > SMALL_SHARE * len(steps))
     return int((visits * recurrent if recurrent.any() else visits).argmax())

@@ -156,12 +156,10 @@ class EpisodeModel:
     @cached_property
     def _notes_of_steps(self) -> list[Note]:
         """Without the Markov check's, if few episodes come to the states that fail it."""
-        model, suspects = self._model, set(self._model.suspects)
+        model = self._model
         notes = [*model.origin.notes_at(1), *self._table.notes, *model.notes]
-        if suspects:
-            failed = np.array([state in suspects for state in model.state_names])
-            if self._course.visits[failed].sum() <= SMALL_SHARE:
-                return [note for note in notes if note.code != "not_markov"]
+        if model.suspects and self._course.visits[model.unsound].sum() <= SMALL_SHARE:
+            return [note for note in notes if note.code != "not_markov"]
         return notes
 
     def _unresolved_note(self) -> Note:

@@ -160,6 +160,12 @@ class Model:
             shape=(len(self.state), len(self.state_names)),
         )
 
+    @cached_property
+    def unsound(self) -> Array:
+        """The mask of the rows of `suspects`."""
+        suspects = set(self.suspects)
+        return np.array([state in suspects for state in self.state_names])
+
     def left_states(self) -> list[State]:
         """Those that some step left."""
         return [self.state_names[row] for row in np.unique(self.state).tolist()]

@@ -1,7 +1,6 @@
 """The discounted equations of one policy on a model of steps. See docs/method.md."""
 
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -32,10 +31,7 @@ class PolicyModel:
         self.model, self.gamma, self.table = model, gamma, table
         self.probabilities = model.probabilities(table)
         self.equations = equations = Equations(self._moments())
-        suspects = set(model.suspects)
-        self.unsound = np.zeros(len(equations.rows), dtype=bool)
-        if suspects:
-            self.unsound[:] = [state in suspects for state in self.states()]
+        self.unsound = model.unsound[equations.rows]
         equations.resolve_as_shares(self.unsound)
         self.own = equations.positions(model.state)
 
@@ -114,10 +110,6 @@ class PolicyModel:
         """Whether each pair has a value, given the mask of states whose episodes may never end."""
         leads_there = self.model.onward[:, self.equations.rows[endless]].getnnz(axis=1) > 0
         return np.asarray((self.q_unresolved < 1 - 1e-9) & ~leads_there)
-
-    def states(self) -> list[Any]:
-        """By position; None for the start."""
-        return [self.model.state_names[row] for row in self.equations.rows.tolist()]
 
     def untried_states(self) -> list[State]:
         """Where the policy comes, and may take an action that no step took there."""

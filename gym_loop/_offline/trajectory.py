@@ -10,7 +10,7 @@ import numpy as np
 from gym_loop._base.checks import Array, as_count, as_flag, as_gamma, as_probability
 from gym_loop._base.notes import Note
 from gym_loop._base.text import plural
-from gym_loop._estimators import Estimator, EstimatorLike, make_estimator
+from gym_loop._estimators import EstimatorLike, make_estimator
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.means import whole_episodes
 from gym_loop._intervals.results import Estimate, StateValues
@@ -24,7 +24,6 @@ from gym_loop._offline.experience import checked_model
 from gym_loop._offline.markov import MarkovCheck, check_markov, thinned
 from gym_loop._offline.valuation import Valuation, table_of
 from gym_loop._policies.base import OWN_CHOICE
-from gym_loop._steps.buffer import StepBuffer
 from gym_loop._steps.columns import read_columns
 from gym_loop._steps.packed import unpack
 from gym_loop._steps.states import Names, has_fraction
@@ -217,9 +216,3 @@ def _named(names: list[Any], rows: Array) -> Array:
     if rows.all() and all(type(name) is int and abs(name) < 2**63 for name in names[1:]):
         return np.array([0, *names[1:]])[rows]
     return np.fromiter(map(unpack, names), dtype=object)[rows]
-
-
-def buffer_for(estimator: Estimator, keep_steps: int) -> StepBuffer | None:
-    """None if nothing is to be kept. One who chose ``states`` wants constant memory."""
-    keep_steps = as_count("keep_steps", keep_steps)
-    return StepBuffer(keep_steps) if keep_steps and not estimator._settings.get("states") else None

@@ -70,9 +70,10 @@ def policy_table(policy: Any, origin: Origin, tried: Mapping[State, Any]) -> Pol
         rng=random.Random(0),
     )
     actor, notes = make_policy(policy, setting), []
-    masks = dict.fromkeys(tried)
+    masks: dict[State, Any] = dict.fromkeys(tried)
     if actor.wants_masks:
-        masks = {state: actor.setting.mask_of(actions) for state, actions in tried.items()}
+        if actions := actor.setting.actions:
+            masks = {state: np.array([x in own for x in actions]) for state, own in tried.items()}
         notes.append(_MASKS_NOTE)
     if grouped and actor.reads_observations:
         raise ValueError(
@@ -101,12 +102,3 @@ def snapshot(policy: Any) -> Any:
 
         return frozen(policy)
     return copy.deepcopy(policy) if isinstance(policy, np.ndarray | list | dict) else policy
-
-
-def portable(policy: Any) -> Any:
-    """Without what only training needs, and could not be sent to another process."""
-    if not is_from_sb3(policy):
-        return policy
-    from gym_loop._policies.sb3 import without_training
-
-    return without_training(policy)

@@ -1,7 +1,7 @@
 """Policies made from another: what they share, and the one that explores."""
 
 import copy
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -20,10 +20,9 @@ class Altered(Policy):
 
     def __init__(self, inner: Policy) -> None:
         super().__init__(inner.setting)
-        self.inner, self.notes = inner, inner.notes
-        self.wants_masks, self.needs_masks = inner.wants_masks, inner.needs_masks
+        self.inner, self.notes, self.wants_masks = inner, inner.notes, inner.wants_masks
 
-    def alter(self, action: Any, state: Any, mask: Any, env: int) -> Any:
+    def alter(self, action: Any, observation: Any, state: Any, mask: Any, env: int) -> Any:
         raise NotImplementedError
 
     def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
@@ -31,7 +30,7 @@ class Altered(Policy):
         if type(observation) is not int or (action := inner.known.get(observation)) is None:
             action = inner.act(observation, state, mask if inner.wants_masks else None, fresh)
             self.has_memory = inner.has_memory
-        return self.alter(action, state, mask, 0)
+        return self.alter(action, observation, state, mask, 0)
 
     def act_all(self, batch: Batch) -> list[Any]:
         actions = self.inner.act_all(
@@ -39,9 +38,10 @@ class Altered(Policy):
         )
         self.has_memory = self.inner.has_memory
         masks = [None] * len(actions) if batch.masks is None else batch.masks
+        shown = zip(actions, batch.observations, batch.states, masks, strict=True)
         return [
-            None if state is None else self.alter(action, state, masks[env], env)
-            for env, (action, state) in enumerate(zip(actions, batch.states, strict=True))
+            None if state is None else self.alter(action, observation, state, mask, env)
+            for env, (action, observation, state, mask) in enumerate(shown)
         ]
 
 
@@ -49,9 +49,8 @@ class Exploring(Altered):
     """ε-greedy: takes a random allowed action with the probability ``explore``.
 
     Attributes:
-        detours: By environment, how much more often the policy chose each action in each state than
-            it was taken.
-        explored: By environment, whether each step since this was last emptied took a random one.
+        overruled: By environment, for each step since this was last emptied: what the policy chose
+            if a random action was taken instead, else None.
     """
 
     def __init__(self, inner: Policy, explore: float) -> None:
@@ -59,27 +58,23 @@ class Exploring(Altered):
         if not isinstance(space := self.setting.action_space, _DISCRETE):
             raise ValueError(f"action values need discrete actions, got the action space {space}")
         self.wants_masks, self._explore = True, explore
-        self.detours: defaultdict[int, Counter[tuple[Any, Any]]] = defaultdict(Counter)
-        self.explored: defaultdict[int, list[bool]] = defaultdict(list)
+        self.overruled: defaultdict[int, list[Any]] = defaultdict(list)
         self._masks: dict[Any, bytes] = {}
         self._draw = self.setting.rng.random
         self._space = copy.deepcopy(space)
         self._space.seed(self.setting.rng.getrandbits(31))
 
-    def alter(self, action: Any, state: Any, mask: Any, env: int) -> Any:
-        self.explored[env].append(explores := self._draw() < self._explore)
+    def alter(self, action: Any, observation: Any, state: Any, mask: Any, env: int) -> Any:
+        explores = self._draw() < self._explore
+        self.overruled[env].append(to_state(action) if explores else None)
         if not explores:
             return action
         if mask is not None:
             self._watch_mask(state, np.asarray(mask, dtype=bool).tobytes())
         if actions := self.setting.actions:
             allowed = actions if mask is None else np.flatnonzero(mask) + actions.start
-            taken = int(allowed[int(self._draw() * len(allowed))]) if len(allowed) else action
-        else:
-            taken = self._space.sample() if mask is None else self._by_parts(mask)
-        self.detours[env][state, to_state(action)] += 1
-        self.detours[env][state, to_state(taken)] -= 1
-        return taken
+            return int(allowed[int(self._draw() * len(allowed))]) if len(allowed) else action
+        return self._space.sample() if mask is None else self._by_parts(mask)
 
     def _watch_mask(self, state: Any, mask: bytes) -> None:
         if self._masks.setdefault(state, mask) != mask and not has_code(self.notes, "masks_vary"):

@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from gymnasium import spaces
 
-from gym_loop._base.checks import Array, as_number
+from gym_loop._base.checks import as_number
 from gym_loop._base.notes import Note
 from gym_loop._recording.views import EnvView
 from gym_loop._steps.packed import Packed, unpack
@@ -70,9 +70,6 @@ class Setting:
             raise ValueError(f"the policy's action must be in {self.action_space}, got {action!r}")
         return int(number)
 
-    def mask_of(self, allowed: Collection[State]) -> Array | None:
-        return None if self.actions is None else np.array([x in allowed for x in self.actions])
-
 
 class Batch(NamedTuple):
     """What the sub-environments of a vector environment show, each as a sequence over them."""
@@ -128,14 +125,13 @@ class Policy:
 
     Attributes:
         wants_masks: Whether it takes action masks.
-        needs_masks: Whether it is another policy without them.
         reads_states, reads_observations: What it goes by.
         has_memory: Whether it has been seen to carry a hidden state.
         known: For some int observations, the one action that `act` would give without a mask.
         notes: What a reader of its values must know.
     """
 
-    wants_masks = needs_masks = has_memory = reads_states = False
+    wants_masks = has_memory = reads_states = False
     reads_observations = True
     notes: tuple[Note, ...] = ()
 
@@ -161,10 +157,10 @@ class Policy:
 
     def table(self, masks: Mapping[State, Any]) -> PolicyTable:
         """For each state in ``masks``, unless the policy is a dict that leaves it out."""
-        exact, counts = {}, {}
+        exact, counts, space = {}, {}, self.setting.observation_space
         for state, mask in masks.items():
             try:
-                found = self.probabilities(self._observation(state), state, mask)
+                found = self.probabilities(observation_of(space, state), state, mask)
                 if found is None:
                     counts[state] = self._draws(
                         state, mask, max(_DRAWS_IN_ALL // len(masks), _FEW_DRAWS)
@@ -188,12 +184,10 @@ class Policy:
         return PolicyTable({**exact, **drawn.probabilities}, drawn.n_samples if is_random else {})
 
     def _draws(self, state: State, mask: Any, n: int) -> Counter[State]:
+        space = self.setting.observation_space
         return Counter(
-            to_state(self.act(self._observation(state), state, mask, True)) for _ in range(n)
+            to_state(self.act(observation_of(space, state), state, mask, True)) for _ in range(n)
         )
-
-    def _observation(self, state: State) -> Any:
-        return observation_of(self.setting.observation_space, state)
 
 
 class Derived:

@@ -9,9 +9,10 @@ import cloudpickle
 import numpy as np
 from gymnasium import spaces
 
-from gym_loop._policies import make_policy, portable, snapshot
+from gym_loop._policies import make_policy, snapshot
 from gym_loop._policies.altered import Altered, masks_of_parts
 from gym_loop._policies.base import Batch, Derived, Policy, Probabilities, Setting
+from gym_loop._recording.envs import unbatch
 from gym_loop._steps.states import StateFn, to_state
 from gym_loop._steps.steps import Origin, lost_state_fn
 
@@ -61,9 +62,10 @@ class ImprovedPolicy(Derived):
         By default ``deterministic`` is as it was when the mistakes were found.
         """
         actor = self._actor(deterministic)
-        if (parts := _split(actor.setting.observation_space, observation)) is None:
+        if not _is_batch(space := actor.setting.observation_space, observation):
             fresh = bool(np.any(episode_start))
             return actor.act(observation, self._state(observation), action_masks, fresh), None
+        parts = unbatch(space, observation)
         starts: Any = [False] * len(parts) if episode_start is None else episode_start
         states = list(map(self._state, parts))
         shown = Batch(observation, parts, parts, states, action_masks, starts)
@@ -90,8 +92,7 @@ class ImprovedPolicy(Derived):
         return self._actors[deterministic]
 
     def _parts(self) -> tuple[Any, ...]:
-        light = replace(self, policy=portable(self.policy))
-        return tuple(getattr(light, own.name) for own in fields(self) if own.init)
+        return tuple(getattr(self, own.name) for own in fields(self) if own.init)
 
     def __reduce__(self) -> Any:
         # Plain pickle refuses a lambda, which many a policy and state_fn is.
@@ -130,7 +131,7 @@ class Corrected(Altered):
         states = list(map(self._own_state, batch.raw, batch.states))
         return super().act_all(batch._replace(states=states))
 
-    def alter(self, action: Any, state: Any, mask: Any, env: int) -> Any:
+    def alter(self, action: Any, observation: Any, state: Any, mask: Any, env: int) -> Any:
         if state not in self._corrections:
             return action
         better = self._corrections[state]
@@ -154,22 +155,10 @@ def _allows(mask: Any, space: Any, action: Any) -> bool:
     return all(own[i] for own, i in zip(masks_of_parts(mask, space), places, strict=True))
 
 
-def _split(space: Any, observation: Any) -> list[Any] | None:
-    """The parts of a batch of observations; None if this is one observation."""
+def _is_batch(space: Any, observation: Any) -> bool:
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        keys: Any = list(space) if isinstance(space, spaces.Dict) else range(len(space))
-        columns: list[Any] = [_split(space[key], observation[key]) for key in keys]
-        if columns[0] is None:
-            return None
-        rows = list(zip(*columns, strict=True))
-        is_dict = isinstance(space, spaces.Dict)
-        return [dict(zip(keys, row, strict=True)) for row in rows] if is_dict else rows
+        first: Any = next(iter(space)) if isinstance(space, spaces.Dict) else 0
+        return _is_batch(space[first], observation[first])
     if space is None:  # In a log, a tuple is one state.
-        return (
-            observation.tolist()
-            if isinstance(observation, np.ndarray) and observation.ndim
-            else None
-        )
-    if np.ndim(observation) <= len(space.shape or ()):
-        return None
-    return list(observation) if space.shape else np.asarray(observation).tolist()
+        return isinstance(observation, np.ndarray) and observation.ndim > 0
+    return np.ndim(observation) > len(space.shape or ())

@@ -66,7 +66,7 @@ class PredictPolicy(Observing):
         self.model, self.prepare, self._noise = model, prepare, noise
         self.has_memory = noise is not None and noise.period > 1
         parameters = inspect.signature(model.predict).parameters
-        self.wants_masks = self.needs_masks = "action_masks" in parameters
+        self.wants_masks = "action_masks" in parameters
         self._options = set(parameters)
         if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
             self._options |= {"state", "episode_start", "deterministic"}
@@ -124,7 +124,7 @@ class Cache(Policy):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy.setting)
-        self.wants_masks = self.needs_masks = policy.wants_masks
+        self.wants_masks = policy.wants_masks
         self._policy = policy
         self._answers: dict[Any, Any] = {}
         self._room = _BUDGET

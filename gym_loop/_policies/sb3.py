@@ -101,22 +101,9 @@ def _wrappers_of(model: Any) -> list[str]:
     return getattr(model, "_wrappers", [])
 
 
-def without_training(model: Any) -> Any:
-    """A shallow copy that can predict in another process: no environment, buffers or logger."""
-    if not isinstance(model, BaseAlgorithm):
-        return model
-    light = copy.copy(model)
-    vars(light).update(env=None, replay_buffer=None, rollout_buffer=None, _logger=None)
-    vars(light)["_normalizers"] = normalizers_of(model)  # A pickled one loses those inside it.
-    vars(light).update(
-        _wrappers=_wrappers_of(model), _saw_raw=not lost_observation_normalizer(model)
-    )
-    return light
-
-
 def frozen(model: Any, statistics: list[Any] | None = None) -> Any:
-    """A copy that only predicts, and that further training leaves as it is."""
-    light, network = without_training(model), network_of(model)
+    """A copy that only predicts, in any process, and that further training leaves as it is."""
+    network = network_of(model)
     with _CopyAnyTensor():
         network = copy.deepcopy(network, {id(getattr(network, "optimizer", None)): None})
     if not isinstance(model, BaseAlgorithm):
@@ -124,9 +111,13 @@ def frozen(model: Any, statistics: list[Any] | None = None) -> Any:
     statistics = copy.deepcopy(normalizers_of(model)) if statistics is None else statistics
     for normalizer in statistics:  # A copy lacks these, and could not be copied again.
         vars(normalizer).update(class_attributes={}, returns=None)
+    light = copy.copy(model)
+    own = vars(light)
+    own.update(env=None, replay_buffer=None, rollout_buffer=None, _logger=None)
+    own.update(_wrappers=_wrappers_of(model), _saw_raw=not lost_observation_normalizer(model))
     # An algorithm has names of its own for some parts of its network, such as q_net.
-    parts = {name: part for name, part in network.named_children() if name in vars(light)}
-    vars(light).update(parts, policy=network, _normalizers=statistics, _vec_normalize_env=None)
+    parts = {name: part for name, part in network.named_children() if name in own}
+    own.update(parts, policy=network, _normalizers=statistics, _vec_normalize_env=None)
     return light
 
 

@@ -83,11 +83,6 @@ def refuse_shared_env(env: Any) -> None:
         )
 
 
-def resets_itself(env: Any) -> bool:
-    """Whether the step after an episode's end is a reset."""
-    return any(isinstance(layer, gym.wrappers.Autoreset) for layer in layers(env))
-
-
 def refuse_double_feed(env: Any, estimator: object) -> None:
     """Data counted twice would halve every variance."""
     for layer in layers(env):

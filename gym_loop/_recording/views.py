@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from gym_loop._recording import wrappers
-from gym_loop._recording.envs import layers, sub_envs
+from gym_loop._recording.envs import layers, refuse_shared_env, sub_envs
 from gym_loop._recording.wrappers import Wrapper
 from gym_loop._steps.states import StateFn
 from gym_loop._steps.steps import Origin
@@ -33,12 +33,10 @@ class EnvView:
     paused: Sequence[Any] = ()
 
     def __init__(self, env: Any, n_envs: int = 1) -> None:
+        refuse_shared_env(env)
         self.env, self.n_envs = env, n_envs
-        # A native vector environment may have only one environment's spaces, by the plain names.
-        self.observation_space, self.action_space = (
-            getattr(env, f"single_{name}" if self._is_batched(name) else name)
-            for name in ("observation_space", "action_space")
-        )
+        self.observation_space = self._space("observation_space")
+        self.action_space = self._space("action_space")
         self.raw_space = self.observation_space
         self._attributes: dict[str, bool] = {}
 
@@ -126,8 +124,8 @@ class EnvView:
         """What calls a method of each environment, if they are in workers that still run."""
         return None
 
-    def _is_batched(self, space: str) -> bool:
-        return False
+    def _space(self, name: str) -> Any:
+        return getattr(self.env, name)
 
     def _has(self, name: str) -> bool:
         return bool(self.env.has_wrapper_attr(name))
@@ -164,8 +162,9 @@ class VectorView(EnvView):
         running = isinstance(self._core, AsyncVectorEnv) and not self._core.closed
         return self._core.call if running else None
 
-    def _is_batched(self, space: str) -> bool:
-        return hasattr(self.env, f"single_{space}")
+    def _space(self, name: str) -> Any:
+        """A native one may have only one environment's spaces, by the plain names."""
+        return getattr(self.env, f"single_{name}" if hasattr(self.env, f"single_{name}") else name)
 
     def _has(self, name: str) -> bool:
         return not self.is_native and all(self._core.call("has_wrapper_attr", name))

@@ -11,13 +11,7 @@ from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import StateValues
 from gym_loop._offline.trajectory import Trajectory
 from gym_loop._recording import view_of
-from gym_loop._recording.envs import (
-    check_observations,
-    layers,
-    refuse_double_feed,
-    refuse_shared_env,
-    resets_itself,
-)
+from gym_loop._recording.envs import check_observations, layers, refuse_double_feed
 from gym_loop._sources.live import LiveRun
 from gym_loop._steps.states import StateFn, to_states
 
@@ -40,7 +34,6 @@ class Recording(gym.utils.RecordConstructorArgs):
         names = ("estimator", "gamma", "states", "window")
         self.estimator = make_estimator(*(options[name] for name in names))
         refuse_double_feed(env, self.estimator)
-        refuse_shared_env(env)
         self._run = LiveRun(self.estimator, options["keep_steps"])
         self._recorders = self._run.recorders(view.origin(state_fn), view.n_envs)
         # An estimator that is given must be the one that is fed, not a copy.
@@ -126,7 +119,9 @@ class RecordStateValues(gym.Wrapper[ObsType, ActType, ObsType, ActType], Recordi
         )
         gym.Wrapper.__init__(self, env)
         (self._recorder,) = self._recorders
-        self._resets_itself = resets_itself(env)
+        self._resets_itself = any(
+            isinstance(layer, gym.wrappers.Autoreset) for layer in layers(env)
+        )
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
