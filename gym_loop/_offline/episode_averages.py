@@ -10,6 +10,7 @@ from gym_loop._base.text import Page, Printable, plural
 from gym_loop._intervals.means import mean_estimate, rate_estimate, run_totals, within
 from gym_loop._intervals.ranges import RewardRange
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate
+from gym_loop._intervals.tails import heavy_rewards
 from gym_loop._steps.steps import Steps
 
 FIGURES = ("episode_return", "episode_length", "success_rate")
@@ -72,6 +73,9 @@ def or_real_episodes(withheld: EpisodeAverages, steps: Steps) -> EpisodeAverages
     returns = mean_estimate(totals.reward[whole], confidence)
     if not rewards.looks_drawn:
         returns = within(returns, *rewards.or_ending().returns(1, longest))
+    notes = withheld.notes
+    if tail := heavy_rewards(steps):
+        returns, notes = tail.opened(returns), (*notes, tail.note("Clip the rewards."))
     success = NO_ESTIMATE
     if last.success is not None:
         success = rate_estimate(np.nan_to_num(last.success[whole]).astype(float), confidence)
@@ -81,5 +85,5 @@ def or_real_episodes(withheld: EpisodeAverages, steps: Steps) -> EpisodeAverages
         episode_return=returns,
         episode_length=within(mean_estimate(totals.length[whole], confidence), 1, longest),
         success_rate=success,
-        notes=(*withheld.notes, Note("real_episodes", text)),
+        notes=(*notes, Note("real_episodes", text)),
     )

@@ -227,6 +227,16 @@ def test_states_that_are_not_markov_value_no_other_policy():
     assert result.trajectory.episode_averages(horizon=2).episode_return.value == 0
 
 
+def test_real_episodes_with_a_heavy_tail_have_no_upper_end():
+    def rule(state, action, rng):
+        return 0, rng.pareto(1.05), rng.random() < 0.2
+
+    result = evaluate("random", CutsItself(limited(rule, 30), [4, 8]), n_steps=5000, seed=0)
+    own = result.trajectory.episode_averages()
+    assert own.episode_return.high == result.episode_return.high == math.inf
+    assert codes(own) == ["time_limit_unknown", "heavy_tails", "real_episodes"]
+
+
 def test_real_episodes_that_a_log_cuts_short_do_not_stand_in():
     rng = np.random.default_rng(0)
     run = customers(3000, lambda rng: 4, lambda month: 0.5 if month == 0 else 0.05, rng)
