@@ -35,12 +35,10 @@ class Critic:
     """Says what observations are worth.
 
     Attributes:
-        reads_actions: Whether its values are those of the actions that were taken.
         reward_limit: The size at which the rewards that it learnt from were clipped.
         notes: What a reader of its errors must know.
     """
 
-    reads_actions = False
     reward_limit = math.inf
     notes: tuple[Note, ...] = ()
 

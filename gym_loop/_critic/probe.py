@@ -45,8 +45,7 @@ class Probe(Listener):
         return _Watched(policy, self)
 
     def see(self, env: int, observation: Any, action: Any, is_last: bool = False) -> None:
-        action = _copied(action) if self.critic.reads_actions else None
-        self._waiting.append((env, is_last, _copied(observation), action))
+        self._waiting.append((env, is_last, _copied(observation), _copied(action)))
         if len(self._waiting) >= self._batch_size:
             self.ask()
 
@@ -114,4 +113,4 @@ def _copied(thing: Any) -> Any:
     """An environment may write its next observation over the last."""
     if type(thing) is np.ndarray:
         return thing.copy()
-    return thing if type(thing) is int else copy.deepcopy(thing)
+    return thing if isinstance(thing, int | np.generic) else copy.deepcopy(thing)

@@ -72,7 +72,7 @@ class ModelCritic(Critic):
     ) -> None:
         self._model, self._network = model, network_of(model)
         self._epsilon = 0.0 if deterministic else getattr(model, "exploration_rate", 0.0)
-        self._deterministic, self.reads_actions = deterministic, is_soft(self._network)
+        self._deterministic = deterministic
         self._prepare = preparation(model, view) or (lambda observations: observations)
         paid_scaled = paid_scaled or bool(view and view.keeps_reward_scale)
         self._scale = 1.0 if paid_scaled else _gymnasiums_scale(model, view)

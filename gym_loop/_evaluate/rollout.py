@@ -26,7 +26,7 @@ from gym_loop._policies import make_policy
 from gym_loop._policies.altered import Exploring
 from gym_loop._policies.base import Policy, Setting
 from gym_loop._recording.ends import UNCLEAR_NOTE, unclear_ends
-from gym_loop._recording.envs import check_observations, is_discrete, opened
+from gym_loop._recording.envs import check_observations, is_discrete, leaves, opened
 from gym_loop._recording.recorder import Recorder, recorders_of
 from gym_loop._recording.views import EnvView, VectorView
 from gym_loop._steps.packed import n_packed_bytes
@@ -142,6 +142,7 @@ class Rollout:
     ) -> None:
         view, self._listeners = driver.view, listeners
         space = view.raw_space
+        has_images = any(len(getattr(x, "shape", None) or ()) == 3 for x in leaves(space))
         setting = Setting(
             view.observation_space,
             view.action_space,
@@ -151,7 +152,7 @@ class Rollout:
             view=view,
             # A network's output depends on the size of its batch, in the last digits.
             repeats=is_discrete(space) is not False
-            and not (plan.blind and _has_images(space))
+            and not (plan.blind and has_images)
             and not (plan.n_episodes and isinstance(view.action_space, gym.spaces.Box)),
             rng=random.Random(next_seed(seeds)) if seeds else random,
         )
@@ -294,12 +295,6 @@ class Rollout:
                 chunks.append(Chunk(steps, table, driver.games[env], self._quotas[env], overruled))
                 reports.clear()
             consume(0, chunks)
-
-
-def _has_images(space: Any) -> bool:
-    if isinstance(space, gym.spaces.Dict):
-        return any(map(_has_images, space.values()))
-    return len(getattr(space, "shape", None) or ()) == 3
 
 
 def _pairing(plan: Plan) -> Callable[[Any], Any] | None:

@@ -17,6 +17,7 @@ from numpy.random import SeedSequence
 
 from gym_loop._base.checks import as_seeds
 from gym_loop._policies.improved import ImprovedPolicy
+from gym_loop._recording.envs import leaves
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
@@ -70,19 +71,11 @@ def borrowed_generators(seeds: SeedSequence, action_spaces: list[Any]) -> Iterat
             ):
                 stack.callback(generator.set_state, generator.get_state())
                 generator.manual_seed(torch_seed)
-        for space in _parts(action_spaces):
+        for space in leaves(spaces.Tuple(x for x in action_spaces if isinstance(x, spaces.Space))):
             bits = space.np_random.bit_generator
             stack.callback(setattr, bits, "state", bits.state)
             bits.state = type(bits)(next_seed(seeds)).state
         yield
-
-
-def _parts(candidates: Any) -> Iterator[Any]:
-    for space in candidates:
-        if isinstance(space, spaces.Dict | spaces.Tuple):
-            yield from _parts(space.values() if isinstance(space, spaces.Dict) else space)
-        elif isinstance(space, spaces.Space):
-            yield space
 
 
 def serialize(job: Any) -> bytes:

@@ -13,6 +13,7 @@ from gymnasium import spaces
 
 from gym_loop._base.checks import Array, as_numbers, check_distributions
 from gym_loop._policies.base import MissingAction, Policy, Probabilities, Setting
+from gym_loop._recording.envs import leaves
 from gym_loop._steps.states import State, short_name, to_state
 
 
@@ -42,15 +43,12 @@ class RandomPolicy(Policy):
     def _uniform(self) -> Probabilities:
         """One for all states. To value steps, it need list only the actions that they took."""
         listed = self.setting.seen_actions or self._actions or ()
-        return dict.fromkeys(listed, 1 / (_n_actions(self._space) or len(listed)))
+        n_actions = math.prod(map(_n_actions, leaves(self._space)))
+        return dict.fromkeys(listed, 1 / (n_actions or len(listed)))
 
 
 def _n_actions(space: Any) -> int:
     """0 if that is not known."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        return math.prod(
-            map(_n_actions, space.values() if isinstance(space, spaces.Dict) else space)
-        )
     if isinstance(space, spaces.MultiBinary):
         return int(2 ** math.prod(space.shape))
     return math.prod(np.ravel(getattr(space, "nvec", getattr(space, "n", 0))).tolist())

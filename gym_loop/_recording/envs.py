@@ -97,6 +97,14 @@ def refuse_double_feed(env: Any, estimator: object) -> None:
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
+def leaves(space: Any) -> list[Any]:
+    """The spaces that Dicts and Tuples are made of, at any depth; any other stands for itself."""
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return [space]
+    parts = space.values() if isinstance(space, spaces.Dict) else space
+    return [leaf for part in parts for leaf in leaves(part)]
+
+
 def is_discrete(space: spaces.Space[Any]) -> bool | None:
     """None if only its observations can tell."""
     if isinstance(space, _ARRAYS):
