@@ -264,8 +264,8 @@ def test_a_log_too_large_for_memory_is_merged_from_parts():
     for _, part in log.groupby(log["user"] % 3):
         read_log(part, **options).estimate(1, estimator=(own := LoopEstimator(1)))
         whole.merge(own)
-    expected = read_log(log, **options).estimate(1)
-    assert values_of(whole) == pytest.approx({s: e.value for s, e in expected.items()})
+    read_log(log, **options).estimate(1, estimator=(at_once := LoopEstimator(1)))
+    assert values_of(whole) == pytest.approx(values_of(at_once))
 
 
 @pytest.mark.parametrize("nothing", [None, math.nan, pd.NA])

@@ -63,7 +63,7 @@ CODES: dict[str, tuple[str, ...]] = {
     "trap": (),
     "undecided": (),
     "uneven_times": (),
-    "unlike_envs": (STATE_VALUES,),
+    "unlike_envs": (),
     "unresolved": (),
     "unseeded": (),
     "unvisited": (),

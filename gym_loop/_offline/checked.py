@@ -29,7 +29,7 @@ from gym_loop._steps.states import Names, State
 from gym_loop._steps.steps import Origin, Steps
 
 # These notes say that something is hidden in every state.
-_HIDDEN_EVERYWHERE = ("policy_memory", "unlike_envs", "start_disagrees")
+_HIDDEN_EVERYWHERE = ("policy_memory", "start_disagrees")
 ON_THE_START = ("beyond_time_limit", "cuts_at_groups", "few_starts", "no_start_value")
 _CLEARLY_NARROWER = 0.8
 

@@ -206,6 +206,10 @@ def _contexts(steps: Steps, went_well: Array) -> Iterator[_Context]:
     last_time[later] = np.where(again, 1 + went_well[earlier], 0)
     yield _Context(last_time, "depends on what followed it last time in the episode", vague=True)
 
+    if steps.paused.any():
+        stream = np.cumsum(steps.paused) - steps.paused
+        yield _Context(stream, "differs from one sub-environment to another", vague=True)
+
     yield _quarters(steps)
 
 

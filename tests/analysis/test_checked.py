@@ -27,6 +27,7 @@ from tests.support import (
     RIVER,
     SURE,
     Z,
+    Rule,
     assert_covers,
     assert_rate_at_most,
     codes,
@@ -195,6 +196,18 @@ def test_after_a_change_the_values_are_the_latest_ones(kind, share_before):
 def test_hidden_state_is_not_taken_for_a_change():
     runs = [zoo.hidden_coin(np.random.default_rng(seed), 5000) for seed in range(20)]
     assert_rate_at_most(sum("drift" in codes(run.estimate(0.9)) for run in runs), 20, 0.01)
+
+
+def test_a_state_that_differs_between_sub_environments_gets_its_mean_return():
+    """One pays about 0 a step, and is cut after 5. The other pays about 1, and ends at once."""
+    makers = [
+        lambda: TimeLimit(Rule(lambda s, a, rng: (0, rng.normal(0, 0.1), False)), 5),
+        lambda: Rule(lambda s, a, rng: (0, rng.normal(1, 0.1), True)),
+    ]
+    envs = gym.vector.SyncVectorEnv(makers, autoreset_mode="SameStep")
+    result = evaluate([0] * 4, envs, gamma=0.5, n_steps=4000, confidence=SURE, seed=0)
+    assert result.monte_carlo == (0,)
+    assert_covers(result[0], 0.5)
 
 
 def test_a_policy_with_memory_gets_monte_carlo_values():

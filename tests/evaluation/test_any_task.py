@@ -185,8 +185,7 @@ def test_native_vector_environments_weigh_their_parts_the_same(mode, strict):
     result = evaluate("random", Native(mode, strict), gamma=0.5, n_steps=600)
     assert (result.episode_return.value, result.success_rate.value) == (2, 0.5)
     assert result.start.value == pytest.approx((1 + 1.75) / 2) and "unlike" in str(result)
-    for state, value in (CHAIN_VALUES | {4: 1}).items():
-        assert result[state].low <= value <= result[state].high < value + 0.1
+    assert {s: e.value for s, e in result.items()} == CHAIN_VALUES | {4: 1}
 
 
 def test_the_wrapper_notices_a_reset_that_ignores_its_mask():

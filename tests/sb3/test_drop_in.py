@@ -84,7 +84,7 @@ def test_episodes_are_the_monitors_and_values_the_agents(wrap):
     result = evaluate("random", wrap(make), gamma=0.5, n_steps=30)
     figures = result.episode_return, result.discounted_return, result.start
     assert [figure.value for figure in figures] == [30, 1.75, 1.75]
-    assert "the Monitor's" in result.notes[0] and "discounted return, up to" in str(result)
+    assert "the Monitor's" in result.notes[0] and "Start value" in str(result)
 
 
 @pytest.mark.parametrize(
@@ -244,7 +244,7 @@ def test_the_callback_on_continuous_observations():
 def test_the_command_line_takes_crossq(tmp_path, capsys):
     CrossQ("MlpPolicy", "Pendulum-v1", buffer_size=9).save(path := tmp_path / "model.zip")
     assert main(f"evaluate Pendulum-v1 --policy {path} --algo crossq --n-episodes 1".split()) == 0
-    assert "Mean of 1 episode" in capsys.readouterr().out
+    assert "over 1 episode" in capsys.readouterr().out
 
 
 def test_a_game_that_is_cut_outside_its_monitor_counts():

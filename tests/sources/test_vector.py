@@ -119,7 +119,8 @@ def test_a_natively_vectorised_environment_with_state_fn():
     result = envs.estimate()
     ended = result.n_episodes
     assert 1200 - ended <= result.n_steps <= 1200 - ended + 4  # A call after each end is a reset.
-    assert result[0].value == pytest.approx(result.n_steps / ended)
+    assert envs.estimator.estimate()[0].value == pytest.approx(result.n_steps / ended)
+    assert result.monte_carlo == (0,)
 
 
 @pytest.mark.parametrize("clone", CLONES)
