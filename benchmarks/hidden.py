@@ -1,6 +1,7 @@
 """Values where the states are not Markov. A miss counts whether or not it has a note."""
 
 from collections import defaultdict
+from dataclasses import replace
 from itertools import pairwise
 
 import gymnasium as gym
@@ -30,38 +31,64 @@ def merged_river(limit):
     return problem.start_value, dict(enumerate(values))
 
 
-def long_run_truth(run):
-    """The mean discounted return after each reset, and after each visit to a frequent state."""
+def long_run_truth(run, limit):
+    """The mean return after a reset, and after a visit within ``limit`` to a frequent state."""
     columns, returns, starts, total = run.columns(), defaultdict(list), [], 0.0
-    ended = columns["terminated"] | columns["truncated"]
+    ended, ages = run._steps.ended, run._steps.age
     for t in range(np.flatnonzero(ended)[-1], -1, -1):
         total = columns["reward"][t] + GAMMA * total * (not ended[t])
-        returns[columns["state"][t]].append(total)
+        if ages[t] < limit:
+            returns[columns["state"][t]].append(total)
         if t == 0 or ended[t - 1]:
             starts.append(total)
     return np.mean(starts), {s: np.mean(x) for s, x in returns.items() if len(x) > 1000}
 
 
-def in_pieces(run, n_pieces):
-    """Runs of whole episodes from one long one, for an environment whose steps are slow."""
-    steps = run._steps
+def in_pieces(run, n_pieces, limit):
+    """Runs of episodes up to ``limit`` from one long one, which also gives the truth."""
+    steps, ages = run._steps, run._steps.age
+    steps = replace(steps, truncated=ages == limit - 1)[ages < limit]
     ends = np.flatnonzero(steps.ended) + 1
     bounds = [0, *(part[-1] for part in np.array_split(ends, n_pieces))]
     pieces = [Trajectory._of(steps[a:b]) for a, b in pairwise(bounds)]
-    return pieces, *long_run_truth(run)
+    return pieces, *long_run_truth(run, limit)
+
+
+class Unlimited(gym.Wrapper):
+    """A MiniGrid that is never cut. It draws the view from each place once, to save time."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        grid, draw, views = env.unwrapped, env.unwrapped.gen_obs, {}
+
+        def view():
+            if (place := (*grid.agent_pos, grid.agent_dir)) not in views:
+                views[place] = draw()
+            return views[place]
+
+        grid.gen_obs = view
+
+    def step(self, action):
+        observation, reward, terminated, _, info = self.env.step(action)
+        return observation, reward, terminated, False, info
 
 
 def minigrid(forward):
-    """A policy that goes forward with this probability, and else turns either way."""
+    """A policy that goes forward with this probability, and else turns either way.
+
+    The truth lifts the time limit. MiniGrid then goes on, and its reward keeps falling.
+    """
     rng, turn = np.random.default_rng(0), (1 - forward) / 2
-    env = gym.make("minigrid:MiniGrid-Empty-5x5-v0")
-    run = evaluate(lambda _: rng.choice(3, p=[turn, turn, forward]), env, n_steps=200_000, seed=0)
-    return in_pieces(run.trajectory, 100)
+    env = Unlimited(gym.make("minigrid:MiniGrid-Empty-5x5-v0"))
+    run = evaluate(lambda _: rng.choice(3, p=[turn, turn, forward]), env, n_steps=300_000, seed=0)
+    return in_pieces(run.trajectory, 100, limit=100)
 
 
 def cartpole():
     options = {"state_fn": lambda x: int(x[0] > 0), "n_steps": 500_000, "seed": 0}
-    return in_pieces(evaluate(lambda x: int(x[2] > 0), "CartPole-v1", **options).trajectory, 100)
+    return in_pieces(
+        evaluate(lambda x: int(x[2] > 0), "CartPole-v1", **options).trajectory, 100, 500
+    )
 
 
 def river_under_a_state_fn(limit):

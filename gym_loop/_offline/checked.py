@@ -1,8 +1,8 @@
 """Makes an estimator's intervals hold, given all that its steps show. See docs/method.md.
 
 1. Where the process has changed, only the latest steps count.
-2. A state that fails the Markov check, or merges observations, is *unsound*. It gets the plain mean
-   of the returns after its visits.
+2. A state that merges observations is *unsound*, and so is every state once the Markov check has
+   failed. It gets the plain mean of the returns after its visits.
 3. A cut at such a state is bridged on the observations, if those repeat. Else the intervals span
    all that could follow it.
 """
@@ -113,7 +113,8 @@ class Checked:
 
     @cached_property
     def _unsound(self) -> frozenset[State]:
-        return self._check._suspects.union(self._merging)
+        """What is hidden may pass unseen through many states, and show only in a later one."""
+        return frozenset(self._merging if self._check.passed else self._estimator._kernel.rows)
 
     @cached_property
     def _merging(self) -> list[State]:
@@ -186,16 +187,23 @@ class Checked:
         replaced = np.array([state in unsound for state in values._states], dtype=bool)
         replaced |= plain_means.width < _CLEARLY_NARROWER * usual.width
         stds = np.append(visits.stds(rests), np.nan)[positions]
-        return replace(
+        values = replace(
             values,
             notes=tuple(map(_mended, values.notes)),
             _estimates=usual.replaced(replaced, plain_means),
             _return_stds=np.where(replaced, stds, np.asarray(values._return_stds)),
             _monte_carlo=frozenset(values._states[i] for i in np.flatnonzero(replaced).tolist()),
         )
+        if len(starts := values._start_states) == 1 and not steps.ended.any():
+            # One return says little. A start state that shows nothing hidden stands for itself.
+            own = values.get(starts[0], values.start)
+            suspect = starts[0] in self._check._suspects or starts[0] in self._merging
+            if not suspect and own.half_width < values.start.half_width:
+                return replace(values, start=own)
+        return values
 
     def _explanations(self, names: Names) -> list[Note]:
-        plain = "Monte Carlo values (*) take their place: the mean return after a visit."
+        plain = "A * marks a Monte Carlo value: the mean return after a visit."
         if not self._check.passed:
             consequence = plain if self._mends else "Their values are blends."
             return [self._check._note(names, consequence, ())]

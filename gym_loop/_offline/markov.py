@@ -22,6 +22,7 @@ from gym_loop._steps.steps import Steps
 
 _FALSE_ALARMS = 0.01
 _SUSPECT = 3.32  # A log likelihood ratio that one test in a hundred reaches by chance.
+_TREND = 3.29  # Standard errors, which a trend reaches by chance once in a thousand runs.
 _LEAST_STEPS = 5
 _LEAST_VISITS = 20  # For a state to have a value of its own in the test.
 _GREATEST_GAMMA = 0.999  # At 1, a state may have no value to test with.
@@ -135,6 +136,9 @@ def check_markov(steps: Steps, gamma: float, by_action: bool = False) -> MarkovC
                 vague, finding = True, "comes in spells"
             code = "drift" if drift else "not_markov"
             failures.append((vague, -ratio, row, outcome.name, finding, code))
+    for row in _paid_by_age(steps, outcomes[-1]):
+        failures.append((False, -threshold, row, outcomes[-1].name, _BY_AGE, "not_markov"))
+        suspects.add(row)
     notes: dict[State, Note] = {}
     for _, _, row, name, finding, code in sorted(failures):
         if (state := steps.state_names[row]) not in notes:
@@ -248,6 +252,26 @@ def _scatter(outcome: _Outcome, event: Array, spells: Array) -> Array:
         fits.append((np.bincount(owner, binomial_fit(k, n)), np.bincount(owner, n > 0)))
     (finer, n_spells), (coarser, n_pairs) = fits
     return np.asarray((2 * (finer - coarser) / (n_spells - n_pairs).clip(1)).clip(1))
+
+
+def _paid_by_age(steps: Steps, rewards: _Outcome) -> list[int]:
+    """The row that shows it most, if the reward of a transition rises or falls with the age.
+
+    This is one rank test over all transitions, so a dozen of MiniGrid's rewards are enough.
+    """
+    usual = _group_means(rewards.group, steps.reward, rewards.counted)
+    varies = np.bincount(rewards.group, ~np.isclose(steps.reward, usual) & rewards.counted) > 0
+    if not (tested := varies[rewards.group] & rewards.counted).any():
+        return []
+    group, ranks = factorize(rewards.group[tested])[1], []
+    for numbers in (steps.reward[tested], steps.age[tested]):
+        _, which, counts = np.unique(numbers, return_inverse=True, return_counts=True)
+        rank = (np.cumsum(counts) - counts / 2)[which]
+        ranks.append(rank - _group_means(group, rank, np.ones(len(rank))))
+    squares = [np.bincount(group, np.square(rank)) for rank in ranks]
+    variance = np.sum(squares[0] * squares[1] / (np.bincount(group) - 1))
+    by_row = np.bincount(steps.state[tested], ranks[0] * ranks[1])
+    return [int(np.abs(by_row).argmax())] if by_row.sum() ** 2 > _TREND**2 * variance else []
 
 
 def _pair_ids(one: Array, other: Array) -> Array:

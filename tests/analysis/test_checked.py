@@ -26,8 +26,8 @@ from tests.support import (
     RIGHT,
     RIVER,
     SURE,
-    Z,
     Rule,
+    Z,
     assert_covers,
     assert_rate_at_most,
     codes,
@@ -208,6 +208,24 @@ def test_a_state_that_differs_between_sub_environments_gets_its_mean_return():
     result = evaluate([0] * 4, envs, gamma=0.5, n_steps=4000, confidence=SURE, seed=0)
     assert result.monte_carlo == (0,)
     assert_covers(result[0], 0.5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_clock_that_shows_only_at_the_goal_is_hidden_in_every_state(kind):
+    """As in MiniGrid. From 0 it moves on to 1 one time in ten, and is then paid by the clock."""
+
+    def rule(state, action, rng):
+        place, age = state
+        return (int(rng.random() < 0.1), age + 1), place * (1 - age / 20), place == 1
+
+    def make():
+        env = Rule(rule, first=lambda rng: (0, 0))
+        return TimeLimit(TransformObservation(env, lambda s: s[0], env.observation_space), 10)
+
+    options = {"gamma": 0.9, "estimator": kind, "confidence": SURE, "seed": 0}
+    assert evaluate([0] * 4, make, n_steps=400, **options).monte_carlo == (0, 1)
+    truth = sum(0.1 * 0.9 ** (age - 1) * 0.9**age * (1 - age / 20) for age in range(1, 500))
+    assert_covers(evaluate([0] * 4, make, n_steps=50_000, **options).start, truth)
 
 
 def test_a_policy_with_memory_gets_monte_carlo_values():
