@@ -111,37 +111,24 @@ def hard():
         steps, figures = problem.run(rng), []
         for kind in KINDS:
             result = steps.estimate(problem.gamma, estimator=kind, return_range=declared)
-            scores = score(result, problem.start, problem.values)
-            figures.append(
-                [
-                    *scores,
-                    *scores[[1, 4]] * (not result.notes),
-                    bool(result.notes),
-                    *errs(result.start, problem.start),
-                ]
+            scores, withheld = (
+                score(result, problem.start, problem.values),
+                np.isnan(result.start.value),
             )
+            figures.append([*scores, withheld, *errs(result.start, problem.start)])
         return figures
 
-    row = table(
-        "loop / model",
-        "coverage",
-        "width",
-        "with a note",
-        "silent misses",
-        "silent, of states",
-        SHARP,
-    )
+    row = table("loop / model", "coverage", "width", "withheld", "states' coverage", SHARP)
     for name, problem in zoo.hard_problems().items():
         for declared in dict.fromkeys([None, problem.return_range]):
-            runs = repeat(300, run, problem, declared).swapaxes(0, 1)
+            runs = repeat(100, run, problem, declared).swapaxes(0, 1)
             cells = [
                 (
                     covered(*x[:3]),
                     f"{x[2] / x[0]:.3g}" if x[0] else "none",
-                    f"{x[8]:.0%}",
-                    f"{x[6]:.1%}",
-                    f"{x[7] / x[3]:.1%}" if x[3] else "none",
-                    sharpness(*own[:, 9:].T),
+                    f"{x[6]:.0%}",
+                    covered(*x[3:6]),
+                    sharpness(*own[:, 7:].T),
                 )
                 for own, x in zip(runs, runs.mean(axis=1), strict=True)
             ]

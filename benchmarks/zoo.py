@@ -72,15 +72,6 @@ def trap():
     return Hard(made.run, -np.inf, 1)
 
 
-def cartpole():
-    def run(rng, n_steps=10_000):
-        options = {"state_fn": lambda x: x[0] > 0, "seed": int(rng.integers(2**31))}
-        return evaluate(lambda x: int(x[2] > 0), "CartPole-v1", n_steps=n_steps, **options)
-
-    truth = run(np.random.default_rng(10**6), 500_000).discounted_return.value  # Within 0.1.
-    return Hard(lambda rng: run(rng).trajectory, truth)
-
-
 def known(problem, n_steps, **others):
     values = {} if problem.aliased else dict(enumerate(problem.values))
     return Hard(
@@ -190,12 +181,9 @@ def hard_problems():
         "A rare fall into a state that was seen": rare_fall(),
         "Two clusters that rarely meet, limit 5": two_clusters(),
         "Gamma 1, and a fifth start in a trap": trap(),
-        "CartPole with a coarse `state_fn`": cartpole(),
-        "Time limits on merged states": known(Problem(RIVER, limit=20, aliased=True), 20_000),
         "Two users' rows taking turns": taking_turns(),
         "Taxi with a stuck policy": stuck_taxi(),
         "A time limit of 1": limit_of_one(),
-        "A coin hidden in each episode": Hard(hidden_coin, 50),
         "A hidden clock": Hard(hidden_clock, (1 - 0.99**8) / 0.01),
         "A policy that changed half way": Hard(changed_policy, lake.start_value),
         "FrozenLake 8x8, 500 steps": known(Problem("FrozenLake8x8-v1", limit=200), 500),

@@ -16,6 +16,7 @@ from gym_loop._steps.packed import unpack
 from gym_loop._steps.states import State, as_json, short_name, to_state
 
 _ROWS_SHOWN = 12
+_NOTHING = 0.001  # Of the greatest gain.
 
 
 @dataclass(frozen=True)
@@ -132,18 +133,23 @@ class ActionValues(Printable):
     def _page(self) -> Page:
         values = self.values
         greatest = max((x.gain for x in self.mistakes if math.isfinite(x.gain)), default=0)
+        costly = [one for one in self.mistakes if not one.gain <= _NOTHING * greatest]
         table = [["state", "action", "better", "advantage", "gain"]]
-        for one in self.mistakes[:_ROWS_SHOWN]:
+        for one in costly[:_ROWS_SHOWN]:
             gain = "unbounded" if one.gain == math.inf else format_number(one.gain, greatest / 10)
             actions = map(short_name, (one.action, one.better))
             table.append([values._names(one.state), *actions, str(one.advantage), gain])
-        above, below, n = ["No mistakes found.", self._missed], [], len(self.mistakes)
-        if n:
+        above, below, n = ["No mistakes found.", self._missed], [], len(costly)
+        if costly:
             above = [
                 f"{plural(n, 'mistake')}, by what correcting each would add to the start value:"
             ]
+        elif self.mistakes:
+            above = ["No mistakes found that the start value suffers from."]
         if n > _ROWS_SHOWN:
             below.append(f"And {n - _ROWS_SHOWN:,} more.")
+        if n_idle := len(self.mistakes) - n:
+            below.append(f"Not shown: {n_idle:,} in states that the policy hardly ever reaches.")
         below += [
             f"Start value of the policy: {values.start}",
             f"gamma {values.gamma}, {values.confidence * 100:g}% intervals, "
