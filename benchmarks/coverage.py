@@ -241,7 +241,7 @@ TABLES = [
     learning.fitted,
     learning.improving,
     returns.returns,
-    training.cheap_training,
+    training.stopping,
     training.sb3_training,
     choosing.choosing,
     choosing.rare_outcomes,

@@ -7,7 +7,6 @@ import pickle
 import statistics
 import subprocess
 import sys
-import time
 from functools import cache, partial
 from pathlib import Path
 
@@ -20,7 +19,6 @@ from joblib.externals.loky import ProcessPoolExecutor
 from pyarrow.csv import read_csv
 from pyarrow.json import read_json
 from stable_baselines3 import PPO, SAC, TD3
-from stable_baselines3.common.callbacks import ConvertCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
@@ -34,10 +32,8 @@ from gym_loop import (
     evaluate_critic,
     read_log,
 )
-from gym_loop.sb3 import StateValueCallback
 from tests import uncompiled
 from tests.critics import Linear
-from tests.support import Rule
 
 LAKE, TAXI, RELEASE = "FrozenLake-v1", "Taxi-v4", "a46e3b8"
 
@@ -171,48 +167,6 @@ def critic():
         None,
         deterministic=False,
     )
-
-
-def training():
-    """Whole runs differ by more than the callback costs, so it is timed from the inside."""
-
-    def cost(kind, env, n_envs, n_steps, **options):
-        class Timed(kind):
-            seconds = 0.0
-
-            def clocked(self, method):
-                start = time.perf_counter()
-                answer = method()
-                self.seconds += time.perf_counter() - start
-                return answer
-
-            def on_step(self):
-                return self.clocked(super().on_step)
-
-            def on_rollout_end(self):
-                self.clocked(super().on_rollout_end)
-
-        model, callback = PPO("MlpPolicy", make_vec_env(env, n_envs), seed=0), Timed(**options)
-        seconds = timed(lambda: model.learn(n_steps, callback=callback))
-        return np.array([seconds - callback.seconds, callback.seconds]) / model.num_timesteps
-
-    def wide():
-        return Rule(
-            lambda x, a, rng: (int(rng.integers(10_000)), rng.random(), rng.random() < 0.02), 10_000
-        )
-
-    _, idle = cost(ConvertCallback, LAKE, 1, 2048, callback=None)  # What SB3 calls if given none.
-    for name, env, n_envs, n_steps, greedy in (
-        (LAKE, LAKE, 1, 16_384, False),
-        (LAKE, LAKE, 1, 16_384, None),
-        (LAKE, LAKE, 16, 32_768, None),
-        (TAXI, TAXI, 1, 16_384, None),
-        (TAXI, TAXI, 16, 32_768, None),
-        ("10,000 states", wide, 1, 32_768, None),
-    ):
-        rest, ours = cost(StateValueCallback, env, n_envs, n_steps, greedy=greedy)
-        title = f"PPO, {name}, n_envs={n_envs}, greedy={greedy}: with the callback / without"
-        report(title, [(rest + ours, rest + idle / n_envs)])
 
 
 def estimator():
@@ -352,7 +306,6 @@ ROWS = [
     against_sb3,
     batches,
     critic,
-    training,
     estimator,
     growth,
     scaling,

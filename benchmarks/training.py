@@ -1,21 +1,28 @@
-"""The greedy policy's value from training steps, beside five episodes, against exact values."""
+"""`StateValueCallback` beside `EvalCallback`. `python -m benchmarks.training [NAME]`"""
 
+import sys
 import tempfile
+import time
+import warnings
+from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import torch
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 
-from benchmarks.actions import GAMMA, sample, tables, truth
+from benchmarks.actions import tables
 from benchmarks.learners import BIG_LAKE, TASKS, q_learning
-from benchmarks.problems import repeat, sharpness, table
+from benchmarks.problems import table
+from benchmarks.returns import exact
+from gym_loop._offline.episodes import EpisodeModel
 from gym_loop._offline.experience import Experience
+from gym_loop._policies.base import PolicyTable
+from gym_loop._sources.progress import confidence_to_stop
 from gym_loop.sb3 import StateValueCallback
-from gym_loop.sb3._greedy import value_of
-from gym_loop.sb3._incumbent import rank
-from tests.support import LAKE, TAXI
+from tests.support import LAKE, TAXI, Rule
 
 N_LOOKS, N_EPISODES = 20, 5
 _DQN = {"target_update_interval": 500, "exploration_fraction": 0.5, "exploration_final_eps": 0.1}
@@ -35,93 +42,226 @@ SB3_RUNS = {
     "DQN, FrozenLake 8x8": (DQN, _LAKE_DQN, BIG_LAKE, 4, 100_000),
     "DQN, Taxi": (DQN, _TAXI_DQN, TAXI, 8, 160_000),
 }
+TARGETS = {"FrozenLake": 0.65, "Slippery CliffWalking": -75}
 
 
-def five_episodes(env_id, policy, rng, noise=0):
-    """What `EvalCallback` would see: the mean discounted return, the mean return, and the steps."""
-    run = sample(env_id, policy, 0, N_EPISODES * tables(env_id)[2], rng)
-    run._steps.reward[:] += noise * rng.normal(size=len(run))
-    first = {name: column[:N_EPISODES] for name, column in run.episodes(GAMMA).items()}
-    return first["discounted_return"].mean(), first["return"].mean(), first["length"].sum()
+class Every(BaseCallback):
+    def __init__(self, n_timesteps, function):
+        super().__init__()
+        self.n_timesteps, self.function = n_timesteps, function
+
+    def _on_step(self):
+        if self.num_timesteps % self.n_timesteps == 0:
+            self.function()
+        return True
 
 
-def cheap_run(task, rng):
-    """For each look: our value and bounds, the exact value, five episodes, and whether we save."""
-    env_id, noise, _ = TASKS[task]
-    experience, incumbent, seen, looks = Experience(GAMMA), None, 0, []
-    for policy, run in q_learning(task, N_LOOKS, rng):
-        experience.add(0, 0, run._steps[seen:])
-        seen, model, actions = len(run), experience.model(), dict(enumerate(policy))
-        value = value_of(model, actions, GAMMA)
-        saves = incumbent is None or rank(value.start()) > rank(
-            value_of(model, incumbent, GAMMA).start()
-        )
-        incumbent, ours = actions if saves else incumbent, value.start(fitted=True)
-        bounds = [np.nan] * 3 if value.doubts() else [ours.value, ours.low, ours.high]
-        looks.append(
-            [*bounds, truth(env_id, policy)[0], *five_episodes(env_id, policy, rng, noise), saves]
-        )
-    return looks
-
-
-def sb3_run(name, rng):
+def sb3_run(name, seed):
+    """By look: our return and its bounds, the exact one, an episode's variance, and a save."""
     algorithm, settings, env_id, n_envs, n_steps = SB3_RUNS[name]
-    torch.set_num_threads(1)
-    seed, gap, rows = int(rng.integers(2**31)), n_steps // N_LOOKS, []
     model = algorithm("MlpPolicy", make_vec_env(env_id, n_envs, seed), seed=seed, **settings)
-    states = np.arange(model.observation_space.n)
+    gap, rows = n_steps // N_LOOKS, []
 
-    class Witness(BaseCallback):
-        def _on_step(self):
-            if self.num_timesteps % gap == 0:
-                policy = model.predict(states, deterministic=True)[0].tolist()
-                history = watch._folder.history
-                ours = [history[key][-1] for key in ("greedy", "greedy_low", "greedy_high")]
-                saves = watch.best_timestep == self.num_timesteps
-                rows.append(
-                    [*ours, truth(env_id, policy)[0], *five_episodes(env_id, policy, rng), saves]
-                )
-            return True
+    def witness():
+        policy = model.predict(np.arange(model.observation_space.n), deterministic=True)[0]
+        mean, _, _, square = exact(env_id, policy)
+        ours = [watch._folder.history[f"episode_return{x}"][-1] for x in ("", "_low", "_high")]
+        rows.append([*ours, mean, square - mean**2, watch.best_timestep == model.num_timesteps])
 
     with tempfile.TemporaryDirectory() as folder:
-        watch = StateValueCallback(log_freq=gap, log_path=folder, best_model_save_path=folder)
-        model.learn(n_steps, [watch, Witness()])
+        paths = {"log_path": folder, "best_model_save_path": folder}
+        watch = StateValueCallback(eval_freq=gap // n_envs, best_by="episode_return", **paths)
+        model.learn(n_steps, [watch, Every(gap, witness)])
     return rows[:N_LOOKS]
 
 
-def summary(runs):
-    value, low, high, exact, discounted, undiscounted, steps, saves = np.moveaxis(runs, -1, 0)
-    given, late = ~np.isnan(low), np.s_[:, N_LOOKS // 2 :]
-    missed = (exact < low - 1e-6) | (exact > high + 1e-6)
-    ours, theirs = (np.sqrt(np.nanmean((x - exact)[late] ** 2)) for x in (value, discounted))
-    each, best = np.arange(len(runs)), exact.max(axis=1)
-    kept = N_LOOKS - 1 - saves[:, ::-1].argmax(axis=1), undiscounted.argmax(axis=1)
-    regrets = (f"{np.mean(best - exact[each, look]).round(9):.2g}" for look in kept)
-    to_match = steps[late].mean() * (theirs / ours) ** 2 if ours > 1e-9 else np.nan
-    return (
-        len(runs),
-        f"{given.mean():.0%}",
-        f"{1 - missed[given].mean():.1%}",
-        sharpness(((high - low) / 2)[late], (value - exact)[late]),
-        f"{round(ours, 9):.2g} / {theirs:.2g}",
-        f"{float(f'{to_match:.2g}'):,.0f}" if to_match > 0 else "ours is exact",
-        " / ".join(regrets),
+def sb3_training(n_runs=2):
+    row = table(
+        *("SB3", "steps", "looks with an interval", "coverage", "RMSE", "of five episodes"),
+        *("ratio", "regret of the saved model"),
     )
+    for name, (*_, n_steps) in SB3_RUNS.items():
+        runs = np.array([sb3_run(name, seed) for seed in range(n_runs)])
+        value, low, high, truth, variance, saves = np.moveaxis(runs, -1, 0)
+        given, late = ~np.isnan(low), np.s_[:, N_LOOKS // 2 :]
+        held = (truth >= low - 1e-6) & (truth <= high + 1e-6)
+        errors = np.nanmean((value - truth)[late] ** 2), variance[late].mean() / N_EPISODES
+        ours, theirs = np.sqrt(errors)
+        kept = truth[np.arange(n_runs), N_LOOKS - 1 - saves[:, ::-1].argmax(axis=1)]
+        row(
+            *(name, f"{n_steps:,}", f"{given.sum()} of {given.size}", f"{held[given].mean():.1%}"),
+            *(f"{round(ours, 9):.2g}", f"{theirs:.2g}", f"{ours / theirs:.2f}"),
+            f"{np.mean(truth.max(axis=1) - kept).round(9):.2g}",
+        )
 
 
-HEADS = (
-    *("runs", "looks with an interval", "coverage", "half-width / 1.96 RMSE"),
-    *("RMSE, ours / five episodes'", "steps a look to match ours", "regret, ours / theirs"),
-)
+def five_episodes(env_id, policy, rng):
+    outcomes, start, limit, *_ = tables(env_id)
+    total = 0.0
+    for state in rng.choice(len(start), N_EPISODES, p=start):
+        for draw in rng.random(limit).tolist():
+            for odds, state, reward, ended in outcomes[int(state), policy[int(state)]].tolist():  # noqa: B007, B020
+                if (draw := draw - odds) < 0:
+                    break
+            total += reward
+            if ended:
+                break
+    return total / N_EPISODES
 
 
-def cheap_training():
-    row = table("Q-learning", *HEADS)
-    for task in TASKS:
-        row(task, *summary(repeat(40, cheap_run, task)))
+def stopping_run(task, n_looks, rng):
+    """For our rule and SB3's: the share of the run before it stops, and whether that is wrong."""
+    env_id, target = TASKS[task][0], TARGETS[task]
+    experience, seen, stops = Experience(1), 0, {}
+    for look, (policy, run) in enumerate(q_learning(task, n_looks, rng), 1):
+        experience.add(0, 0, run._steps[seen:].with_origin(time_limit=tables(env_id)[2]))
+        seen, met = len(run), {}
+        if "ours" not in stops:
+            greedy = PolicyTable({state: {action: 1.0} for state, action in enumerate(policy)}, {})
+            episodes = EpisodeModel(experience.model(), greedy)
+            met["ours"] = episodes.estimate("episode_return", confidence_to_stop(look), True).low
+        if "theirs" not in stops:
+            met["theirs"] = five_episodes(env_id, policy, rng)
+        for rule in (rule for rule, figure in met.items() if figure >= target):
+            stops[rule] = look / n_looks, exact(env_id, policy)[0] < target
+        if len(stops) == 2:
+            break
+    return [stops.get(rule, (np.inf, False)) for rule in ("ours", "theirs")]
 
 
-def sb3_training():
-    row = table("SB3", *HEADS)
-    for name in SB3_RUNS:
-        row(name, *summary(repeat(4, sb3_run, name)))
+def stopping():
+    row = table(
+        *("Q-learning", "target", "looks", "runs", "wrong stops, ours / theirs"),
+        *("runs that stop", "median steps to the stop"),
+    )
+    for task, target in TARGETS.items():
+        for n_looks, n_runs in ((25, 40), (500, 20)):
+            runs = [stopping_run(task, n_looks, np.random.default_rng(i)) for i in range(n_runs)]
+            share, wrong = np.transpose(runs)
+            cells = (
+                wrong.sum(axis=1),
+                np.isfinite(share).sum(axis=1),
+                np.median(share, axis=1) * TASKS[task][2],
+            )
+            row(
+                task,
+                target,
+                n_looks,
+                n_runs,
+                *(" / ".join(f"{x:,.0f}" for x in own) for own in cells),
+            )
+
+
+def grid(env_id):
+    """The view as a flat vector of small integers, which a small network learns from quickly."""
+    from minigrid.wrappers import ImgObsWrapper
+
+    env = ImgObsWrapper(gym.make(env_id, disable_env_checker=True))
+    space = gym.spaces.Box(0, 10, (49,), np.int64)
+    return gym.wrappers.TransformObservation(env, lambda x: x[..., 0].ravel().astype(int), space)
+
+
+def grid_return(model, env):
+    """Exact: the task is deterministic, and each start is as likely as any other."""
+    core, total = env.unwrapped, []
+    env.reset(seed=0)
+    cells = [(x, y) for x in range(1, core.width - 1) for y in range(1, core.height - 1)][:-1]
+    starts = [((1, 1), 0)] if core.agent_start_pos else [(x, i) for x in cells for i in range(4)]
+    for core.agent_start_pos, core.agent_start_dir in starts:
+        observation, seen, reward = env.reset()[0], set(), 0
+        while not reward and (place := (*core.agent_pos, core.agent_dir)) not in seen:
+            seen.add(place)
+            observation, reward, *_ = env.step(model.predict(observation, deterministic=True)[0])
+        total.append(reward)
+    core.agent_start_pos = (1, 1) if len(starts) == 1 else None
+    return np.mean(total)
+
+
+def minigrid_run(env_id, n_steps, seed):
+    """One run feeds a callback without `eval_env` and one with."""
+    make, truths = partial(grid, env_id), []
+    settings = {"n_steps": 64, "batch_size": 128, "n_epochs": 4, "learning_rate": 2e-3}
+    model, env = PPO("MlpPolicy", make_vec_env(make, 8, seed), seed=seed, **settings), make()
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        watches = [
+            StateValueCallback(eval_env=own, best_model_save_path=f"{folder}/{i}")
+            for i, own in enumerate((None, make))
+        ]
+        model.learn(
+            n_steps,
+            [*watches, Every(n_steps // 10, lambda: truths.append(grid_return(model, env)))],
+        )
+        saved = [grid_return(PPO.load(f"{folder}/{i}/best_model"), env) for i in range(2)]
+    changed = any("chang" in str(x.message) for x in caught)
+    return max(*truths, grid_return(model, env)), *saved, watches[1]._referee.n_steps, changed
+
+
+def minigrid():
+    row = table(
+        "PPO",
+        "seed",
+        "best checkpoint",
+        "saved, no eval_env",
+        "saved, with one",
+        "eval steps",
+        "said to change",
+    )
+    for env_id, n_steps in (
+        ("MiniGrid-Empty-5x5-v0", 15_360),
+        ("MiniGrid-Empty-Random-6x6-v0", 25_600),
+    ):
+        for seed in range(5):
+            *returns, spent, changed = minigrid_run(env_id, n_steps, seed)
+            row(env_id, seed, *(f"{x:.3f}" for x in returns), spent, changed)
+
+
+def wandering(n_states, n_successors, limit):
+    """Each state and action leads to one of some random others."""
+    successors = np.random.default_rng(0).integers(n_states, size=(n_states, 4, n_successors))
+
+    def rule(state, action, rng):
+        return (
+            int(successors[state, action, int(rng.random() * n_successors)]),
+            action == state % 4,
+            False,
+        )
+
+    return gym.wrappers.TimeLimit(Rule(rule, n_states, 4), limit)
+
+
+class Timed(StateValueCallback):
+    seconds = 0.0
+
+    def on_step(self):
+        start, go_on = time.process_time(), super().on_step()
+        self.seconds += time.process_time() - start
+        return go_on
+
+
+def cost():
+    """CPU time inside the callback's steps, over all else of PPO at its default settings."""
+    row = table("PPO", "environments", "steps", "looks", "callback / the rest")
+    for name, env, n_envs, n_steps in (
+        ("FrozenLake", LAKE, 1, 16_384),
+        ("FrozenLake", LAKE, 16, 65_536),
+        ("Taxi", TAXI, 1, 16_384),
+        ("Taxi", TAXI, 16, 65_536),
+        ("900 states", partial(wandering, 900, 20, 200), 8, 65_536),
+        ("900 states, a limit of 1,000", partial(wandering, 900, 20, 1000), 8, 65_536),
+        ("10,000 states", partial(wandering, 10_000, 3, 200), 8, 32_768),
+    ):
+        with tempfile.TemporaryDirectory() as folder:
+            model = PPO("MlpPolicy", make_vec_env(env, n_envs), seed=0)
+            watch, start = Timed(log_path=folder, best_model_save_path=folder), time.process_time()
+            share = model.learn(n_steps, watch) and watch.seconds / (
+                time.process_time() - start - watch.seconds
+            )
+        row(name, n_envs, f"{n_steps:,}", watch._folder.n_rows, f"{share:.1%}")
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    for make in (minigrid, stopping, cost, sb3_training):
+        if make.__name__ in sys.argv or len(sys.argv) == 1:
+            make()

@@ -25,16 +25,14 @@ print(
     f"{info['state_value']['value']:.4f}, exactly {gym_loop.exact_values('random', ENV).start:.4f}"
 )
 
-print(
-    "\nTraining. From the training steps alone, the exploring policy's value and the greedy one's:"
-)
+print("\nTraining. From its steps alone, the greedy return, until that is surely 0.6 or more:")
 envs = make_vec_env(ENV, n_envs=16, seed=0)
 model = PPO("MlpPolicy", envs, n_steps=128, batch_size=256, learning_rate=1e-3, seed=0)
-watch = StateValueCallback(log_freq=TIMESTEPS // 8, verbose=1)
+watch = StateValueCallback(log_freq=TIMESTEPS // 16, reward_threshold=0.6, verbose=1)
 model.learn(TIMESTEPS, callback=watch)
 exact = gym_loop.exact_values(model, ENV)
 print(
-    f"The greedy policy at the end: {watch.action_values().values.start}, exactly {exact.start:.3f}"
+    f"The greedy return: {watch.action_values().episode_return}, exactly {exact.episode_return:.3f}"
 )
 
 print("\nThe trained policy, from one trajectory, beside the exact values:")

@@ -16,18 +16,20 @@ EVERY = TIMESTEPS // 40
 
 torch.set_num_threads(1)  # The fastest setting for a network this small.
 model = DQN("MlpPolicy", ENV, learning_rate=1e-3, target_update_interval=500, seed=0)
-watch = StateValueCallback(log_freq=EVERY, log_path=FOLDER, best_model_save_path=FOLDER)
+watch = StateValueCallback(
+    log_freq=EVERY, best_by="episode_return", log_path=FOLDER, best_model_save_path=FOLDER
+)
 
 
 class Truth(BaseCallback):
-    """For the picture alone: FrozenLake's table gives the exact value."""
+    """For the picture alone: FrozenLake's table gives the exact return."""
 
     def __init__(self):
         super().__init__()
         self.values = []
 
     def _on_step(self):
-        self.values.append(gym_loop.exact_values(self.model, ENV).start.value)
+        self.values.append(gym_loop.exact_values(self.model, ENV).episode_return)
         return True
 
 
@@ -37,18 +39,14 @@ theirs = EvalCallback(
 )
 model.learn(TIMESTEPS, callback=[watch, theirs])
 
-saved = gym_loop.exact_values(DQN.load(f"{FOLDER}/best_model"), ENV).start.value
-print(f"The best model, from timestep {watch.best_timestep:,}: {watch.best_value:.3f}")
+saved = gym_loop.exact_values(DQN.load(f"{FOLDER}/best_model"), ENV).episode_return
+print(f"The best model, from timestep {watch.best_timestep:,}: {watch.best_mean_reward:.3f}")
 print(f"Exactly: {saved:.3f}. The last model: {truth.values[-1]:.3f}")
 
-# FrozenLake pays only at an episode's last step, so its return and length give the discounted one.
-lengths = np.array(theirs.evaluations_length)
-discounted = (theirs.evaluations_results * model.gamma ** (lengths - 1)).mean(axis=1)
-ax = plot_history(FOLDER, label="StateValueCallback")
-ax.plot(theirs.evaluations_timesteps, truth.values, "k--", linewidth=1, label="greedy, exactly")
-ax.plot(
-    theirs.evaluations_timesteps, discounted, "x", color="0.45", label="EvalCallback, 5 episodes"
-)
-ax.legend(loc="upper center", bbox_to_anchor=(0.5, 1.16), ncols=2, frameon=False)
+means = np.mean(theirs.evaluations_results, axis=1)
+ax = plot_history(FOLDER, metric="episode_return", label="StateValueCallback, no steps")
+ax.plot(theirs.evaluations_timesteps, truth.values, "k--", linewidth=1, label="exactly")
+ax.plot(theirs.evaluations_timesteps, means, "x", color="0.45", label="EvalCallback, 5 episodes")
+ax.legend(loc="upper center", bbox_to_anchor=(0.5, 1.11), ncols=3, frameon=False)
 ax.figure.set_size_inches(8, 4.2)
 ax.figure.savefig("training.png", dpi=110)

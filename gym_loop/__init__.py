@@ -19,6 +19,7 @@ from gym_loop._offline.action_values import ActionValues, Mistake
 from gym_loop._offline.episode_averages import EpisodeAverages
 from gym_loop._offline.markov import MarkovCheck
 from gym_loop._offline.trajectory import Trajectory
+from gym_loop._sources.progress import Progress
 from gym_loop._sources.wrapper import RecordStateValues
 from gym_loop._theory.exact import exact_values
 from gym_loop._theory.process import MarkovRewardProcess
@@ -41,6 +42,7 @@ __all__ = [
     "Mistake",
     "ModelBasedEstimator",
     "Note",
+    "Progress",
     "RecordStateValues",
     "Seeds",
     "StateValues",

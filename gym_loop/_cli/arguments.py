@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from gym_loop import __version__
 from gym_loop._estimators import KINDS, segments
+from gym_loop._evaluate.evaluation import AVERAGES
 from gym_loop._evaluate.metrics import METRICS
 from gym_loop._saved.files import is_model, models_in
 
@@ -107,7 +108,8 @@ def _make_parser() -> argparse.ArgumentParser:
     for add in (evaluate, compare):
         add("--n-envs", type=count, help="copies to step together (default: 1)")
         add("--n-episodes", type=count, metavar="N", help="stop after this many episodes")
-        add("--precision", type=float, help="stop once the start value's half-width is this small")
+        add("--precision", type=float, help="stop once a half-width is this small")
+        add("--precision-of", choices=["value", *AVERAGES], help="whose (default: value)")
         add("--min-steps", type=count, help="before --precision stops (default: 10000)")
     evaluate("--exact", **flag, help="show the exact values too")
     compare("--by", choices=list(METRICS), help="(default: value)")

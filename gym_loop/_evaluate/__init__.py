@@ -18,6 +18,7 @@ def evaluate(
     gamma: float | None = None,
     n_steps: int = Options.n_steps,
     precision: float | None = None,
+    precision_of: str = Options.precision_of,
     min_steps: int = Options.min_steps,
     deterministic: bool = True,
     estimator: EstimatorLike = Options.estimator,
@@ -46,7 +47,8 @@ def evaluate(
         env: An id, an ``Env``, a ``VectorEnv``, an SB3 ``VecEnv``, or a function that makes one.
         gamma: The discount factor; by default the estimator's, else the SB3 model's, else 0.99.
         n_steps: The whole budget, over all sub-environments and workers.
-        precision: Stop early once the start value's half-width is this small.
+        precision: Stop early once a half-width is this small: by default the start value's.
+        precision_of: ``"value"``, or an average over episodes, such as ``"episode_return"``.
         min_steps: Do not stop before this, since a short run may have missed a rare reward.
         deterministic: Passed to ``predict``.
         estimator: ``"loop"``, ``"model"``, ``"td"``, a function from gamma to a new estimator, or
@@ -80,6 +82,7 @@ def evaluate(
         gamma=gamma,
         n_steps=n_steps,
         precision=precision,
+        precision_of=precision_of,
         min_steps=min_steps,
         deterministic=deterministic,
         estimator=estimator,

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from gym_loop._base.checks import as_count, as_flag, as_positive
+from gym_loop._base.checks import as_count, as_flag, as_positive, check_choice
 from gym_loop._base.notes import Note, has_code
 from gym_loop._estimators import EstimatorLike, make_estimator, refuse_instance
-from gym_loop._evaluate.evaluation import Evaluation
+from gym_loop._evaluate.evaluation import AVERAGES, Evaluation
 from gym_loop._evaluate.measurement import Measurement
 from gym_loop._evaluate.rollout import Listener, Plan
 from gym_loop._evaluate.run import Run
@@ -29,6 +29,7 @@ class Options:
     gamma: float | None = None
     n_steps: int = 100_000
     precision: float | None = None
+    precision_of: str = "value"
     min_steps: int = 10_000
     deterministic: bool = True
     estimator: EstimatorLike = "loop"
@@ -53,6 +54,7 @@ class Options:
         self.n_jobs, self.n_envs = as_workers(self.n_jobs), as_count("n_envs", self.n_envs, 1)
         if self.precision is not None:
             self.precision = as_positive("precision", self.precision)
+        check_choice("precision_of", self.precision_of, ("value", *AVERAGES))
         if self.states is not None:
             self.states = to_states(self.states)
         if self.cache_policy is not None:
@@ -71,7 +73,11 @@ class Evaluator:
             options.estimator, options.gamma, options.states, model_gamma=model_gamma(policy)
         )
         dry_run = made._estimate(options.wanted)
-        if options.precision and has_code(dry_run.notes, "no_intervals"):
+        if (
+            options.precision
+            and options.precision_of == "value"
+            and has_code(dry_run.notes, "no_intervals")
+        ):
             raise ValueError(
                 f"{type(made).__name__} has no intervals, so it cannot reach "
                 f"precision={options.precision}"
@@ -128,6 +134,8 @@ class Evaluator:
         return notes
 
     def _is_precise(self, precision: float) -> bool:
+        if (name := self._options.precision_of) != "value":
+            return bool(getattr(self.result(), name).half_width <= precision)
         if not self.measurement.rough_start().half_width <= precision:
             return False
         result = self.result()

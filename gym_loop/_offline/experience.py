@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gym_loop._base.notes import VALUES, Note
+from gym_loop._base.notes import VALUES, Note, has_code
 from gym_loop._intervals.summary import gaps_note
 from gym_loop._intervals.tails import heavy_rewards
 from gym_loop._offline.ages import Ages
@@ -16,6 +16,7 @@ from gym_loop._offline.changes import changed_rows
 from gym_loop._offline.markov import check_markov, thinned
 from gym_loop._offline.model import Model
 from gym_loop._steps.buffer import StepBuffer
+from gym_loop._steps.repeats import Replays
 from gym_loop._steps.states import State, StateIndex
 from gym_loop._steps.steps import Steps, concatenate_steps
 
@@ -34,6 +35,7 @@ class Experience:
     Attributes:
         notes: What the checks have found. A failure of the Markov check stays.
         suspects: The states that have failed it.
+        replays: How far these steps repeat those of the sums that were restored.
     """
 
     def __init__(self, gamma: float, resets_cut: bool = False) -> None:
@@ -49,6 +51,7 @@ class Experience:
         self._total: Model | None = None
         self.notes: list[Note] = []
         self.suspects: tuple[State, ...] = ()
+        self.replays = Replays()
 
     @property
     def n_states(self) -> int:
@@ -57,7 +60,9 @@ class Experience:
     def add(self, rollout: int, env: int, steps: Steps) -> None:
         if not len(steps):
             return
+        steps = steps.renumbered(*self._indices)
         self._latest.add(rollout, env, steps)
+        self.replays.add((rollout, env), steps)
         self._pending.append(steps)
         before = self._under_way.get((rollout, env), 0)
         ages, self._under_way[rollout, env] = Ages.of(steps, before, self._resets_cut)
@@ -85,12 +90,9 @@ class Experience:
     def model(self) -> Model:
         """`sums`, after the checks that are due: the Markov check, when the steps have doubled."""
         sums = self.sums()
-        if len(rows := changed_rows(self._before_check, self._since_check)):
-            where = sums.origin.names.some([sums.state_names[row] for row in rows if row])
-            what = f"what follows the same action in state {where}" if where else "the start state"
-            text = f"The environment has changed: {what} is not as it was earlier."
-            self._keep(Note("drift", text))
-        if sums.n_steps > self._next_check:
+        rows = changed_rows(self._before_check, self._since_check)
+        # Hidden state looks like a change once the policy has changed, so its check goes first.
+        if sums.n_steps > self._next_check or (len(rows) and not has_code(self.notes, "drift")):
             self._next_check = 2 * sums.n_steps - 1
             self._before_check, self._since_check = sums, self._nothing
             notes, suspects = _check(self._latest.steps(), self._gamma)
@@ -99,6 +101,11 @@ class Experience:
             for note in notes:
                 if note.code != "gaps":  # A step that the callback missed is no fault of the data.
                     self._keep(note)
+        if len(rows):
+            where = sums.origin.names.some([sums.state_names[row] for row in rows if row])
+            what = f"What follows the same action in state {where}" if where else "The start state"
+            why = "the states hide something, such as the time, or else the task changes"
+            self._keep(Note("drift", f"{what} is not as it was earlier: {why}."))
         return self.sums()
 
     def _keep(self, note: Note) -> None:

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from gym_loop._base.checks import check_choice
 from gym_loop._base.text import format_label
 from gym_loop._compare.comparison import Comparison
 from gym_loop._critic.calibration import Calibration
 from gym_loop._critic.check import CriticCheck
 from gym_loop._intervals.results import StateValues
 from gym_loop._offline.action_values import ActionValues
+from gym_loop._offline.episode_averages import FIGURES
 from gym_loop._plots import BLUE, PALETTE, PLAIN, shortened, tuples
 from gym_loop._plots.bars import MOST_NAMED, draw_bars
 from gym_loop._plots.grid import draw_grid, map_of
@@ -121,23 +123,34 @@ def plot_calibration(result: Calibration, *, ax: Axes | None = None) -> Axes:
 
 
 def plot_history(
-    path: str | os.PathLike[str], *, ax: Axes | None = None, label: str | None = None
+    path: str | os.PathLike[str],
+    *,
+    ax: Axes | None = None,
+    label: str | None = None,
+    metric: str = "value",
 ) -> Axes:
-    """The start value over training, from the ``log_path`` of either callback.
-
-    A `StateValueCallback` has two curves: the greedy policy's, and the exploring one's.
+    """A metric over training, with its band, from a callback's ``log_path`` or `Progress.save`.
 
     Args:
         path: That folder, or the ``evaluations.npz`` or ``training.npz`` in it.
         ax: Where to draw. Each further curve on it gets another colour.
         label: The curve's name; by default its folder's.
+        metric: ``"episode_return"``, ``"success_rate"``, ``"episode_length"``, or the start
+            ``"value"``, of which `StateValueCallback` has the greedy and the exploring policy's.
     """
+    check_choice("metric", metric, ("value", *FIGURES))
     files = [Path(path)]
     if files[0].is_dir():
         both = [Path(path, name) for name in ("evaluations.npz", "training.npz")]
         files = [file for file in both if file.exists()] or both[:1]
     label = files[0].resolve().parent.name if label is None else label
-    curves = [curve for file in files for curve in _curves(file)]
+    curves = [curve for file in files for curve in _curves(file, metric)]
+    if not curves:
+        held = ", ".join(sorted({key for file in files for key in np.load(file)}))
+        raise ValueError(
+            f"{path} has no {metric}: it holds {held}. Either no look gave that, or it is not from "
+            "StateValueEvalCallback or StateValueCallback"
+        )
     ax = _axes(ax)
     for kind, *columns in curves:
         # Where a call of learn began again from timestep 0, the curve breaks off.
@@ -145,10 +158,11 @@ def plot_history(
         timesteps, value, low, high = np.insert(np.array(columns, float), restarts, np.nan, axis=1)
         colour = PALETTE[len(ax.lines) % len(PALETTE)]
         style = ("-", "--", ":")[len(ax.lines) // len(PALETTE) % 3]
-        name = label if len(curves) == 1 and kind == "evaluated" else f"{label}, {kind}"
+        name = label if len(curves) == 1 and kind != "exploring" else f"{label}, {kind}"
         ax.fill_between(timesteps, low, high, color=colour, alpha=0.25, linewidth=0)
         ax.plot(timesteps, value, marker=".", linestyle=style, color=colour, label=name)
-    ax.set(xlabel="timesteps", ylabel="start value, with its 95% interval")
+    title = "start value" if metric == "value" else metric.replace("_", " ")
+    ax.set(xlabel="timesteps", ylabel=f"{title}, with its 95% interval")
     ax.grid(alpha=0.3)
     lines = [line for line in ax.lines if not str(line.get_label()).startswith("_child")]
     # Named afterwards, since matplotlib drops a name that begins with "_".
@@ -157,24 +171,22 @@ def plot_history(
     return ax
 
 
-def _curves(file: Path) -> list[tuple[Any, ...]]:
+def _curves(file: Path, metric: str) -> list[tuple[Any, ...]]:
     """For each policy in a history: its kind, the timesteps, the values and their bounds."""
-    with np.load(file) as history:
-        if not {"timesteps", "start", "start_low", "start_high"} <= set(history):
-            raise ValueError(
-                f"{file} is not from StateValueEvalCallback or StateValueCallback: it holds "
-                f"{list(history)}"
-            )
-
-        def columns(key: str) -> list[Any]:
-            return [history[name] for name in ("timesteps", key, f"{key}_low", f"{key}_high")]
-
-        if "greedy" not in history:
-            return [("evaluated", *columns("start"))]
-        curves = [("exploring", *columns("start"))]
-        if (looks := ~np.isnan(history["greedy"])).any():
-            curves.insert(0, ("greedy", *(column[looks] for column in columns("greedy"))))
-        return curves
+    with np.load(file) as archive:
+        history = dict(archive)
+    keys = {"evaluated": "start" if metric == "value" else metric}
+    if "greedy" in history or file.name == "training.npz":
+        keys = (
+            {"greedy": "greedy", "exploring": "start"} if metric == "value" else {"greedy": metric}
+        )
+    curves = []
+    for kind, key in keys.items():
+        values = history.get(key, np.zeros(0))
+        if (looks := ~np.isnan(values)).any():
+            bounds = (history.get(f"{key}_{side}", values * np.nan) for side in ("low", "high"))
+            curves.append((kind, *(x[looks] for x in (history["timesteps"], values, *bounds))))
+    return curves
 
 
 def _axes(ax: Axes | None, size: tuple[float, float] | None = None) -> Axes:

@@ -50,6 +50,14 @@ class LiveRun:
         self._n_rollouts, self._n_envs, self._n_checked = self._n_rollouts + 1, n_envs, 0
         return recorders
 
+    def listen(self, listener: Listener) -> None:
+        """Give it the steps that are kept, and all later ones, in place of any earlier listener."""
+        if not self._buffer.capacity:
+            raise ValueError(
+                "this wrapper keeps no steps, under keep_steps=0 or states=: leave those out"
+            )
+        self._buffer.listen(listener)
+
     def flush(self) -> None:
         with self.estimator._kernel.lock:
             self._buffer.flush()

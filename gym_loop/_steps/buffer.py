@@ -155,6 +155,9 @@ class StepBuffer:
         self.use_indices(StateIndex(), StateIndex())
         return steps
 
+    def listen(self, listener: Listener) -> None:
+        self.listener, self.n_heard = listener, 0
+
     def flush(self) -> None:
         if self.listener is None or self.n_heard == self.n_steps:
             return

@@ -1,4 +1,4 @@
-"""Refuses environments that repeat each other, as they do when all have one seed."""
+"""Finds steps that repeat each other, as they do when all come from one seed."""
 
 import math
 from collections import Counter, defaultdict
@@ -6,12 +6,16 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from scipy.special import ndtr, ndtri
 
+from gym_loop._base.checks import Array
 from gym_loop._steps.steps import Steps, concatenate_steps
 
 _ENOUGH = 4000  # Steps of each environment.
 _FALSE_ALARMS = 1e-6
 _LONGEST_ECHO = 64
+_SAMPLED = 512
+_MIXERS = np.cumprod(np.full(16, 0x9E3779B97F4A7C15, np.uint64))  # They wrap round.
 
 
 class Openings:
@@ -86,3 +90,48 @@ def _log_orders(rows: tuple[Any, ...]) -> float:
 def _log_multinomial(things: Iterable[Any]) -> float:
     counts = Counter(things)
     return math.lgamma(counts.total() + 1) - sum(math.lgamma(n + 1) for n in counts.values())
+
+
+class Replays:
+    """How far the legs of a run repeat each other, as they may when each begins from one seed.
+
+    To drop the repeats would favour rare outcomes, which repeat less by chance. So all steps stay,
+    and intervals widen. A fixed sample of the stretches of 16 steps, those with the least hashes,
+    shows by how much.
+
+    Attributes:
+        legs: By the hash of each stretch in the sample, how many earlier legs have had it.
+        reseeded: Whether the present leg began from a seed. If not, it repeats only by chance.
+    """
+
+    def __init__(self, legs: Iterable[tuple[int, int]] = ()) -> None:
+        self.legs = Counter(dict(legs))
+        self._present: Array = np.zeros(0, np.uint64)
+        self._tails: dict[Any, Array] = {}
+        self.reseeded = False
+
+    def add(self, stream: Any, steps: Steps) -> None:
+        """All legs must number states and actions alike."""
+        columns = np.array([steps.state, steps.action, steps.next_state], np.uint64)
+        codes = _MIXERS[:3] @ columns + steps.reward.astype(np.float32).view(np.uint32)
+        codes = np.append(self._tails.get(stream, codes[:0]), codes ^ (codes >> np.uint64(29)))
+        self._tails[stream] = codes[1 - len(_MIXERS) :]
+        if len(codes) >= len(_MIXERS):
+            hashes = np.convolve(codes, _MIXERS, "valid") >> np.uint64(11)  # JSON holds 53 bits.
+            if len(self._present) == _SAMPLED:
+                hashes = hashes[hashes < self._present[-1]]
+            self._present = np.union1d(self._present, hashes)[:_SAMPLED]
+
+    def sample(self) -> list[tuple[int, int]]:
+        """`legs`, with the present one."""
+        present = Counter(self._present.tolist())
+        legs = self.legs + present if self.reseeded else self.legs | present
+        return sorted(legs.items())[:_SAMPLED]
+
+    def raised(self, confidence: float) -> float:
+        """The level to ask for, so as to have this one: m copies weigh m² in a variance."""
+        copies = np.array([n for _, n in self.sample()] if self.legs else [1])
+        if copies.max() == 1:
+            return confidence
+        z = ndtri((1 + confidence) / 2) * math.sqrt(copies @ copies / copies.sum())
+        return min(2 * float(ndtr(z)) - 1, 1 - 1e-15)

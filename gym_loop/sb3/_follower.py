@@ -5,6 +5,9 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+
 from gym_loop._base.notes import Note
 from gym_loop._estimators import Estimator
 from gym_loop._offline.trajectory import Trajectory
@@ -16,6 +19,7 @@ from gym_loop._steps.states import StateFn
 from gym_loop._steps.steps import Origin
 from gym_loop.sb3 import _clock
 from gym_loop.sb3._greedy import Greedy
+from gym_loop.sb3._scores import TrainingEpisodes
 
 _SCALED_NOTE = Note(
     "scaled_rewards",
@@ -43,8 +47,11 @@ class _Stop(NamedTuple):
 _stops: weakref.WeakKeyDictionary[Any, _Stop] = weakref.WeakKeyDictionary()
 
 
-def origin_of(env: Any, state_fn: StateFn | None) -> Origin:
-    """It raises if the steps of ``env`` cannot be followed."""
+def origin_of(model: Any, state_fn: StateFn | None) -> Origin:
+    """It raises if the model's steps cannot be followed."""
+    if not isinstance(model, OnPolicyAlgorithm | OffPolicyAlgorithm):
+        raise TypeError(f"{type(model).__name__} does not show its steps to callbacks")
+    env: Any = model.get_env()
     view = VecEnvView(env)
     if view.no_raw:
         raise ValueError(view.no_raw)
@@ -63,7 +70,7 @@ class Follower:
         self, estimator: Estimator, keep_steps: int | None, greedy: Greedy | None = None
     ) -> None:
         self.estimator, self.greedy = estimator, greedy
-        self.origin = Origin()
+        self.origin, self.episodes = Origin(), TrainingEpisodes()
         self.notes: list[Note] = []
         self.run = LiveRun(estimator, keep_steps, greedy.add if greedy else None)
         self._recorders: list[Recorder] = []
@@ -88,6 +95,8 @@ class Follower:
                 self.notes.append(_SCALED_NOTE)
                 warnings.warn(_SCALED_NOTE, stacklevel=2)  # The logger cannot show it.
             self._recorders = self._source.recorders = self.run.recorders(origin, env.num_envs)
+        if was_reset or not goes_on:
+            self.episodes.start(env.num_envs, was_reset)
         with self.estimator._kernel.lock:
             if was_reset:
                 self._source.reset(model._last_obs)
@@ -104,6 +113,9 @@ class Follower:
             self._source.step(
                 step.get("actions"), step["new_obs"], step["rewards"], step["dones"], step["infos"]
             )
+        scalers = self._source.view.normalizers
+        rewards = scalers[-1].get_original_reward() if scalers else step["rewards"]
+        self.episodes.step(rewards, step["dones"], step["infos"])
         self._show_observations()
 
     def stop(self, model: Any) -> None:

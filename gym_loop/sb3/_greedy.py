@@ -1,16 +1,19 @@
 """Values a model's greedy policy from its training steps."""
 
-import warnings
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from gym_loop._base.notes import START_VALUE, Note, doubting
+from gym_loop._intervals.interval import Interval
+from gym_loop._intervals.results import NO_ESTIMATE, Estimate
 from gym_loop._offline.action_values import ActionValues
 from gym_loop._offline.actions import action_values
+from gym_loop._offline.episode_averages import FIGURES
 from gym_loop._offline.experience import Experience
 from gym_loop._offline.model import Model
 from gym_loop._offline.valuation import Valuation
@@ -22,11 +25,13 @@ from gym_loop._policies.sb3 import (
     why_not_by_state,
 )
 from gym_loop._recording.envs import batch, is_discrete
-from gym_loop._steps.states import START, State, short_name, to_state
+from gym_loop._sources.progress import confidence_to_stop
+from gym_loop._steps.states import State, short_name, to_state
 from gym_loop._steps.steps import Origin, Steps
+from gym_loop.sb3._scores import Score
 
 _STATES_PER_PASS = 256
-_MOST_STATES = 200_000
+_MOST_STATES, _MOST_NUMBERS = 200_000, 50_000_000
 
 
 def greedy_obstacle(model: Any) -> str:
@@ -38,11 +43,42 @@ def greedy_obstacle(model: Any) -> str:
     return why_not_by_state(model) or ""
 
 
-class Look(NamedTuple):
-    """The greedy policy of one moment, where nothing puts its start value in doubt."""
+@dataclass
+class StepsScore(Score):
+    """From the training steps. Each figure is worked out when it is first asked for."""
 
+    greedy: "Greedy"
     actions: dict[State, State]
     valuation: Valuation
+
+    def __getitem__(self, name: str) -> Estimate:
+        if name not in self.figures:
+            self.figures[name] = self._estimate(name, 0.95, fitted=True)
+        return self.figures[name]
+
+    def merit(self, name: str) -> float:
+        """Its lower bound; its value while nothing has varied."""
+        estimate = self._estimate(name, 0.95, fitted=False)
+        return estimate.value if math.isnan(estimate.low + estimate.value) else estimate.low
+
+    def least_return(self, n_looks: int) -> float:
+        return self._estimate("episode_return", confidence_to_stop(n_looks), fitted=True).low
+
+    def of_rival(self, model: Any, latest: Score | None) -> Score:
+        """It is valued afresh, so that its own luck wears off as steps come."""
+        known = latest.actions if isinstance(latest, StepsScore) else {}
+        steps = self.valuation.model
+        new = [state for state in self.actions if state not in known]
+        actions = known | self.greedy.actions(model, new, steps.origin)
+        return self if actions == self.actions else self.greedy.score(steps, actions)
+
+    def _estimate(self, name: str, confidence: float, fitted: bool) -> Estimate:
+        confidence = self.greedy.experience.replays.raised(confidence)
+        if name in FIGURES:
+            return self.valuation.episodes.estimate(name, confidence, fitted)
+        if name != "value" or self.valuation.summary.is_short:
+            return NO_ESTIMATE
+        return self.valuation.start(confidence, fitted=fitted)
 
 
 class Greedy:
@@ -51,21 +87,31 @@ class Greedy:
     Attributes:
         observations, masks: By state, what the network must be asked with.
         obstacle: Why it cannot be valued at all, once that has shown.
-        stopped: Whether it has no more looks to give.
-        lacks: Why the latest look gave no value, unless a warning has said so.
+        fault: What the checks have found that ends its looks, though its steps are still summed.
+        lacks: Why the latest look gave no return.
     """
 
-    def __init__(self, model: Any, gamma: float, keeps_best: bool) -> None:
-        self._model, self.gamma, self._keeps_best = model, gamma, keeps_best
+    def __init__(self, model: Any, gamma: float) -> None:
+        self._model, self.gamma = model, gamma
+        size = (
+            spaces.flatdim(space) if isinstance(space := model.observation_space, spaces.Box) else 1
+        )
+        self._most_states = min(_MOST_STATES, _MOST_NUMBERS // size)
         self.experience = Experience(gamma)
         self.observations: dict[State, State] = {}
         self.masks: dict[State, bytes] = {}
-        self._warned: set[str] = set()
-        self.obstacle, self.stopped, self.lacks = "", False, ""
+        self._valuations: list[Valuation] = []
+        self.obstacle = self.fault = self.lacks = ""
+
+    @property
+    def is_full(self) -> bool:
+        return self.experience.n_states > self._most_states
 
     def add(self, rollout: int, env: int, steps: Steps) -> None:
         if not self.obstacle:
             self.experience.add(rollout, env, steps)
+        if self.is_full:
+            self.obstacle = f"it has met more than {self._most_states:,} states"
 
     def see_observations(self, states: Sequence[Any], observations: Sequence[Any]) -> None:
         """Under a ``state_fn``: the network must be asked with what each state stands for."""
@@ -84,40 +130,40 @@ class Greedy:
             if state is not None and self.masks.setdefault(state, mask) != mask:
                 self.obstacle = f"the state {short_name(state)} has more than one action mask"
 
-    def stop(self, reason: str) -> None:
-        self.stopped = True
-        kept = " The best model stays as it is." if self._keeps_best else ""
-        warnings.warn(
-            f"state_value/greedy is no longer logged. {reason}{kept} StateValueEvalCallback can "
-            "measure the greedy policy instead.",
-            stacklevel=2,
-        )
-
-    def look(self, known_notes: list[Note]) -> Look | None:
-        model, self.lacks = self.experience.model(), ""
-        if self.experience.n_states > _MOST_STATES:
-            self.obstacle = f"it has met more than {_MOST_STATES:,} states"
+    def look(self, known_notes: list[Note]) -> StepsScore | None:
+        model = self.experience.model()
         if not model.n_steps or self.obstacle:
             return None
-        actions = self.actions(self._model, model.left_states(), model.origin)
-        value = value_of(model, actions, self.gamma)
-        for note in doubting([*known_notes, *value.doubts()], START_VALUE):
+        score = self.score(model, self.actions(self._model, model.left_states(), model.origin))
+        valuation, obstacle = score.valuation, score.valuation.episodes.obstacle
+        self.lacks = obstacle or ""
+        for note in doubting(
+            [*known_notes, *valuation.doubts(), *filter(None, [obstacle])], START_VALUE
+        ):
             if note.code != "heavy_tails":  # That alone may pass, as more steps come.
-                self.stop(note)
-            elif note.code not in self._warned:
-                self._warned.add(note.code)
-                warnings.warn(f"state_value/greedy is left out for now. {note}", stacklevel=2)
+                self.fault = note.removesuffix(".")
             return None
-        if value.summary.is_short or not value.summary.known[START]:
-            self.lacks = " ".join(value.notes())
+        if obstacle and math.isnan(score["value"].value):
+            self.lacks = " ".join([*valuation.notes()[:1], obstacle])
             return None
-        return Look(actions, value)
+        return score
+
+    def score(self, model: Model, actions: dict[State, State]) -> StepsScore:
+        self._valuations.append(value_of(model, actions, self.gamma))
+        return StepsScore({}, self, actions, self._valuations[-1])
+
+    def take_work(self) -> int:
+        """That of the policies that have been valued since this was last called."""
+        valuations, self._valuations = self._valuations, []
+        return sum(valuation.work for valuation in valuations)
 
     def action_values(self, known_notes: list[Note]) -> ActionValues:
         model = self.experience.model()
         actions = self.actions(self._model, model.left_states(), model.origin)
         model = replace(model, notes=(*known_notes, *model.notes))
-        return action_values(value_of(model, actions, self.gamma), self._model, fitted=True)
+        valuation = value_of(model, actions, self.gamma, self.experience.replays.raised(0.95))
+        found = action_values(valuation, self._model, fitted=True)
+        return replace(found, values=replace(found.values, confidence=0.95))
 
     def actions(self, agent: Any, states: list[State], origin: Origin) -> dict[State, State]:
         """What the model, or a `frozen` copy of it, does in each state."""
@@ -135,6 +181,8 @@ class Greedy:
         return dict(zip(states, map(to_state, actions), strict=True))
 
 
-def value_of(model: Model, actions: Mapping[State, State], gamma: float) -> Valuation:
+def value_of(
+    model: Model, actions: Mapping[State, State], gamma: float, confidence: float = 0.95
+) -> Valuation:
     table = PolicyTable({state: {action: 1.0} for state, action in actions.items()}, {})
-    return Valuation(model, table, gamma)
+    return Valuation(model, table, gamma, Interval(confidence))

@@ -1,75 +1,78 @@
-"""Keeps the best greedy policy, as the training steps value it."""
+"""Keeps the best model, whatever judges it."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
-from gym_loop._intervals.results import Estimate
-from gym_loop._offline.model import Model
 from gym_loop._policies.sb3 import frozen
-from gym_loop._steps.states import State
-from gym_loop.sb3._greedy import Greedy, Look, value_of
 from gym_loop.sb3._run_folder import RunFolder
+from gym_loop.sb3._scores import Score
+
+# For each ``best_by``: the first of these figures that both models have decides.
+FIGURES_FOR = {
+    "value": ("value", "discounted_return", "episode_return"),
+    "episode_return": ("episode_return", "value"),
+    "success_rate": ("success_rate", "episode_return", "value"),
+}
 
 
 class Incumbent:
-    """The model in a run's folder, whoever saved it.
+    """The best model so far: the one in the run's folder, if there is one, whoever saved it.
 
-    It is valued afresh at each look, so that its own luck wears off as steps come.
-
-    Attributes:
-        value: Its start value at the latest look; -inf until there is one.
+    Args:
+        folder: The run's.
+        best_by: One of `FIGURES_FOR`.
+        n_steps: Gives the number of training steps that models are judged on.
     """
 
-    def __init__(self, folder: RunFolder, greedy: Greedy) -> None:
-        self._folder, self._greedy = folder, greedy
-        self._load()
+    def __init__(
+        self, folder: RunFolder, best_by: str, n_steps: Callable[[], float] = lambda: math.inf
+    ) -> None:
+        self._folder, self._figures, self._n_steps = folder, FIGURES_FOR[best_by], n_steps
+        self.model: Any = None
+        self.score: Score | None = None
+        self._steps_to_judge = 0
+
+    @property
+    def value(self) -> float:
+        """Its start value; -inf until there is a model."""
+        return -math.inf if self.score is None else self.score["value"].value
 
     def refresh(self) -> None:
+        """A model that someone else has saved has no score yet."""
         if self._folder.has_changed(self._folder.model_file):
-            self._load()
+            self.model, self.score = self._folder.load_best(), None
+            # If the steps that chose it are gone, it has the benefit of the doubt for this long.
+            half = (self._folder.best_timestep or 0) // 2
+            self._steps_to_judge = half if self._n_steps() < half else 0
 
-    def _load(self) -> None:
-        self._model, self.value = self._folder.load_best(), -math.inf
-        self._actions: dict[State, State] = {}
-        steps, half = self._greedy.experience.sums(), (self._folder.best_timestep or 0) // 2
-        # If the steps that chose it are gone, it has the benefit of the doubt for this long.
-        self._steps_to_judge = half if steps.n_steps < half else 0
-        if self._model is not None and steps.n_steps:
-            self.value = max(self.value, self._estimate(steps).value)  # It may be NaN.
-
-    def challenge(self, model: Any, look: Look) -> bool:
-        """Save ``model``, whose policy ``look`` is of, if it is better."""
+    def challenge(self, model: Any, score: Score, wins: bool = False) -> bool:
+        """Save ``model`` if it ``wins`` anyway, or its ``score`` is better. Returns whether so."""
         self.refresh()
-        present, steps = look.valuation.start(), look.valuation.model
-        if self._model is not None:
-            own = present if self._actions == look.actions else self._estimate(steps)
-            self.value = max(-math.inf, own.value)
-            in_doubt = self._steps_to_judge and rank(present) <= _first(
-                own.high, own.value, math.inf
-            )
-            if rank(present) <= rank(own) or (in_doubt and steps.n_steps < self._steps_to_judge):
+        figures = [name for name in self._figures if not math.isnan(score.merit(name))]
+        if not figures:
+            return False
+        if self.model is not None:
+            own = self.score = score.of_rival(self.model, self.score)
+            if not (wins or _beats(score, own, figures)):
                 return False
-            if in_doubt:
+            if self._steps_to_judge and not score.merit(figures[0]) > own[figures[0]].high:
+                if self._n_steps() < self._steps_to_judge and not wins:
+                    return False
                 self._folder.copy_best("These steps cannot tell if the saved model was better.")
         copy = frozen(model)
 
         def adopt() -> None:
-            self._model, self._actions, self.value = copy, look.actions, present.value
-            self._steps_to_judge = 0
+            self.model, self.score, self._steps_to_judge = copy, score, 0
 
         self._folder.save_best(adopt)
         return True
 
-    def _estimate(self, steps: Model) -> Estimate:
-        new = [state for state in steps.left_states() if state not in self._actions]
-        self._actions = self._actions | self._greedy.actions(self._model, new, steps.origin)
-        return value_of(steps, self._actions, self._greedy.gamma).start()
 
-
-def rank(estimate: Estimate) -> float:
-    """Its lower bound; its value while nothing has varied; the least if it has neither."""
-    return _first(estimate.low, estimate.value, -math.inf)
-
-
-def _first(*numbers: float) -> float:
-    return next(x for x in numbers if not math.isnan(x))
+def _beats(score: Score, other: Score, figures: list[str]) -> bool:
+    for name in figures:
+        ours, theirs = score.merit(name), other.merit(name)
+        is_tied_rate = name == "success_rate" and ours == theirs  # As when neither ever fails.
+        if not (math.isnan(theirs) or is_tied_rate):
+            return ours > theirs
+    return True

@@ -7,6 +7,9 @@ from stable_baselines3.common.logger import Figure, Logger
 
 from gym_loop._critic.check import check_if_possible
 from gym_loop._intervals.results import StateValues
+from gym_loop._offline.episode_averages import FIGURES
+from gym_loop._sources.progress import with_bounds
+from gym_loop.sb3._scores import Score
 
 _NOT_FOR_FIGURES = ("stdout", "log", "csv", "json")
 
@@ -15,18 +18,20 @@ def metrics_of(model: Any, result: StateValues, epsilon: float) -> dict[str, flo
     """What both callbacks log, with NaN for what there is not: without a ``model``, its critic."""
     critic = None if model is None else check_if_possible(model, result, epsilon)
     return {
-        "start": result.start.value,
-        "start_low": result.start.low,
-        "start_high": result.start.high,
+        **with_bounds({"start": result.start}),
         "n_states": int((result._estimates.count > 0).sum()),
         "critic_bias": critic.bias if critic else math.nan,
         "critic_rmse": critic.rmse if critic else math.nan,
     }
 
 
+def averages(score: Score) -> dict[str, float]:
+    return with_bounds({name: score[name] for name in FIGURES})
+
+
 def record(logger: Logger, group: str, metrics: dict[str, float]) -> None:
-    """Replace the group's unwritten metrics. A NaN is left out: it would break the JSON log."""
-    _take(logger, _keys(logger, group))
+    """Replace these unwritten metrics. A NaN is left out: it would break the JSON log."""
+    _take(logger, [f"{group}/{name}" for name in metrics])
     for name, metric in metrics.items():
         if math.isfinite(metric):
             logger.record(f"{group}/{name}", metric)

@@ -65,4 +65,6 @@ def load(path: Path, like: Any) -> tuple[Any, int]:
     model = frozen(like, unpickle_all(statistics))
     model.policy.load_state_dict(load_from_zip_file(path, False, device=like.device)[1]["policy"])
     with zipfile.ZipFile(path) as archive:
-        return model, _clock.timestep_in(json.loads(archive.read("data")))
+        attributes = json.loads(archive.read("data"))
+    model._gym_loop_return = attributes.get("_gym_loop_return", "nan")
+    return model, _clock.timestep_in(attributes)

@@ -17,6 +17,7 @@ from gym_loop._offline.ages import Ages
 from gym_loop._offline.cells import TERMINATED, Cells
 from gym_loop._offline.model import Model
 from gym_loop._policies.base import observation_of
+from gym_loop._steps.repeats import Replays
 from gym_loop._steps.states import State, to_state
 from gym_loop._steps.steps import Origin
 from gym_loop.sb3._follower import Follower
@@ -42,6 +43,7 @@ def snapshot(follower: Follower, timestep: int) -> dict[str, Any]:
         "tells_success": sums.tells_success,
         "notes": [(note.code, note, note.doubts) for note in sums.notes],
         "suspects": sums.suspects,
+        "replays": greedy.experience.replays.sample(),
         "observations": list(greedy.observations.items()),
         "masks": [(state, list(mask)) for state, mask in greedy.masks.items()],
     }
@@ -79,6 +81,9 @@ def restore(
             raise ValueError("it has sums for the greedy policy, which is not being valued")
         masks = {to_state(state): bytes(mask) for state, mask in training["masks"]}
         greedy.experience.restore(_sums(saved, origin))
+        greedy.experience.replays = Replays(
+            (as_count("a hash", x), as_count("legs", n, 1)) for x, n in training.get("replays", ())
+        )
         greedy.observations, greedy.masks = observations, masks
     for stream in list(earlier._kernel.streams):  # Their episodes end here.
         earlier.begin_episode(stream)

@@ -1,36 +1,40 @@
 """The callback that values the greedy policy and the exploring one from the training steps."""
 
-import importlib
 import math
 import os
-import warnings
 from collections.abc import Iterable
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from gym_loop._base.checks import as_count, as_flag
 from gym_loop._estimators import Estimator, EstimatorLike, make_estimator
+from gym_loop._evaluate.evaluator import Options
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import NO_ESTIMATE, StateValues
 from gym_loop._offline.action_values import ActionValues
 from gym_loop._offline.trajectory import Trajectory
-from gym_loop._recording.envs import refuse_double_feed, refuse_shared_env
+from gym_loop._recording.envs import is_env, refuse_double_feed, refuse_shared_env
+from gym_loop._sources.progress import with_bounds
 from gym_loop._steps.states import StateFn, to_states
 from gym_loop._steps.steps import Origin
 from gym_loop.sb3 import _clock, _logging, _sums
 from gym_loop.sb3._follower import Follower, origin_of
 from gym_loop.sb3._greedy import Greedy, greedy_obstacle
 from gym_loop.sb3._incumbent import Incumbent
-from gym_loop.sb3._run_folder import RunFolder
+from gym_loop.sb3._judging import JudgingCallback
 from gym_loop.sb3._schedule import Schedule
+from gym_loop.sb3._scores import EvaluatedScore, Score, TrainingScore
 
 _GROUP = "state_value"
+_USE_EVAL_ENV = "Pass eval_env=, an environment in which real episodes can measure the policy."
+_PATIENCE = 10_000
+_NO_LOOK = _logging.averages(Score({})) | with_bounds({"greedy": NO_ESTIMATE})
 
 
 class _Default(int):
@@ -40,32 +44,47 @@ class _Default(int):
 _DEFAULT_WINDOW = _Default(20_000)
 
 
-class StateValueCallback(BaseCallback):
-    """Values the greedy policy, and the one that explores, at no extra steps.
+class StateValueCallback(JudgingCallback):
+    """Takes the place of ``EvalCallback``, with no extra steps where the training steps can tell.
 
-    For the greedy policy, ``predict(deterministic=True)``, it logs ``state_value/greedy``,
-    ``greedy_low`` and ``greedy_high``, from all training steps. For the policy that takes those
-    steps it logs ``start``, ``start_low``, ``start_high``, ``n_states``, ``critic_bias`` and
-    ``critic_rmse``, from the latest ``window``. It leaves out a metric that it does not have.
+    Under ``state_value/`` it logs the greedy policy's ``episode_return``, ``episode_length``,
+    ``success_rate`` and start value, ``greedy``, each with ``_low`` and ``_high``. For the policy
+    that explores it logs ``start`` likewise, ``n_states``, ``critic_bias`` and ``critic_rmse``,
+    from the latest ``window``. It leaves out a metric that it does not have.
 
     A model that trains on in its own folders goes on with their history, best model and sums.
 
     Args:
         gamma: The discount factor; by default the estimator's, else the model's.
         window: Rest on about this many of the latest timesteps; None for all.
-        log_freq: Record every this many timesteps.
+        log_freq: Record every this many timesteps. None: 1,000, or more where a look is much work.
         estimator: ``"loop"``, ``"model"``, ``"td"``, a function from gamma to a new estimator, or
             an estimator. The last three have their own window, or none.
         states: Estimate only these states.
         state_fn: Gives the state of a raw observation.
-        verbose: From 1 on, print both start values at each record.
+        verbose: From 1 on, print each record.
         plot: Whether to send the value plot to TensorBoard too, as ``state_value/values``.
         keep_steps: Keep this many of the latest steps, as ``trajectory``. None: as a wrapper does.
-        greedy: Whether to value the greedy policy. None: wherever that can be done, which takes
-            discrete actions and no memory, unless ``states`` is given. True: raise where it cannot.
+        greedy: Whether the training steps are to value the greedy policy. None: wherever they can,
+            unless ``states`` is given. True: raise where they cannot.
         log_path: A folder for the history, ``training.npz``, which `plot_history` draws.
         best_model_save_path: A folder for ``best_model.zip``, the best greedy policy so far, and
             its ``VecNormalize`` statistics.
+        best_by: ``"value"``, ``"episode_return"`` or ``"success_rate"``. By default the return if
+            there is an ``eval_env``, a target or a child callback, and else the start value.
+        reward_threshold: Stop training once the greedy return has surely reached this.
+        eval_env: Where the training steps cannot tell, real episodes in this do. They take at most
+            a tenth as many steps as training, which ``eval_steps`` counts.
+        callback_on_new_best: Called after each new best model.
+        callback_after_eval: Called after each look that has judged the model.
+        eval_freq: In place of ``log_freq``, look every this many calls, as ``EvalCallback`` does.
+        n_eval_episodes: The real episodes of a look. None: 5, or more if they are short.
+        deterministic: If False, the policy that explores is judged, by real episodes.
+        render: It must be False. To watch, make ``eval_env`` with ``render_mode="human"``.
+        warn: Whether to warn when the training steps can no longer tell, or a figure is missing.
+
+    Attributes:
+        best_mean_reward: The best model's return; -inf until there is one.
     """
 
     def __init__(
@@ -73,7 +92,7 @@ class StateValueCallback(BaseCallback):
         gamma: float | None = None,
         *,
         window: int | None = _DEFAULT_WINDOW,
-        log_freq: int = 1_000,
+        log_freq: int | None = None,
         estimator: EstimatorLike = "loop",
         states: Iterable[Any] | None = None,
         state_fn: StateFn | None = None,
@@ -83,8 +102,39 @@ class StateValueCallback(BaseCallback):
         greedy: bool | None = None,
         log_path: str | os.PathLike[str] | None = None,
         best_model_save_path: str | os.PathLike[str] | None = None,
+        best_by: str | None = None,
+        reward_threshold: float | None = None,
+        eval_env: Any = None,
+        callback_on_new_best: BaseCallback | None = None,
+        callback_after_eval: BaseCallback | None = None,
+        eval_freq: int | None = None,
+        n_eval_episodes: int | None = None,
+        deterministic: bool = True,
+        render: bool = False,
+        warn: bool = True,
     ) -> None:
-        super().__init__(verbose)
+        if is_env(gamma):
+            raise TypeError(f"the first argument is gamma, got {gamma}: pass it as eval_env=")
+        if render:
+            raise ValueError('render=True is not supported: give eval_env render_mode="human"')
+        if not (log_freq is None or eval_freq is None):
+            raise ValueError(f"give log_freq or eval_freq, got both {log_freq} and {eval_freq}")
+        users = (eval_env, reward_threshold, callback_on_new_best, callback_after_eval)
+        by_return = any(user is not None for user in users)
+        super().__init__(
+            eval_env=eval_env,
+            best_model_save_path=best_model_save_path,
+            best_by="episode_return" if best_by is None and by_return else best_by,
+            reward_threshold=reward_threshold,
+            callback_on_new_best=callback_on_new_best,
+            callback_after_eval=callback_after_eval,
+            verbose=verbose,
+            plot=plot,
+        )
+        self._keeps_best = by_return or best_model_save_path is not None
+        self.eval_freq = None if eval_freq is None else as_count("eval_freq", eval_freq)
+        self.n_eval_episodes = Options(n_episodes=n_eval_episodes).n_episodes
+        self.deterministic, self.warn = as_flag("deterministic", deterministic), warn
         self._new_estimator = partial(
             make_estimator,
             estimator,
@@ -95,23 +145,13 @@ class StateValueCallback(BaseCallback):
         )
         self._keep_steps, self._gives_estimator = keep_steps, isinstance(estimator, Estimator)
         self._follower = Follower(self._new_estimator(), keep_steps)  # Contradictions show now.
-        self._schedule = Schedule(as_count("log_freq", log_freq, 1))
-        self._state_fn, self._plot = state_fn, plot
-        if plot:
-            importlib.import_module("gym_loop.plotting")  # Without matplotlib, fail now.
+        self._log_freq = None if log_freq is None else as_count("log_freq", log_freq, 1)
+        self._state_fn = state_fn
         self._wants_greedy = None if greedy is None else as_flag("greedy", greedy)
-        if best_model_save_path is not None:
-            if self._wants_greedy is False:
-                raise ValueError(
-                    "best_model_save_path keeps the best greedy policy, got greedy=False"
-                )
-            self._wants_greedy = True
         self._history_file = None if log_path is None else Path(log_path, "training.npz")
-        self._save_path = best_model_save_path
-        self._folder = RunFolder()
-        self._incumbent: Incumbent | None = None
         self._no_greedy = "the callback has not been passed to model.learn yet"
-        self._training = False
+        self._no_steps = ""  # Why the training steps are not being followed at all.
+        self._training, self._is_other_task, self._last_told = False, False, 0
 
     @property
     def estimator(self) -> Estimator:
@@ -120,6 +160,8 @@ class StateValueCallback(BaseCallback):
             raise AttributeError(
                 "there is no estimator yet: pass the callback to model.learn first"
             )
+        if self._no_steps:
+            raise AttributeError(f"the training steps are not being followed: {self._no_steps}")
         return self._follower.estimator
 
     @property
@@ -129,19 +171,14 @@ class StateValueCallback(BaseCallback):
 
     @property
     def best_value(self) -> float:
-        """The saved model's start value, as all steps so far give it; -inf until there is one."""
-        return self._incumbent.value if self._incumbent else -math.inf
-
-    @property
-    def best_timestep(self) -> int | None:
-        """When that model was saved, in the history's timesteps; None until there is one."""
-        return self._folder.best_timestep
+        """The best model's start value, as the latest look gave it; -inf until there is one."""
+        return self._incumbent.value
 
     def action_values(self) -> ActionValues:
         """The values and mistakes of the greedy policy as it is now, from all training steps."""
         greedy = self._follower.greedy
-        if greedy is None or greedy.obstacle:
-            raise _no_greedy(greedy.obstacle if greedy else self._no_greedy)
+        if greedy is None or greedy.obstacle or self._no_steps:
+            raise _no_greedy(self._why_not_by_steps())
         self._follower.run.flush()
         return greedy.action_values(self._follower.notes)
 
@@ -153,21 +190,15 @@ class StateValueCallback(BaseCallback):
         return_range: tuple[float, float] | None = None,
     ) -> StateValues:
         """Every state's value with its interval: the estimator's own ``estimate``."""
-        values = self._follower.run.estimate_blend(
-            Interval.parse(confidence, interval, return_range)
-        )
-        return values._with_notes(*self._follower.notes)
+        _ = self.estimator  # It raises if there is none.
+        wanted, greedy = Interval.parse(confidence, interval, return_range), self._follower.greedy
+        raised = greedy.experience.replays.raised(wanted.confidence) if greedy else confidence
+        values = self._follower.run.estimate_blend(replace(wanted, confidence=raised))
+        return replace(values, confidence=wanted.confidence)._with_notes(*self._follower.notes)
 
-    def _init_callback(self) -> None:
-        if not isinstance(self.model, OnPolicyAlgorithm | OffPolicyAlgorithm):
-            raise TypeError(
-                f"{type(self.model).__name__} does not show its steps to callbacks: use "
-                "StateValueEvalCallback"
-            )
-        if self._wants_greedy and (obstacle := greedy_obstacle(self.model)):
-            raise _no_greedy(obstacle)
-        refuse_double_feed(self.training_env, self.estimator)
-        refuse_shared_env(self.training_env)
+    def _options(self, **changes: Any) -> Options:
+        gamma = self._follower.estimator.gamma
+        return Options(gamma=gamma, deterministic=self.deterministic, **changes)
 
     def _on_training_start(self) -> None:
         if self.parent is not None:
@@ -175,112 +206,241 @@ class StateValueCallback(BaseCallback):
                 "StateValueCallback must see every step, so it cannot go inside "
                 f"{type(self.parent).__name__}: set log_freq instead"
             )
-        folder, origin = self._folder, origin_of(self.training_env, self._state_fn)
-        same_model = folder.open(self.model, self._history_file, self._save_path)
-        if not same_model or folder.has_changed(folder.sums_file):
-            self._start_from_folder(origin)
-        if self._incumbent:
-            self._incumbent.refresh()
-        self._follower.start(self.model, origin)
-        self._schedule.start(_clock.now(self.model), self._follower.n_states)
-        self._training = True
-
-    def _start_from_folder(self, origin: Origin) -> None:
-        estimator = self._new_estimator(model_gamma=getattr(self.model, "gamma", None))
-        greedy, now = self._new_greedy(estimator), _clock.now(self.model)
-        earlier = self._folder.load_sums(
-            lambda file: _sums.restore(file, estimator, greedy, origin, now)
+        super()._on_training_start()
+        folder, origin = self._folder, self._origin()
+        self._is_other_task = self.eval_env is not None and not self._referee.is_like(
+            self.training_env
         )
+        self._no_greedy = self._plain_obstacle()
+        needs_greedy = self._wants_greedy or (self._keeps_best and self.eval_env is None)
+        if needs_greedy and self._no_greedy:
+            raise _no_greedy(self._no_greedy)
+        same_model = folder.open(self.model, self._history_file, self.best_model_save_path)
+        if not same_model or (origin and folder.has_changed(folder.sums_file)):
+            self._start_from_folder(origin)
+        self._incumbent.refresh()
+        if origin:
+            self._follower.start(self.model, origin)
+        self._schedule.start(_clock.now(self.model))
+        self._training, self._has_stopped = True, False
+
+    def _origin(self) -> Origin | None:
+        """None if the training steps cannot be followed, and real episodes must do."""
+        try:
+            origin, self._no_steps = origin_of(self.model, self._state_fn), ""
+        except (TypeError, ValueError) as error:
+            if self.eval_env is None:
+                raise type(error)(f"{error}. Or: {_USE_EVAL_ENV}") from None
+            self._no_steps = str(error)
+            return None
+        refuse_double_feed(self.training_env, self.estimator)
+        refuse_shared_env(self.training_env)
+        return origin
+
+    def _plain_obstacle(self) -> str:
+        """What keeps the training steps from valuing the greedy policy, before any is taken."""
+        if self._wants_greedy is False or not self.deterministic:
+            return "greedy is False" if self.deterministic else "deterministic is False"
+        is_needed = self._wants_greedy or self._keeps_best
+        if self._follower.estimator._settings.get("states") and not is_needed:
+            return "states= turns that off, to save memory: pass greedy=True as well"
+        return self._no_steps or greedy_obstacle(self.model)
+
+    def _start_from_folder(self, origin: Origin | None) -> None:
+        model, now = self.model, _clock.now(self.model)
+        estimator = self._new_estimator(model_gamma=getattr(model, "gamma", None))
+        greedy, earlier = None if self._no_greedy else Greedy(model, estimator.gamma), None
+        if origin:
+            earlier = self._folder.load_sums(
+                lambda file: _sums.restore(file, estimator, greedy, origin, now)
+            )
         if earlier is not None and not self._gives_estimator:
             estimator = earlier
         self._follower = Follower(estimator, self._keep_steps, greedy)
-        if greedy and self._save_path is not None:
-            self._incumbent = Incumbent(self._folder, greedy)
+        self._schedule, self._last_told = Schedule(self._log_freq), now
+        self._start_afresh()
+        spent = max([-1, *self._folder.history.get("eval_steps", [])])
+        self._referee.n_steps = max(int(spent), 0)
+        self._first_timestep = now if spent < 0 else 0  # What has been spent before is not known.
+        if greedy:
+            experience = greedy.experience
+            experience.replays.reseeded = model.seed is not None and _clock.is_fresh_from_file(
+                model
+            )
+            self._incumbent = Incumbent(
+                self._folder, self._best_by, lambda: experience.sums().n_steps
+            )
 
-    def _new_greedy(self, estimator: Estimator) -> Greedy | None:
-        self._no_greedy = greedy_obstacle(self.model)
-        if self._wants_greedy is False:
-            self._no_greedy = "greedy is False"
-        elif self._wants_greedy is None and estimator._settings.get("states"):
-            self._no_greedy = "states= turns that off, to save memory: pass greedy=True as well"
-        keeps_best = self._save_path is not None
-        return None if self._no_greedy else Greedy(self.model, estimator.gamma, keeps_best)
-
-    def update_child_locals(self, locals_: dict[str, Any]) -> None:
-        _clock.tick(self.model)  # This comes before any callback can save the model.
+    def on_step(self) -> bool:
+        """Steps are followed here, since a subclass may call `_on_step` only now and then."""
+        if not self._no_steps:
+            try:
+                self._follower.step(self.locals)
+            except ValueError as error:
+                if self.eval_env is None or self._state_fn is not None:
+                    raise
+                self._no_steps = str(error)
+        return super().on_step()
 
     def _on_step(self) -> bool:
-        self._follower.step(self.locals)
-        now = _clock.now(self.model)
-        if self._schedule.record_is_due(now) and not self._schedule.skips(
-            now, self._next_read(now)
-        ):
-            self._record(self._schedule.look_is_due(now))
-            # These dump only when an episode ends, which may be never.
-            if isinstance(self.model, OffPolicyAlgorithm):
-                _logging.write(self.logger, _GROUP, self.num_timesteps)
-        return True
+        now, schedule = _clock.now(self.model), self._schedule
+        if self.eval_freq is None:
+            if not schedule.record_is_due(now) or schedule.skips(now, self._next_read(now)):
+                return True
+        elif not self.eval_freq or self.n_calls % self.eval_freq:
+            return True
+        schedule.owes_record = False
+        go_on = self._record(look=bool(self.eval_freq) or schedule.look_is_due(now))
+        # Off-policy algorithms dump only when an episode ends, which may be never.
+        if self.eval_freq or not isinstance(self.model, OnPolicyAlgorithm):
+            _logging.write(self.logger, _GROUP, self.num_timesteps)
+        self._has_stopped = not go_on
+        return go_on
 
     def _on_training_end(self) -> None:
         if not (self._training and self._folder.is_ours):  # RL Zoo tells it again, in a `finally`.
             return
         self._training = False
+        owes_record = self._schedule.owes_record or bool(self._referee.n_steps and self._no_return)
         with closing(self._folder):
-            self._follower.stop(self.model)
+            if not self._no_steps:
+                self._follower.stop(self.model)
             # The last update has changed the policy.
-            if self._schedule.owes_record or self._folder.sums_file:
-                self._record(look=True, to_logger=self._schedule.owes_record)
+            if not self._has_stopped and (owes_record or self._folder.sums_file):
+                self._record(look=True, to_logger=owes_record)
         _logging.write(self.logger, _GROUP, self.num_timesteps)
-        if self._wants_greedy and (greedy := self._valuing()) and greedy.lacks:
-            unsaved = self._save_path is not None and self.best_timestep is None
-            so = ", so no model has been saved" if unsaved else ""
-            warnings.warn(f"The greedy policy has no value yet{so}. {greedy.lacks}", stacklevel=2)
-
-    def _valuing(self) -> Greedy | None:
-        """What values the greedy policy, while it does. An obstacle that has shown stops it."""
-        greedy = self._follower.greedy
-        if greedy and greedy.obstacle and not greedy.stopped:
-            if self._wants_greedy:
-                raise _no_greedy(greedy.obstacle)
-            greedy.stop(f"It cannot be valued from these steps: {greedy.obstacle}.")
-        return greedy if greedy and not greedy.stopped else None
+        if self._keeps_best and self._incumbent.model is None:
+            text = "The greedy policy has no value yet, so no model has been saved."
+            self._say("unsaved", f"{text} {self._no_return}")
+        elif self.reward_threshold is not None or self.callback or self.callback_on_new_best:
+            _ = self.last_mean_reward  # It warns if there is none to stop by.
 
     def _next_read(self, now: int) -> int:
         """When a record would be seen. On-policy algorithms write theirs once a rollout."""
         on_policy = isinstance(self.model, OnPolicyAlgorithm)
-        if not (on_policy and self._valuing()) or self.verbose or self._history_file:
+        if not (on_policy and self._follower.greedy) or self.verbose or self._history_file:
             return now
         calls_left = self.locals.get("n_rollout_steps", 0) - self.locals.get("n_steps", 0) - 1
         return int(now + calls_left * self.training_env.num_envs)
 
-    def _record(self, look: bool, to_logger: bool = True) -> None:
+    def _record(self, look: bool, to_logger: bool = True) -> bool:
         """The model is saved last, so that after a kill the sums and the history tell of it."""
-        follower, now, result = self._follower, _clock.now(self.model), self.estimate()
-        greedy, found = self._valuing(), None
-        warming_up = self.num_timesteps <= getattr(self.model, "learning_starts", 0)
-        epsilon = 1.0 if warming_up else getattr(self.model, "exploration_rate", 0.0)
-        metrics = _logging.metrics_of(self.model if look or not greedy else None, result, epsilon)
-        if look:
-            follower.run.flush()
-            found = greedy.look(follower.notes) if greedy else None
-            self._schedule.looked(now, follower.n_states)
-            self._valuing()
+        follower, now = self._follower, _clock.now(self.model)
+        metrics, result = {}, None if self._no_steps else self.estimate()
+        if result is not None:
+            warming_up = self.num_timesteps <= getattr(self.model, "learning_starts", 0)
+            epsilon = 1.0 if warming_up else getattr(self.model, "exploration_rate", 0.0)
+            metrics = _logging.metrics_of(self.model if look else None, result, epsilon)
+        score = self._look(now) if look else None
+        if score and not isinstance(score, TrainingScore):
+            metrics |= _logging.averages(score) | with_bounds({"greedy": score["value"]})
+        if self.eval_env is not None:
+            metrics["eval_steps"] = self._referee.n_steps
+        if look and result is not None:
             self._folder.save_sums(lambda: _sums.snapshot(follower, now))
-        value = found.valuation.start(fitted=True) if found else NO_ESTIMATE
-        metrics |= {"greedy": value.value, "greedy_low": value.low, "greedy_high": value.high}
         if self._history_file:
-            self._folder.add_row(metrics)
-        if found and self._incumbent:
-            self._incumbent.challenge(self.model, found)
-        if not to_logger:
-            return
-        _logging.record(self.logger, _GROUP, metrics)
-        if self._plot:
-            _logging.record_plot(self.logger, _GROUP, result, self.training_env)
-        if self.verbose >= 1:
-            line = f"Timestep {now:,}: start value {result.start}"
-            print(line if math.isnan(value.value) else f"{line} exploring, {value} greedy")
+            self._folder.add_row(_NO_LOOK | metrics)
+        if to_logger:
+            _logging.record(self.logger, _GROUP, metrics)
+            if self._plot and result is not None:
+                _logging.record_plot(self.logger, _GROUP, result, self.training_env)
+            if self.verbose >= 1:
+                _print(now, score, result)
+        go_on = score is None or self._conclude(score, after_eval=self._training)
+        if look:
+            work = follower.greedy.take_work() if follower.greedy else 0
+            self._schedule.looked(now, work, follower.n_states, self.training_env.num_envs)
+        return go_on
+
+    def _why_not_by_steps(self) -> str:
+        """What has ended the training steps' say on the greedy policy, if anything has."""
+        follower, greedy = self._follower, self._follower.greedy
+        if self._no_steps or greedy is None:
+            return self._no_steps or self._no_greedy
+        if self._is_other_task:
+            return "eval_env has another time limit or other settings than the training env"
+        if self.eval_env is not None and (follower.episodes.monitor_differs or follower.notes):
+            return "a wrapper changes the training rewards, or where episodes end"
+        return greedy.obstacle or greedy.fault
+
+    def _look(self, now: int) -> Score | None:
+        """By the training steps; else by real episodes; else by the training episodes."""
+        follower, greedy, score = self._follower, self._follower.greedy, None
+        follower.run.flush()
+        if greedy and not self._why_not_by_steps():
+            score = greedy.look(follower.notes)
+            self._no_return = greedy.lacks
+        if not (why := self._why_not_by_steps()):
+            # Early looks often have no return. If that lasts, though episodes end, it may stay so.
+            if not self._no_return or math.isnan(follower.episodes.mean()):
+                self._last_told = now
+            if self.eval_env is None or now <= 2 * self._last_told + _PATIENCE:
+                return score
+            why = self._no_return.removesuffix(".")
+        if self._wants_greedy and greedy and greedy.obstacle:
+            raise _no_greedy(why)
+        lead = f"state_value/greedy and the return no longer come from the training steps: {why}."
+        if self.eval_env is not None:
+            if self.verbose >= 1 and "judge" not in self._said:
+                self._said.add("judge")
+                print(f"Real episodes in eval_env judge the policy: {why}.")
+            if greedy and greedy.is_full:
+                self._no_steps = why
+            return self._real_episodes(now)
+        self._no_return = f"{lead} {_USE_EVAL_ENV}"
+        if greedy:
+            instead = (
+                " From now on the best model and the child callbacks go by the mean return of the "
+                "latest training episodes, which explore, and reward_threshold stops nothing."
+            )
+            self._say("judge", f"{lead}{instead if self._keeps_best else ''} {_USE_EVAL_ENV}")
+        if not self._keeps_best:
+            return None
+        self.model._gym_loop_return = follower.episodes.mean()  # type: ignore[attr-defined]
+        return TrainingScore.of(self.model)
+
+    def _real_episodes(self, now: int) -> Score | None:
+        """The best model so far needs them too, if something else had judged it."""
+        incumbent = self._incumbent
+        incumbent.refresh()
+        both = incumbent.model is not None and not isinstance(incumbent.score, EvaluatedScore)
+        n_steps, n_episodes = self._referee.afford(
+            now - self._first_timestep, self.n_eval_episodes, not self._training, 1 + both
+        )
+        self._no_return = "Real episodes wait until they fit in a tenth of training's steps."
+        if not n_steps:
+            return None
+        if both:
+            incumbent.score = self._evaluate(
+                incumbent.model, n_steps=n_steps, n_episodes=n_episodes
+            )
+        return self._evaluate(self.model, n_steps=n_steps, n_episodes=n_episodes)
+
+    def _challenge(self, score: Score, wins: bool) -> bool:
+        if not self._keeps_best:
+            self.best_mean_reward = max(self.best_mean_reward, score["episode_return"].value)
+            return False
+        is_best = self._incumbent.challenge(self.model, score, wins)
+        if best := self._incumbent.score:
+            self.best_mean_reward = max(-math.inf, best["episode_return"].value)  # It may be NaN.
+        return is_best
+
+
+def _print(now: int, score: Score | None, exploring: StateValues | None) -> None:
+    score = score or Score({})
+    titles = {"episode_return": "return", "episode_length": "length", "success_rate": "success"}
+    if isinstance(score, TrainingScore):
+        titles = {"episode_return": "return in training"}
+    parts = [f"{title} {score[x]}" for x, title in titles.items() if not math.isnan(score[x].value)]
+    if exploring is not None:
+        parts.append(f"start value {exploring.start} exploring")
+    if not math.isnan(score["value"].value):
+        parts.append(f"{'start value ' * (exploring is None)}{score['value']} greedy")
+    if parts:
+        print(f"Timestep {now:,}: {', '.join(parts)}")
 
 
 def _no_greedy(reason: str) -> ValueError:
-    return ValueError(f"the greedy policy cannot be valued from the training steps: {reason}")
+    return ValueError(
+        f"the greedy policy cannot be valued from the training steps: {reason}. {_USE_EVAL_ENV}"
+    )

@@ -79,10 +79,7 @@ def train_until_killed(folder, kind, ready):
     model, callback = leaning(1, envs(2)), callback_for(kind, folder, freq=20)
 
     def dethrone(model):
-        if kind == "eval":
-            callback._incumbent, callback.best_value = None, -np.inf
-        else:
-            callback._incumbent._model = None
+        callback._incumbent.model = None
         if model.num_timesteps % 100 == 0:
             model.save(folder / "draft.zip")
             os.replace(folder / "draft.zip", folder / "checkpoint.zip")

@@ -47,14 +47,15 @@ def test_it_keeps_the_best_model_and_a_history(tmp_path, best_by, timestep):
     rows = watch_logs(model := make_model(A2C, DummyVecEnv([Chain] * 2), gamma=0.5))
     model.learn(60, callback)
 
-    assert (callback.best_value, callback.best_mean_reward) == (2, 4)
+    assert (callback.best_value, callback.best_mean_reward) == (2 if best_by == "value" else 1, 4)
     assert callback.last_result.start.value == callback.last_mean_reward == 1
     assert A2C.load(folder / "best_model.zip").num_timesteps == timestep
     assert [row["eval_value/episode_return"] for row in rows] == [2, 4, 1]
     history = np.load(folder / "evaluations.npz")
     assert " ".join(history) == (
         "timesteps start start_low start_high n_states critic_bias critic_rmse episode_return "
-        "episode_length success_rate"
+        "episode_return_low episode_return_high episode_length episode_length_low "
+        "episode_length_high success_rate success_rate_low success_rate_high"
     )
     assert plot_history(folder).lines[0].get_xydata().tolist() == [[20, 2], [40, 1], [60, 1]]
 
@@ -78,7 +79,6 @@ def test_without_episodes_there_is_a_best_value_but_no_best_reward():
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)
-@pytest.mark.filterwarnings("ignore:The best model may not")  # The runs are very short.
 def test_evaluations_are_fresh_independent_and_repeatable(estimator):
     def starts():
         rows = watch_logs(model := make_model(A2C, RIVER, learning_rate=0))

@@ -191,7 +191,10 @@ def test_greedy_false_logs_the_rest_alike():
         model.learn(256, StateValueCallback(log_freq=20, greedy=greedy))
         return [{k: x for k, x in row.items() if k.startswith("state_value/")} for row in found]
 
-    assert rows(False) == [{k: x for k, x in row.items() if KEY not in k} for row in rows(None)]
+    of_greedy = (KEY, "state_value/episode_")
+    assert rows(False) == [
+        {k: x for k, x in row.items() if not k.startswith(of_greedy)} for row in rows(None)
+    ]
 
 
 @pytest.mark.parametrize(("gamma", "reason"), [(0.999, "steps ahead"), (1, "terminat")])

@@ -240,7 +240,7 @@ def test_the_callback_logs_the_bias_and_says_a_harmless_note_once(options, capsy
     printed = capsys.readouterr().out
     assert len(rows) == printed.count("critic bias") == 2
     assert printed.count("no per-state values") == ("state_fn" not in options)
-    assert printed.count("made by state_fn") == 2 * ("state_fn" in options)
+    assert "Note" not in printed.split("timestep 2")[1]
 
 
 @pytest.mark.parametrize("in_dict", [False, True])

@@ -49,6 +49,10 @@ class StopAt(BaseCallback):
         return self.n_calls != self.calls
 
 
+def banded(*names):
+    return {name + side for name in names for side in ("", "_low", "_high")}
+
+
 def logged(row, group="state_value"):
     return {key.split("/")[1] for key in row if key.startswith(f"{group}/")}
 
@@ -65,7 +69,7 @@ def test_it_sees_exactly_what_the_environments_do(algorithm):
     assert_saw_the_raw_transitions(callback, env)
     last = rows.having("state_value/start")[-1]
     assert last["state_value/start"] == callback.estimate().start.value
-    greedy = {"greedy", "greedy_low", "greedy_high"}
+    greedy = banded("greedy", "episode_return", "episode_length")
     recurrent = algorithm.__name__ == "RecurrentPPO"
     assert logged(last) == (KEYS - {"critic_bias", "critic_rmse"} if recurrent else KEYS | greedy)
 
@@ -219,7 +223,10 @@ def test_every_format_gets_values_on_a_task_that_never_ends(algorithm, tmp_path,
 def test_a_figure_that_it_does_not_have_is_left_out():
     rows = watch_logs(model := make_model(A2C, Chain(reward=0)))
     model.learn(10, StateValueCallback())
-    assert logged(rows[-1]) == KEYS - {"start_low", "start_high"} | {"greedy"}
+    assert logged(rows[-1]) == KEYS - {"start_low", "start_high"} | {
+        "greedy",
+        "episode_return",
+    } | banded("episode_length")
     assert all(map(math.isfinite, rows[-1].values()))
 
 
