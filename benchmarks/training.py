@@ -247,6 +247,7 @@ def cost():
         ("FrozenLake", LAKE, 16, 65_536),
         ("Taxi", TAXI, 1, 16_384),
         ("Taxi", TAXI, 16, 65_536),
+        ("MiniGrid-Empty-5x5", partial(grid, "MiniGrid-Empty-5x5-v0"), 8, 32_768),
         ("900 states", partial(wandering, 900, 20, 200), 8, 65_536),
         ("900 states, a limit of 1,000", partial(wandering, 900, 20, 1000), 8, 65_536),
         ("10,000 states", partial(wandering, 10_000, 3, 200), 8, 32_768),

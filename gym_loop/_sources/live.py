@@ -15,6 +15,7 @@ from gym_loop._steps.states import Names
 from gym_loop._steps.steps import Origin, Steps, concatenate_steps
 
 DEFAULT_STEPS, DEFAULT_STATE_BYTES = 100_000, 4_000_000
+_WORK_OF_A_STEP = 150
 
 
 class LiveRun:
@@ -27,6 +28,9 @@ class LiveRun:
         keep_steps: How many steps to keep. None: `DEFAULT_STEPS`, or fewer if their states are many
             or large.
         listener: It is given every step, kept or not, by the next `flush` at the latest.
+
+    Attributes:
+        work: What `estimate_blend` last spent on the kept steps, in the units of `Valuation.work`.
     """
 
     def __init__(
@@ -39,7 +43,7 @@ class LiveRun:
         self.estimator = estimator
         self._buffer = StepBuffer(capacity, most_bytes, listener)
         self._check, self._n_markov_checked = MarkovCheck((), (), 0), 0
-        self._n_rollouts = self._n_envs = self._n_checked = 0
+        self._n_rollouts = self._n_envs = self._n_checked = self.work = 0
 
     def recorders(self, origin: Origin, n_envs: int) -> list[Recorder]:
         """One for each of some environments that are new to this run."""
@@ -92,7 +96,8 @@ class LiveRun:
                 self._check = check
         if self._check.passed and not estimator._kernel.history.aliased:
             return estimator._estimate(interval)
-        return Checked(estimator, self._kept(), self._check).values(interval, Names())
+        self.work = _WORK_OF_A_STEP * len(steps := self._kept())
+        return Checked(estimator, steps, self._check).values(interval, Names())
 
     def _kept(self) -> Steps:
         return self.steps() or concatenate_steps([])

@@ -129,7 +129,12 @@ class StateValueEvalCallback(JudgingCallback):
         is read or training ends, unless there was no luck to pick.
         """
         incumbent = self._incumbent
-        if self._chosen and incumbent.score is self._chosen and self._has_varied:
+        if (
+            incumbent.score is self._chosen
+            and self._has_varied
+            and self._n_looks > 1
+            and self._chosen
+        ):
             incumbent.score = self._evaluate(incumbent.model)
         return incumbent.value
 

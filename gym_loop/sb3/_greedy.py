@@ -107,6 +107,10 @@ class Greedy:
     def is_full(self) -> bool:
         return self.experience.n_states > self._most_states
 
+    def n_steps(self) -> float:
+        """Those that models are judged on; no limit once they are judged otherwise."""
+        return math.inf if self.obstacle else self.experience.sums().n_steps
+
     def add(self, rollout: int, env: int, steps: Steps) -> None:
         if not self.obstacle:
             self.experience.add(rollout, env, steps)

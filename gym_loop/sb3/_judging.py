@@ -87,7 +87,9 @@ class JudgingCallback(EventCallback):
 
     def _init_callback(self) -> None:
         self._seeds = self._seeds or as_seeds(self.model.seed)
-        if is_env(self.eval_env) and cores(self.eval_env)[-1] in cores(self.training_env):
+        if is_env(self.eval_env) and any(
+            x in cores(self.training_env) for x in cores(self.eval_env)
+        ):
             self._say(
                 "eval_env",
                 "eval_env is the training environment, so each evaluation corrupts a training "

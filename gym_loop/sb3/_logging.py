@@ -9,7 +9,7 @@ from gym_loop._critic.check import check_if_possible
 from gym_loop._intervals.results import StateValues
 from gym_loop._offline.episode_averages import FIGURES
 from gym_loop._sources.progress import with_bounds
-from gym_loop.sb3._scores import Score
+from gym_loop.sb3._scores import Score, TrainingScore
 
 _NOT_FOR_FIGURES = ("stdout", "log", "csv", "json")
 
@@ -35,6 +35,20 @@ def record(logger: Logger, group: str, metrics: dict[str, float]) -> None:
     for name, metric in metrics.items():
         if math.isfinite(metric):
             logger.record(f"{group}/{name}", metric)
+
+
+def print_record(now: int, score: Score | None, exploring: StateValues | None) -> None:
+    score = score or Score({})
+    titles = {"episode_return": "return", "episode_length": "length", "success_rate": "success"}
+    if isinstance(score, TrainingScore):
+        titles = {"episode_return": "return in training"}
+    parts = [f"{title} {score[x]}" for x, title in titles.items() if not math.isnan(score[x].value)]
+    if exploring is not None:
+        parts.append(f"start value {exploring.start} exploring")
+    if not math.isnan(score["value"].value):
+        parts.append(f"{'start value ' * (exploring is None)}{score['value']} greedy")
+    if parts:
+        print(f"Timestep {now:,}: {', '.join(parts)}")
 
 
 def record_plot(logger: Logger, group: str, result: StateValues, env: Any) -> None:

@@ -263,13 +263,9 @@ class StateValueCallback(JudgingCallback):
         self._referee.n_steps = max(int(spent), 0)
         self._first_timestep = now if spent < 0 else 0  # What has been spent before is not known.
         if greedy:
-            experience = greedy.experience
-            experience.replays.reseeded = model.seed is not None and _clock.is_fresh_from_file(
-                model
-            )
-            self._incumbent = Incumbent(
-                self._folder, self._best_by, lambda: experience.sums().n_steps
-            )
+            reseeded = model.seed is not None and _clock.is_fresh_from_file(model)
+            greedy.experience.replays.reseeded = reseeded
+            self._incumbent = Incumbent(self._folder, self._best_by, greedy.n_steps)
 
     def on_step(self) -> bool:
         """Steps are followed here, since a subclass may call `_on_step` only now and then."""
@@ -345,10 +341,11 @@ class StateValueCallback(JudgingCallback):
             if self._plot and result is not None:
                 _logging.record_plot(self.logger, _GROUP, result, self.training_env)
             if self.verbose >= 1:
-                _print(now, score, result)
+                _logging.print_record(now, score, result)
         go_on = score is None or self._conclude(score, after_eval=self._training)
         if look:
             work = follower.greedy.take_work() if follower.greedy else 0
+            work += 0 if result is None else follower.run.work
             self._schedule.looked(now, work, follower.n_states, self.training_env.num_envs)
         return go_on
 
@@ -403,18 +400,16 @@ class StateValueCallback(JudgingCallback):
         """The best model so far needs them too, if something else had judged it."""
         incumbent = self._incumbent
         incumbent.refresh()
-        both = incumbent.model is not None and not isinstance(incumbent.score, EvaluatedScore)
-        n_steps, n_episodes = self._referee.afford(
-            now - self._first_timestep, self.n_eval_episodes, not self._training, 1 + both
-        )
+        both = incumbent.model is not None and not _is_evaluated(incumbent.score)
+        trained, is_last = now - self._first_timestep, not self._training
+        n_steps, n_episodes = self._referee.afford(trained, self.n_eval_episodes, is_last, 1 + both)
         self._no_return = "Real episodes wait until they fit in a tenth of training's steps."
-        if not n_steps:
-            return None
-        if both:
-            incumbent.score = self._evaluate(
-                incumbent.model, n_steps=n_steps, n_episodes=n_episodes
-            )
-        return self._evaluate(self.model, n_steps=n_steps, n_episodes=n_episodes)
+        evaluate = partial(self._evaluate, n_steps=n_steps, n_episodes=n_episodes)
+        if n_steps and both:
+            incumbent.score = evaluate(incumbent.model)
+            if not _is_evaluated(incumbent.score):  # It must not lose for its episodes being long.
+                return None
+        return evaluate(self.model) if n_steps else None
 
     def _challenge(self, score: Score, wins: bool) -> bool:
         if not self._keeps_best:
@@ -426,18 +421,10 @@ class StateValueCallback(JudgingCallback):
         return is_best
 
 
-def _print(now: int, score: Score | None, exploring: StateValues | None) -> None:
-    score = score or Score({})
-    titles = {"episode_return": "return", "episode_length": "length", "success_rate": "success"}
-    if isinstance(score, TrainingScore):
-        titles = {"episode_return": "return in training"}
-    parts = [f"{title} {score[x]}" for x, title in titles.items() if not math.isnan(score[x].value)]
-    if exploring is not None:
-        parts.append(f"start value {exploring.start} exploring")
-    if not math.isnan(score["value"].value):
-        parts.append(f"{'start value ' * (exploring is None)}{score['value']} greedy")
-    if parts:
-        print(f"Timestep {now:,}: {', '.join(parts)}")
+def _is_evaluated(score: Score | None) -> bool:
+    return isinstance(score, EvaluatedScore) and not all(
+        math.isnan(score.merit(name)) for name in ("episode_return", "value")
+    )
 
 
 def _no_greedy(reason: str) -> ValueError:

@@ -297,3 +297,25 @@ def test_mistakes_name_the_way_out():
     for options in ({"reward_threshold": math.nan}, {"best_by": "reward"}, {"render": True}):
         with pytest.raises(ValueError, match=next(iter(options))):
             StateValueCallback(**options)
+
+
+def test_a_saved_model_does_not_lose_for_its_episodes_being_long(tmp_path):
+    def balance():  # Action 1 lasts for 30 steps, and action 0 falls at once.
+        env = Rule(lambda age, action, rng: (age + 1, 1, age == 29 or not action), 31, 2)
+        space = gym.spaces.Box(0, 31, (1,), np.float32)
+        return gym.wrappers.TransformObservation(env, lambda x: np.float32([x]), space)
+
+    options = {"eval_env": balance, "best_model_save_path": tmp_path, "log_freq": 100}
+    model = leaning(1, two(balance)).learn(1000, StateValueCallback(**options))
+    turn(model, 0).learn(1000, callback := StateValueCallback(**options))
+    assert saved_action(tmp_path) == 1
+    assert (callback.best_mean_reward, callback.last_mean_reward) == (30, 1)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: LAKE, lambda: gym.make(LAKE), lambda: make_vec_env(LAKE, 2)]
+)
+def test_eval_env_is_idle_in_any_form(make):
+    rows = watch_logs(model := make_model(PPO, make_vec_env(LAKE, 4), n_steps=250, batch_size=1000))
+    model.learn(1000, StateValueCallback(eval_env=make()))
+    assert rows[-1]["state_value/eval_steps"] == 0 and RETURN in rows[-1]
