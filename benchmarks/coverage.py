@@ -95,7 +95,7 @@ def stopping():
         ("RiverSwim, random", 0.02, 1_000),
         ("RiverSwim, random", 0.02, 10_000),
     ):
-        runs = repeat(200, run, problems[name], precision, min_steps)
+        runs = repeat(100, run, problems[name], precision, min_steps)
         shares = runs[:, :2].mean(axis=0)
         row(
             name,
@@ -138,8 +138,8 @@ def hard():
 
 def markov():
     for title, problems, runs in (
-        ("planted fault", zoo.planted_faults(), 100),
-        ("Markov problem", zoo.markov_problems(), 500),
+        ("planted fault", zoo.planted_faults(), 50),
+        ("Markov problem", zoo.markov_problems(), 200),
     ):
         row = table(title, "runs that fail the check")
         for name, make in problems.items():
@@ -210,6 +210,8 @@ def logs():
         cells = f"{truth:.4f}", f"{np.nanmean(errors):+.4f}", *(f"{x:.1%}" for x in shares)
         row(name, *cells, sharpness(halves, errors))
 
+
+def customers():
     def stopped(rng):
         log = read_log(zoo.customers(rng, 2000), episode="user", terminated="left")
         starts = [log.estimate(1, estimator=kind).start for kind in KINDS]
@@ -235,6 +237,7 @@ TABLES = [
     markov,
     comparing,
     logs,
+    customers,
     choosing.average_rewards,
     actions.off_policy,
     actions.mistakes,
