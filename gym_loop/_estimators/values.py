@@ -188,10 +188,7 @@ class Solution:
     def _start_notes(self, unknown: Array) -> list[Note]:
         starts, notes = self.starts, []
         if not len(starts):
-            text = (
-                "There is no start value: the data gives none for the states where episodes began. "
-                "More steps would help."
-            )
+            text = "There is no start value: the data gives none for where episodes began."
             return [Note("no_start_value", text)]
         if len(self.start_states) > 1:
             text = (

@@ -20,7 +20,7 @@ from gym_loop._base.text import plural
 from gym_loop._estimators import Estimator, LoopEstimator
 from gym_loop._estimators.kinds import SegmentEstimator
 from gym_loop._intervals.interval import Interval
-from gym_loop._intervals.results import StateValues
+from gym_loop._intervals.results import NO_ESTIMATE, Estimate, StateValues
 from gym_loop._intervals.tails import heavy_rewards
 from gym_loop._offline.jackknife import debiased
 from gym_loop._offline.markov import MarkovCheck, check_markov, progress, thinned
@@ -172,13 +172,9 @@ class Checked:
         if self._finer and len(self._finer._steps) == len(steps):
             fine = self._finer.values(interval, Names())
             rests = _rests(fine, fine._monte_carlo, self._finer._steps[visits.end], possible)
-            if not fine.start.half_width >= values.start.half_width:
-                notes = [note for note in values.notes if note.code not in ON_THE_START]
-                notes += [note for note in fine.notes if note.code == "beyond_time_limit"]
-                plain = fine.start_is_monte_carlo
-                values = replace(
-                    values, start=fine.start, start_is_monte_carlo=plain, notes=tuple(notes)
-                )
+            if steps.begins.any() and not fine.start.half_width >= values.start.half_width:
+                notes = [note for note in fine.notes if note.code == "beyond_time_limit"]
+                values = _with_start(values, fine.start, fine.start_is_monte_carlo, notes)
 
         found = visits.estimates(rests, interval, possible)
         rows = {steps.state_names[row]: row for row in np.flatnonzero(found.count).tolist()}
@@ -196,10 +192,10 @@ class Checked:
         )
         if len(starts := values._start_states) == 1 and not steps.ended.any():
             # One return says little. A start state that shows nothing hidden stands for itself.
-            own = values.get(starts[0], values.start)
+            own = values.get(starts[0], NO_ESTIMATE)
             suspect = starts[0] in self._check._suspects or starts[0] in self._merging
-            if not suspect and own.half_width < values.start.half_width:
-                return replace(values, start=own)
+            if not suspect and own.half_width < np.fmin(values.start.half_width, np.inf):
+                return _with_start(values, own, starts[0] in values._monte_carlo, [])
         return values
 
     def _explanations(self, names: Names) -> list[Note]:
@@ -214,6 +210,14 @@ class Checked:
             )
             return [Note("merged_states", text)]
         return []
+
+
+def _with_start(
+    values: StateValues, start: Estimate, is_monte_carlo: bool, notes: list[Note]
+) -> StateValues:
+    """With another start value, and its ``notes`` in place of those on the old one."""
+    kept = [note for note in values.notes if note.code not in ON_THE_START]
+    return replace(values, start=start, start_is_monte_carlo=is_monte_carlo, notes=(*kept, *notes))
 
 
 def _mended(note: Note) -> Note:

@@ -198,7 +198,7 @@ def _contexts(steps: Steps, went_well: Array) -> Iterator[_Context]:
     arrival = np.maximum.accumulate(time * (previous != steps.state))
     yield _Context(previous[arrival], "depends on the state before it")
 
-    yield _Context(np.frexp(age)[1], _BY_AGE)
+    yield _Context(np.frexp(age * _has_age(steps))[1], _BY_AGE)
 
     # NumPy sorts small integers by radix, in linear time.
     order = np.argsort(
@@ -215,6 +215,11 @@ def _contexts(steps: Steps, went_well: Array) -> Iterator[_Context]:
         yield _Context(stream, "differs from one sub-environment to another", vague=True)
 
     yield _quarters(steps)
+
+
+def _has_age(steps: Steps) -> Array:
+    """Whether each step's run began at a reset. In any other, the age is only the time."""
+    return np.asarray(steps.begins[np.arange(len(steps)) - steps.age])
 
 
 def progress(steps: Steps) -> Array:
@@ -261,7 +266,7 @@ def _paid_by_age(steps: Steps, rewards: _Outcome) -> list[int]:
     """
     usual = _group_means(rewards.group, steps.reward, rewards.counted)
     varies = np.bincount(rewards.group, ~np.isclose(steps.reward, usual) & rewards.counted) > 0
-    if not (tested := varies[rewards.group] & rewards.counted).any():
+    if not (tested := varies[rewards.group] & rewards.counted & _has_age(steps)).any():
         return []
     group, ranks = factorize(rewards.group[tested])[1], []
     for numbers in (steps.reward[tested], steps.age[tested]):
@@ -269,7 +274,7 @@ def _paid_by_age(steps: Steps, rewards: _Outcome) -> list[int]:
         rank = (np.cumsum(counts) - counts / 2)[which]
         ranks.append(rank - _group_means(group, rank, np.ones(len(rank))))
     squares = [np.bincount(group, np.square(rank)) for rank in ranks]
-    variance = np.sum(squares[0] * squares[1] / (np.bincount(group) - 1))
+    variance = np.sum(squares[0] * squares[1] / (np.bincount(group) - 1).clip(1))
     by_row = np.bincount(steps.state[tested], ranks[0] * ranks[1])
     return [int(np.abs(by_row).argmax())] if by_row.sum() ** 2 > _TREND**2 * variance else []
 

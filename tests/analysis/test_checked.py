@@ -332,3 +332,51 @@ def test_a_stop_waits_for_states_that_are_still_being_found():
         missed += not found.start.low <= truth <= found.start.high
     assert_rate_at_most(missed, 15, 0.05)
     assert evaluate(optimal(LAKE), LAKE, precision=0.2, min_steps=1000, seed=0).n_steps < 10_000
+
+
+class Spells(gym.Env):
+    """From 0 to 1, which pays 1 a step, or to 2, which costs 1. Both lead back, for ever."""
+
+    observation_space, action_space = gym.spaces.Discrete(3), gym.spaces.Discrete(1)
+    start_value = np.linalg.solve(
+        np.eye(3) - 0.9 * np.array([[0, 0.5, 0.5], [0.1, 0.9, 0], [0.1, 0, 0.9]]), [3, 1, -1]
+    )[0]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = 0
+        return 0, {}
+
+    def step(self, action):
+        reward, draw = [3, 1, -1][self.state], self.np_random.random()
+        self.state = self.state * (draw > 0.1) if self.state else 1 + (draw > 0.5)
+        return self.state, reward, False, False, {}
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("latest", [{"keep_steps": 8000}, {"window": 8000}])
+@pytest.mark.parametrize("by_state_fn", [True, False])
+def test_the_start_is_not_where_the_latest_steps_begin(by_state_fn, latest, seed):
+    env, state_fn = Spells(), lambda x: min(int(x), 1)
+    if not by_state_fn:
+        env, state_fn = TransformObservation(env, state_fn, gym.spaces.Discrete(2)), None
+    env = RecordStateValues(env, 0.9, state_fn=state_fn, **latest)
+    env.reset(seed=seed)
+    for _ in range(12_000):
+        env.step(0)
+    result = env.estimate(confidence=SURE)
+    assert_covers(result.start, Spells.start_value)
+    assert result.start.half_width < 2 and "no_start_value" not in codes(result)
+
+
+@pytest.mark.parametrize("n_before", [0, 100])
+def test_steps_from_the_middle_of_an_episode_have_no_age(n_before):
+    rewards = np.random.default_rng(0).random(n_before + 4000) < 0.1
+    rewards[n_before : n_before + 16] = True
+    paid = iter(rewards.astype(float))
+    env = gym.wrappers.TransformReward(Spells(), lambda _: next(paid))
+    env = RecordStateValues(env, state_fn=lambda x: 0, keep_steps=4000)
+    env.reset(seed=0)
+    for _ in rewards:
+        env.step(0)
+    assert ("how long the episode has lasted" in str(env.estimate().notes)) == (not n_before)
