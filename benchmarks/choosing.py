@@ -90,7 +90,6 @@ WAYS = {
     "episode_return, pooled": {"by": "episode_return", "pool": True},
     "discounted_return": {"by": "discounted_return"},
     "success_rate": {"by": "success_rate"},
-    "success_rate, pooled": {"by": "success_rate", "pool": True},
     "average_reward": {"by": "average_reward"},
 }
 LENGTH, SHORT_SIGHT = 2, 0.5

@@ -134,6 +134,8 @@ class Pool:
             return own
         with uninterrupted():
             model = self._experience.model()
+        if own.metric.name == "success_rate" and not model.decides_success:
+            return self._fail(own, "Success depends on more than where an episode ends.")
         values = {}
         for name in own.results:
             reading = self._readings[name]

@@ -104,6 +104,13 @@ class Model:
         cells = self.cells
         return RewardRange.of(np.append(cells.least, cells.greatest), np.tile(cells.terminated, 2))
 
+    @property
+    def decides_success(self) -> bool:
+        """Whether the terminating pair, or the state at the cut, has always told the success."""
+        ends, cut = self.ends, ~self.ends.terminated
+        outcomes = set(zip(ends.next_state[cut], ends.least[cut], strict=True))
+        return all(ends.least == ends.greatest) and len(outcomes) == len(set(ends.next_state[cut]))
+
     @cached_property
     def pair(self) -> Array:
         """That of each cell."""

@@ -366,6 +366,20 @@ def test_pooled_episodes_are_right_within_the_time_limit_and_sharper(by):
     assert pooled.difference("best", "twin").value == 0 and "pooled steps" in str(pooled)
 
 
+@pytest.mark.parametrize("terminates", [True, False])
+def test_a_success_that_was_decided_earlier_is_not_pooled(terminates):
+    def rule(state, action, rng):
+        if state == 0:
+            env.won = rng.random() < [0.2, 0.8][action]
+        return 1, 0, terminates and state == 1
+
+    env = Rule(rule, 2, info=lambda _: {"is_success": env.won})
+    options = {"by": "success_rate", "pool": True, "tolerance": 0.1, "confidence": SURE, "seed": 0}
+    found = compare({"poor": [0, 0], "good": [1, 0]}, gym.wrappers.TimeLimit(env, 2), **options)
+    assert found.best == "good" and codes(found) == ["not_pooled"]
+    assert_covers(found.difference("good", "poor"), 0.6)
+
+
 def test_returns_are_not_pooled_where_the_time_limit_varies():
     class Impatient(gym.Wrapper):
         def step(self, action):
