@@ -126,8 +126,8 @@ class Evaluator:
                 break
         notes = []
         if precision and not self._precise:
-            text = f"The budget ran out before the precision {precision:g} was reached"
-            notes.append(Note("budget_spent", f"{text}: raise n_steps."))
+            text = f"The budget ran out before the precision {precision:g} was reached."
+            notes.append(Note("budget_spent", text))
         if n_episodes and not (finished or self._precise):
             text = f"The budget ran out before {n_episodes:,} episodes had ended: raise n_steps."
             notes.append(Note("budget_spent", text))
