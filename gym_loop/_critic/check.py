@@ -13,7 +13,9 @@ from gym_loop._base.extras import is_from_sb3
 from gym_loop._base.notes import Note, has_code, notes_as_json
 from gym_loop._base.text import Page, Printable, format_number, plural
 from gym_loop._critic.critics import Critic, FunctionCritic, Unreadable, stacked
+from gym_loop._intervals.allowance import MOSTLY_UNKNOWN
 from gym_loop._intervals.results import Estimate, StateValues, finite_or_none
+from gym_loop._intervals.summary import SMALL_SHARE
 from gym_loop._offline.action_values import ActionValues
 from gym_loop._policies.base import observation_of
 from gym_loop._steps.packed import unpack
@@ -216,7 +218,15 @@ def compared(
                 belief = (1 - epsilon) * max(q) + epsilon * sum(q) / len(q)
             lines.append(_Line(unpack(state), belief, values._estimates[position]))
     measured = [line for line in lines if not math.isnan(line.measured.value)]
+    n_visits = sum(line.measured.count for line in lines)
+    withheld = 1 - sum(line.measured.count for line in measured) / n_visits if n_visits else 0
     lines, notes = [line for line in measured if math.isfinite(line.critic)], []
+    if withheld > SMALL_SHARE:
+        text = (
+            f"{withheld:.0%} of the visits have no measured value, for the reason in the result's "
+            "notes. The bias and the RMSE leave them out, and from 50% on are NaN."
+        )
+        notes.append(Note("critic_incomplete", text))
     if n_missing := len(measured) - len(lines):
         text = f"The critic has no finite value for {plural(n_missing, 'measured value')}."
         notes.append(Note("critic_incomplete", text))
@@ -224,7 +234,7 @@ def compared(
     columns = [(belief - e.value, e.stderr, e.half_width, e.count) for _, belief, e in lines]
     errors, stderr, half, count = np.nan_to_num(np.reshape(columns, (-1, 4))).T
     bias = rmse = math.nan
-    if lines:
+    if lines and withheld < MOSTLY_UNKNOWN:
         weights = count if count.any() else None  # Exact values come with no visits.
         bias = float(np.average(errors, weights=weights))
         rmse = math.sqrt(max(np.average(errors**2 - stderr**2, weights=weights), 0))

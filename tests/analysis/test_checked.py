@@ -15,6 +15,7 @@ from gym_loop import (
     ModelBasedEstimator,
     RecordStateValues,
     Trajectory,
+    check_critic,
     compare,
     evaluate,
     exact_values,
@@ -380,3 +381,12 @@ def test_steps_from_the_middle_of_an_episode_have_no_age(n_before):
     for _ in rewards:
         env.step(0)
     assert ("how long the episode has lasted" in str(env.estimate().notes)) == (not n_before)
+
+
+def test_a_critic_gets_no_bias_from_the_few_visits_that_have_a_value():
+    states = [0] * 90 + [1] * 10  # State 0 is never left, so at gamma 1 it has no value.
+    ends = np.array(states, dtype=bool)
+    result = Trajectory(states, [1] * 100, states, ends, np.arange(100) == 89).estimate(1)
+    check = check_critic([5, 5], result)
+    assert check.errors == {1: 4} and math.isnan(check.bias) and math.isnan(check.rmse)
+    assert check.notes[0].startswith("90% of the visits")
