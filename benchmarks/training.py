@@ -17,11 +17,13 @@ from benchmarks.actions import tables
 from benchmarks.learners import BIG_LAKE, TASKS, q_learning
 from benchmarks.problems import table
 from benchmarks.returns import exact
+from gym_loop._intervals.means import mean_estimate
 from gym_loop._offline.episodes import EpisodeModel
 from gym_loop._offline.experience import Experience
 from gym_loop._policies.base import PolicyTable
 from gym_loop._sources.progress import confidence_to_stop
 from gym_loop.sb3 import StateValueCallback
+from gym_loop.sb3._scores import EvaluatedScore
 from tests.support import LAKE, TAXI, Rule
 
 N_LOOKS, N_EPISODES = 20, 5
@@ -152,6 +154,39 @@ def stopping():
             )
 
 
+def stops_by_episodes(draw, target, n_looks, rng):
+    """Whether our rule and SB3's stop. A look has five episodes or, if ours asks, more."""
+    theirs = draw(rng, (n_looks, N_EPISODES)).mean(axis=1).max() >= target
+    span, n_seen, n = 0, 0, N_EPISODES
+    for look in range(1, n_looks + 1):
+        mean = mean_estimate(sample := draw(rng, n), 0.95)
+        span, n_seen = max(span, np.ptp(sample)), n_seen + n
+        score = EvaluatedScore({"episode_return": mean}, None, span, n_seen)
+        if mean.value >= target and score.least_return(look) >= target:
+            return True, theirs
+        n = 2 * n if mean.value >= target else N_EPISODES
+    return False, theirs
+
+
+def stopping_by_episodes():
+    """Every policy falls just short, so every stop is wrong."""
+    row = table("An episode's return", "target", "wrong stops in 25 looks, ours / theirs", "in 500")
+    for name, draw, target in (
+        ("1 with probability 0.6", lambda rng, n: 1.0 * (rng.random(n) < 0.6), 0.62),
+        ("1 with probability 0.9", lambda rng, n: 1.0 * (rng.random(n) < 0.9), 0.92),
+        ("1 with probability 0.97", lambda rng, n: 1.0 * (rng.random(n) < 0.97), 0.98),
+        ("Standard normal", lambda rng, n: rng.normal(size=n), 0.02),
+    ):
+        rates = (
+            np.mean(
+                [stops_by_episodes(draw, target, n, np.random.default_rng(i)) for i in range(100)],
+                0,
+            )
+            for n in (25, 500)
+        )
+        row(name, target, *(f"{ours:.1%} / {theirs:.0%}" for ours, theirs in rates))
+
+
 def grid(env_id):
     """The view as a flat vector of small integers, which a small network learns from quickly."""
     from minigrid.wrappers import ImgObsWrapper
@@ -263,6 +298,6 @@ def cost():
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for make in (minigrid, stopping, cost, sb3_training):
+    for make in (minigrid, stopping, stopping_by_episodes, cost, sb3_training):
         if make.__name__ in sys.argv or len(sys.argv) == 1:
             make()

@@ -3,8 +3,8 @@
 # Work is counted, in units of about 4 ns, and not timed, so that a seeded run can be repeated.
 _OF_A_LOOK, _OF_A_STATE, _OF_TWO_STATES, _MOST_INVERTED = 3_000_000, 6000, 30, 1000
 _LITTLE_WORK, _MUCH_WORK = 2_000_000, 40_000_000
-# What may go on looks: about 2.5% of what PPO spends on a timestep, and on a call of its network.
-_FOR_A_TIMESTEP, _FOR_A_CALL = 2500, 7000
+# What may go on looks: about 1.5% of what PPO spends on a timestep, and on a call of its network.
+_FOR_A_TIMESTEP, _FOR_A_CALL = 2000, 2000
 
 
 class Schedule:

@@ -21,7 +21,7 @@ from gym_loop._recording.envs import layers, opened, sub_envs
 from gym_loop._recording.sb3 import normalizers
 from gym_loop._sources.progress import risk_of_try
 
-_LEAST_EPISODES, _SHARE_OF_STEPS, _RARE = 5, 0.1, 0.1
+_LEAST_EPISODES, _SHARE_OF_STEPS, _RARE = 5, 0.1, 0.05
 
 
 @dataclass
@@ -51,24 +51,23 @@ class EvaluatedScore(Score):
     """From real episodes.
 
     Attributes:
-        returns: Those of all evaluations so far, the latest last.
+        span, n_seen: Over all evaluations so far, the widest range of one's returns; the episodes.
     """
 
     result: Evaluation
-    returns: list[float]
+    span: float
+    n_seen: int
 
     def least_return(self, n_looks: int) -> float:
-        """Student's bound, less an unseen outcome as far off as any of the latest episodes.
+        """Student's bound, less an unseen outcome as far off as any so far.
 
-        Those are as many as rule out an outcome of one in ten.
+        A task counts as deterministic once its episodes rule out an outcome of one in twenty.
         """
         mean, risk = self["episode_return"], risk_of_try(n_looks)
-        enough = math.ceil(-math.log(risk) / _RARE)
-        span = np.ptp(self.returns[-max(enough, mean.count) :] or [0])
-        if mean.count < 2 or (not span and len(self.returns) < enough):
+        if mean.count < 2 or (not self.span and self.n_seen < -math.log(risk) / _RARE):
             return math.nan
         noise = stdtrit(mean.count - 1, 1 - risk) * np.nan_to_num(mean.stderr)
-        return mean.value - math.hypot(noise, span * math.log(risk) / mean.count)
+        return mean.value - math.hypot(noise, self.span * math.log(risk) / mean.count)
 
 
 class Referee:
@@ -81,7 +80,7 @@ class Referee:
 
     def __init__(self, env: Any) -> None:
         self.env, self.n_steps, self.effort = env, 0, 1
-        self._returns: list[float] = []
+        self._span, self._n_episodes = 0.0, 0
         self._longest, self._mean_length, self._n_envs = 1, math.inf, 1
 
     def judge(self, model: Any, options: Options, seed: Any, *listeners: Any) -> EvaluatedScore:
@@ -98,11 +97,14 @@ class Referee:
 
         episodes, self._n_envs = result.episodes, result._n_envs
         self.n_steps += result.n_steps
-        self._returns = self._returns[-1000:] + episodes["return"].tolist()
+        self._n_episodes += len(episodes["return"])
+        self._span = max(self._span, np.ptp(episodes["return"].tolist() or [0]))
         self._longest = max(self._longest, *episodes["length"].tolist(), *result._unfinished, 1)
         self._mean_length = episodes["length"].mean() if len(episodes["length"]) else math.inf
         figures = {name: getattr(result, name) for name in AVERAGES}
-        return EvaluatedScore({"value": result.start, **figures}, result, self._returns)
+        return EvaluatedScore(
+            {"value": result.start, **figures}, result, self._span, self._n_episodes
+        )
 
     def afford(
         self, timestep: int, n_episodes: int | None, last: bool, n_models: int
