@@ -88,6 +88,14 @@ def test_an_interval_with_no_lower_bound_runs_to_the_edge(ax):
     assert ax.collections[1].get_segments()[0][:, 0].tolist() == [poor.value, poor.high]
 
 
+def test_a_value_with_no_upper_bound_has_a_bar_to_the_edge(ax):
+    result = evaluate(RIGHT, RIVER, n_steps=999, seed=0)
+    opened = replace(result._estimates, high=np.full(6, np.inf))
+    plotting.plot_values(replace(result, _estimates=opened), ax=ax)
+    bars = [bar[:, 1].tolist() for bar in ax.collections[0].get_segments()]
+    assert bars == [[low, ax.get_ylim()[1]] for low in opened.low]
+
+
 def test_mismatched_input_is_refused(ax, tmp_path):
     with pytest.raises(ValueError, match="not on env's map"):
         plotting.plot_values(evaluate("random", TAXI, n_steps=9, seed=0), LAKE, ax=ax)
