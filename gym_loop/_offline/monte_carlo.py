@@ -173,10 +173,12 @@ class Visits(Returns):
 def _far_from_the_end(steps: Steps, margin: float) -> Array:
     """Leaves out the last steps of a stream that breaks off in mid-episode, but not over half.
 
-    To leave out just the unfinished episode would favour short ones.
+    Where episodes end, all that began before those steps count whole. To leave out just the
+    unfinished one would favour short episodes, and to stop within one would favour early visits.
     """
-    counted = []
+    counted, episodic = [], steps.ended.any()
     for stream in steps.streams():
         n_left_out = 0 if stream.ended[-1] else min(margin, len(stream) // 2)
-        counted.append(np.arange(len(stream)) < len(stream) - n_left_out)
+        time = np.arange(len(stream)) - stream.age * episodic
+        counted.append(time < len(stream) - n_left_out)
     return np.concatenate(counted)

@@ -390,3 +390,22 @@ def test_a_critic_gets_no_bias_from_the_few_visits_that_have_a_value():
     check = check_critic([5, 5], result)
     assert check.errors == {1: 4} and math.isnan(check.bias) and math.isnan(check.rmse)
     assert check.notes[0].startswith("90% of the visits")
+
+
+class Countdown(gym.Env):
+    """It shows nothing, and pays 1 on its tenth and last step."""
+
+    observation_space, action_space = gym.spaces.Discrete(1), gym.spaces.Discrete(1)
+
+    def reset(self, *, seed=None, options=None):
+        self.left = 10
+        return 0, {}
+
+    def step(self, action):
+        self.left -= 1
+        return 0, float(not self.left), not self.left, False, {}
+
+
+def test_short_streams_do_not_favour_the_early_visits_of_an_episode():
+    result = evaluate([0], Countdown, gamma=0.9, n_envs=20, n_steps=20 * 25, seed=0)
+    assert result[0].value == pytest.approx(np.mean(0.9 ** np.arange(10)))
