@@ -7,8 +7,16 @@ import numpy as np
 import pytest
 
 from benchmarks import zoo
-from gym_loop import LoopEstimator, Seeds, compare, evaluate, evaluate_actions, exact_values
-from tests.support import CLIFF, LAKE, RIGHT, RIVER, TAXI, Bandit, optimal
+from gym_loop import (
+    LoopEstimator,
+    Seeds,
+    compare,
+    evaluate,
+    evaluate_actions,
+    evaluate_critic,
+    exact_values,
+)
+from tests.support import CLIFF, LAKE, RIGHT, RIVER, TAXI, Bandit, Rule, optimal
 
 plotting = pytest.importorskip("gym_loop.plotting", exc_type=ImportError)
 
@@ -94,6 +102,17 @@ def test_a_value_with_no_upper_bound_has_a_bar_to_the_edge(ax):
     plotting.plot_values(replace(result, _estimates=opened), ax=ax)
     bars = [bar[:, 1].tolist() for bar in ax.collections[0].get_segments()]
     assert bars == [[low, ax.get_ylim()[1]] for low in opened.low]
+
+
+def test_a_calibration_with_no_bounds_has_bars_from_edge_to_edge(ax):
+    task = Rule(lambda s, a, rng: (s + 1, rng.normal(s * s), rng.random() < 0.1), 9)
+    env = gym.wrappers.TimeLimit(task, 4)
+    options = {"critic": lambda batch: np.ravel(batch) * 1.0, "gamma": 1, "seed": 0}
+    found = evaluate_critic("random", env, n_steps=2000, **options)
+    assert np.isinf(found.columns()["high"]).all()
+    plotting.plot_calibration(found, ax=ax)
+    assert ax.collections[0].get_segments()[0][:, 1] == pytest.approx(ax.get_ylim())
+    assert ax.get_ylim()[1] < 2 * found.columns()["measured"].max()
 
 
 def test_mismatched_input_is_refused(ax, tmp_path):

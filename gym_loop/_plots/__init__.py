@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, PINK = "#0072B2", "#E69F00", "#009E73", "#CC79A7"
 SKY, RED = "#56B4E9", "#D55E00"
@@ -15,6 +17,15 @@ _LONGEST = 36
 def shortened(name: str) -> str:
     """Both ends of a long name, since names often differ only at their end."""
     return name if len(name) <= _LONGEST else f"{name[: _LONGEST - 15]}…{name[-14:]}"
+
+
+def to_the_edge(ax: Any, x: Any, low: Any, high: Any) -> Any:
+    """The ends of upright bars at ``x``. An infinite one would not be drawn, and gets the edge."""
+    if not np.isinf([low, high]).any():
+        return low, high
+    ax.update_datalim([*zip(x, low, strict=True), *zip(x, high, strict=True)])
+    ax.autoscale_view()
+    return np.clip([low, high], *ax.set_ylim(ax.get_ylim()))
 
 
 def points(ax: Any) -> tuple[float, float]:

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from gym_loop._base.text import format_label
 from gym_loop._intervals.results import StateValues
-from gym_loop._plots import BLUE, MONTE_CARLO, ORANGE, PLAIN, RED, shortened
+from gym_loop._plots import BLUE, MONTE_CARLO, ORANGE, PLAIN, RED, shortened, to_the_edge
 from gym_loop._steps.states import Names
 
 MOST_NAMED = 30
@@ -43,10 +43,7 @@ def draw_bars(
         ax.margins(y=0.25)
         ax.set_ylim(ax.get_ylim())
     label = "" if result._exact else f"{result.confidence * 100:g}% interval"
-    if np.isinf([low, high]).any():  # Such a bar would not be drawn. It runs to the edge instead.
-        ax.update_datalim([(0, x) for x in (*low, *high)])
-        ax.autoscale_view()
-        low, high = np.clip([low, high], *ax.set_ylim(ax.get_ylim()))
+    low, high = to_the_edge(ax, places, low, high)
     ax.vlines(places, low, high, BLUE, alpha=size / 8, linewidth=size / 2.5, label=label)
 
     ticks = [*places[:1], *places[-1:]] if many else list(places)

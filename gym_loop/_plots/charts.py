@@ -17,7 +17,7 @@ from gym_loop._critic.check import CriticCheck
 from gym_loop._intervals.results import StateValues
 from gym_loop._offline.action_values import ActionValues
 from gym_loop._offline.episode_averages import FIGURES
-from gym_loop._plots import BLUE, PALETTE, PLAIN, shortened, tuples
+from gym_loop._plots import BLUE, PALETTE, PLAIN, shortened, to_the_edge, tuples
 from gym_loop._plots.bars import MOST_NAMED, draw_bars
 from gym_loop._plots.grid import draw_grid, map_of
 from gym_loop._plots.ranks import draw_ranks
@@ -109,14 +109,14 @@ def plot_calibration(result: Calibration, *, ax: Axes | None = None) -> Axes:
     ax = _axes(ax)
     columns = result.columns()
     predicted, measured = columns["predicted"], columns["measured"]
-    bars = np.nan_to_num([measured - columns["low"], columns["high"] - measured])
+    ax.update_datalim(np.column_stack([np.tile(predicted, 2), np.append(measured, predicted)]))
+    low, high = to_the_edge(ax, predicted, columns["low"], columns["high"])
+    bars = np.nan_to_num([measured - low, high - measured])
     label = f"measured, with {result.confidence * 100:g}% intervals"
     ax.errorbar(predicted, measured, bars, fmt="o", color=BLUE, markersize=4, label=label)
     if len(predicted):
         middle = float(np.median(predicted))
         ax.axline((middle, middle), slope=1, color="gray", linestyle="--", label="an exact critic")
-        ax.update_datalim([(x, x) for x in predicted[[0, -1]]])
-        ax.autoscale_view()
     ax.set(xlabel="The critic's value", ylabel="Measured value", title=f"Bias {result.bias}")
     ax.legend()
     return ax
