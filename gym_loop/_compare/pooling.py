@@ -19,6 +19,7 @@ from gym_loop._intervals.summary import SMALL_SHARE
 from gym_loop._offline.changes import log_likelihood_ratio
 from gym_loop._offline.differences import difference
 from gym_loop._offline.experience import Experience
+from gym_loop._offline.model import UNDECIDED_SUCCESS
 from gym_loop._offline.noise import Influence
 from gym_loop._offline.valuation import Valuation
 from gym_loop._policies import make_policy
@@ -135,7 +136,7 @@ class Pool:
         with uninterrupted():
             model = self._experience.model()
         if own.metric.name == "success_rate" and not model.decides_success:
-            return self._fail(own, "Success depends on more than where an episode ends.")
+            return self._fail(own, UNDECIDED_SUCCESS)
         values = {}
         for name in own.results:
             reading = self._readings[name]

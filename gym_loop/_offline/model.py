@@ -20,6 +20,8 @@ from gym_loop._policies.base import PolicyTable
 from gym_loop._steps.states import State
 from gym_loop._steps.steps import Origin, Steps
 
+UNDECIDED_SUCCESS = "Episodes that end alike differ in success, which earlier steps may decide."
+
 
 @dataclass(frozen=True, eq=False)
 class Model:

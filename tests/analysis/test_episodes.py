@@ -400,3 +400,16 @@ def test_a_success_is_a_number(told, success):
     for found in (result.success_rate, result.trajectory.episode_averages([1] * 4).success_rate):
         assert found.value == pytest.approx(success, nan_ok=True)
         assert math.isnan(success) or 0 <= found.low < found.high <= 1
+
+
+def test_a_success_that_was_decided_earlier_is_not_given_to_another_policy():
+    def rule(state, action, rng):
+        env.won = action if state == 0 else env.won
+        return 1, 0, state == 1
+
+    env = Rule(rule, 2, info=lambda _: {"is_success": env.won})
+    run = evaluate("random", env, n_steps=2000, seed=0).trajectory
+    other = run.episode_averages([1, 0])
+    assert math.isnan(other.success_rate.value) and "differ in success" in other.notes[-1]
+    assert other.episode_length.value == pytest.approx(2)
+    assert_covers(run.episode_averages(confidence=SURE).success_rate, 0.5)
