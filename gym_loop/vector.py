@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
 
-from gym_loop._estimators import EstimatorLike
+from gym_loop._estimators.arguments import EstimatorLike
 from gym_loop._recording.vector import VectorRecorder
 from gym_loop._recording.views import VectorView
 from gym_loop._sources.wrapper import Recording

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gym_loop._base.checks import as_count, as_gamma
-from gym_loop._estimators import Estimator
+from gym_loop._estimators.base import Estimator
 from gym_loop._estimators.kernel import Kernel, Stream, row_of
 from gym_loop._estimators.values import running_values
 

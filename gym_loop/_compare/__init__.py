@@ -15,7 +15,7 @@ from gym_loop._compare.judges import Judge
 from gym_loop._compare.pooling import Contribution, Pool
 from gym_loop._compare.race import Race
 from gym_loop._compare.ranking import INTERRUPTED, Rule, rank
-from gym_loop._estimators import refuse_instance
+from gym_loop._estimators.arguments import refuse_instance
 from gym_loop._evaluate.evaluator import Evaluator, Options
 from gym_loop._evaluate.metrics import as_metric
 from gym_loop._evaluate.run import Interrupted, despite_ctrl_c

@@ -13,7 +13,7 @@ from gym_loop._base.notes import Note
 from gym_loop._critic.calibration import Calibration, calibration_of
 from gym_loop._critic.critics import Critic, FunctionCritic, Unreadable, learns_stochastic
 from gym_loop._critic.probe import Probe
-from gym_loop._estimators import first_gamma
+from gym_loop._estimators.arguments import first_gamma
 from gym_loop._evaluate.rollout import Plan
 from gym_loop._evaluate.run import Run
 from gym_loop._policies import model_gamma

@@ -5,7 +5,7 @@ from typing import Any
 
 from numpy.random import SeedSequence
 
-from gym_loop._estimators import EstimatorLike
+from gym_loop._estimators.arguments import EstimatorLike
 from gym_loop._evaluate.evaluation import Evaluation
 from gym_loop._evaluate.evaluator import Evaluator, Options
 from gym_loop._steps.states import StateFn

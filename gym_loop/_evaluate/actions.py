@@ -10,7 +10,7 @@ from numpy.random import SeedSequence
 from gym_loop._base.checks import as_count, as_flag, as_number, as_probability
 from gym_loop._base.notes import Note
 from gym_loop._base.text import plural
-from gym_loop._estimators import first_gamma
+from gym_loop._estimators.arguments import first_gamma
 from gym_loop._evaluate.rollout import Chunk, Listener, Plan
 from gym_loop._evaluate.run import Run
 from gym_loop._evaluate.workers import as_workers

@@ -11,7 +11,7 @@ import numpy as np
 from gym_loop._base.checks import Array
 from gym_loop._base.notes import EPISODES, Note, doubting, has_code
 from gym_loop._base.text import plural
-from gym_loop._estimators import Estimator
+from gym_loop._estimators.base import Estimator
 from gym_loop._evaluate.episodes import Episodes
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.long_run import reward_per_step

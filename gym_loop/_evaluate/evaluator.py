@@ -9,7 +9,7 @@ import numpy as np
 
 from gym_loop._base.checks import as_count, as_flag, as_positive, check_choice
 from gym_loop._base.notes import Note, has_code
-from gym_loop._estimators import EstimatorLike, make_estimator, refuse_instance
+from gym_loop._estimators.arguments import EstimatorLike, make_estimator, refuse_instance
 from gym_loop._evaluate.evaluation import AVERAGES, Evaluation
 from gym_loop._evaluate.measurement import Measurement
 from gym_loop._evaluate.rollout import Listener, Plan

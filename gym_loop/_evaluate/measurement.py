@@ -8,7 +8,7 @@ import numpy as np
 from gym_loop._base.checks import Array, as_count
 from gym_loop._base.notes import EPISODES, START_VALUE, Note, has_code
 from gym_loop._base.text import plural
-from gym_loop._estimators import Estimator
+from gym_loop._estimators.base import Estimator
 from gym_loop._estimators.kinds import SegmentEstimator
 from gym_loop._evaluate.drivers import Driver
 from gym_loop._evaluate.episodes import EpisodeLog, Tally, concatenate_episodes

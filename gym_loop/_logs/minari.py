@@ -8,7 +8,8 @@ import numpy as np
 from gymnasium import spaces
 
 from gym_loop._base.extras import missing_extra
-from gym_loop._estimators import Estimator, EstimatorLike, make_estimator
+from gym_loop._estimators.arguments import EstimatorLike, make_estimator
+from gym_loop._estimators.base import Estimator
 from gym_loop._offline.trajectory import Trajectory
 from gym_loop._recording.envs import check_observations, unbatch
 from gym_loop._recording.recorder import Recorder

@@ -17,8 +17,8 @@ from gym_loop._base.arrays import factorize
 from gym_loop._base.checks import Array
 from gym_loop._base.notes import Note, has_code
 from gym_loop._base.text import plural
-from gym_loop._estimators import Estimator, LoopEstimator
-from gym_loop._estimators.kinds import SegmentEstimator
+from gym_loop._estimators.base import Estimator
+from gym_loop._estimators.kinds import LoopEstimator, SegmentEstimator
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate, StateValues
 from gym_loop._intervals.tails import heavy_rewards
@@ -32,6 +32,7 @@ from gym_loop._steps.steps import Origin, Steps
 _HIDDEN_EVERYWHERE = ("policy_memory", "start_disagrees")
 ON_THE_START = ("beyond_time_limit", "cuts_at_groups", "few_starts", "no_start_value")
 _CLEARLY_NARROWER = 0.8
+_STEPS_TO_TELL = 100  # Fewer kept steps, of more that were taken, may show no merged state.
 
 
 class Checked:
@@ -49,6 +50,7 @@ class Checked:
         self._given = self._estimator = estimator
         self._steps, self._notes = steps, list(steps.origin.notes_at(estimator.gamma))
         self._notes += steps.origin.policy_notes
+        self._has_enough = len(steps) >= max(min(estimator.n_steps, _STEPS_TO_TELL), 1)
         if (window := estimator._settings.get("window")) and window < len(steps):
             self._steps = _latest(steps, window / len(steps))
         self._check = check or self._check_now()
@@ -158,7 +160,7 @@ class Checked:
 
     def _around(self, unsound: frozenset[State], interval: Interval, names: Names) -> StateValues:
         estimator: Any = self._loops if unsound and len(self._steps) else self._estimator
-        known = unsound if unsound or len(self._steps) else None
+        known = unsound if unsound or self._has_enough else None
         values: StateValues = estimator._estimate_around(known, interval, names)
         return values
 

@@ -17,10 +17,10 @@ from gym_loop._intervals.results import NO_ESTIMATE, Estimate
 from gym_loop._intervals.summary import NO_STEPS_NOTE, SMALL_SHARE
 from gym_loop._offline.cells import Cells
 from gym_loop._offline.episode_averages import FIGURES, EpisodeAverages
-from gym_loop._offline.model import Model
+from gym_loop._offline.model import UNDECIDED_SUCCESS, Model
 from gym_loop._offline.noise import Influence, Noise, choice_variances, start_variance
 from gym_loop._offline.optimism import lucky_actions, practised_starts
-from gym_loop._policies.base import PolicyTable
+from gym_loop._policies.base import OWN_CHOICE, PolicyTable
 from gym_loop._solve.horizon import LONGEST_HORIZON, Chain, Course, follow
 
 _STEPS_IN_A_TRAP = 20
@@ -66,10 +66,14 @@ class EpisodeModel:
         """A ``fitted`` policy was learnt from these steps, which flatter it."""
         figures = {name: self.estimate(name, confidence, fitted) for name in FIGURES}
         notes = tuple(self.notes())
+        if self._hides_success:
+            notes += (Note("not_markov", f"{UNDECIDED_SUCCESS} So there is no success rate.", ()),)
         return EpisodeAverages(**figures, horizon=self.horizon, confidence=confidence, notes=notes)
 
     def estimate(self, name: str, confidence: float, fitted: bool = False) -> Estimate:
         """One of `FIGURES`."""
+        if name == "success_rate" and self._hides_success:
+            return NO_ESTIMATE
         if (own := self.influence(name)) is None:
             return NO_ESTIMATE
         model, z = self._model, z_score(confidence)
@@ -88,6 +92,11 @@ class EpisodeModel:
         low = min(max(own.value - down, least), own.value)
         high = max(min(own.value + up, greatest), own.value)
         return Estimate(own.value, stderr, float(low), float(high), n_starts)
+
+    @cached_property
+    def _hides_success(self) -> bool:
+        """Whether it may rest on what was done earlier, which another policy does otherwise."""
+        return not self._model.decides_success and self._model.action_names != [None, OWN_CHOICE]
 
     def influence(self, name: str) -> Influence | None:
         """None if that figure is withheld."""

@@ -106,10 +106,18 @@ class Model:
         cells = self.cells
         return RewardRange.of(np.append(cells.least, cells.greatest), np.tile(cells.terminated, 2))
 
-    @property
+    @cached_property
     def decides_success(self) -> bool:
-        """Whether the terminating pair, or the state at the cut, has always told the success."""
-        ends, cut = self.ends, ~self.ends.terminated
+        """Whether the terminating pair, or the state at the cut, has always told the success.
+
+        Where the last reward varies too, as between a hole and the goal, both are taken for chance.
+        """
+        varies = self.cells.least < self.cells.greatest
+        by_chance = set(zip(*(column[varies].tolist() for column in self.cells[:3]), strict=True))
+        keys = zip(*(column.tolist() for column in self.ends[:3]), strict=True)
+        others = np.array([key not in by_chance for key in keys], dtype=bool)
+        ends = Cells(*(column[others] for column in self.ends))
+        cut = ~ends.terminated
         outcomes = set(zip(ends.next_state[cut], ends.least[cut], strict=True))
         return all(ends.least == ends.greatest) and len(outcomes) == len(set(ends.next_state[cut]))
 

@@ -13,7 +13,7 @@ from scipy.special import stdtrit
 
 from gym_loop._base.arrays import factorize
 from gym_loop._base.checks import Array
-from gym_loop._estimators import LoopEstimator
+from gym_loop._estimators.kinds import LoopEstimator
 from gym_loop._intervals.allowance import MOSTLY_UNKNOWN
 from gym_loop._intervals.interval import Interval, z_score
 from gym_loop._intervals.means import mean_estimate, returns_to_go

@@ -10,10 +10,10 @@ import numpy as np
 from gym_loop._base.checks import Array, as_count, as_flag, as_gamma, as_probability
 from gym_loop._base.notes import Note
 from gym_loop._base.text import plural
-from gym_loop._estimators import EstimatorLike, make_estimator
+from gym_loop._estimators.arguments import EstimatorLike, make_estimator
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.means import whole_episodes
-from gym_loop._intervals.results import NO_ESTIMATE, Estimate, StateValues
+from gym_loop._intervals.results import Estimate, StateValues
 from gym_loop._offline.action_values import ActionValues
 from gym_loop._offline.actions import action_values
 from gym_loop._offline.average import average_reward
@@ -22,7 +22,6 @@ from gym_loop._offline.episode_averages import EpisodeAverages, or_real_episodes
 from gym_loop._offline.episodes import EpisodeModel
 from gym_loop._offline.experience import checked_model
 from gym_loop._offline.markov import MarkovCheck, check_markov, thinned
-from gym_loop._offline.model import UNDECIDED_SUCCESS
 from gym_loop._offline.valuation import Valuation, table_of
 from gym_loop._policies.base import OWN_CHOICE
 from gym_loop._steps.columns import read_columns
@@ -172,12 +171,7 @@ class Trajectory:
         averages = EpisodeModel(model, table_of(model, policy), horizon).averages(
             confidence, fitted
         )
-        if policy is None:
-            return or_real_episodes(averages, steps)
-        if not model.decides_success:
-            note = Note("not_markov", f"{UNDECIDED_SUCCESS} So there is no success rate.", ())
-            return replace(averages, success_rate=NO_ESTIMATE, notes=(*averages.notes, note))
-        return averages
+        return or_real_episodes(averages, steps) if policy is None else averages
 
     def _check_actions(self) -> None:
         if not self._steps.action.all():

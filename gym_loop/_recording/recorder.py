@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium import spaces
 
 from gym_loop._base.checks import as_flag, as_reward
-from gym_loop._estimators import Estimator
+from gym_loop._estimators.base import Estimator
 from gym_loop._recording.envs import is_discrete, not_discrete, success_of
 from gym_loop._recording.overwrites import Overwrites
 from gym_loop._steps.buffer import StepBuffer

@@ -2,7 +2,7 @@
 
 from gym_loop._base.checks import as_count
 from gym_loop._base.notes import Note
-from gym_loop._estimators import Estimator
+from gym_loop._estimators.base import Estimator
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import StateValues
 from gym_loop._offline.checked import Checked

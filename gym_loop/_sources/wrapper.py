@@ -6,7 +6,8 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 from gymnasium.core import ActType, ObsType
 
-from gym_loop._estimators import Estimator, EstimatorLike, make_estimator
+from gym_loop._estimators.arguments import EstimatorLike, make_estimator
+from gym_loop._estimators.base import Estimator
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import StateValues
 from gym_loop._offline.trajectory import Trajectory

@@ -10,7 +10,7 @@ import numpy as np
 from gym_loop._base.checks import as_count
 from gym_loop._base.notes import Note
 from gym_loop._base.text import plural, some
-from gym_loop._estimators import first_gamma
+from gym_loop._estimators.arguments import first_gamma
 from gym_loop._intervals.results import Estimate, Estimates, StateValues, finite_or_none
 from gym_loop._policies import model_gamma
 from gym_loop._recording.envs import opened

@@ -12,7 +12,8 @@ from tqdm import tqdm
 
 from gym_loop._base.checks import Array, as_count, as_seeds
 from gym_loop._envs.river_swim import RIGHT, RiverSwim
-from gym_loop._estimators import Estimator, LoopEstimator, ModelBasedEstimator, TDEstimator
+from gym_loop._estimators.base import Estimator
+from gym_loop._estimators.kinds import LoopEstimator, ModelBasedEstimator, TDEstimator
 from gym_loop._theory.process import MarkovRewardProcess
 
 GAMMAS = (0.9, 0.99)

@@ -11,7 +11,12 @@ from gym_loop._base.checks import as_count, as_seeds
 from gym_loop._critic.calibration import Calibration, calibration_of
 from gym_loop._critic.probe import Probe
 from gym_loop._critic.sb3 import ModelCritic, why_unreadable
-from gym_loop._estimators import EstimatorLike, first_gamma, make_estimator, refuse_instance
+from gym_loop._estimators.arguments import (
+    EstimatorLike,
+    first_gamma,
+    make_estimator,
+    refuse_instance,
+)
 from gym_loop._evaluate.evaluation import Evaluation
 from gym_loop._evaluate.evaluator import Options
 from gym_loop._evaluate.seeding import borrowed_generators

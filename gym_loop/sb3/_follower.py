@@ -9,7 +9,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from gym_loop._base.notes import Note
-from gym_loop._estimators import Estimator
+from gym_loop._estimators.base import Estimator
 from gym_loop._offline.trajectory import Trajectory
 from gym_loop._recording.envs import check_observations
 from gym_loop._recording.recorder import Recorder

@@ -11,7 +11,8 @@ import numpy as np
 
 from gym_loop._base.checks import MAX_REWARD, Bounds, as_count, as_flag, as_table
 from gym_loop._base.notes import Note
-from gym_loop._estimators import Estimator, load
+from gym_loop._estimators import load
+from gym_loop._estimators.base import Estimator
 from gym_loop._estimators.files import read_archive
 from gym_loop._offline.ages import Ages
 from gym_loop._offline.cells import TERMINATED, Cells

@@ -13,7 +13,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from gym_loop._base.checks import as_count, as_flag
-from gym_loop._estimators import Estimator, EstimatorLike, make_estimator
+from gym_loop._estimators.arguments import EstimatorLike, make_estimator
+from gym_loop._estimators.base import Estimator
 from gym_loop._evaluate.evaluator import Options
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import NO_ESTIMATE, StateValues

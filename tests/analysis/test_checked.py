@@ -13,6 +13,7 @@ from benchmarks.problems import Problem
 from gym_loop import (
     LoopEstimator,
     ModelBasedEstimator,
+    Progress,
     RecordStateValues,
     Trajectory,
     check_critic,
@@ -149,7 +150,7 @@ def noisy_river():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("keep_steps", [0, 10**6])
+@pytest.mark.parametrize("keep_steps", [0, 1, 10**6])
 def test_a_cut_that_cannot_be_bridged_spans_all_that_could_follow(kind, keep_steps):
     options = {"estimator": kind, "keep_steps": keep_steps, "n_steps": 20_000, "seed": 0}
     result = evaluate([1, 1], noisy_river, state_fn=lambda x: int(x[0]) // 3, **options)
@@ -409,3 +410,28 @@ class Countdown(gym.Env):
 def test_short_streams_do_not_favour_the_early_visits_of_an_episode():
     result = evaluate([0], Countdown, gamma=0.9, n_envs=20, n_steps=20 * 25, seed=0)
     assert result[0].value == pytest.approx(np.mean(0.9 ** np.arange(10)))
+
+
+def test_a_look_gives_no_success_rate_that_an_earlier_action_decides():
+    """The first action decides the success, which no state shows."""
+
+    class Promise(gym.Env):
+        observation_space, action_space = gym.spaces.Discrete(2), gym.spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            self.first = None
+            return 0, {}
+
+        def step(self, action):
+            if self.first is None:
+                self.first = action
+                return 1, 0.0, False, False, {}
+            return 1, 1.0, True, False, {"is_success": self.first}
+
+    progress = Progress(env := RecordStateValues(Promise()))
+    for actions in np.random.default_rng(0).integers(2, size=(500, 2)).tolist():
+        env.reset()
+        for action in actions:
+            env.step(action)
+    found = progress.look([1, 1])
+    assert math.isnan(found.success_rate.value) and found.episode_return.value == pytest.approx(1)

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 import gym_loop
 from gym_loop import LoopEstimator, RecordStateValues, evaluate
-from gym_loop._estimators import KINDS, kernel
+from gym_loop._estimators import kernel
+from gym_loop._estimators.kinds import KINDS
 from tests.monte_carlo import MonteCarloEstimator
 from tests.support import CHAIN_VALUES, ESTIMATORS, Chain, act_randomly, values_of
 
