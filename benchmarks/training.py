@@ -77,7 +77,7 @@ def sb3_run(name, seed):
     return rows[:N_LOOKS]
 
 
-def sb3_training(n_runs=2):
+def sb3_training(n_runs=1):
     row = table(
         *("SB3", "steps", "looks with an interval", "coverage", "RMSE", "of five episodes"),
         *("ratio", "regret of the saved model"),
@@ -285,7 +285,7 @@ def cost():
         ("MiniGrid-Empty-5x5", partial(grid, "MiniGrid-Empty-5x5-v0"), 8, 32_768),
         ("900 states", partial(wandering, 900, 20, 200), 8, 65_536),
         ("900 states, a limit of 1,000", partial(wandering, 900, 20, 1000), 8, 65_536),
-        ("10,000 states", partial(wandering, 10_000, 3, 200), 8, 32_768),
+        ("10,000 states", partial(wandering, 10_000, 3, 200), 8, 16_384),
     ):
         with tempfile.TemporaryDirectory() as folder:
             model = PPO("MlpPolicy", make_vec_env(env, n_envs), seed=0)

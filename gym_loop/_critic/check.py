@@ -231,7 +231,11 @@ def compared(
         text = f"The critic has no finite value for {plural(n_missing, 'measured value')}."
         notes.append(Note("critic_incomplete", text))
 
-    columns = [(belief - e.value, e.stderr, e.half_width, e.count) for _, belief, e in lines]
+    # A Monte Carlo value from one episode has an infinite error, which cannot be taken out.
+    columns = [
+        (belief - e.value, finite_or_none(e.stderr) or 0, e.half_width, e.count)
+        for _, belief, e in lines
+    ]
     errors, stderr, half, count = np.nan_to_num(np.reshape(columns, (-1, 4))).T
     bias = rmse = math.nan
     if lines and withheld < MOSTLY_UNKNOWN:

@@ -141,13 +141,13 @@ class TrainingEpisodes:
         self.monitor_differs = False
 
     def start(self, n_envs: int, was_reset: bool) -> None:
-        self._totals = np.full(n_envs, 0.0 if was_reset else np.nan)
+        self._totals = [0.0 if was_reset else math.nan] * n_envs
 
     def step(self, rewards: Any, dones: Any, infos: Any) -> None:
-        self._totals += rewards
-        for i in dones.nonzero()[0].tolist():
-            total, self._totals[i] = float(self._totals[i]), 0
-            if not math.isnan(total):
+        for i, (reward, done) in enumerate(zip(rewards.tolist(), dones.tolist(), strict=True)):
+            total = self._totals[i] + reward
+            self._totals[i] = 0.0 if done else total
+            if done and not math.isnan(total):
                 self._latest.append(total)
                 theirs = infos[i].get("episode", {}).get("r", total)
                 self.monitor_differs |= not math.isclose(total, theirs, rel_tol=1e-3, abs_tol=1e-3)

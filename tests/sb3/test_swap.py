@@ -1,6 +1,7 @@
 """`StateValueCallback` in the place of ``EvalCallback``: returns, stops, and real episodes."""
 
 import math
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
@@ -16,6 +17,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
+from gym_loop import check_critic, evaluate
 from gym_loop.plotting import plot_history
 from gym_loop.sb3 import StateValueCallback, StateValueEvalCallback
 from tests.sb3.runs import Each, callback_for, envs, leaning, levers, saved_action, turn
@@ -319,3 +321,10 @@ def test_eval_env_is_idle_in_any_form(make):
     rows = watch_logs(model := make_model(PPO, make_vec_env(LAKE, 4), n_steps=250, batch_size=1000))
     model.learn(1000, StateValueCallback(eval_env=make()))
     assert rows[-1]["state_value/eval_steps"] == 0 and RETURN in rows[-1]
+
+
+def test_a_value_from_one_episode_does_not_wipe_out_the_critics_rmse():
+    result = evaluate("random", LAKE, n_steps=2000, seed=0)
+    stderr = np.append(result._estimates.stderr[:-1], np.inf)  # As its Monte Carlo value has.
+    result = replace(result, _estimates=replace(result._estimates, stderr=stderr))
+    assert 4 <= check_critic(lambda _: 5.0, result).rmse <= 5  # Values lie from 0 to 1.
