@@ -327,4 +327,6 @@ def test_a_value_from_one_episode_does_not_wipe_out_the_critics_rmse():
     result = evaluate("random", LAKE, n_steps=2000, seed=0)
     stderr = np.append(result._estimates.stderr[:-1], np.inf)  # As its Monte Carlo value has.
     result = replace(result, _estimates=replace(result._estimates, stderr=stderr))
-    assert 4 <= check_critic(lambda _: 5.0, result).rmse <= 5  # Values lie from 0 to 1.
+    assert (
+        4 <= check_critic(lambda states: np.full(len(states), 5.0), result).rmse <= 5
+    )  # Values lie from 0 to 1.
