@@ -11,7 +11,7 @@ EXPECTED = {
     "cartpole": r"Start value: 3\d\.",
     "check_the_critic": r"Critic bias -?\d",
     "customers": r"Exactly: {.trial.: 1\d\d",
-    "demo": r"Timestep [\d,]+: start value[\s\S]*exactly \d",
+    "demo": r"Timestep [\d,]+: return [\s\S]*exactly \d",
     "empty_queue": r"exactly: 22\.44",
     "icu_sepsis_policies": "Best: optimal",
     "keep_the_best": r"best model, from timestep [\d,]+: \d",

@@ -9,7 +9,7 @@ import pytest
 
 from gym_loop import read_log
 from gym_loop._cli import main
-from tests.support import assert_rate_at_most
+from tests.support import SURE, assert_covers, assert_rate_at_most
 
 
 def order(options=None, **times):
@@ -89,8 +89,9 @@ def customers(seed, churn):
 
 def test_drift_is_looked_for_in_time():
     log = customers(0, lambda _, month: 0.3 if month >= 12 else 0.1)
-    (note,) = read_log(log, time="month").estimate(1).notes
-    assert note.code == "drift" and "each period" in note
+    latest = read_log(log, time="month").estimate(1, confidence=SURE)
+    assert codes(latest.notes) == ["drift"]
+    assert_covers(latest.start, 1 / 0.3)
     by_id = customers(0, lambda customer, _: 0.3 if customer >= 750 else 0.1)
     assert "drift" not in codes(read_log(by_id).check_markov().notes)
     rewards = np.random.default_rng(0).random(4000) < np.repeat([0.2, 0.8, 0.2, 0.2], 1000)
@@ -107,8 +108,9 @@ def test_advice_for_a_censored_log_is_not_to_average_its_episodes():
     log = customers(0, lambda customer, _: 0.5 if customer % 2 else 0.02)
     run, ended = read_log(log), int(log["terminated"].sum())
     assert f"1,500 ended episodes ({ended:,} terminated, {1500 - ended:,} cut)" in repr(run)
-    (note,) = run.estimate(1).notes
-    assert "episode averages" not in note and f"{1500 - ended:,} cut episodes for finished" in note
+    result = run.estimate(1)
+    assert_covers(result.start, (1 / 0.5 + 1 / 0.02) / 2)
+    assert "A mean over episodes would leave that part out" in result.notes[-1]
 
 
 MONTHS = pd.date_range("2020", periods=60, freq="MS")

@@ -177,7 +177,7 @@ def beyond_note(code: str, share: float, why: str) -> Note:
     """On a start value that rests on cuts which cannot be bridged."""
     text = (
         f"{min(share, 1):.0%} of the start value lies past where episodes were cut, and {why}. The "
-        "interval spans all that the rewards could add up to there. The episode averages stop at "
-        "the cut."
+        "interval spans all that the rewards could add up to there. A mean over episodes would "
+        "leave that part out."
     )
     return Note(code, text)
