@@ -15,9 +15,9 @@ from benchmarks.learners import TASKS, q_learning
 from benchmarks.problems import repeat, sharpness, table
 from gym_loop import compare, evaluate
 from gym_loop._compare import race as racing
-from gym_loop._intervals.long_run import reward_per_step
 from gym_loop._intervals.means import Totals
 from gym_loop._intervals.results import NO_ESTIMATE
+from gym_loop._offline.average import reward_per_step
 from tests.support import LAKE, Bandit, Rule, optimal
 
 N_POLICIES, BUDGET = 12, 10**6

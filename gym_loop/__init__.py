@@ -7,9 +7,8 @@ from gym_loop._compare.comparison import Comparison
 from gym_loop._critic import evaluate_critic
 from gym_loop._critic.calibration import Calibration
 from gym_loop._critic.check import CriticCheck, check_critic
-from gym_loop._estimators import load
 from gym_loop._estimators.base import Estimator
-from gym_loop._estimators.kinds import LoopEstimator, ModelBasedEstimator, TDEstimator
+from gym_loop._estimators.kinds import LoopEstimator, ModelBasedEstimator, TDEstimator, load
 from gym_loop._evaluate import evaluate
 from gym_loop._evaluate.actions import evaluate_actions
 from gym_loop._evaluate.evaluation import Evaluation

@@ -6,7 +6,7 @@ import pytest
 
 from gym_loop import Progress, RecordStateValues, evaluate, exact_values, vector
 from gym_loop.plotting import plot_history
-from tests.support import LAKE, Z, optimal
+from tests.support import LAKE, Rule, Z, optimal
 
 
 def explore(env, policy, n_steps, rng):
@@ -67,3 +67,12 @@ def test_evaluate_stops_by_the_precision_of_the_return():
     assert by_value.n_steps != found.n_steps < 100_000
     with pytest.raises(ValueError, match=r"precision_of.*'reward'"):
         evaluate("random", LAKE, precision_of="reward")
+
+
+def test_a_stop_by_the_return_waits_for_states_that_are_seldom_seen():
+    def rule(state, action, rng):
+        return int(rng.choice(3, p=[0.5, 0.499, 0.001])), rng.random(), rng.random() < 0.1
+
+    options = {"precision": 5, "min_steps": 8000, "seed": 0}
+    by_return = evaluate("random", Rule(rule), precision_of="episode_return", **options)
+    assert by_return.n_steps == evaluate("random", Rule(rule), **options).n_steps > 8000

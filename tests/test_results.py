@@ -164,17 +164,17 @@ def test_a_table_tells_its_rows_apart(noise):
 def test_the_keys_of_json():
     comparison = gym_loop.compare({"a": "random", "b": "random"}, "FrozenLake-v1", n_steps=9)
     data = comparison.to_dict()
-    assert (
-        " ".join(data)
-        == "best results differences notes note_codes contenders estimates unseen_share "
-        "n_steps by paired"
-    )
-    assert " ".join(data["differences"][0]) == "a b value stderr low high count"
-    assert " ".join(data["results"]["a"]["states"][0]) == "state value stderr low high count"
-    assert " ".join(data["results"]["a"]) == (
+    expected = {
+        "best results differences notes note_codes contenders estimates unseen_share n_steps by "
+        "paired": data,
+        "a b value stderr low high count": data["differences"][0],
+        "state value stderr low high count": data["results"]["a"]["states"][0],
         "start states gamma confidence n_steps n_episodes monte_carlo start_is_monte_carlo notes "
-        "note_codes converged episode_return discounted_return episode_length success_rate"
-    )
+        "note_codes converged episode_return discounted_return episode_length "
+        "success_rate": data["results"]["a"],
+    }
+    for keys, part in expected.items():
+        assert set(part) == set(keys.split())
 
 
 def test_a_result_leads_with_the_return_and_says_when_the_limit_is_lifted():

@@ -301,6 +301,6 @@ def test_training_sums_up_the_steps_as_a_kept_run_does(task):
         experience.add(0, 0, run._steps[first : first + 7])
         model = experience.model()
     table = PolicyTable({state: {action: 1.0} for state, action in task.by_state.items()}, {})
-    found = Valuation(model, table, task.gamma).start()
+    found = Valuation(model, table, task.gamma).estimate("value", 0.95)
     expected = run.action_values(task.gamma, task.by_state).values.start
     np.testing.assert_allclose([*vars(found).values()], [*vars(expected).values()], atol=1e-7)

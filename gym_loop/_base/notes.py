@@ -103,8 +103,3 @@ def doubting(notes: Iterable[Note], estimates: str) -> list[Note]:
 def has_code(notes: Iterable[Note], code: str) -> bool:
     assert code in CODES
     return any(note.code == code for note in notes)
-
-
-def notes_as_json(notes: Iterable[Note]) -> dict[str, list[str]]:
-    notes = list(notes)
-    return {"notes": list(map(str, notes)), "note_codes": [note.code for note in notes]}

@@ -10,10 +10,9 @@ import gymnasium as gym
 
 from gym_loop._base.checks import as_flag, as_positive, as_seeds
 from gym_loop._compare.comparison import Comparison
-from gym_loop._compare.entrant import Entrant, blaming
 from gym_loop._compare.judges import Judge
 from gym_loop._compare.pooling import Contribution, Pool
-from gym_loop._compare.race import Race
+from gym_loop._compare.race import Entrant, Race, blaming
 from gym_loop._compare.ranking import INTERRUPTED, Rule, rank
 from gym_loop._estimators.arguments import refuse_instance
 from gym_loop._evaluate.evaluator import Evaluator, Options

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from gym_loop._base.notes import Note, has_code, notes_as_json
+from gym_loop._base.notes import Note, has_code
 from gym_loop._base.text import Page, Printable, encodable, format_label, plural, some
 from gym_loop._evaluate.evaluation import Evaluation
 from gym_loop._evaluate.metrics import METRICS, STEPS_PER_TRIAL, VALUE, Metric
+from gym_loop._intervals.plain import fields_as_json
 from gym_loop._intervals.results import Estimate
 
 
@@ -76,28 +77,24 @@ class Comparison(Printable):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data, with None for NaN, and text for a name that JSON has no key for."""
-        keys, results = _json_keys(self._results), {}
+        keys = _json_keys(self._results)
+        results = {keys[name]: own for name, own in self._results.items()}
         for name, own in self._results.items():
-            if isinstance(own, Evaluation):
-                results[keys[name]] = own.to_dict()
-            else:
-                seeds = [run.to_dict() for run in own]
-                results[keys[name]] = {**self._estimates[name].to_dict(), "seeds": seeds}
-        return {
-            "best": None if self.best is None else keys[self.best],
-            "results": results,
-            "differences": [
+            if isinstance(own, tuple):
+                results[keys[name]] = {**self._estimates[name].to_dict(), "seeds": own}
+        return fields_as_json(
+            self,
+            best=None if self.best is None else keys[self.best],
+            contenders=[keys[name] for name in self.contenders],
+            results=results,
+            estimates={keys[name]: self._estimates[name] for name in self._order},
+            differences=[
                 {"a": keys[self._order[0]], "b": keys[name], **behind.to_dict()}
                 for name, behind in self._behind.items()
             ],
-            **notes_as_json(self.notes),
-            "contenders": [keys[name] for name in self.contenders],
-            "estimates": {keys[name]: self._estimates[name].to_dict() for name in self._order},
-            "unseen_share": self.unseen_share,
-            "n_steps": self.n_steps,
-            "by": self.by,
-            "paired": self._method == "paired",
-        }
+            n_steps=self.n_steps,
+            paired=self._method == "paired",
+        )
 
     def _page(self) -> Page:
         table, labelled = [["policy", self._metric.title, "behind the leader", "steps"]], []

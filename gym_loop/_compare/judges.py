@@ -1,7 +1,6 @@
 """Estimates of several policies, and of their differences, each from its own runs."""
 
 import math
-import warnings
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -16,8 +15,8 @@ from gym_loop._estimators.kernel import FEW_EPISODES
 from gym_loop._evaluate.evaluation import Evaluation
 from gym_loop._evaluate.metrics import Metric
 from gym_loop._intervals.allowance import widened
-from gym_loop._intervals.interval import Interval, z_score
-from gym_loop._intervals.means import mean_estimate
+from gym_loop._intervals.interval import Interval, t_score, z_score
+from gym_loop._intervals.means import mean_estimate, varies
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate
 
 _STARTS_NOTE = Note(
@@ -122,15 +121,12 @@ class Judge:
         return mean_estimate(differences, confidence, max(*self._reach(one), *self._reach(other)))
 
     def _of_seeds(self, own: tuple[Evaluation, ...], confidence: float) -> Estimate:
-        from scipy import stats  # It takes half a second to import.
-
         if len(sample := self._by_seed(own)) < 2:
             return NO_ESTIMATE
-        mean, stderr = float(sample.mean()), float(stats.sem(sample))
-        low = high = math.nan  # Estimates that do not vary say nothing of their own noise.
-        if stderr > 1e-9 * abs(mean):
-            low, high = stats.t.interval(confidence, len(sample) - 1, mean, stderr)
-        return Estimate(mean, stderr, float(low), float(high), len(sample))
+        mean, stderr = float(sample.mean()), math.sqrt(_variance_of_mean(sample))
+        # Estimates that do not vary say nothing of their own noise.
+        half = float(t_score(confidence, len(sample)) * stderr) if varies(sample) else math.nan
+        return Estimate(mean, stderr, mean - half, mean + half, len(sample))
 
     def _by_seed(self, runs: tuple[Evaluation, ...]) -> Array:
         return np.array([self.metric.read(run).value for run in runs])
@@ -140,20 +136,21 @@ def _speaks_of_one_start(run: Evaluation) -> bool:
     return len(set(run._start_states)) == 1 and run.n_episodes < FEW_EPISODES
 
 
-def _welch(x: Array, y: Array, confidence: float) -> Estimate:
-    from scipy import stats
+def _variance_of_mean(sample: Array) -> float:
+    return float(sample.var(ddof=1)) / len(sample)
 
+
+def _welch(x: Array, y: Array, confidence: float) -> Estimate:
     if (n := min(len(x), len(y))) < 2:
         return NO_ESTIMATE
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)  # Of a sample that does not vary.
-        stderr = math.hypot(stats.sem(x), stats.sem(y))
-        low, high = stats.ttest_ind(x, y, equal_var=False).confidence_interval(confidence)
-    difference = float(x.mean() - y.mean())
-    if stderr <= 1e-9 * abs(difference):  # A further seed could still do as the others' did.
+    of_x, of_y, difference = _variance_of_mean(x), _variance_of_mean(y), float(x.mean() - y.mean())
+    stderr = math.sqrt(of_x + of_y)
+    if stderr > 1e-9 * abs(difference):
+        freedom = stderr**4 / (of_x**2 / (len(x) - 1) + of_y**2 / (len(y) - 1))
+        half = t_score(confidence, freedom + 1) * stderr
+    else:  # A further seed could still do as the others' did.
         half = widened(z_score(confidence), 0, abs(difference) / n) or math.nan
-        low, high = difference - half, difference + half
-    return Estimate(difference, stderr, float(low), float(high), n)
+    return Estimate(difference, stderr, float(difference - half), float(difference + half), n)
 
 
 def _apart(x: Estimate, y: Estimate, guaranteed: bool) -> Estimate:

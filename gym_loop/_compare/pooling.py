@@ -17,11 +17,9 @@ from gym_loop._evaluate.rollout import Chunk, Listener
 from gym_loop._intervals.results import Estimate
 from gym_loop._intervals.summary import SMALL_SHARE
 from gym_loop._offline.changes import log_likelihood_ratio
-from gym_loop._offline.differences import difference
 from gym_loop._offline.experience import Experience
 from gym_loop._offline.model import UNDECIDED_SUCCESS
-from gym_loop._offline.noise import Influence
-from gym_loop._offline.valuation import Valuation
+from gym_loop._offline.valuation import Valuation, difference
 from gym_loop._policies import make_policy
 from gym_loop._policies.base import MissingAction, PolicyTable, Setting
 from gym_loop._policies.tables import RandomPolicy
@@ -203,26 +201,19 @@ class PooledJudge(Judge):
 
     def n_trials(self, name: Any) -> float:
         """The steps of all count too."""
-        own = self._own.n_trials(name)
-        if self._goes_by_own(name) or (influence := self._influence(name)) is None:
+        own, value = self._own.n_trials(name), self._values[name]
+        if self._goes_by_own(name) or (influence := value.influence(self.metric.name)) is None:
             return own
-        model, risk = self._values[name].model, (1 - self.interval.confidence) / 2
+        model, risk = value.model, (1 - self.interval.confidence) / 2
         pooled = trials_worth(influence.visits, model.count, self._untried(name), risk)
         return float(max(own, min(pooled, model.n_starts.sum())))
 
     def _pooled(self, name: Any, confidence: float) -> Estimate:
         if (name, confidence) not in self._known:
-            value = self._values[name]
-            if self.metric.of_episodes:
-                self._known[name, confidence] = value.episodes.estimate(
-                    self.metric.name, confidence
-                )
-            else:
-                self._known[name, confidence] = value.start(confidence)
+            self._known[name, confidence] = self._values[name].estimate(
+                self.metric.name, confidence
+            )
         return self._known[name, confidence]
-
-    def _influence(self, name: Any) -> Influence | None:
-        return self._values[name].influence(self.metric.name)
 
     def _untried(self, name: Any) -> float:
         """The share of its figure that rests on what nobody has tried."""

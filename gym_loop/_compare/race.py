@@ -1,8 +1,8 @@
 """Runs policies in rounds, and gives further steps only to those that could still win."""
 
 import math
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,21 +11,107 @@ from tqdm import tqdm
 
 from gym_loop._base.notes import Note, has_code
 from gym_loop._compare.comparison import Comparison
-from gym_loop._compare.entrant import Entrant, can_wait
 from gym_loop._compare.judges import Judge
 from gym_loop._compare.pooling import Pool
 from gym_loop._compare.ranking import INTERRUPTED, Rule, contenders, rank
 from gym_loop._evaluate.evaluation import Evaluation
-from gym_loop._evaluate.evaluator import Options
+from gym_loop._evaluate.evaluator import Evaluator, Options
+from gym_loop._evaluate.rollout import Plan
 from gym_loop._evaluate.run import Interrupted, despite_ctrl_c
-from gym_loop._evaluate.seeding import borrowed_generators
+from gym_loop._evaluate.seeding import PairedSeeds, borrowed_generators
+from gym_loop._intervals.results import Estimate
+from gym_loop._recording.envs import layers, opened, sub_envs
 
+_PATIENCE = 5  # Times the steps, which would more than halve an ordinary interval.
+_HARDLY_NARROWER = 0.85
 _GROWTH, _LEAST_GROWTH = 1.5, 1.05
 _ONE_RIVAL_IN = 12
 _FIRST_EPISODES, _FIRST_HORIZONS, _FIRST_STEPS = 10, 5, 100
 
 
-def most_telling(judge: Judge, rule: Rule, leader: Any, rivals: list[Any]) -> list[Any]:
+@contextmanager
+def blaming(title: str) -> Iterator[None]:
+    """An error keeps its type, and names the policy."""
+    try:
+        yield
+    except Exception as error:
+        error.args = (f"{title}: {error}",)
+        if title not in str(error):  # It makes its text from something else.
+            raise RuntimeError(f"{title}: {error!r}") from error
+        raise
+
+
+def _can_wait(plan: Plan) -> bool:
+    """Whether a run's environment stays as it is while others run. Workers keep none."""
+    if plan.n_jobs > 1:
+        return False
+    with opened(plan.env) as one, opened(plan.env) as other:  # A function may give the same one.
+        cores = [layers((sub_envs(env) or [env])[0])[-1] for env in (one, other)]
+    return cores[0] is not cores[1]
+
+
+class Entrant:
+    """Each round begins at a reset, unless it is told to `stay_open`.
+
+    Args:
+        name: The policy's.
+        evaluator: What runs and measures it.
+        seeds: Its own; and what its episodes' seeds are made from, if they are paired.
+
+    Attributes:
+        is_spent: Whether it has had its budget.
+    """
+
+    def __init__(self, name: Any, evaluator: Evaluator, seeds: SeedSequence | PairedSeeds) -> None:
+        self.name, self.evaluator, self.run, self._seeds = name, evaluator, evaluator.run, seeds
+        self.n_rounds = self.n_episodes = 0
+        self.is_spent = self._is_open = False
+        self._widths: dict[int, float] = {}  # Of its interval, by its steps at the time.
+
+    def stay_open(self, stack: ExitStack) -> None:
+        """Until ``stack`` closes, each round goes on from where the last one stopped."""
+        with blaming(repr(self.name)):
+            stack.enter_context(self.run.open(self._next_seed()))
+        self._is_open = True
+
+    def advance(self, n_steps: int | None, n_episodes: int | None) -> None:
+        """Take a round of so many steps or episodes, or what the budget has left."""
+        run, before = self.run, self.run.n_steps
+        left, cap = run.plan.n_steps - before, run.plan.n_episodes
+        n_steps = min(n_steps or left, left)
+        with blaming(repr(self.name)):
+            if self._is_open:
+                finished = run.advance(before + n_steps, cap)
+            else:
+                if cap is not None:
+                    n_episodes = min(n_episodes or cap, cap - self.n_episodes)
+                with run.open(self._next_seed()):
+                    finished = run.advance(n_steps, n_episodes)
+        self.n_rounds += 1
+        self.n_episodes = self.evaluator.measurement.n_counted()
+        ran_out = n_steps == left and not finished
+        self.is_spent = ran_out or run.n_steps == before or self.n_episodes >= (cap or math.inf)
+
+    def note_width(self, estimate: Estimate) -> None:
+        width = estimate.half_width
+        self._widths.setdefault(self.run.n_steps, math.inf if math.isnan(width) else width)
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether many more steps have left its interval as wide as it was, or still missing."""
+        since = max((n for n in self._widths if n * _PATIENCE <= self.run.n_steps), default=None)
+        if since is None:
+            return False
+        widths = [width for n, width in self._widths.items() if n >= since]
+        return min(widths) >= _HARDLY_NARROWER * max(widths)
+
+    def _next_seed(self) -> Any:
+        if isinstance(self._seeds, PairedSeeds):
+            return PairedSeeds(self._seeds.own.spawn(1)[0], (*self._seeds.shared, self.n_rounds))
+        return self._seeds.spawn(1)[0]
+
+
+def _most_telling(judge: Judge, rule: Rule, leader: Any, rivals: list[Any]) -> list[Any]:
     """Whose steps would do most to end the race: the leader's, or those of its worst rivals.
 
     That is LUCB (Kalyanakrishnan et al., 2012). The leader is in every comparison, so it gets as
@@ -99,7 +185,7 @@ class Race:
         entrants, options = list(self._entrants.values()), self._options
         total = len(entrants) * options.n_steps
         # A round of episodes stops at an end, and so loses nothing by a reset.
-        goes_on = self._in_steps and can_wait(entrants[0].run.plan)
+        goes_on = self._in_steps and _can_wait(entrants[0].run.plan)
         with (
             tqdm(total=total, unit="step", disable=not options.progress_bar) as bar,
             ExitStack() as stack,
@@ -144,7 +230,7 @@ class Race:
         if not (rivals := [x for x in rivals if self._could_go(judge, leader, x, able)]):
             return []
         if judge.method != "paired":  # Pairs need equal numbers.
-            chosen = most_telling(judge, self._rule, leader, rivals)
+            chosen = _most_telling(judge, self._rule, leader, rivals)
             if chosen := [name for name in chosen if name in able]:
                 return chosen
         needy = [name for name in (leader, *rivals) if name in able]

@@ -11,8 +11,8 @@ from gym_loop._compare.comparison import Comparison, runs_of
 from gym_loop._compare.judges import Judge
 from gym_loop._compare.unseen import trials_needed, unseen_share
 from gym_loop._evaluate.metrics import METRICS, STEPS_PER_TRIAL
-from gym_loop._intervals.long_run import ENDLESS
 from gym_loop._intervals.results import Estimate
+from gym_loop._offline.average import ENDLESS
 
 _FEW_SEEDS = 5
 INTERRUPTED = Note("interrupted", "The comparison was interrupted.")

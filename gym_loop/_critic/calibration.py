@@ -7,17 +7,12 @@ from typing import Any
 import numpy as np
 
 from gym_loop._base.checks import Array
-from gym_loop._base.notes import Note, notes_as_json
+from gym_loop._base.notes import Note
 from gym_loop._base.text import Page, Printable, format_number, plural, table_resolution
 from gym_loop._critic.errors import FIRST_BIN, VISITED, CriticErrors
 from gym_loop._critic.probe import Probe
-from gym_loop._intervals.results import (
-    NO_ESTIMATE,
-    NO_ESTIMATES,
-    Estimate,
-    Estimates,
-    finite_or_none,
-)
+from gym_loop._intervals.plain import fields_as_json
+from gym_loop._intervals.results import NO_ESTIMATE, NO_ESTIMATES, Estimate, Estimates
 from gym_loop._intervals.summary import NO_STEPS_NOTE
 from gym_loop._recording.ends import UNCLEAR_NOTE
 from gym_loop._steps.states import START
@@ -64,17 +59,8 @@ class Calibration(Printable):
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data, with None for NaN."""
         columns = {name: column.tolist() for name, column in self.columns().items()}
-        bins = zip(*columns.values(), strict=True)
-        return {
-            "bias": self.bias.to_dict(),
-            "start_bias": self.start_bias.to_dict(),
-            "bins": [dict(zip(columns, map(finite_or_none, row), strict=True)) for row in bins],
-            "gamma": self.gamma,
-            "confidence": self.confidence,
-            "n_steps": self.n_steps,
-            "n_episodes": self.n_episodes,
-            **notes_as_json(self.notes),
-        }
+        bins = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        return fields_as_json(self, bins=bins)
 
     def _page(self) -> Page:
         columns = self.columns()

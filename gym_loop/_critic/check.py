@@ -3,23 +3,24 @@
 import math
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gym_loop._base.checks import as_number
 from gym_loop._base.extras import is_from_sb3
-from gym_loop._base.notes import Note, has_code, notes_as_json
+from gym_loop._base.notes import Note, has_code
 from gym_loop._base.text import Page, Printable, format_number, plural
 from gym_loop._critic.critics import Critic, FunctionCritic, Unreadable, stacked
-from gym_loop._intervals.allowance import MOSTLY_UNKNOWN
-from gym_loop._intervals.results import Estimate, StateValues, finite_or_none
+from gym_loop._intervals.plain import fields_as_json
+from gym_loop._intervals.results import Estimate, StateValues
 from gym_loop._intervals.summary import SMALL_SHARE
 from gym_loop._offline.action_values import ActionValues
 from gym_loop._policies.base import observation_of
+from gym_loop._solve.equations import MOSTLY_UNKNOWN
 from gym_loop._steps.packed import unpack
-from gym_loop._steps.states import State, as_json, short_name, to_state
+from gym_loop._steps.states import State, short_name, to_state
 
 _ROWS_SHOWN = 10
 _STATES_PER_CALL = 1024
@@ -42,7 +43,7 @@ class CriticCheck(Printable):
 
     _rows: tuple[tuple[Any, str, Estimate], ...]
     _title: str
-    values: Mapping[Any, float]
+    values: Mapping[Any, float] = field(repr=False)
     errors: Mapping[Any, float]
     bias: float
     rmse: float
@@ -51,16 +52,8 @@ class CriticCheck(Printable):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data, with None for NaN and lists for tuples."""
-        return {
-            "bias": finite_or_none(self.bias),
-            "rmse": finite_or_none(self.rmse),
-            "worst": as_json(self.worst),
-            "errors": [
-                {"key": as_json(key), "critic": self.values[key], "error": error}
-                for key, error in self.errors.items()
-            ],
-            **notes_as_json(self.notes),
-        }
+        errors = [{"key": x, "critic": self.values[x], "error": y} for x, y in self.errors.items()]
+        return fields_as_json(self, errors=errors)
 
     def _page(self) -> Page:
         resolution = max(map(abs, self.errors.values()), default=0) / 10
@@ -232,11 +225,9 @@ def compared(
         notes.append(Note("critic_incomplete", text))
 
     # A Monte Carlo value from one episode has an infinite error, which cannot be taken out.
-    columns = [
-        (belief - e.value, finite_or_none(e.stderr) or 0, e.half_width, e.count)
-        for _, belief, e in lines
-    ]
+    columns = [(belief - e.value, e.stderr, e.half_width, e.count) for _, belief, e in lines]
     errors, stderr, half, count = np.nan_to_num(np.reshape(columns, (-1, 4))).T
+    stderr[[math.isinf(line.measured.stderr) for line in lines]] = 0
     bias = rmse = math.nan
     if lines and withheld < MOSTLY_UNKNOWN:
         weights = count if count.any() else None  # Exact values come with no visits.

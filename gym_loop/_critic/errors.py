@@ -10,13 +10,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
 
 from gym_loop._base.checks import Array
 from gym_loop._base.notes import Note
 from gym_loop._base.text import plural
 from gym_loop._intervals.allowance import Allowance, widened
-from gym_loop._intervals.interval import Interval
+from gym_loop._intervals.interval import Interval, t_score
 from gym_loop._intervals.means import returns_to_go
 from gym_loop._intervals.ranges import RewardRange
 from gym_loop._intervals.results import Estimates
@@ -169,7 +168,7 @@ class CriticErrors:
         unseen = span * (equations.inverse_rows(shown) * touched).max(axis=1)
         stderr = np.linalg.norm(influence[:, shown], axis=0)
         n_blocks = self._n_blocks()[shown]
-        t = stdtrit(np.maximum(n_blocks - 1, 1), (1 + confidence) / 2)
+        t = t_score(confidence, np.maximum(n_blocks, 2))
         half = widened(t, stderr, unseen) + equations.unresolved[shown] * span
 
         self._has_varied = bool(span)

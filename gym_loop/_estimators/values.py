@@ -12,13 +12,12 @@ from gym_loop._base.notes import Note
 from gym_loop._base.text import plural
 from gym_loop._estimators.kernel import FEW_EPISODES, Kernel
 from gym_loop._estimators.segments import BLOCKS_PER_WINDOW, SegmentKernel
-from gym_loop._intervals.allowance import MOSTLY_UNKNOWN
 from gym_loop._intervals.interval import Interval, check_return_range, guaranteed_bounds
 from gym_loop._intervals.means import mean_estimate
 from gym_loop._intervals.ranges import RewardRange
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate, Estimates, StateValues
 from gym_loop._intervals.summary import NO_STEPS_NOTE, SMALL_SHARE, Summary, beyond_note, gaps_note
-from gym_loop._solve.equations import Errors, equations_of
+from gym_loop._solve.equations import MOSTLY_UNKNOWN, Errors, equations_of
 from gym_loop._solve.moments import Extremes, Moments
 from gym_loop._steps.states import CUTS, START, UNTRACKED, Names, State, sort_order
 

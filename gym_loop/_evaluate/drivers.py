@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 
 from gym_loop._base.notes import Note
 from gym_loop._policies.base import Batch, Policy
-from gym_loop._recording.envs import batch, success_of, unbatch
+from gym_loop._recording.envs import batch, unbatch
 from gym_loop._recording.recorder import UNKNOWN, Recorder
 from gym_loop._recording.vector import VectorRecorder, info_of, last_info
 from gym_loop._recording.views import EnvView, VectorView
@@ -24,13 +24,12 @@ UNDER_WAY = 0  # The number of a game that began before the rollout did.
 
 
 class Report(NamedTuple):
-    """What an environment said at the end of one of the agent's episodes; NaN for what it did not.
+    """What a Monitor said at the end of one of the agent's episodes; NaN for what it did not.
 
     Attributes:
         game: The number of the Monitor's episode that this was all or part of.
     """
 
-    success: float
     monitor_reward: float
     monitor_length: float
     game: int
@@ -90,14 +89,8 @@ class Driver:
 
     def _note_end(self, env: int, info: Any) -> None:
         monitor = info.get("episode", {}) if self.view.monitored else {}
-        self.reports[env].append(
-            Report(
-                success_of(info),
-                float(monitor.get("r", math.nan)),
-                float(monitor.get("l", math.nan)),
-                self.games[env],
-            )
-        )
+        reward, length = (float(monitor.get(key, math.nan)) for key in "rl")
+        self.reports[env].append(Report(reward, length, self.games[env]))
         if monitor or not self.view.monitored:
             self._next_game(env)
         if self.view.monitored:

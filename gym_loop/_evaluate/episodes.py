@@ -21,7 +21,7 @@ _UNLIKE = 1e-5  # The probability of taking like environments for unlike ones.
 
 
 class Episodes(NamedTuple):
-    """Episodes as columns: their `Totals`, their `Report`, and where they came from.
+    """Episodes as columns: their `Totals`, their ends, their `Report`, and where they came from.
 
     Attributes:
         rollout, place: Which rollout's, and a number for its environment and its turn there.
@@ -81,7 +81,9 @@ class _EnvLog:
         if not ended[-1]:
             self.open = totals.reward[-1], totals.discounted_reward[-1], totals.length[-1]
         if n := len(chunk.reports):
-            columns = [*(x[ended] for x in totals), steps.terminated[steps.ended], *chunk.reports.T]
+            last = steps[steps.ended]
+            success = np.full(n, np.nan) if last.success is None else last.success
+            columns = [*(x[ended] for x in totals), last.terminated, success, *chunk.reports.T]
             self._parts.append(Episodes._make([*columns, np.full(n, self._rollout), np.zeros(n)]))
 
     def episodes(self) -> Episodes:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -14,11 +14,11 @@ from gym_loop._base.text import plural
 from gym_loop._estimators.base import Estimator
 from gym_loop._evaluate.episodes import Episodes
 from gym_loop._intervals.interval import Interval
-from gym_loop._intervals.long_run import reward_per_step
 from gym_loop._intervals.means import mean_estimate, rate_estimate, within
 from gym_loop._intervals.ranges import RewardRange
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate, StateValues
 from gym_loop._intervals.summary import SMALL_SHARE, beyond_note
+from gym_loop._offline.average import reward_per_step
 from gym_loop._offline.checked import Checked
 from gym_loop._offline.monte_carlo import Rests, Returns
 from gym_loop._offline.trajectory import Trajectory
@@ -92,8 +92,8 @@ class Evaluation(StateValues):
     """
 
     converged: bool
-    estimator: Estimator
-    trajectory: Trajectory | None
+    estimator: Estimator = field(repr=False)
+    trajectory: Trajectory | None = field(repr=False)
     _episodes: Episodes
     _checked: Checked
     _start_from_episodes: StartFromEpisodes | None
@@ -128,8 +128,7 @@ class Evaluation(StateValues):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data, with None for NaN and lists for tuples."""
-        averages = {name: getattr(self, name).to_dict() for name in AVERAGES}
-        return {**super().to_dict(), "converged": self.converged, **averages}
+        return super().to_dict() | {name: getattr(self, name).to_dict() for name in AVERAGES}
 
     def _values_with(self, interval: Interval) -> StateValues:
         return self._once(self._checked.values, interval, self._names)

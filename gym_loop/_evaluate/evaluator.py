@@ -134,14 +134,14 @@ class Evaluator:
         return notes
 
     def _is_precise(self, precision: float) -> bool:
-        if (name := self._options.precision_of) != "value":
-            return bool(getattr(self.result(), name).half_width <= precision)
-        if not self.measurement.rough_start().half_width <= precision:
+        name = "start" if self._options.precision_of == "value" else self._options.precision_of
+        if name == "start" and not self.measurement.rough_start().half_width <= precision:
             return False
         result = self.result()
         if result.n_steps < _PATIENCE and _is_at_a_frontier(result):
             return False
-        return result.start.half_width <= precision and not math.isnan(result.start.value)
+        estimate = getattr(result, name)
+        return estimate.half_width <= precision and not math.isnan(estimate.value)
 
     def _looks(self) -> Iterator[int]:
         """When to look at the precision. Workers start afresh after a look, so they get fewer."""

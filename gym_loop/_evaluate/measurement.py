@@ -77,7 +77,7 @@ class Measurement(Listener):
             self._logs[rollout].add(env, chunk)
             seen = RewardRange.of(steps.reward, steps.terminated)
             self._reward_range = RewardRange.union([self._reward_range, seen])
-            if self._n_steps < self._keep_steps and not (self._buffer and steps.state.all()):
+            if self._n_steps < self._keep_steps:  # The run may yet give up on states.
                 self._rewards.setdefault((rollout, env), []).append(steps.reward)
             self._n_steps += len(steps)
             self._steps_each[env] += len(steps)
@@ -136,7 +136,7 @@ class Measurement(Listener):
             _episodes=episodes,
             _checked=checked,
             _start_from_episodes=source,
-            _rewards=[np.concatenate(own) for own in self._rewards.values()],
+            _rewards=[] if kept else [np.concatenate(own) for own in self._rewards.values()],
             _unfinished=[length for log in logs for length in log.unfinished()],
             _n_envs=max(map(len, self._streams.values()), default=1),
         )

@@ -6,8 +6,8 @@ from gym_loop._base.checks import Array, check_choice
 from gym_loop._base.notes import EPISODES, START_VALUE, Note, doubting
 from gym_loop._evaluate.evaluation import Evaluation
 from gym_loop._intervals.interval import Interval
-from gym_loop._intervals.long_run import ENDLESS, episode_rates
 from gym_loop._intervals.results import Estimate
+from gym_loop._offline.average import ENDLESS, episode_rates
 
 STEPS_PER_TRIAL = 100
 

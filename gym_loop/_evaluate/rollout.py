@@ -289,7 +289,7 @@ class Rollout:
                 self.n_steps += len(steps)
                 # Ctrl-C can fall between an episode's last step and its report.
                 if len(reports) < np.count_nonzero(steps.ended):
-                    reports.append(Report(math.nan, math.nan, math.nan, driver.games[env]))
+                    reports.append(Report(math.nan, math.nan, driver.games[env]))
                 table = np.reshape(reports, (-1, len(Report._fields)))
                 overruled = self._overruled.pop(env, [])[: len(steps)]
                 chunks.append(Chunk(steps, table, driver.games[env], self._quotas[env], overruled))

@@ -17,7 +17,6 @@ from gym_loop._intervals.interval import Interval, z_score
 from gym_loop._intervals.ranges import RewardRange
 from gym_loop._solve.equations import Equations, Errors
 
-MOSTLY_UNKNOWN = 0.5  # From this share of a value on, only its bounds are given.
 _ANYTHING = (-math.inf, math.inf)
 
 

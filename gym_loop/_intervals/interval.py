@@ -5,6 +5,7 @@ from statistics import NormalDist
 from typing import Any
 
 import numpy as np
+from scipy.special import stdtrit
 
 from gym_loop._base.checks import Array, as_probability, as_range, check_choice
 from gym_loop._solve.equations import Equations
@@ -37,6 +38,11 @@ class Interval:
 
 def z_score(confidence: float) -> float:
     return -NormalDist().inv_cdf((1 - confidence) / 2)
+
+
+def t_score(confidence: float, n: Any) -> Any:
+    """Student's counterpart of `z_score`, for the mean of ``n`` independent samples."""
+    return stdtrit(n - 1, (1 + confidence) / 2)
 
 
 def guaranteed_bounds(equations: Equations, interval: Interval, n_rows: int) -> tuple[Array, Array]:

@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
 
 from gym_loop._base.checks import Array
 from gym_loop._intervals.allowance import widened
+from gym_loop._intervals.interval import t_score
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate
 from gym_loop._steps.steps import Steps
 
@@ -72,19 +72,24 @@ def whole_episodes(steps: Steps, gamma: float) -> dict[str, Array]:
     return totals.columns(steps.terminated[ends][whole])
 
 
+def varies(sample: Any) -> bool:
+    """By more than rounding."""
+    return bool(np.ptp(sample) > 1e-9 * np.abs(sample).max())
+
+
 def mean_estimate(sample: Array, confidence: float, borrowed_span: float = 0.0) -> Estimate:
     """Student's interval, widened like that of the values. A constant sample has none."""
     if not (n := len(sample)):
         return NO_ESTIMATE
     mean, span = float(sample.mean()), float(np.ptp(sample))
-    if span <= 1e-9 * abs(mean):
+    if not varies(sample):
         span = borrowed_span
     elif 2 * np.count_nonzero(sample == np.median(sample)) > n:
         span = max(span, borrowed_span)  # The few others say little of how far the next may lie.
     if n < 2 or not span:
         return Estimate(mean, math.nan, math.nan, math.nan, n)
     stderr = float(sample.std(ddof=1)) / math.sqrt(n)
-    half = float(widened(stdtrit(n - 1, (1 + confidence) / 2), stderr, span / n))
+    half = float(widened(t_score(confidence, n), stderr, span / n))
     return Estimate(mean, stderr, mean - half, mean + half, n)
 
 

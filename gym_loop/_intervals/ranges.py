@@ -32,7 +32,7 @@ class RewardRange(NamedTuple):
 
     @classmethod
     def of(cls, rewards: Array, terminated: Array) -> "RewardRange":
-        return cls(*_extremes(rewards), *_extremes(rewards[~terminated]), bool(terminated.any()))
+        return cls(*extremes(rewards), *extremes(rewards[~terminated]), bool(terminated.any()))
 
     @classmethod
     def of_segments(cls, seen: Extremes) -> "RewardRange":
@@ -81,7 +81,7 @@ class RewardRange(NamedTuple):
 NO_REWARDS = RewardRange()
 
 
-def _extremes(rewards: Array) -> tuple[float, float]:
+def extremes(rewards: Array) -> tuple[float, float]:
     return float(rewards.min(initial=math.inf)), float(rewards.max(initial=-math.inf))
 
 

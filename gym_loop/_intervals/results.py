@@ -3,19 +3,20 @@
 import math
 import reprlib
 from collections.abc import Iterator, Mapping
-from dataclasses import KW_ONLY, asdict, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from gym_loop._base.checks import Array, as_count, check_choice
-from gym_loop._base.notes import START_VALUE, STATE_VALUES, Note, doubting, notes_as_json
+from gym_loop._base.notes import START_VALUE, STATE_VALUES, Note, doubting
 from gym_loop._base.text import Page, Printable, format_number, plural, table_resolution
+from gym_loop._intervals.plain import fields_as_json
 from gym_loop._intervals.ranges import NO_REWARDS, RewardRange
 from gym_loop._intervals.tails import Tail
 from gym_loop._steps.packed import unpack
-from gym_loop._steps.states import Names, State, as_json, to_state
+from gym_loop._steps.states import Names, State, to_state
 
 FIELDS = ("value", "stderr", "low", "high", "count")
 _ALL_SHOWN_UP_TO, _EXTREMES_SHOWN, _OFTEN_SHOWN = 24, 3, 4
@@ -44,7 +45,7 @@ class Estimate:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data, with None for NaN."""
-        return {key: finite_or_none(x) for key, x in asdict(self).items()}
+        return fields_as_json(self)
 
     def __float__(self) -> float:
         return self.value
@@ -56,7 +57,7 @@ class Estimate:
     def __str__(self) -> str:
         resolution = self.half_width
         if resolution == math.inf:  # It is bounded on one side at most.
-            resolution = min(self.value - self.low, self.high - self.value)
+            resolution = min(self.value - self.low, self.high - self.value, abs(self.value) or 1)
         value, low, high = (format_number(x, resolution) for x in (self.value, self.low, self.high))
         if math.isnan(self.value) and self.half_width > 0:
             return f"unknown [{low}, {high}]"
@@ -66,10 +67,6 @@ class Estimate:
 
 
 NO_ESTIMATE = Estimate(math.nan, math.nan, math.nan, math.nan, 0)
-
-
-def finite_or_none(number: float) -> float | None:
-    return number if math.isfinite(number) else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -213,22 +210,13 @@ class StateValues(Printable, Mapping[Any, Estimate]):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data, with None for NaN and lists for tuples."""
-        states = []
-        for position, state in enumerate(self._states):
-            states.append({"state": as_json(state), **self._estimates[position].to_dict()})
-            if self._names.labels:
-                states[-1]["label"] = self._names.labels[state]
-        return {
-            "start": self.start.to_dict(),
-            "states": states,
-            "gamma": self.gamma,
-            "confidence": self.confidence,
-            "n_steps": self.n_steps,
-            "n_episodes": self.n_episodes,
-            "monte_carlo": list(map(as_json, self.monte_carlo)),
-            "start_is_monte_carlo": self.start_is_monte_carlo,
-            **notes_as_json(self.notes),
-        }
+        states = [
+            {"state": state, **self._estimates[position].to_dict()}
+            for position, state in enumerate(self._states)
+        ]
+        if labels := self._names.labels:
+            states = [{**entry, "label": labels[entry["state"]]} for entry in states]
+        return fields_as_json(self, states=states, monte_carlo=self.monte_carlo)
 
     def _with_notes(self, *notes: Note) -> "StateValues":
         """With these before its own, and with NaN for whatever they put in doubt."""

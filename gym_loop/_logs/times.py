@@ -1,9 +1,11 @@
 """Columns of a log as the order of its rows in time."""
 
 import re
+import warnings
 from contextlib import suppress
-from datetime import date, datetime, timedelta
+from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +14,15 @@ from gym_loop._base.arrays import factorize
 from gym_loop._base.checks import Array
 from gym_loop._base.notes import Note
 from gym_loop._logs.columns import Column, as_name, unique
-from gym_loop._logs.dates import in_utc, readings_of
 
 _MONTH_AND_YEAR = re.compile(r"(0?[1-9]|1[0-2])\.(19|20)\d\d|(19|20)\d\d\.(0?[1-9]|1[0-2])")
 _DIGITS_OF_A_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])([0-3]\d)?(\.0)?")
 _GAPS_SAMPLED = 100_000
 _WIDE = 4  # A weekend makes a gap of 3 working days, which is not.
+_CLOCK = re.compile(
+    r"T?(\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[AaPp][Mm])?(?: ?(?:Z|UTC|[-+]\d\d:?\d\d))?)"
+)
+_NO_DAY = datetime(1000, 1, 1)
 
 
 class Times(NamedTuple):
@@ -89,9 +94,9 @@ def _as_written(column: Column) -> Times:
     if isinstance(values[0], timedelta):
         readings = [np.array(values, dtype="timedelta64[us]")]
     elif all(isinstance(x, str) and _MONTH_AND_YEAR.fullmatch(x) for x in values):
-        readings = [np.array(values, dtype=float), *readings_of(column)]
+        readings = [np.array(values, dtype=float), *_as_dates(column)]
     else:
-        readings = _as_numbers(column) or readings_of(column)
+        readings = _as_numbers(column) or _as_dates(column)
     first, *others = (Times(*unique(reading)) for reading in readings)
     for other in others:
         if (differ := first.ranks != other.ranks).any():
@@ -150,7 +155,7 @@ def _parse(value: Any, form: str) -> datetime | None:
     if (text := str(as_name(value))).isdigit():  # As a number, 01022024 has lost its first digit.
         text = text.zfill(len(datetime(2000, 10, 10, 10, 10, 10).strftime(form)))
     with suppress(ValueError, re.error):
-        return in_utc(datetime.strptime(text, form))
+        return _in_utc(datetime.strptime(text, form))
     return None
 
 
@@ -160,3 +165,63 @@ def _side_by_side(columns: list[Column]) -> Column:
     joined = Column(list(map(" ".join, zip(*texts, strict=True))))
     joined.where = columns[0].where
     return joined
+
+
+def _as_dates(column: Column) -> list[Array]:
+    """The times of the distinct values, for each order of day, month and year that fits all.
+
+    NumPy reads those in ISO form, and dateutil the others.
+    """
+    from dateutil.parser import parse
+
+    texts = list(map(str, column.distinct[0]))
+    if all(re.match(r"\d{4}-", text) for text in texts):
+        unit = "ns" if re.search(r"\.\d{7}", " ".join(texts)) else "us"
+        with suppress(ValueError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # NumPy says that it turns time zones into UTC.
+            return [np.array(texts, dtype=f"datetime64[{unit}]")]
+    # dateutil is slow, so it sees each day and each time of day once.
+    read = cache(lambda text, **order: parse(text, default=_NO_DAY, **order) if text else _NO_DAY)
+    orders: list[dict[str, bool]] = [{}]
+    if not re.match(r"\d{4}", texts[0]):
+        orders.append({"dayfirst": True})
+    if re.match(r"\d\d-\d\d?-", texts[0]):
+        orders.append({"yearfirst": True})
+    days = [re.sub(r"[-/.,\s]+", " ", _CLOCK.sub("", text, 1)).strip() for text in texts]
+    readings, furthest = [], 0
+    for order in orders:
+        times, roles = [], None
+        with suppress(ValueError, OverflowError):
+            for text, day_text in zip(texts, days, strict=True):
+                day = read(day_text, **order)
+                roles = _shared_roles(day_text, day, roles)
+                clock = read(found[1] if (found := _CLOCK.search(text)) else "")
+                times.append(day + (_in_utc(clock) - _NO_DAY))
+            readings.append(np.array(times, dtype="datetime64[us]"))
+        furthest = max(furthest, len(times))
+    if not readings:
+        column.refuse(
+            column.distinct[1] == furthest,
+            "times must be numbers, or dates of one form such as 2024-01-31 (or pass "
+            "time_format=, or time=False to keep the order of the rows)",
+        )
+    return readings
+
+
+def _shared_roles(text: str, day: datetime, before: list[set[str]] | None) -> list[set[str]]:
+    """What each number in the text may be, here and in all earlier ones.
+
+    dateutil judges each date alone: it would read 01/13/2024 beside 13/01/2024, and Jan 31.
+    """
+    parts = [("year", day.year), ("year", day.year % 100), ("month", day.month), ("day", day.day)]
+    numbers = map(int, re.findall(r"\d+", text))
+    roles = [{role for role, value in parts if value == number} for number in numbers]
+    if before is not None:
+        roles = [old & new for old, new in zip(before, roles, strict=True)]
+    if not all(roles) or (text and day.year == _NO_DAY.year):
+        raise ValueError(text)
+    return roles
+
+
+def _in_utc(time: datetime) -> datetime:
+    return time.astimezone(timezone.utc).replace(tzinfo=None) if time.tzinfo else time

@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from gym_loop._base.notes import Note, notes_as_json
+from gym_loop._base.notes import Note
 from gym_loop._base.text import Page, Printable, format_number, plural
-from gym_loop._intervals.results import Estimate, Estimates, StateValues, finite_or_none
+from gym_loop._intervals.plain import fields_as_json
+from gym_loop._intervals.results import Estimate, Estimates, StateValues
 from gym_loop._offline.episodes import EpisodeModel
 from gym_loop._policies.base import PolicyTable
 from gym_loop._policies.improved import ImprovedPolicy
 from gym_loop._steps.packed import unpack
-from gym_loop._steps.states import State, as_json, short_name, to_state
+from gym_loop._steps.states import State, short_name, to_state
 
 _ROWS_SHOWN = 12
 _NOTHING = 0.001  # Of the greatest gain.
@@ -40,8 +41,7 @@ class Mistake:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data, with None for NaN and lists for tuples."""
-        names = {name: as_json(getattr(self, name)) for name in ("state", "action", "better")}
-        return {**names, "advantage": self.advantage.to_dict(), "gain": finite_or_none(self.gain)}
+        return fields_as_json(self)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -59,7 +59,7 @@ class ActionValues(Printable):
 
     values: StateValues
     mistakes: tuple[Mistake, ...]
-    improved: ImprovedPolicy
+    improved: ImprovedPolicy = field(repr=False)
     notes: tuple[Note, ...]
     _pairs: tuple[tuple[State, State], ...]
     _q: Estimates
@@ -103,21 +103,11 @@ class ActionValues(Printable):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data, with None for NaN and lists for tuples."""
-        return {
-            "mistakes": [mistake.to_dict() for mistake in self.mistakes],
-            "values": self.values.to_dict(),
-            "episode_return": self.episode_return.to_dict(),
-            "actions": [
-                {
-                    "state": as_json(state),
-                    "action": as_json(action),
-                    **self._q[position].to_dict(),
-                    "advantage": self._advantages[position].to_dict(),
-                }
-                for position, (state, action) in enumerate(self._pairs)
-            ],
-            **notes_as_json(self.notes),
-        }
+        actions = [
+            dict(self._q[i].to_dict(), state=state, action=action, advantage=self._advantages[i])
+            for i, (state, action) in enumerate(self._pairs)
+        ]
+        return fields_as_json(self, episode_return=self.episode_return, actions=actions)
 
     @cached_property
     def _positions(self) -> dict[tuple[State, State], int]:

@@ -64,14 +64,14 @@ class Checked:
             values = self._given._estimate(interval, names)
             return replace(values, notes=(*notes, *values.notes))
         values = self._around(unsound, interval, names)
-        if any(note.code in _HIDDEN_EVERYWHERE for note in (*notes, *values.notes)):
+        if has_code(values.notes, "start_disagrees"):
             unsound = frozenset(self._estimator._kernel.rows)
             values = self._around(unsound, interval, names)
         if unsound and len(self._steps):
             values = self._with_monte_carlo(values, unsound, interval)
             notes = [_mended(note) for note in notes]
-        elif len(self._steps) == self._estimator.n_steps and not self._given._settings.get(
-            "smoothing"
+        elif len(self._steps) == self._estimator.n_steps and not has_code(
+            values.notes, "smoothing"
         ):
             values = debiased(values, self._steps, lambda steps: self._like(steps).estimate())
         history = self._given._kernel.history
@@ -116,7 +116,9 @@ class Checked:
     @cached_property
     def _unsound(self) -> frozenset[State]:
         """What is hidden may pass unseen through many states, and show only in a later one."""
-        return frozenset(self._merging if self._check.passed else self._estimator._kernel.rows)
+        if self._check.passed and not has_code(self._notes, "policy_memory"):
+            return frozenset(self._merging)
+        return frozenset(self._estimator._kernel.rows)
 
     @cached_property
     def _merging(self) -> list[State]:

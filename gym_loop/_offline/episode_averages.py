@@ -5,12 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from gym_loop._base.notes import Note, notes_as_json
+from gym_loop._base.notes import Note
 from gym_loop._base.text import Page, Printable, plural
 from gym_loop._intervals.means import mean_estimate, rate_estimate, run_totals, within
+from gym_loop._intervals.plain import fields_as_json
 from gym_loop._intervals.ranges import RewardRange
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate
+from gym_loop._intervals.summary import SMALL_SHARE
 from gym_loop._intervals.tails import heavy_rewards
+from gym_loop._offline.monte_carlo import far_from_the_end
 from gym_loop._steps.steps import Steps
 
 FIGURES = ("episode_return", "episode_length", "success_rate")
@@ -39,9 +42,7 @@ class EpisodeAverages(Printable):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data, with None for NaN."""
-        figures = {name: getattr(self, name).to_dict() for name in FIGURES}
-        settings = {"horizon": self.horizon, "confidence": self.confidence}
-        return figures | settings | notes_as_json(self.notes)
+        return fields_as_json(self)
 
     def _page(self) -> Page:
         lines = [f"Episode return: {self.episode_return}", f"Episode length: {self.episode_length}"]
@@ -56,20 +57,26 @@ def or_real_episodes(withheld: EpisodeAverages, steps: Steps) -> EpisodeAverages
     horizon, confidence = withheld.horizon, withheld.confidence
     if withheld.episode_return.count or withheld.notes[0].code not in _NO_OBSTACLE_TO_MEANS:
         return withheld
+    longest = horizon or np.inf
+    # Of the episodes that began late, only the short ones have ended.
+    in_time = steps.begins & far_from_the_end(steps, min(longest, steps.age.max() + 1))
     if horizon:
         age = steps.age
         steps = replace(steps, truncated=steps.truncated | (age == horizon - 1))[age < horizon]
+        in_time = in_time[age < horizon]
     starts, last = steps.starts_run, steps[steps.ends_run]
-    totals, whole = run_totals(steps.reward, starts, 1), steps.begins[starts] & last.ended
+    totals, whole = run_totals(steps.reward, starts, 1), in_time[starts] & last.ended
     # Where an environment cuts its episodes is part of its task. Where a log stops is not.
     too_soon = whole & ~last.terminated & (totals.length != horizon)
     if not whole.any() or (too_soon.any() and (horizon or steps.origin.is_log)):
         return withheld
-    if not horizon and totals.length[~whole].sum() > max(
-        totals.length[whole].max(), len(steps) / 10
+    unfinished = totals.length[~last.ended]
+    outlasts = not horizon and unfinished.max(initial=0) > totals.length[whole].max()
+    if whole.sum() < (1 - SMALL_SHARE) * in_time.sum() or (
+        outlasts and unfinished.sum() > len(steps) / 10
     ):
         return withheld  # Those that have not ended are the long ones.
-    longest, rewards = horizon or np.inf, RewardRange.of(steps.reward, steps.terminated)
+    rewards = RewardRange.of(steps.reward, steps.terminated)
     returns = mean_estimate(totals.reward[whole], confidence)
     if not rewards.looks_drawn:
         returns = within(returns, *rewards.or_ending().returns(1, longest))

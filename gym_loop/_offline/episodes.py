@@ -15,12 +15,12 @@ from gym_loop._intervals.interval import z_score
 from gym_loop._intervals.ranges import RewardRange
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate
 from gym_loop._intervals.summary import NO_STEPS_NOTE, SMALL_SHARE
-from gym_loop._offline.cells import Cells
 from gym_loop._offline.episode_averages import FIGURES, EpisodeAverages
-from gym_loop._offline.model import UNDECIDED_SUCCESS, Model
+from gym_loop._offline.model import UNDECIDED_SUCCESS, Cells, Model
 from gym_loop._offline.noise import Influence, Noise, choice_variances, start_variance
 from gym_loop._offline.optimism import lucky_actions, practised_starts
 from gym_loop._policies.base import OWN_CHOICE, PolicyTable
+from gym_loop._solve.equations import MOSTLY_UNKNOWN
 from gym_loop._solve.horizon import LONGEST_HORIZON, Chain, Course, follow
 
 _STEPS_IN_A_TRAP = 20
@@ -127,7 +127,7 @@ class EpisodeModel:
             return Note("no_termination", text)
         if doubts := doubting(self._notes_of_steps, START_VALUE):
             return doubts[0]
-        return self._unresolved_note() if self.unresolved >= 0.5 else None
+        return self._unresolved_note() if self.unresolved >= MOSTLY_UNKNOWN else None
 
     @property
     def unresolved(self) -> float:

@@ -12,12 +12,13 @@ import numpy as np
 
 from gym_loop._base.arrays import factorize
 from gym_loop._base.checks import Array
-from gym_loop._base.notes import Note, notes_as_json
+from gym_loop._base.notes import Note
 from gym_loop._base.text import Page, Printable, plural
 from gym_loop._estimators.segments import SegmentKernel
+from gym_loop._intervals.plain import fields_as_json
 from gym_loop._offline.changes import binomial_fit
 from gym_loop._steps.packed import unpack
-from gym_loop._steps.states import Names, State, as_json
+from gym_loop._steps.states import Names, State
 from gym_loop._steps.steps import Steps
 
 _FALSE_ALARMS = 0.01
@@ -55,12 +56,7 @@ class MarkovCheck(Printable):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data, with lists for tuples."""
-        return {
-            "passed": self.passed,
-            "states": list(map(as_json, self.states)),
-            **notes_as_json(self.notes),
-            "n_steps": self.n_steps,
-        }
+        return fields_as_json(self, passed=self.passed)
 
     def _finding(self, code: str) -> Note:
         """The clearest of that kind."""

@@ -9,15 +9,15 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import stdtrit
 
 from gym_loop._base.arrays import factorize
 from gym_loop._base.checks import Array
 from gym_loop._estimators.kinds import LoopEstimator
-from gym_loop._intervals.allowance import MOSTLY_UNKNOWN
-from gym_loop._intervals.interval import Interval, z_score
-from gym_loop._intervals.means import mean_estimate, returns_to_go
+from gym_loop._intervals.interval import Interval, t_score, z_score
+from gym_loop._intervals.means import mean_estimate, returns_to_go, varies
+from gym_loop._intervals.ranges import extremes
 from gym_loop._intervals.results import Estimate, Estimates
+from gym_loop._solve.equations import MOSTLY_UNKNOWN
 from gym_loop._steps.steps import Steps
 
 _BATCHES = 20
@@ -138,7 +138,7 @@ class Visits(Returns):
             run * pieces + age * pieces // length,
             np.cumsum(age % math.ceil(horizon) == 0),
         )
-        counted = _far_from_the_end(steps, min(_HORIZONS_LEFT_OUT * horizon, length.max()))
+        counted = far_from_the_end(steps, min(_HORIZONS_LEFT_OUT * horizon, length.max()))
         return cls(*[column[counted] for column in visits])
 
     def _means(self, sample: Array, interval: Interval) -> Estimates:
@@ -149,17 +149,13 @@ class Visits(Returns):
             n_stretches = count**2 / self._squared_sums(self.stretch, np.ones(len(sample)))
             squares = self._squared_sums(self.batch, sample - mean[self.group])
             stderr = np.sqrt(squares * n_batches / (n_batches - 1)) / count
-            t = stdtrit(n_batches - 1, (1 + interval.confidence) / 2)
             finite = sample[np.isfinite(sample)]
-            seen = interval.return_range or (
-                finite.min(initial=np.inf),
-                finite.max(initial=-np.inf),
-            )
+            seen = interval.return_range or extremes(finite)
             reach = np.abs(mean - np.reshape(seen, (2, 1)))
             unseen = z_score(interval.confidence) ** 2 * reach / n_stretches
-            halves = np.hypot(t * stderr, unseen)
+            halves = np.hypot(t_score(interval.confidence, n_batches) * stderr, unseen)
             halves[:, ~(n_batches >= 1.5) | interval.guaranteed] = np.inf
-            if not seen[1] - seen[0] > 1e-9 * np.abs(seen).max():  # Nothing has varied.
+            if not varies(seen):
                 halves[:] = np.nan
             return Estimates(mean, stderr, mean - halves[0], mean + halves[1], count)
 
@@ -170,7 +166,7 @@ class Visits(Returns):
         return np.bincount(cells // n_parts, np.square(np.bincount(cell, numbers)))
 
 
-def _far_from_the_end(steps: Steps, margin: float) -> Array:
+def far_from_the_end(steps: Steps, margin: float) -> Array:
     """Leaves out the last steps of a stream that breaks off in mid-episode, but not over half.
 
     Where episodes end, all that began before those steps count whole. To leave out just the

@@ -5,8 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gym_loop._base.checks import Array
-from gym_loop._offline.cells import Cells
-from gym_loop._offline.model import Model
+from gym_loop._offline.model import Cells, Model
 from gym_loop._policies.base import PolicyTable
 
 _SETTLED = 20

@@ -8,14 +8,14 @@ import numpy as np
 from gym_loop._base.checks import Array
 from gym_loop._base.notes import Note, has_code
 from gym_loop._base.text import plural, some
-from gym_loop._intervals.allowance import Allowance
+from gym_loop._intervals.allowance import Allowance, widened
 from gym_loop._intervals.interval import Interval, z_score
-from gym_loop._intervals.results import Estimate
+from gym_loop._intervals.results import NO_ESTIMATE, Estimate
 from gym_loop._intervals.summary import SMALL_SHARE, Summary
 from gym_loop._offline.episodes import EpisodeModel
 from gym_loop._offline.model import Model
 from gym_loop._offline.model_errors import ModelErrors
-from gym_loop._offline.noise import Influence
+from gym_loop._offline.noise import Influence, start_variance
 from gym_loop._offline.optimism import lucky_actions, practised_starts
 from gym_loop._offline.policy_model import PolicyModel
 from gym_loop._policies import policy_table
@@ -56,10 +56,15 @@ class Valuation:
         self.model, self.gamma, self.interval, self._has_run = model, gamma, interval, has_run
         self.table = policy if isinstance(policy, PolicyTable) else table_of(model, policy)
 
-    def start(self, confidence: float | None = None, *, fitted: bool = False) -> Estimate:
-        """The start value. A ``fitted`` policy was learnt from these steps, which flatter it."""
+    def estimate(self, figure: str, confidence: float, fitted: bool = False) -> Estimate:
+        """The start ``"value"``, or an average over episodes.
+
+        A ``fitted`` policy was learnt from these steps, which flatter it.
+        """
+        if figure != "value":
+            return self.episodes.estimate(figure, confidence, fitted)
         solved, summary, at = self.solved, self.summary, [START]
-        allowance = summary.allowance._replace(z=z_score(confidence or self.interval.confidence))
+        allowance = summary.allowance._replace(z=z_score(confidence))
         errors = ModelErrors(solved, allowance, summary.known).of_start()
         values, unresolved = solved.equations.values[at], solved.equations.unresolved[at]
         luck = self.luck[at] if fitted else 0
@@ -192,3 +197,52 @@ def table_of(model: Model, policy: Any) -> PolicyTable:
     if origin.state_fn and not origin.by_state and len(model.keys) > len(tried):
         return table._replace(notes=(*table.notes, _CONFOUNDED_NOTE))
     return table
+
+
+def difference(one: Valuation, other: Valuation, confidence: float, by: str = "value") -> Estimate:
+    """Their errors come from the same steps, and cancel where they act alike.
+
+    ``by`` is the start ``"value"``, or one of the averages over an episode.
+    """
+    a, b, model = one.influence(by), other.influence(by), one.model
+    if a is None or b is None:
+        return NO_ESTIMATE
+    span, n_starts = max(a.span, b.span), int(model.n_starts.sum())
+    if _agree(one, other):
+        # They can still differ in a state that nobody has met, which is as likely as one met once.
+        novelty = np.count_nonzero(model.by_row(model.count) == 1) / model.n_steps
+        half = float(span * min(novelty * a.visits.sum(), 1))
+        return Estimate(0.0, 0.0, -half, half, n_starts)
+
+    value = a.value - b.value
+    if not span:
+        return Estimate(value, np.nan, np.nan, np.nan, n_starts)
+    gaps = np.nan_to_num(a.values - b.values, nan=value)
+    variance = _variance_of_pairs(model, a, b) + start_variance(model, gaps[model.starts])
+    stderr = float(np.sqrt(variance + a.other_variance + b.other_variance))
+
+    # An unseen outcome moves it where they act apart, or by leading to where they do.
+    apart, shared = np.abs(a.visits - b.visits), np.minimum(a.visits, b.visits)
+    gap, reach = float(np.ptp(gaps)), np.max([*a.noise.reach(model), *b.noise.reach(model)], axis=0)
+    unseen = max(
+        (np.maximum(apart * reach, shared * np.minimum(gap, reach)) / model.count).max(),
+        span * apart.sum() / model.n_repeats,
+        gap / n_starts if len(model.starts) > 1 else 0,
+    )
+    down, up = widened(z_score(confidence), stderr, unseen) + a.unresolved + b.unresolved[::-1]
+    return Estimate(value, stderr, float(value - down), float(value + up), n_starts)
+
+
+def _variance_of_pairs(model: Model, a: Influence, b: Influence) -> float:
+    cells, of_a, of_b = a.cells, a.visits[model.pair], b.visits[model.pair]
+    errors = of_a * a.noise.td_errors - of_b * b.noise.td_errors
+    squares = model.total(errors**2 + (of_a - of_b) ** 2 * cells.scatter / cells.size)
+    return float(np.sum(squares / model.count / (model.count - 1).clip(1)))
+
+
+def _agree(one: Valuation, other: Valuation) -> bool:
+    """Whether they act alike in every state that they come to."""
+    model, ours, theirs = one.model, one.table.probabilities, other.table.probabilities
+    rows = np.intersect1d(model.reached(model.probabilities(one.table)), model.state)
+    states = [model.state_names[row] for row in rows.tolist()]
+    return all(ours[state] == theirs[state] for state in states)

@@ -13,6 +13,7 @@ from gym_loop._solve.solver import Solver
 from gym_loop._steps.states import CUTS
 
 EXACT_ERRORS_UP_TO = 1000
+MOSTLY_UNKNOWN = 0.5  # From this share of a value on, it is withheld.
 _MOST_REFINEMENTS = 20
 _SEGMENTS_IN_A_TRAP = 20
 
@@ -93,7 +94,7 @@ class Equations:
             self.unresolved = solver.solve(lost / diagonal).clip(0, 1)
         if unsound.any():
             self.unresolved = (self.unresolved + self.weight_on(unsound)).clip(0, 1)
-        self.known = self.valued & (self.count > 0) & (self.unresolved < 0.5 - 1e-9)
+        self.known = self.valued & (self.count > 0) & (self.unresolved < MOSTLY_UNKNOWN - 1e-9)
 
     def _solver_of(self, links: Array, carried: Array, diagonal: Array) -> Solver:
         sources, weights = self.source[links], carried[links]

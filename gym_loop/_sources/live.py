@@ -5,6 +5,7 @@ from gym_loop._base.notes import Note
 from gym_loop._estimators.base import Estimator
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import StateValues
+from gym_loop._intervals.tails import Tail, heavy_rewards
 from gym_loop._offline.checked import Checked
 from gym_loop._offline.markov import MarkovCheck, check_markov
 from gym_loop._offline.trajectory import Trajectory
@@ -12,7 +13,7 @@ from gym_loop._recording.recorder import Recorder, recorders_of
 from gym_loop._steps.buffer import Listener, StepBuffer
 from gym_loop._steps.repeats import refuse_repeats
 from gym_loop._steps.states import Names
-from gym_loop._steps.steps import Origin, Steps, concatenate_steps
+from gym_loop._steps.steps import Origin, Steps
 
 DEFAULT_STEPS, DEFAULT_STATE_BYTES = 100_000, 4_000_000
 _WORK_OF_A_STEP = 150
@@ -43,6 +44,7 @@ class LiveRun:
         self.estimator = estimator
         self._buffer = StepBuffer(capacity, most_bytes, listener)
         self._check, self._n_markov_checked = MarkovCheck((), (), 0), 0
+        self._tail: Tail | None = None
         self._n_rollouts = self._n_envs = self._n_checked = self.work = 0
 
     def recorders(self, origin: Origin, n_envs: int) -> list[Recorder]:
@@ -66,45 +68,38 @@ class LiveRun:
         with self.estimator._kernel.lock:
             self._buffer.flush()
 
-    def steps(self) -> Steps | None:
-        """Those that are kept; None if none are to be."""
-        with self.estimator._kernel.lock:
-            return self._buffer.steps() if self._buffer.capacity else None
-
     def trajectory(self, notes: tuple[Note, ...] = ()) -> Trajectory | None:
-        self._refuse_repeats()
-        steps = self.steps()
-        return None if steps is None else Trajectory._of(steps.with_origin(notes=notes))
+        if not self._buffer.capacity:
+            return None
+        return Trajectory._of(self._kept().with_origin(notes=notes))
 
     def estimate(self, interval: Interval) -> StateValues:
         with self.estimator._kernel.lock:
-            self._refuse_repeats()
             return Checked(self.estimator, self._kept()).values(interval, Names())
 
     def estimate_blend(self, interval: Interval) -> StateValues:
         """Of a policy that is learning: a blend over the window, and cheap enough to ask often.
 
-        The check goes by action, which a change of policy does not upset. It is made again when
-        the steps have doubled.
+        The Markov check goes by action, which a change of policy does not upset. It is made again
+        when the steps have doubled, and so is that for a heavy tail.
         """
-        estimator = self.estimator
+        estimator, steps = self.estimator, None
         if estimator.n_steps >= 2 * self._n_markov_checked:
-            self._refuse_repeats()
-            check = check_markov(self._kept(), estimator.gamma, by_action=True)
-            self._n_markov_checked = estimator.n_steps
+            check = check_markov(steps := self._kept(), estimator.gamma, by_action=True)
+            self._n_markov_checked, self._tail = estimator.n_steps, heavy_rewards(steps)
             if not (check.passed or check.notes[0].code == "drift"):
                 self._check = check
         if self._check.passed and not estimator._kernel.history.aliased:
-            return estimator._estimate(interval)
-        self.work = _WORK_OF_A_STEP * len(steps := self._kept())
+            values = estimator._estimate(interval)
+            return values if interval.return_range else values._with_tail(self._tail)
+        self.work = _WORK_OF_A_STEP * len(steps := steps or self._kept())
         return Checked(estimator, steps, self._check).values(interval, Names())
 
     def _kept(self) -> Steps:
-        return self.steps() or concatenate_steps([])
-
-    def _refuse_repeats(self) -> None:
-        """Of the latest environments. Once they have passed, they wait for a quarter more steps."""
-        n_steps = self.estimator.n_steps
-        if self._n_envs > 1 and n_steps > 1.25 * self._n_checked and (steps := self.steps()):
+        """The latest environments must not repeat each other: that is checked as the steps grow."""
+        with self.estimator._kernel.lock:
+            steps, n_steps = self._buffer.steps(), self.estimator.n_steps
+        if self._n_envs > 1 and n_steps > 1.25 * self._n_checked and len(steps):
             refuse_repeats(steps.streams()[-self._n_envs :])
             self._n_checked = n_steps
+        return steps

@@ -16,17 +16,12 @@ import numpy as np
 from gym_loop._base.checks import Array
 from gym_loop._base.interrupts import uninterrupted
 from gym_loop._steps.states import StateIndex
-from gym_loop._steps.steps import Origin, Steps
+from gym_loop._steps.steps import STEP_COLUMNS, Origin, Steps
 
 ALL_STEPS = 2**60
-_OF_STEPS = {
-    **dict.fromkeys(["state", "action", "next_state"], np.intc),
-    "reward": float,
-    **dict.fromkeys(["terminated", "truncated", "begins"], bool),
-}
 _COLUMNS = {
     "stream": np.intc,
-    **_OF_STEPS,
+    **STEP_COLUMNS,
     "success": np.float32,
     "tells_success": bool,
     "observed": np.dtype((np.uint32, 2)),
@@ -128,7 +123,7 @@ class StepBuffer:
         steps, stream = steps.renumbered(self.states, self.actions), self.stream_of(rollout, env)
         rows = slice(self.n_steps, self.n_steps + len(steps))
         self.columns["stream"][rows] = stream
-        for name in _OF_STEPS:
+        for name in STEP_COLUMNS:
             self.columns[name][rows] = getattr(steps, name)
         if steps.success is not None:
             self.columns["success"][rows] = steps.success
@@ -190,7 +185,7 @@ class StepBuffer:
             paused=np.zeros(len(told), dtype=bool),
             success=np.where(told, self.columns["success"][rows], np.nan) if told.any() else None,
             observed=self.columns["observed"][rows] if self.origin.state_fn else None,
-            **{name: self.columns[name][rows] for name in _OF_STEPS},
+            **{name: self.columns[name][rows] for name in STEP_COLUMNS},
         )
 
     def make_room(self, n_more: int) -> None:

@@ -125,12 +125,6 @@ def is_pseudo_state(state: State) -> bool:
     return type(state) is tuple and state[:1] == (AFTER,)
 
 
-def as_json(state: Any) -> Any:
-    """A state or an action, with lists for tuples."""
-    state = unpack(state)
-    return [as_json(part) for part in state] if isinstance(state, tuple) else state
-
-
 def has_fraction(state: State) -> bool:
     return any(map(has_fraction, state)) if isinstance(state, tuple) else isinstance(state, float)
 

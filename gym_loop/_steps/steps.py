@@ -12,11 +12,12 @@ from gym_loop._base.checks import Array
 from gym_loop._base.notes import Note
 from gym_loop._steps.states import AFTER, Names, StateFn, StateIndex
 
-_COLUMNS = {
+STEP_COLUMNS = {
     **dict.fromkeys(["state", "action", "next_state"], np.intc),
     "reward": float,
-    **dict.fromkeys(["terminated", "truncated", "begins", "paused"], bool),
+    **dict.fromkeys(["terminated", "truncated", "begins"], bool),
 }
+_COLUMNS = {**STEP_COLUMNS, "paused": bool}
 
 
 def lost_state_fn(observation: Any) -> NoReturn:

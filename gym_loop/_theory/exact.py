@@ -11,7 +11,7 @@ from gym_loop._base.checks import as_count
 from gym_loop._base.notes import Note
 from gym_loop._base.text import plural, some
 from gym_loop._estimators.arguments import first_gamma
-from gym_loop._intervals.results import Estimate, Estimates, StateValues, finite_or_none
+from gym_loop._intervals.results import Estimate, Estimates, StateValues
 from gym_loop._policies import model_gamma
 from gym_loop._recording.envs import opened
 from gym_loop._recording.views import EnvView
@@ -33,14 +33,6 @@ class ExactValues(StateValues):
     episode_return: float
     episode_length: float
     horizon: int | None
-
-    def to_dict(self) -> dict[str, Any]:
-        """Plain JSON data, with None for NaN and lists for tuples."""
-        return super().to_dict() | {
-            "episode_return": finite_or_none(self.episode_return),
-            "episode_length": finite_or_none(self.episode_length),
-            "horizon": self.horizon,
-        }
 
 
 def exact_values(

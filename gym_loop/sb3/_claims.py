@@ -6,6 +6,7 @@ import shutil
 import warnings
 import weakref
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from gym_loop.sb3 import _clock, _model_file
 
 HISTORIES, SUMS = ("training.npz", "evaluations.npz"), "training_sums.npz"
 _OWNER, _LOCK = ".gym_loop_run", ".gym_loop_lock"
-_FILES = (*HISTORIES, SUMS, f".*.{SUMS}", _model_file.STATISTICS, _model_file.MODEL)
+_FILES = (*HISTORIES, SUMS, _model_file.STATISTICS, _model_file.MODEL)
 _claims: "weakref.WeakSet[Claim]" = weakref.WeakSet()
 
 
@@ -63,7 +64,7 @@ class Claim:
         owner = self.folder / _OWNER
         if owner.exists() and owner.read_bytes() == run.encode():
             return
-        files = [file for name in _FILES for file in self.folder.glob(name)]
+        files = [file for name in _FILES if (file := self.folder / name).exists()]
         self.adopted = bool(files) and not owner.exists() and _clock.has_trained(self._model)
         if files and not self.adopted:
             set_aside([*files, owner], f"{self.folder} has the files of another model.")
@@ -80,13 +81,9 @@ def set_aside(files: Iterable[Path], why: str, copy: bool = False) -> None:
     place.mkdir(parents=True, exist_ok=True)
     for file in files:
         if copy:
-            copy_whole(file, place / file.name)
+            with open(file, "rb") as original:
+                write_whole(place / file.name, partial(shutil.copyfileobj, original))
         else:
             os.replace(file, place / file.name)
     names = ", ".join(file.name for file in files if not file.name.startswith("."))
     warnings.warn(f"{why} Set aside in {place}: {names}.", stacklevel=2)
-
-
-def copy_whole(source: Path, target: Path) -> None:
-    with open(source, "rb") as original:
-        write_whole(target, lambda file: shutil.copyfileobj(original, file))

@@ -13,7 +13,6 @@ from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate
 from gym_loop._offline.action_values import ActionValues
 from gym_loop._offline.actions import action_values
-from gym_loop._offline.episode_averages import FIGURES
 from gym_loop._offline.experience import Experience
 from gym_loop._offline.model import Model
 from gym_loop._offline.valuation import Valuation
@@ -73,12 +72,10 @@ class StepsScore(Score):
         return self if actions == self.actions else self.greedy.score(steps, actions)
 
     def _estimate(self, name: str, confidence: float, fitted: bool) -> Estimate:
-        confidence = self.greedy.experience.replays.raised(confidence)
-        if name in FIGURES:
-            return self.valuation.episodes.estimate(name, confidence, fitted)
-        if name != "value" or self.valuation.summary.is_short:
+        if name == "value" and self.valuation.summary.is_short:
             return NO_ESTIMATE
-        return self.valuation.start(confidence, fitted=fitted)
+        raised = self.greedy.experience.replays.raised(confidence)
+        return self.valuation.estimate(name, raised, fitted)
 
 
 class Greedy:

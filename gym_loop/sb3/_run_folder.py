@@ -13,7 +13,7 @@ from gym_loop._base.checks import Array
 from gym_loop._base.interrupts import uninterrupted
 from gym_loop._estimators.files import write_archive, write_npz
 from gym_loop.sb3 import _clock, _model_file
-from gym_loop.sb3._claims import HISTORIES, SUMS, Claim, copy_whole, set_aside
+from gym_loop.sb3._claims import HISTORIES, SUMS, Claim, set_aside
 
 PathLike = str | os.PathLike[str]
 History = dict[str, Array]
@@ -131,25 +131,10 @@ class RunFolder:
             self._note(self.sums_file)
 
     def load_sums(self, restore: Callable[[Path], T]) -> T | None:
-        """A seeded model repeats its steps each time that it is loaded, and they must count once.
-
-        So a copy stays of the sums that it was resumed with, for the next time.
-        """
-        if (file := self.sums_file) is None:
-            return None
-        now, restored = _clock.now(self._model), None
-        copy = file.with_name(f".{now}.{SUMS}")
-        if copy.exists() and file.exists() and copy.read_bytes() != file.read_bytes():
-            set_aside([file], f"Training has been resumed from timestep {now:,} before.", True)
-            copy_whole(copy, file)
-        if file.exists():
+        file, restored = self.sums_file, None
+        if file and file.exists():
             with _or_set_aside(file):
                 restored = restore(file)
-        for older in file.parent.glob(f".*.{SUMS}"):
-            if older != copy or not file.exists():
-                older.unlink()
-        if file.exists():
-            copy_whole(file, copy)
         self._note(file)
         return restored
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import stdtrit
 from stable_baselines3.common.vec_env import VecEnv
 
 from gym_loop._base.checks import as_seeds
 from gym_loop._evaluate.evaluation import AVERAGES, Evaluation
 from gym_loop._evaluate.evaluator import Evaluator, Options
 from gym_loop._evaluate.seeding import borrowed_generators
+from gym_loop._intervals.interval import t_score
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate
 from gym_loop._policies.sb3 import normalizers_of
 from gym_loop._recording import view_of
@@ -66,7 +66,7 @@ class EvaluatedScore(Score):
         mean, risk = self["episode_return"], risk_of_try(n_looks)
         if mean.count < 2 or (not self.span and self.n_seen < -math.log(risk) / _RARE):
             return math.nan
-        noise = stdtrit(mean.count - 1, 1 - risk) * np.nan_to_num(mean.stderr)
+        noise = t_score(1 - 2 * risk, mean.count) * np.nan_to_num(mean.stderr)
         return mean.value - math.hypot(noise, self.span * math.log(risk) / mean.count)
 
 

@@ -11,12 +11,11 @@ import numpy as np
 
 from gym_loop._base.checks import MAX_REWARD, Bounds, as_count, as_flag, as_table
 from gym_loop._base.notes import Note
-from gym_loop._estimators import load
 from gym_loop._estimators.base import Estimator
 from gym_loop._estimators.files import read_archive
+from gym_loop._estimators.kinds import load
 from gym_loop._offline.ages import Ages
-from gym_loop._offline.cells import TERMINATED, Cells
-from gym_loop._offline.model import Model
+from gym_loop._offline.model import TERMINATED, Cells, Model
 from gym_loop._policies.base import observation_of
 from gym_loop._steps.repeats import Replays
 from gym_loop._steps.states import State, to_state

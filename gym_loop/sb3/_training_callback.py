@@ -20,7 +20,7 @@ from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import NO_ESTIMATE, StateValues
 from gym_loop._offline.action_values import ActionValues
 from gym_loop._offline.trajectory import Trajectory
-from gym_loop._recording.envs import is_env, refuse_double_feed, refuse_shared_env
+from gym_loop._recording.envs import is_env, refuse_double_feed
 from gym_loop._sources.progress import with_bounds
 from gym_loop._steps.states import StateFn, to_states
 from gym_loop._steps.steps import Origin
@@ -235,7 +235,6 @@ class StateValueCallback(JudgingCallback):
             self._no_steps = str(error)
             return None
         refuse_double_feed(self.training_env, self.estimator)
-        refuse_shared_env(self.training_env)
         return origin
 
     def _plain_obstacle(self) -> str:

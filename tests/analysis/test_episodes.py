@@ -15,11 +15,10 @@ from scipy import sparse
 
 from benchmarks import actions
 from gym_loop import RecordStateValues, Trajectory, evaluate, exact_values, read_log
-from gym_loop._offline.differences import difference
 from gym_loop._offline.episodes import EpisodeModel
 from gym_loop._offline.experience import Experience
 from gym_loop._offline.model import Model
-from gym_loop._offline.valuation import Valuation, table_of
+from gym_loop._offline.valuation import Valuation, difference, table_of
 from gym_loop._solve.horizon import Chain, follow
 from tests.support import (
     CLIFF,
@@ -225,6 +224,24 @@ def test_states_that_are_not_markov_value_no_other_policy():
     assert own.episode_return == result.episode_return and own.episode_length.value == 3
     assert codes(own) == ["not_markov", "real_episodes"]
     assert result.trajectory.episode_averages(horizon=2).episode_return.value == 0
+
+
+@pytest.mark.parametrize("n_calls", [50, 200])
+def test_real_episodes_of_many_short_streams_do_not_favour_short_ones(n_calls):
+    def make():  # A hidden coin decides whether an episode lasts for 4 steps or for 60.
+        def rule(left, action, rng):
+            return left - 1, 1, left == 1
+
+        env = Rule(rule, 61, first=lambda rng: rng.choice([4, 60]))
+        hidden = gym.wrappers.TransformObservation(env, lambda _: 0, None)
+        return gym.wrappers.TimeLimit(hidden, 500)
+
+    run = evaluate("random", make, n_envs=400, n_steps=400 * n_calls, seed=0).trajectory
+    found = run.episode_averages(confidence=SURE).episode_return
+    if n_calls < 60:  # Only short ones have ended.
+        assert math.isnan(found.value)
+    else:
+        assert_covers(found, 32)
 
 
 def test_real_episodes_with_a_heavy_tail_have_no_upper_end():

@@ -8,8 +8,8 @@ import pytest
 from benchmarks import zoo
 from benchmarks.problems import Problem
 from gym_loop import Trajectory, evaluate, exact_values, read_log
-from gym_loop._intervals.long_run import reward_per_step
 from gym_loop._intervals.means import Totals
+from gym_loop._offline.average import reward_per_step
 from tests.support import (
     LAKE,
     RIVER,

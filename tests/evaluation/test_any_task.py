@@ -18,6 +18,7 @@ from tests.support import (
     RIVER,
     SURE,
     Chain,
+    Rule,
     act_randomly,
     assert_covers,
     values_of,
@@ -205,3 +206,11 @@ def test_n_episodes(n_jobs):
         np.testing.assert_allclose(column, result.episodes[name])
     short = evaluate(RIGHT, env, n_episodes=7, n_steps=80, n_jobs=n_jobs)
     assert short.episode_return.count == 4 and "before 7 episodes" in short.notes[0]
+
+
+def test_a_run_that_gives_up_on_states_loses_no_reward():
+    def make():  # Every observation is new, and the first 16,000 steps alone pay.
+        return Rule(lambda age, action, rng: (age + 1, age < 16_000, False), 10**6)
+
+    result = evaluate("random", make, n_steps=40_000, seed=0)
+    assert result.trajectory is None and np.concatenate(result._rewards).sum() == 16_000

@@ -11,9 +11,8 @@ import pytest
 
 from benchmarks import actions, choosing
 from gym_loop import Interrupted, LoopEstimator, Seeds, compare, evaluate, exact_values
-from gym_loop._offline.differences import difference
 from gym_loop._offline.model import Model
-from gym_loop._offline.valuation import Valuation
+from gym_loop._offline.valuation import Valuation, difference
 from gym_loop._policies.base import PolicyTable
 from tests.support import (
     LAKE,

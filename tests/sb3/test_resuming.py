@@ -151,8 +151,8 @@ def test_from_an_earlier_checkpoint_the_longer_history_is_set_aside(kind, reset,
         with pytest.warns(UserWarning, match="from timestep 200"):
             model.learn(100, callback := callback_for(kind, tmp_path), reset_num_timesteps=reset)
         assert timesteps(tmp_path, kind) == [100, 200, 300] and saved_action(tmp_path) == 1
-        if kind == "training":  # The seed makes the second attempt repeat the first.
-            assert (n_summed(callback), callback.estimator.n_steps) == (600, 100), attempt
+        if kind == "training":
+            assert (n_summed(callback), callback.estimator.n_steps) == (600 + 100 * attempt, 100)
     assert timesteps(tmp_path / "previous", kind) == [100, 200, 300, 400, 500]
     assert timesteps(tmp_path / "previous" / "2", kind) == [100, 200, 300]
 

@@ -31,6 +31,7 @@ from tests.support import (
     SURE,
     Chain,
     Frugal,
+    Rule,
     assert_same,
     replay,
     values_of,
@@ -303,3 +304,10 @@ def test_it_keeps_the_steps_with_their_actions(algorithm):
     assert values_of(callback) == pytest.approx(
         {state: e.value for state, e in callback.trajectory.estimate(0.9).items()}
     )
+
+
+def test_a_heavy_tail_opens_its_intervals_as_it_does_a_wrappers():
+    env = Rule(lambda state, action, rng: (0, rng.pareto(0.5), rng.random() < 0.2), 1, 2)
+    wrapper, callback = RecordStateValues(env), StateValueCallback(greedy=False, log_freq=2000)
+    make_model(A2C, wrapper, n_steps=500, learning_rate=0).learn(2000, callback)
+    assert callback.estimate().start.high == wrapper.estimate().start.high == np.inf

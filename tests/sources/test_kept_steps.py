@@ -79,7 +79,7 @@ def test_states_that_keep_being_new_take_a_fixed_memory(show, n_steps, state_byt
     size = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert size < live.DEFAULT_STATE_BYTES + 40 * 125_000
-    steps = env._run.steps()
+    steps = env.trajectory._steps
     assert (
         0.49 * live.DEFAULT_STATE_BYTES < len(steps) * state_bytes < 1.02 * live.DEFAULT_STATE_BYTES
     )
@@ -108,7 +108,7 @@ def test_episodes_survive_the_dropping_of_old_steps():
     env = act_randomly(RecordStateValues(Chain(), keep_steps=10), 5000)
     columns = env.trajectory.columns()
     assert columns["terminated"].tolist() == (columns["state"] == 2).tolist()
-    assert env._run.steps().begins.tolist() == (columns["state"] == 0).tolist()
+    assert env.trajectory._steps.begins.tolist() == (columns["state"] == 0).tolist()
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_many_sub_environments_share_one_buffer():
 def test_a_copy_has_the_steps_and_the_function_that_made_their_states(clone):
     env = act_randomly(RecordStateValues(gym.make(LAKE), state_fn=abs), 500)
     twin = clone(env)
-    assert twin._run.steps().origin.state_fn is abs
+    assert twin.trajectory._steps.origin.state_fn is abs
     assert_same(twin.trajectory.estimate(0.99), env.trajectory.estimate(0.99))
     assert len(pickle.dumps(env)) < 100_000  # The unused room is left out.
 
