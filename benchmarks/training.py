@@ -23,7 +23,7 @@ from gym_loop._offline.experience import Experience
 from gym_loop._policies.base import PolicyTable
 from gym_loop._sources.progress import confidence_to_stop
 from gym_loop.sb3 import StateValueCallback
-from gym_loop.sb3._scores import EvaluatedScore
+from gym_loop.sb3._referee import Referee
 from tests.support import LAKE, TAXI, Rule
 
 N_LOOKS, N_EPISODES = 20, 5
@@ -157,14 +157,13 @@ def stopping():
 def stops_by_episodes(draw, target, n_looks, rng):
     """Whether our rule and SB3's stop. A look has five episodes or, if ours asks, more."""
     theirs = draw(rng, (n_looks, N_EPISODES)).mean(axis=1).max() >= target
-    span, n_seen, n = 0, 0, N_EPISODES
+    referee = Referee(None)
     for look in range(1, n_looks + 1):
-        mean = mean_estimate(sample := draw(rng, n), 0.95)
-        span, n_seen = max(span, np.ptp(sample)), n_seen + n
-        score = EvaluatedScore({"episode_return": mean}, None, span, n_seen)
-        if mean.value >= target and score.least_return(look) >= target:
+        sample = draw(rng, max(N_EPISODES, referee.wanted))
+        referee._n_episodes += len(sample)
+        referee._spans["episode_return"] = max(referee._spans["episode_return"], np.ptp(sample))
+        if referee.shows(mean_estimate(sample, 0.95), target, look):
             return True, theirs
-        n = 2 * n if mean.value >= target else N_EPISODES
     return False, theirs
 
 

@@ -20,7 +20,7 @@ from gym_loop._evaluate.rollout import Plan
 from gym_loop._evaluate.run import Interrupted, despite_ctrl_c
 from gym_loop._evaluate.seeding import PairedSeeds, borrowed_generators
 from gym_loop._intervals.results import Estimate
-from gym_loop._recording.envs import layers, opened, sub_envs
+from gym_loop._recording.envs import cores, opened
 
 _PATIENCE = 5  # Times the steps, which would more than halve an ordinary interval.
 _HARDLY_NARROWER = 0.85
@@ -46,8 +46,7 @@ def _can_wait(plan: Plan) -> bool:
     if plan.n_jobs > 1:
         return False
     with opened(plan.env) as one, opened(plan.env) as other:  # A function may give the same one.
-        cores = [layers((sub_envs(env) or [env])[0])[-1] for env in (one, other)]
-    return cores[0] is not cores[1]
+        return cores(one)[0] is not cores(other)[0]
 
 
 class Entrant:

@@ -24,7 +24,6 @@ from gym_loop._offline.monte_carlo import Rests, Returns
 from gym_loop._offline.trajectory import Trajectory
 
 Answer = TypeVar("Answer")
-_ENOUGH_FOR_EXTREMES = 8
 # The averages over episodes, and the column of `Episodes` that each is of.
 AVERAGES = {
     "episode_return": "reward",
@@ -178,13 +177,9 @@ class Evaluation(StateValues):
             longest = float(cut.min())
         if name == "episode_length":
             return 1, longest
-        # A few episodes may not have shown the extremes of rewards that vary continuously.
-        too_few = episodes.n < _ENOUGH_FOR_EXTREMES and rewards.looks_drawn
-        if too_few or has_code(self.notes, "monitor_differs"):
+        if has_code(self.notes, "monitor_differs"):
             return -math.inf, math.inf
-        return rewards.or_ending().returns(
-            self.gamma if name == "discounted_return" else 1, longest
-        )
+        return rewards.means(episodes.n, self.gamma if name == "discounted_return" else 1, longest)
 
     def _headlines(self) -> list[str]:
         start, *others = super()._headlines()

@@ -20,9 +20,12 @@ from gym_loop._solve.equations import Equations, Errors
 _ANYTHING = (-math.inf, math.inf)
 
 
-def widened(z: float, stderr: Any, unseen: Any) -> Any:
-    """z standard errors, widened for z² pseudo-counts that each move the estimate by ``unseen``."""
-    return z * np.hypot(stderr, z * unseen)
+def widened(z: float, stderr: Any, unseen: Any, t: Any = None) -> Any:
+    """z standard errors, widened for z² pseudo-counts that each move the estimate by ``unseen``.
+
+    Student's ``t`` allows for a standard error that is itself uncertain. It adds no pseudo-count.
+    """
+    return np.hypot((z if t is None else t) * stderr, z**2 * unseen)
 
 
 class Allowance(NamedTuple):

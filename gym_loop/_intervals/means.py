@@ -8,7 +8,7 @@ import numpy as np
 
 from gym_loop._base.checks import Array
 from gym_loop._intervals.allowance import widened
-from gym_loop._intervals.interval import t_score
+from gym_loop._intervals.interval import t_score, z_score
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate
 from gym_loop._steps.steps import Steps
 
@@ -89,7 +89,7 @@ def mean_estimate(sample: Array, confidence: float, borrowed_span: float = 0.0) 
     if n < 2 or not span:
         return Estimate(mean, math.nan, math.nan, math.nan, n)
     stderr = float(sample.std(ddof=1)) / math.sqrt(n)
-    half = float(widened(t_score(confidence, n), stderr, span / n))
+    half = float(widened(z_score(confidence), stderr, span / n, t_score(confidence, n)))
     return Estimate(mean, stderr, mean - half, mean + half, n)
 
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from gym_loop._base.checks import Array
 from gym_loop._solve.moments import Extremes
 
+_ENOUGH_FOR_EXTREMES = 8
+
 
 class RewardRange(NamedTuple):
     """The extremes of some rewards. One that has only come with a termination comes once.
@@ -44,10 +46,16 @@ class RewardRange(NamedTuple):
         least, greatest, least_onward, greatest_onward, ends = zip(cls(), *ranges, strict=True)
         return cls(min(least), max(greatest), min(least_onward), max(greatest_onward), any(ends))
 
-    @property
-    def looks_drawn(self) -> bool:
-        """Whether an extreme is no round number, and so likely a draw that the next may pass."""
-        return not (_is_round(self.least) and _is_round(self.greatest))
+    def means(self, n_episodes: int, gamma: float, horizon: float) -> tuple[float, float]:
+        """What a mean over episodes could be, by the rewards of these.
+
+        A few may not have shown an extreme that is no round number, and so likely a draw.
+        """
+        least, greatest = self.or_ending().returns(gamma, horizon)
+        if n_episodes < _ENOUGH_FOR_EXTREMES:
+            least = least if _is_round(self.least) else -math.inf
+            greatest = greatest if _is_round(self.greatest) else math.inf
+        return least, greatest
 
     def or_ending(self) -> "RewardRange":
         """As if a termination could come, though none may have."""

@@ -16,6 +16,7 @@ from gym_loop._policies.improved import ImprovedPolicy
 from gym_loop._steps.packed import unpack
 from gym_loop._steps.states import State, short_name, to_state
 
+NO_MISTAKES_SHOWN = "These steps cannot show any mistakes: see the note."
 _ROWS_SHOWN = 12
 _NOTHING = 0.001  # Of the greatest gain.
 
@@ -67,7 +68,7 @@ class ActionValues(Printable):
     _table: PolicyTable
     _episodes: EpisodeModel
     _fitted: bool
-    _missed: str = ""  # How large a mistake could have gone unnamed.
+    _missed: str = NO_MISTAKES_SHOWN  # What it means that none is named.
 
     @cached_property
     def episode_return(self) -> Estimate:
@@ -129,7 +130,7 @@ class ActionValues(Printable):
             gain = "unbounded" if one.gain == math.inf else format_number(one.gain, greatest / 10)
             actions = map(short_name, (one.action, one.better))
             table.append([values._names(one.state), *actions, str(one.advantage), gain])
-        above, below, n = ["No mistakes found.", self._missed], [], len(costly)
+        above, below, n = [self._missed], [], len(costly)
         if costly:
             above = [
                 f"{plural(n, 'mistake')}, by what correcting each would add to the start value:"

@@ -10,7 +10,7 @@ from gym_loop._intervals.allowance import widened
 from gym_loop._intervals.interval import z_score
 from gym_loop._intervals.results import NO_ESTIMATE, NO_ESTIMATES, StateValues
 from gym_loop._intervals.summary import NO_STEPS_NOTE
-from gym_loop._offline.action_values import ActionValues, Mistake
+from gym_loop._offline.action_values import NO_MISTAKES_SHOWN, ActionValues, Mistake
 from gym_loop._offline.model_errors import ModelErrors
 from gym_loop._offline.valuation import Valuation, lowered_bounds
 from gym_loop._policies.base import OWN_CHOICE
@@ -48,7 +48,7 @@ def action_values(valuation: Valuation, policy: Any, fitted: bool = False) -> Ac
     missed = findings.missed()
     if doubting(values.notes, STATE_VALUES):
         q, advantages, found = q.withheld(), advantages.withheld(), []
-        missed = "The steps cannot show any: see the note."
+        missed = NO_MISTAKES_SHOWN
     if has_code(notes, "masks_vary"):  # A better action is not allowed at every visit.
         found = [(pair, math.nan) for pair, _ in found]
     table = table.in_real_actions()
@@ -145,15 +145,17 @@ class Findings:
         tested = self._other & ~np.isnan(highs)
         if not (usual := tested & np.isin(solved.own, often)).any():
             return (
-                "The steps cannot show any: no other action has an interval where the policy goes."
+                "These steps cannot show any mistakes: no other action has an interval where the "
+                "policy goes."
             )
         near, far = (
             f"an advantage of up to {high:.2g}" if high > 0 else "nothing"
             for high in (highs[usual].max(), highs[tested].max())
         )
         return (
-            f"It could have missed {near} in the states where the policy spends {_OFTEN:.0%} of "
-            f"its time, and {far} elsewhere. It cannot judge an action that was never tried."
+            f"No mistakes found. It could have missed {near} in the states where the policy spends "
+            f"{_OFTEN:.0%} of its time, and {far} elsewhere. It cannot judge an action that was "
+            "never tried."
         )
 
     def state_values(self) -> StateValues:

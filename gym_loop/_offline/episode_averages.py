@@ -76,10 +76,8 @@ def or_real_episodes(withheld: EpisodeAverages, steps: Steps) -> EpisodeAverages
         outlasts and unfinished.sum() > len(steps) / 10
     ):
         return withheld  # Those that have not ended are the long ones.
-    rewards = RewardRange.of(steps.reward, steps.terminated)
-    returns = mean_estimate(totals.reward[whole], confidence)
-    if not rewards.looks_drawn:
-        returns = within(returns, *rewards.or_ending().returns(1, longest))
+    possible = RewardRange.of(steps.reward, steps.terminated).means(whole.sum(), 1, longest)
+    returns = within(mean_estimate(totals.reward[whole], confidence), *possible)
     notes = withheld.notes
     if tail := heavy_rewards(steps):
         returns, notes = tail.opened(returns), (*notes, tail.note("Clip the rewards."))

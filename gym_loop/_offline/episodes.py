@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from gym_loop._base.arrays import strong_components
 from gym_loop._base.checks import Array
 from gym_loop._base.notes import START_VALUE, Note, doubting
 from gym_loop._base.text import plural
@@ -82,16 +83,31 @@ class EpisodeModel:
             return Estimate(own.value, math.nan, math.nan, math.nan, n_starts)
         variance = own.visits**2 @ own.noise.pooled(model) + start_variance(model, at_starts)
         stderr = math.sqrt(variance + own.other_variance)
-        in_one_pair = (own.visits * own.noise.reach(model) / (model.count + z**2)).max(axis=1)
+        least, greatest = self._possible(name, self.horizon or math.inf)
+        # However often an episode goes round a loop, an outcome there can change it only once.
+        values = np.append(own.values, 0)
+        room = np.array([[np.nanmax(values) - least], [greatest - np.nanmin(values)]])
+        with np.errstate(invalid="ignore"):
+            at_most = self._chances_of_coming[model.state] * room / z**2
+        by_visits = own.visits * own.noise.reach(model) / (model.count + z**2)
+        in_one_pair = np.fmin(by_visits, at_most).max(axis=1)
         anywhere = own.span * own.visits.sum() / model.n_repeats
         of_a_start = own.span / n_starts if len(model.starts) > 1 else 0
         unseen = np.maximum(in_one_pair, max(anywhere, of_a_start))
         noise = np.hypot(stderr, own.unresolved * self._relative_error_of_unresolved)
         down, up = widened(z, noise, unseen) + own.unresolved + (self._luck[name] if fitted else 0)
-        least, greatest = self._possible(name, self.horizon or math.inf)
         low = min(max(own.value - down, least), own.value)
         high = max(min(own.value + up, greatest), own.value)
         return Estimate(own.value, stderr, float(low), float(high), n_starts)
+
+    @cached_property
+    def _chances_of_coming(self) -> Array:
+        """By row, at most: that of entering the states which lead to it and back."""
+        links, start = self._chain.moves.tocoo(), self._chain.start
+        group = strong_components(len(start), links.row, links.col)
+        flows = self._course.visits[links.row] * links.data * (group[links.row] != group[links.col])
+        entering = np.bincount(np.append(group, group[links.col]), np.append(start, flows))
+        return np.asarray(entering[group])
 
     @cached_property
     def _hides_success(self) -> bool:

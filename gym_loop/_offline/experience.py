@@ -13,7 +13,7 @@ from gym_loop._intervals.summary import gaps_note
 from gym_loop._intervals.tails import heavy_rewards
 from gym_loop._offline.ages import Ages
 from gym_loop._offline.changes import changed_rows
-from gym_loop._offline.markov import check_markov, thinned
+from gym_loop._offline.markov import RISK, RISK_IF_REPEATED, check_markov, thinned
 from gym_loop._offline.model import Model
 from gym_loop._steps.buffer import StepBuffer
 from gym_loop._steps.repeats import Replays
@@ -95,7 +95,7 @@ class Experience:
         if sums.n_steps > self._next_check or (len(rows) and not has_code(self.notes, "drift")):
             self._next_check = 2 * sums.n_steps - 1
             self._before_check, self._since_check = sums, self._nothing
-            notes, suspects = _check(self._latest.steps(), self._gamma)
+            notes, suspects = _check(self._latest.steps(), self._gamma, RISK_IF_REPEATED)
             self.suspects = tuple(dict.fromkeys([*self.suspects, *suspects]))
             self.notes = [note for note in self.notes if note.code != "heavy_tails"]
             for note in notes:
@@ -123,11 +123,11 @@ class Experience:
 
 def checked_model(steps: Steps, gamma: float) -> Model:
     """The model of some steps, with what their order shows."""
-    notes, suspects = _check(steps, gamma)
+    notes, suspects = _check(steps, gamma, RISK)
     return replace(Model.of(steps), notes=tuple(notes), suspects=suspects)
 
 
-def _check(steps: Steps, gamma: float) -> tuple[list[Note], tuple[State, ...]]:
+def _check(steps: Steps, gamma: float, risk: float) -> tuple[list[Note], tuple[State, ...]]:
     notes = []
     if tail := heavy_rewards(steps):  # Any action's value may lack what is missing.
         notes.append(
@@ -136,7 +136,7 @@ def _check(steps: Steps, gamma: float) -> tuple[list[Note], tuple[State, ...]]:
     if n_gaps := steps.n_gaps:
         starts_vary = len(np.unique(steps.state[steps.begins])) > 1
         notes.append(gaps_note(n_gaps, int(steps.ended.sum()), starts_vary))
-    check = check_markov(thinned(steps), gamma, by_action=True)
+    check = check_markov(thinned(steps), gamma, by_action=True, risk=risk)
     if not check.passed:
         consequence = "What rests on them has no value: add what is missing to the state."
         notes.append(check._note(steps.origin.names, consequence))

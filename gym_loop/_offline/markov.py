@@ -21,7 +21,8 @@ from gym_loop._steps.packed import unpack
 from gym_loop._steps.states import Names, State
 from gym_loop._steps.steps import Steps
 
-_FALSE_ALARMS = 0.01
+RISK = 0.01  # Of a false alarm.
+RISK_IF_REPEATED = 0.001  # For a check that is made again each time that the steps have doubled.
 _SUSPECT = 3.32  # A log likelihood ratio that one test in a hundred reaches by chance.
 _TREND = 3.29  # Standard errors, which a trend reaches by chance once in a thousand runs.
 _LEAST_STEPS = 5
@@ -102,7 +103,9 @@ class _Outcome(NamedTuple):
     events: list[Array]
 
 
-def check_markov(steps: Steps, gamma: float, by_action: bool = False) -> MarkovCheck:
+def check_markov(
+    steps: Steps, gamma: float, by_action: bool = False, risk: float = RISK
+) -> MarkovCheck:
     """Test each step's outcome against its contexts. ``by_action``: given the action too."""
     if len(steps) < 2 * _LEAST_STEPS:
         return MarkovCheck((), (), len(steps))
@@ -116,7 +119,7 @@ def check_markov(steps: Steps, gamma: float, by_action: bool = False) -> MarkovC
                 ratios, examples = _likelihood_ratios(outcome.group, cell, outcome.counted, event)
                 tests.append((ratios, examples, outcome, event, context))
 
-    threshold = math.log(max(sum(len(ratios) for ratios, *_ in tests), 1) / _FALSE_ALARMS)
+    threshold = math.log(max(sum(len(ratios) for ratios, *_ in tests), 1) / risk)
     failures, suspects = [], set()
     for ratios, examples, outcome, event, context in tests:
         suspects.update(steps.state[examples[ratios > _SUSPECT]].tolist())

@@ -13,6 +13,7 @@ import numpy as np
 from gym_loop._base.arrays import factorize
 from gym_loop._base.checks import Array
 from gym_loop._estimators.kinds import LoopEstimator
+from gym_loop._intervals.allowance import widened
 from gym_loop._intervals.interval import Interval, t_score, z_score
 from gym_loop._intervals.means import mean_estimate, returns_to_go, varies
 from gym_loop._intervals.ranges import extremes
@@ -152,8 +153,8 @@ class Visits(Returns):
             finite = sample[np.isfinite(sample)]
             seen = interval.return_range or extremes(finite)
             reach = np.abs(mean - np.reshape(seen, (2, 1)))
-            unseen = z_score(interval.confidence) ** 2 * reach / n_stretches
-            halves = np.hypot(t_score(interval.confidence, n_batches) * stderr, unseen)
+            z, t = z_score(interval.confidence), t_score(interval.confidence, n_batches)
+            halves = widened(z, stderr, reach / n_stretches, t)
             halves[:, ~(n_batches >= 1.5) | interval.guaranteed] = np.inf
             if not varies(seen):
                 halves[:] = np.nan

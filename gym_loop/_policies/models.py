@@ -59,7 +59,7 @@ class PredictPolicy(Observing):
         super().__init__(setting)
         for name in ("observation_space", "action_space"):
             trained, given = getattr(model, name, None), getattr(setting, name)
-            if isinstance(trained, spaces.Space) and not _fits(trained, given):
+            if isinstance(trained, spaces.Space) and not fits(trained, given):
                 raise ValueError(
                     f"the policy was made for the {name} {trained}, but env has {given}"
                 )
@@ -103,12 +103,12 @@ class PredictPolicy(Observing):
         return action
 
 
-def _fits(trained: Any, given: Any) -> bool:
+def fits(trained: Any, given: Any) -> bool:
     """Whether a model can tell the spaces apart by size. SB3 transposes images by itself."""
     if isinstance(trained, spaces.Box) and isinstance(given, spaces.Box):
         return sorted(trained.shape) == sorted(given.shape)
     if isinstance(trained, spaces.Dict) and isinstance(given, spaces.Dict):
-        return trained.keys() == given.keys() and all(_fits(trained[k], given[k]) for k in given)
+        return trained.keys() == given.keys() and all(fits(trained[k], given[k]) for k in given)
     return bool(trained == given)
 
 

@@ -18,7 +18,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from gym_loop._base.checks import Array
 from gym_loop._policies.base import Policy, Setting
-from gym_loop._policies.models import Cache, DistributionCache, PredictPolicy
+from gym_loop._policies.models import Cache, DistributionCache, PredictPolicy, fits
 from gym_loop._recording.sb3 import VecEnvView, normalize_raw, normalizers
 from gym_loop._recording.views import EnvView
 from gym_loop._recording.wrappers import is_blank
@@ -64,6 +64,12 @@ def preparation(model: Any, view: EnvView | None) -> Callable[[Any], Any] | None
             "VecNormalize.load(file, venv) as env, or load the model by load_policy(path, "
             "vec_normalize=file). If it saw raw observations (norm_obs=False), say so by "
             "vec_normalize=False. On the command line: --vec-normalize FILE, or false"
+        )
+    seen = model.observation_space
+    if own and isinstance(seen, spaces.Box) and not fits(seen, own[0].observation_space):
+        raise ValueError(
+            f"the model's VecNormalize takes {own[0].observation_space}, which a wrapper outside "
+            f"it made into {seen}: wrap env in both, as in training"
         )
     if view:
         _check_wrappers(model, view, own)

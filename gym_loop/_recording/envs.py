@@ -73,10 +73,14 @@ def sub_envs(env: Any) -> list[Any]:
     return list(filter(is_env, found)) if isinstance(found, list | tuple) else []
 
 
+def cores(env: Any) -> list[Any]:
+    """The innermost environments in this process."""
+    return [layers(each)[-1] for each in sub_envs(env) or [env]]
+
+
 def refuse_shared_env(env: Any) -> None:
     """Its slots would each get the steps that the others had begun."""
-    cores = [layers(sub_env)[-1] for sub_env in sub_envs(env)]
-    if len(set(map(id, cores))) < len(cores):
+    if len(set(map(id, own := cores(env)))) < len(own):
         raise ValueError(
             f"one environment object is in several slots of {env!r}: have each function make its "
             "own, as in `lambda: gym.make(...)`, not `lambda: env`"

@@ -92,6 +92,26 @@ class EnvView:
         """Whether rewards stay in the units of ``NormalizeReward`` even when it is held still."""
         return any(map(wrappers.needs_scaled_rewards, self.stacks))
 
+    def difference_from(self, other: "EnvView") -> str:
+        """What shows that this is not the task of ``other``, if anything does.
+
+        Any wrapper here may shape the task. One that only ``other`` has is taken to watch, unless
+        its kind says otherwise.
+        """
+        if self.time_limit != other.time_limit:
+            return f"a time limit of {self.time_limit}, not {other.time_limit}"
+        ours, theirs = (
+            sorted(set(view._in_each(wrappers.task_of) or [wrappers.task_of(view.env)]))
+            for view in (self, other)
+        )
+        if ours != theirs:
+            return f"{' and '.join(ours)}, not {' and '.join(theirs)}"
+        own, others = ({x.call: x for stack in v.stacks for x in stack} for v in (self, other))
+        if extra := [call for call, x in own.items() if call not in others and x.may_shape]:
+            return f"the wrapper {extra[0]}"
+        lacking = [call for call, x in others.items() if call not in own and x.changes_task]
+        return f"no wrapper {lacking[0]}" if lacking else ""
+
     def origin(self, state_fn: StateFn | None, by_state: bool = False) -> Origin:
         """That of the steps which are taken here."""
         both_spaces = self.raw_space, self.action_space

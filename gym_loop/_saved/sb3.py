@@ -19,7 +19,7 @@ except ImportError as error:
     raise missing_extra("Loading a saved model", "stable-baselines3", "sb3") from error
 
 from gym_loop._base.notes import Note
-from gym_loop._policies.models import _fits
+from gym_loop._policies.models import fits
 from gym_loop._policies.sb3 import lost_observation_normalizer
 from gym_loop._recording.sb3 import normalizers
 from gym_loop._saved.files import as_file
@@ -87,7 +87,7 @@ def open_model(file: Path, run: ZooRun | None, algo: str | type | None, vec_norm
     belong = True if own or run else are_its_runs(scaler, file, model)
     if belong is False:
         return as_loaded(model, [], ())
-    if scaler.norm_obs and not _fits(model.observation_space, scaler.observation_space):
+    if scaler.norm_obs and not fits(model.observation_space, scaler.observation_space):
         raise ValueError(
             f"{file} takes {model.observation_space}, but {source} normalises "
             f"{scaler.observation_space}: they are from different runs, or a wrapper such as "

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gym_loop._policies.models import _fits
+from gym_loop._policies.models import fits
 from gym_loop._policies.sb3 import (
     lost_normalizer,
     lost_observation_normalizer,
@@ -99,7 +99,7 @@ def _ended_alike(normalizer: Any, header: Header | None) -> bool:
 
 def _explains(normalizer: Any, model: Any, tolerance: float = 0) -> bool:
     """An off-policy model keeps its last observation both as it was and as it was shown."""
-    if saw_unscaled(model) is None or not _fits(
+    if saw_unscaled(model) is None or not fits(
         model.observation_space, normalizer.observation_space
     ):
         return False

@@ -7,7 +7,7 @@ from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import StateValues
 from gym_loop._intervals.tails import Tail, heavy_rewards
 from gym_loop._offline.checked import Checked
-from gym_loop._offline.markov import MarkovCheck, check_markov
+from gym_loop._offline.markov import RISK_IF_REPEATED, MarkovCheck, check_markov
 from gym_loop._offline.trajectory import Trajectory
 from gym_loop._recording.recorder import Recorder, recorders_of
 from gym_loop._steps.buffer import Listener, StepBuffer
@@ -85,7 +85,8 @@ class LiveRun:
         """
         estimator, steps = self.estimator, None
         if estimator.n_steps >= 2 * self._n_markov_checked:
-            check = check_markov(steps := self._kept(), estimator.gamma, by_action=True)
+            steps = self._kept()
+            check = check_markov(steps, estimator.gamma, by_action=True, risk=RISK_IF_REPEATED)
             self._n_markov_checked, self._tail = estimator.n_steps, heavy_rewards(steps)
             if not (check.passed or check.notes[0].code == "drift"):
                 self._check = check

@@ -10,20 +10,7 @@ from gym_loop._policies import make_policy
 from gym_loop._policies.base import MissingAction, Setting
 from gym_loop._recording.envs import layers, opened
 from gym_loop._recording.views import EnvView
-
-# Wrappers that step the environment, yet leave its observations, actions and rewards alone.
-_HARMLESS = {
-    "Autoreset",
-    "HumanRendering",
-    "Monitor",
-    "OrderEnforcing",
-    "PassiveEnvChecker",
-    "RecordEpisodeStatistics",
-    "RecordStateValues",
-    "RecordVideo",
-    "RenderCollection",
-    "TimeLimit",
-}
+from gym_loop._recording.wrappers import describe
 
 
 class Outcomes(NamedTuple):
@@ -77,7 +64,7 @@ def read_table(env: Any, policy: Any, deterministic: bool) -> tuple[Outcomes, Ar
 def _tabular_core(env: Any) -> Any:
     if not isinstance(env, gym.Env):
         raise TypeError(f"exact values need one Gymnasium environment or its id, got {env!r}")
-    *wrappers, core = layers(env)
+    core = layers(env)[-1]
     if not (hasattr(core, "P") and hasattr(core, "initial_state_distrib")):
         raise ValueError(
             f"exact values need a transition table P and an initial_state_distrib, and {core} has "
@@ -85,13 +72,11 @@ def _tabular_core(env: Any) -> Any:
         )
     if getattr(core, "fickle_passenger", False):
         raise ValueError("with fickle_passenger=True, Taxi does not follow its table P")
-    for wrapper in [type(layer) for layer in wrappers]:
-        passive = wrapper.step is gym.Wrapper.step and wrapper.reset is gym.Wrapper.reset
-        if not passive and wrapper.__name__ not in _HARMLESS:
-            raise ValueError(
-                f"the table P knows nothing of the wrapper {wrapper.__name__}: if that changes no "
-                "observation, action or reward, pass env.unwrapped"
-            )
+    if changing := [wrapper.name for wrapper in describe(env) if not wrapper.is_harmless]:
+        raise ValueError(
+            f"the table P knows nothing of the wrapper {changing[0]}: if that changes no "
+            "observation, action or reward, pass env.unwrapped"
+        )
     return core
 
 

@@ -134,12 +134,8 @@ class StateValueEvalCallback(JudgingCallback):
         is read or training ends, unless there was no luck to pick.
         """
         incumbent = self._incumbent
-        if (
-            incumbent.score is self._chosen
-            and self._has_varied
-            and self._n_looks > 1
-            and self._chosen
-        ):
+        had_luck = self._has_varied and self._n_looks > 1
+        if had_luck and self._chosen and incumbent.score is self._chosen:
             incumbent.score = self._evaluate(incumbent.model)
         return incumbent.value
 
@@ -173,7 +169,7 @@ class StateValueEvalCallback(JudgingCallback):
         return self._usual_options(
             gamma=self._gamma,
             deterministic=self.deterministic,
-            n_episodes=self.n_eval_episodes and self.n_eval_episodes * self._referee.effort,
+            n_episodes=self.n_eval_episodes and max(self.n_eval_episodes, self._referee.wanted),
             **changes,
         )
 
@@ -241,6 +237,4 @@ class StateValueEvalCallback(JudgingCallback):
         )
         for title, source in (("Note", result), ("Note on the critic", calibration)):
             for note in () if source is None else source.notes:
-                if (topic := title + note.code) not in self._said:
-                    self._said.add(topic)
-                    print(f"{title}: {note}")
+                self._print_once(title + note.code, f"{title}: {note}")

@@ -1,10 +1,13 @@
 """Follows SB3's training steps, over calls of ``learn``, early stops and new environments."""
 
+import math
 import warnings
 import weakref
+from collections import deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
@@ -19,7 +22,6 @@ from gym_loop._steps.states import StateFn
 from gym_loop._steps.steps import Origin
 from gym_loop.sb3 import _clock
 from gym_loop.sb3._greedy import Greedy
-from gym_loop.sb3._scores import TrainingEpisodes
 
 _SCALED_NOTE = Note(
     "scaled_rewards",
@@ -57,6 +59,33 @@ def origin_of(model: Any, state_fn: StateFn | None) -> Origin:
         raise ValueError(view.no_raw)
     check_observations(view.raw_space, state_fn)
     return view.origin(state_fn)
+
+
+class TrainingEpisodes:
+    """The returns of the latest training episodes: the judge of last resort.
+
+    Attributes:
+        monitor_differs: Whether a ``Monitor`` has reported another return for one.
+    """
+
+    def __init__(self) -> None:
+        self._latest: deque[float] = deque(maxlen=50)
+        self.monitor_differs = False
+
+    def start(self, n_envs: int, was_reset: bool) -> None:
+        self._totals = [0.0 if was_reset else math.nan] * n_envs
+
+    def step(self, rewards: Any, dones: Any, infos: Any) -> None:
+        for i, (reward, done) in enumerate(zip(rewards.tolist(), dones.tolist(), strict=True)):
+            total = self._totals[i] + reward
+            self._totals[i] = 0.0 if done else total
+            if done and not math.isnan(total):
+                self._latest.append(total)
+                theirs = infos[i].get("episode", {}).get("r", total)
+                self.monitor_differs |= not math.isclose(total, theirs, rel_tol=1e-3, abs_tol=1e-3)
+
+    def mean(self) -> float:
+        return float(np.mean(self._latest)) if self._latest else math.nan
 
 
 class Follower:

@@ -31,7 +31,7 @@ class Incumbent:
         self._folder, self._figures, self._n_steps = folder, FIGURES_FOR[best_by], n_steps
         self.model: Any = None
         self.score: Score | None = None
-        self._steps_to_judge = 0
+        self._steps_to_judge, self._has_read = 0, False
 
     @property
     def value(self) -> float:
@@ -40,7 +40,8 @@ class Incumbent:
 
     def refresh(self) -> None:
         """A model that someone else has saved has no score yet."""
-        if self._folder.has_changed(self._folder.model_file):
+        file, had_read, self._has_read = self._folder.model_file, self._has_read, True
+        if file and (not had_read or self._folder.has_changed(file)):
             self.model, self.score = self._folder.load_best(), None
             # If the steps that chose it are gone, it has the benefit of the doubt for this long.
             half = (self._folder.best_timestep or 0) // 2

@@ -15,14 +15,19 @@ from stable_baselines3.common.callbacks import (
 )
 
 from gym_loop._base.checks import as_seeds, check_choice
+from gym_loop._base.notes import has_code
 from gym_loop._evaluate.evaluator import Options
 from gym_loop._evaluate.seeding import borrowed_generators
-from gym_loop._recording.envs import is_env
+from gym_loop._recording import view_of
+from gym_loop._recording.envs import cores, is_env
 from gym_loop._sources.progress import as_threshold
 from gym_loop.sb3 import _clock
 from gym_loop.sb3._incumbent import FIGURES_FOR, Incumbent
+from gym_loop.sb3._referee import Referee, in_step
 from gym_loop.sb3._run_folder import RunFolder
-from gym_loop.sb3._scores import EvaluatedScore, Referee, Score, cores
+from gym_loop.sb3._scores import EvaluatedScore, Score
+
+_UNSURE = "Training goes on until that is sure, allowing for all the looks."
 
 
 class JudgingCallback(EventCallback):
@@ -97,7 +102,12 @@ class JudgingCallback(EventCallback):
             )
         if self.eval_env is not None:  # A mistake should show now, not at the first evaluation.
             with borrowed_generators(as_seeds(0), []):
-                Referee(self.eval_env).judge(self.model, self._options(n_steps=0), None)
+                dry_run = Referee(self.eval_env).judge(self.model, self._options(n_steps=0), None)
+            lacks_masks = has_code(dry_run.result.notes, "no_masks")
+            if lacks_masks and view_of(self.training_env).has("action_masks"):
+                raise ValueError(
+                    "the model trains with action masks, but eval_env gives none: wrap both alike"
+                )
         if self.callback_on_new_best is not None:
             self.callback_on_new_best.init_callback(self.model)
 
@@ -116,6 +126,7 @@ class JudgingCallback(EventCallback):
         seed = np.random.SeedSequence(self._seeds.entropy, spawn_key=key)
         self._referee.env = self.eval_env  # A subclass may have replaced it.
         score = self._referee.judge(model, self._options(**changes), seed, *listeners)
+        in_step(self.eval_env, self.model)
         if model is self.model and math.isnan(score["episode_return"].value):
             self._no_return = (
                 f"No episode ended within {score.result.n_steps:,} steps, or a long one did not. "
@@ -133,15 +144,9 @@ class JudgingCallback(EventCallback):
         mean, target = score["episode_return"].value, self.reward_threshold
         if not math.isnan(mean):
             self.last_mean_reward = mean
-        seems_reached = target is not None and mean >= target
-        reached = seems_reached and score.least_return(self._n_looks) >= (target or 0)
-        # Real episodes can show it only if they become more.
-        doubles = seems_reached and isinstance(score, EvaluatedScore)
-        self._referee.effort = 2 * self._referee.effort if doubles else 1
-        if (
-            self._best_by == "success_rate"
-            and score["success_rate"].count < score["episode_length"].count
-        ):
+        reached = target is not None and self._shows(score, target)
+        lacks_success = score["success_rate"].count < score["episode_length"].count
+        if self._best_by == "success_rate" and lacks_success:
             self._say(
                 "success", "No episode has had info['is_success']: best_by goes by the return."
             )
@@ -162,6 +167,22 @@ class JudgingCallback(EventCallback):
             if is_best and child.n_calls >= child.min_evals:
                 child.no_improvement_evals = -1
         return go_on and (not after_eval or self._on_event())
+
+    def _shows(self, score: Score, target: float) -> bool:
+        """Whether the return has surely reached the target."""
+        mean, looks = score["episode_return"], self._n_looks
+        if isinstance(score, EvaluatedScore):
+            reached = self._referee.shows(mean, target, looks)
+        else:
+            reached = mean.value >= target and score.least_return(looks) >= target
+        if self.verbose >= 1 and mean.value >= target and not reached:
+            self._print_once("unsure", f"The return seems to have reached {target:g}. {_UNSURE}")
+        return reached
+
+    def _print_once(self, topic: str, text: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            print(text)
 
 
 def _among(callbacks: Any, kind: type) -> list[Any]:

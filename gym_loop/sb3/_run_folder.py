@@ -85,14 +85,16 @@ class RunFolder:
         return len(self.history.get("timesteps", ()))
 
     def add_row(self, metrics: dict[str, float]) -> None:
-        """For the present timestep, in place of any row that it has already."""
+        """For the present timestep, over any row that it has already. A NaN replaces nothing."""
         row = {"timesteps": (now := _clock.now(self._model)), **metrics}
         n = int(np.searchsorted(self.history.get("timesteps", []), now))
         history = {}
         for key in self.history | row:
-            earlier = self.history[key][:n] if key in self.history else np.full(n, math.nan)
-            latest = np.array([row.get(key, math.nan)])
-            history[key] = np.append(earlier, latest) if n else latest
+            column = self.history.get(key, np.full(n, math.nan))
+            latest = row.get(key, math.nan)
+            if math.isnan(latest) and len(column) > n:
+                latest = column[n]
+            history[key] = np.append(column[:n], latest) if n else np.array([latest])
         if self.history_file:
             write_npz(self.history_file, history)
         self.history = history

@@ -28,13 +28,22 @@ from gym_loop.sb3 import _clock, _logging, _sums
 from gym_loop.sb3._follower import Follower, origin_of
 from gym_loop.sb3._greedy import Greedy, greedy_obstacle
 from gym_loop.sb3._incumbent import Incumbent
+from gym_loop.sb3._judges import Judges
 from gym_loop.sb3._judging import JudgingCallback
+from gym_loop.sb3._referee import in_step
 from gym_loop.sb3._schedule import Schedule
-from gym_loop.sb3._scores import EvaluatedScore, Score, TrainingScore
+from gym_loop.sb3._scores import Score, TrainingScore
 
 _GROUP = "state_value"
 _USE_EVAL_ENV = "Pass eval_env=, an environment in which real episodes can measure the policy."
-_PATIENCE = 10_000
+_WAITING = (
+    "Real episodes wait until they fit in a tenth of training's steps. StateValueEvalCallback has "
+    "no such limit."
+)
+_INSTEAD = (
+    " From now on the best model and the child callbacks go by the mean return of the latest "
+    "training episodes, which explore, and reward_threshold stops nothing."
+)
 _NO_LOOK = _logging.averages(Score({})) | with_bounds({"greedy": NO_ESTIMATE})
 
 
@@ -150,9 +159,10 @@ class StateValueCallback(JudgingCallback):
         self._state_fn = state_fn
         self._wants_greedy = None if greedy is None else as_flag("greedy", greedy)
         self._history_file = None if log_path is None else Path(log_path, "training.npz")
-        self._no_greedy = "the callback has not been passed to model.learn yet"
+        self._judges = Judges(self._follower, self._referee, self._incumbent, 0, None)
+        self._judges.obstacle = "the callback has not been passed to model.learn yet"
         self._no_steps = ""  # Why the training steps are not being followed at all.
-        self._training, self._is_other_task, self._last_told = False, False, 0
+        self._training = False
 
     @property
     def estimator(self) -> Estimator:
@@ -179,7 +189,7 @@ class StateValueCallback(JudgingCallback):
         """The values and mistakes of the greedy policy as it is now, from all training steps."""
         greedy = self._follower.greedy
         if greedy is None or greedy.obstacle or self._no_steps:
-            raise _no_greedy(self._why_not_by_steps())
+            raise _no_greedy(self._judges.why_not_by_steps())
         self._follower.run.flush()
         return greedy.action_values(self._follower.notes)
 
@@ -209,16 +219,17 @@ class StateValueCallback(JudgingCallback):
             )
         super()._on_training_start()
         folder, origin = self._folder, self._origin()
-        self._is_other_task = self.eval_env is not None and not self._referee.is_like(
-            self.training_env
-        )
-        self._no_greedy = self._plain_obstacle()
-        needs_greedy = self._wants_greedy or (self._keeps_best and self.eval_env is None)
-        if needs_greedy and self._no_greedy:
-            raise _no_greedy(self._no_greedy)
+        obstacle, needs_greedy = self._plain_obstacle(), self._keeps_best and self.eval_env is None
+        if obstacle and (self._wants_greedy or needs_greedy):
+            raise _no_greedy(obstacle)
         same_model = folder.open(self.model, self._history_file, self.best_model_save_path)
         if not same_model or (origin and folder.has_changed(folder.sums_file)):
-            self._start_from_folder(origin)
+            self._start_from_folder(origin, with_greedy=not obstacle)
+        if self.eval_env is not None and (
+            other := self._referee.difference_from(self.training_env)
+        ):
+            obstacle = obstacle or f"unlike eval_env, the training env has {other}"
+        self._judges.obstacle = obstacle
         self._incumbent.refresh()
         if origin:
             self._follower.start(self.model, origin)
@@ -246,10 +257,10 @@ class StateValueCallback(JudgingCallback):
             return "states= turns that off, to save memory: pass greedy=True as well"
         return self._no_steps or greedy_obstacle(self.model)
 
-    def _start_from_folder(self, origin: Origin | None) -> None:
+    def _start_from_folder(self, origin: Origin | None, with_greedy: bool) -> None:
         model, now = self.model, _clock.now(self.model)
         estimator = self._new_estimator(model_gamma=getattr(model, "gamma", None))
-        greedy, earlier = None if self._no_greedy else Greedy(model, estimator.gamma), None
+        greedy, earlier = Greedy(model, estimator.gamma) if with_greedy else None, None
         if origin:
             earlier = self._folder.load_sums(
                 lambda file: _sums.restore(file, estimator, greedy, origin, now)
@@ -257,15 +268,15 @@ class StateValueCallback(JudgingCallback):
         if earlier is not None and not self._gives_estimator:
             estimator = earlier
         self._follower = Follower(estimator, self._keep_steps, greedy)
-        self._schedule, self._last_told = Schedule(self._log_freq), now
+        self._schedule = Schedule(self._log_freq)
         self._start_afresh()
-        spent = max([-1, *self._folder.history.get("eval_steps", [])])
-        self._referee.n_steps = max(int(spent), 0)
-        self._first_timestep = now if spent < 0 else 0  # What has been spent before is not known.
         if greedy:
             reseeded = model.seed is not None and _clock.is_fresh_from_file(model)
             greedy.experience.replays.reseeded = reseeded
             self._incumbent = Incumbent(self._folder, self._best_by, greedy.n_steps)
+        counts: Any = self._folder.history.get("eval_steps", [])
+        spent = max((int(n) for n in counts if n >= 0), default=None)
+        self._judges = Judges(self._follower, self._referee, self._incumbent, now, spent)
 
     def on_step(self) -> bool:
         """Steps are followed here, since a subclass may call `_on_step` only now and then."""
@@ -275,7 +286,7 @@ class StateValueCallback(JudgingCallback):
             except ValueError as error:
                 if self.eval_env is None or self._state_fn is not None:
                     raise
-                self._no_steps = str(error)
+                self._no_steps = self._judges.obstacle = str(error)
         return super().on_step()
 
     def _on_step(self) -> bool:
@@ -332,6 +343,7 @@ class StateValueCallback(JudgingCallback):
             metrics |= _logging.averages(score) | with_bounds({"greedy": score["value"]})
         if self.eval_env is not None:
             metrics["eval_steps"] = self._referee.n_steps
+            in_step(self.eval_env, self.model)  # Idle or not, it is the user's to evaluate in.
         if look and result is not None:
             self._folder.save_sums(lambda: _sums.snapshot(follower, now))
         if self._history_file:
@@ -349,67 +361,30 @@ class StateValueCallback(JudgingCallback):
             self._schedule.looked(now, work, follower.n_states, self.training_env.num_envs)
         return go_on
 
-    def _why_not_by_steps(self) -> str:
-        """What has ended the training steps' say on the greedy policy, if anything has."""
-        follower, greedy = self._follower, self._follower.greedy
-        if self._no_steps or greedy is None:
-            return self._no_steps or self._no_greedy
-        if self._is_other_task:
-            return "eval_env has another time limit or other settings than the training env"
-        if self.eval_env is not None and (follower.episodes.monitor_differs or follower.notes):
-            return "a wrapper changes the training rewards, or where episodes end"
-        return greedy.obstacle or greedy.fault
-
     def _look(self, now: int) -> Score | None:
-        """By the training steps; else by real episodes; else by the training episodes."""
-        follower, greedy, score = self._follower, self._follower.greedy, None
-        follower.run.flush()
-        if greedy and not self._why_not_by_steps():
-            score = greedy.look(follower.notes)
-            self._no_return = greedy.lacks
-        if not (why := self._why_not_by_steps()):
-            # Early looks often have no return. If that lasts, though episodes end, it may stay so.
-            if not self._no_return or math.isnan(follower.episodes.mean()):
-                self._last_told = now
-            if self.eval_env is None or now <= 2 * self._last_told + _PATIENCE:
-                return score
-            why = self._no_return.removesuffix(".")
+        judges, greedy = self._judges, self._follower.greedy
+        score, why = judges.by_steps(now)
+        self._no_return = judges.lacks
+        if not why:
+            return score
         if self._wants_greedy and greedy and greedy.obstacle:
             raise _no_greedy(why)
-        lead = f"state_value/greedy and the return no longer come from the training steps: {why}."
         if self.eval_env is not None:
-            if self.verbose >= 1 and "judge" not in self._said:
-                self._said.add("judge")
-                print(f"Real episodes in eval_env judge the policy: {why}.")
+            if self.verbose >= 1:
+                self._print_once("judge", f"Real episodes in eval_env judge the policy: {why}.")
             if greedy and greedy.is_full:
                 self._no_steps = why
-            return self._real_episodes(now)
+            self._no_return, is_last = _WAITING, not self._training
+            return judges.by_real_episodes(
+                self.model, now, self.n_eval_episodes, is_last, self._evaluate
+            )
+        lead = f"state_value/greedy and the return no longer come from the training steps: {why}."
         self._no_return = f"{lead} {_USE_EVAL_ENV}"
         if greedy:
-            instead = (
-                " From now on the best model and the child callbacks go by the mean return of the "
-                "latest training episodes, which explore, and reward_threshold stops nothing."
-            )
-            self._say("judge", f"{lead}{instead if self._keeps_best else ''} {_USE_EVAL_ENV}")
+            self._say("judge", f"{lead}{_INSTEAD if self._keeps_best else ''} {_USE_EVAL_ENV}")
         if not self._keeps_best:
             return None
-        self.model._gym_loop_return = follower.episodes.mean()  # type: ignore[attr-defined]
-        return TrainingScore.of(self.model)
-
-    def _real_episodes(self, now: int) -> Score | None:
-        """The best model so far needs them too, if something else had judged it."""
-        incumbent = self._incumbent
-        incumbent.refresh()
-        both = incumbent.model is not None and not _is_evaluated(incumbent.score)
-        trained, is_last = now - self._first_timestep, not self._training
-        n_steps, n_episodes = self._referee.afford(trained, self.n_eval_episodes, is_last, 1 + both)
-        self._no_return = "Real episodes wait until they fit in a tenth of training's steps."
-        evaluate = partial(self._evaluate, n_steps=n_steps, n_episodes=n_episodes)
-        if n_steps and both:
-            incumbent.score = evaluate(incumbent.model)
-            if not _is_evaluated(incumbent.score):  # It must not lose for its episodes being long.
-                return None
-        return evaluate(self.model) if n_steps else None
+        return TrainingScore.given(self.model, self._follower.episodes.mean())
 
     def _challenge(self, score: Score, wins: bool) -> bool:
         if not self._keeps_best:
@@ -419,12 +394,6 @@ class StateValueCallback(JudgingCallback):
         if best := self._incumbent.score:
             self.best_mean_reward = max(-math.inf, best["episode_return"].value)  # It may be NaN.
         return is_best
-
-
-def _is_evaluated(score: Score | None) -> bool:
-    return isinstance(score, EvaluatedScore) and not all(
-        math.isnan(score.merit(name)) for name in ("episode_return", "value")
-    )
 
 
 def _no_greedy(reason: str) -> ValueError:

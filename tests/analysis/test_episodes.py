@@ -430,3 +430,24 @@ def test_a_success_that_was_decided_earlier_is_not_given_to_another_policy():
     assert math.isnan(other.success_rate.value) and "differ in success" in other.notes[-1]
     assert other.episode_length.value == pytest.approx(2)
     assert_covers(run.episode_averages(confidence=SURE).success_rate, 0.5)
+
+
+def test_an_unseen_way_out_of_a_loop_counts_once_for_each_episode_that_comes_there():
+    def rule(state, action, rng):  # One start in twenty is a loop, which action 0 stays in.
+        return (1, -1, False) if (state, action) == (1, 0) else (0, 10, True)
+
+    env = gym.wrappers.TimeLimit(Rule(rule, first=lambda rng: int(rng.random() < 0.05)), 200)
+    run = evaluate("random", env, n_steps=2000, seed=0).trajectory
+    found = run.episode_averages([0] * 4, confidence=SURE).episode_return
+    assert_covers(found, 0.95 * 10 - 0.05 * 200)
+    found = run.episode_averages([0] * 4).episode_return
+    share = (10 - found.value) / 210  # Of the episodes that began in the loop.
+    assert found.high - found.value <= 2 * found.stderr + share * 210
+
+
+def test_a_few_episodes_give_no_bound_beyond_a_round_reward():
+    def rule(state, action, rng):  # As in MiniGrid: nothing, or nearly 1.
+        return 0, rng.uniform(0.9, 1) * action, True
+
+    found = evaluate([[0.5, 0.5]] * 4, Rule(rule), n_episodes=7, seed=0).episode_return
+    assert found.low >= 0 and found.high - found.value < 1
