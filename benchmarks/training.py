@@ -161,10 +161,14 @@ def stops_by_episodes(draw, target, n_looks, rng):
     for look in range(1, n_looks + 1):
         sample = draw(rng, max(N_EPISODES, referee.wanted))
         referee._n_episodes += len(sample)
-        referee._spans["episode_return"] = max(referee._spans["episode_return"], np.ptp(sample))
+        referee.span = max(referee.span, np.ptp(sample))
         if referee.shows(mean_estimate(sample, 0.95), target, look):
             return True, theirs
     return False, theirs
+
+
+def crashing(rng, n):
+    return np.where(rng.random(n) < 0.1, -100, rng.normal(20, 0.01, n))
 
 
 def stopping_by_episodes():
@@ -174,11 +178,12 @@ def stopping_by_episodes():
         ("1 with probability 0.6", lambda rng, n: 1.0 * (rng.random(n) < 0.6), 0.62),
         ("1 with probability 0.9", lambda rng, n: 1.0 * (rng.random(n) < 0.9), 0.92),
         ("1 with probability 0.97", lambda rng, n: 1.0 * (rng.random(n) < 0.97), 0.98),
+        ("About 20, or −100 one time in ten", crashing, 15),
         ("Standard normal", lambda rng, n: rng.normal(size=n), 0.02),
     ):
         rates = (
             np.mean(
-                [stops_by_episodes(draw, target, n, np.random.default_rng(i)) for i in range(100)],
+                [stops_by_episodes(draw, target, n, np.random.default_rng(i)) for i in range(300)],
                 0,
             )
             for n in (25, 500)

@@ -68,8 +68,8 @@ class EnvView:
     @cached_property
     def stacks(self) -> list[list[Wrapper]]:
         """For each environment that can be seen, its wrappers from the outside in."""
-        outer = wrappers.describe(self.env)
-        return [outer + inner for inner in self._in_each(wrappers.describe)] or [outer]
+        outer, *inners = self.at_each_level(wrappers.describe)
+        return [outer + inner for inner in inners] or [outer]
 
     @property
     def time_limit(self) -> int | None:
@@ -92,25 +92,9 @@ class EnvView:
         """Whether rewards stay in the units of ``NormalizeReward`` even when it is held still."""
         return any(map(wrappers.needs_scaled_rewards, self.stacks))
 
-    def difference_from(self, other: "EnvView") -> str:
-        """What shows that this is not the task of ``other``, if anything does.
-
-        Any wrapper here may shape the task. One that only ``other`` has is taken to watch, unless
-        its kind says otherwise.
-        """
-        if self.time_limit != other.time_limit:
-            return f"a time limit of {self.time_limit}, not {other.time_limit}"
-        ours, theirs = (
-            sorted(set(view._in_each(wrappers.task_of) or [wrappers.task_of(view.env)]))
-            for view in (self, other)
-        )
-        if ours != theirs:
-            return f"{' and '.join(ours)}, not {' and '.join(theirs)}"
-        own, others = ({x.call: x for stack in v.stacks for x in stack} for v in (self, other))
-        if extra := [call for call, x in own.items() if call not in others and x.may_shape]:
-            return f"the wrapper {extra[0]}"
-        lacking = [call for call, x in others.items() if call not in own and x.changes_task]
-        return f"no wrapper {lacking[0]}" if lacking else ""
+    def at_each_level(self, function: Callable[[Any], Any]) -> list[Any]:
+        """What ``function`` makes of the environment, and of each sub-environment."""
+        return [function(self.env), *self._in_each(function)]
 
     def origin(self, state_fn: StateFn | None, by_state: bool = False) -> Origin:
         """That of the steps which are taken here."""
@@ -124,10 +108,8 @@ class EnvView:
                 wrappers.hold_still, holder=id(self), unscale=not self.keeps_reward_scale
             )
             release = partial(wrappers.release, holder=id(self))
-            stack.callback(self._in_each, release)
-            stack.callback(release, self.env)
-            hold(self.env)
-            self._in_each(hold)
+            stack.callback(self.at_each_level, release)
+            self.at_each_level(hold)
 
     def _in_each(self, function: Callable[[Any], Any]) -> list[Any]:
         """What ``function`` makes of each sub-environment that can be reached, wherever it is."""

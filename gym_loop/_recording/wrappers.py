@@ -3,10 +3,8 @@
 These functions run in the process that has the environment, which may be a worker.
 """
 
-import inspect
 import math
 from contextlib import ExitStack
-from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -21,7 +19,6 @@ _OBSERVATION_SCALERS = (wrappers.NormalizeObservation, wrappers.vector.Normalize
 _REWARD_SCALERS = (wrappers.NormalizeReward, wrappers.vector.NormalizeReward)
 _OF_OBSERVATIONS = (gym.ObservationWrapper, gym.vector.VectorObservationWrapper)
 _OF_REWARDS = (gym.RewardWrapper, gym.vector.VectorRewardWrapper)
-_OF_ACTIONS = (gym.ActionWrapper, gym.vector.VectorActionWrapper)
 # Gymnasium's and SB3's wrappers that take several steps for one, and where each keeps that number.
 _SKIPS = {
     "AtariPreprocessing": "frame_skip",
@@ -35,8 +32,6 @@ _HARMLESS = {
     *("Monitor", "RecordEpisodeStatistics", "RecordStateValues", "VecMonitor"),
     *("HumanRendering", "RecordVideo", "RenderCollection", "VecVideoRecorder"),
 }
-_NOT_OF_THE_TASK = ("render_mode", "seed")
-_arguments = cache(lambda function: list(inspect.signature(function).parameters)[1:])
 
 
 class Wrapper(NamedTuple):
@@ -44,10 +39,8 @@ class Wrapper(NamedTuple):
 
     Attributes:
         limit: The steps after which it cuts an episode.
-        call: Its name and its plain arguments.
         is_harmless: Whether it is known to change no observation, action or reward.
         skip: The steps that it takes for each one.
-        changes_task: Whether it is known to change actions or rewards, or to skip steps.
         normalizes: Whether it is Gymnasium's ``NormalizeObservation`` or ``NormalizeReward``.
         is_blank: Whether it is one of those, and has no statistics yet.
         reward_scale: What a ``NormalizeReward`` divides by; None for other wrappers.
@@ -55,21 +48,14 @@ class Wrapper(NamedTuple):
 
     name: str
     limit: float
-    call: str
     is_harmless: bool
     skip: int
-    changes_task: bool
     changes_observations: bool
     changes_space: bool
     changes_rewards: bool
     normalizes: bool
     is_blank: bool
     reward_scale: float | None
-
-    @property
-    def may_shape(self) -> bool:
-        """Whether it may change what a policy earns, and is not one that we undo."""
-        return not (self.is_harmless or self.name in ("VecNormalize", "VecTransposeImage"))
 
 
 def describe(env: Any) -> list[Wrapper]:
@@ -92,9 +78,7 @@ def _described(layer: Any, inner: Any) -> Wrapper:
     methods = [getattr(type(layer), x, None) for x in ("step", "reset")]
     return Wrapper(
         name,
-        call=f"{name}({_settings(layer)})",
         is_harmless=name in _HARMLESS or methods == [gym.Wrapper.step, gym.Wrapper.reset],
-        changes_task=name in _SKIPS or isinstance(layer, _OF_REWARDS + _OF_ACTIONS),
         limit=layer._max_episode_steps if isinstance(layer, wrappers.TimeLimit) else math.inf,
         skip=int(getattr(layer, _SKIPS[name], 1)) if name in _SKIPS else 1,
         changes_observations=of_observations,
@@ -105,20 +89,6 @@ def _described(layer: Any, inner: Any) -> Wrapper:
         is_blank=statistics is not None and is_blank(statistics),
         reward_scale=scale,
     )
-
-
-def task_of(env: Any) -> str:
-    """The innermost environment's class and arguments, as far as it shows them."""
-    core = layers(env)[-1]
-    given = getattr(getattr(core, "spec", None), "kwargs", {})
-    return f"{type(core).__name__}({_settings(core, **given)})"
-
-
-def _settings(layer: Any, /, **known: Any) -> str:
-    """Most classes keep each argument under its own name."""
-    kept = {name: getattr(layer, name, None) for name in _arguments(type(layer).__init__)}
-    plain = {name: x for name, x in kept.items() if isinstance(x, int | float | str)} | known
-    return ", ".join(f"{x}={plain[x]!r}" for x in sorted(plain) if x not in _NOT_OF_THE_TASK)
 
 
 def is_blank(statistics: Any) -> bool:

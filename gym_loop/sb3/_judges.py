@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 from gym_loop.sb3._follower import Follower
@@ -74,18 +74,20 @@ class Judges:
         evaluate: Callable[..., EvaluatedScore],
     ) -> Score | None:
         """The best model so far needs them too, if something else had judged it."""
-        incumbent, trained = self._incumbent, now - self._first_timestep
+        incumbent, referee = self._incumbent, self._referee
+
+        def look_at(model: Any) -> Score | None:
+            n_steps, wanted = referee.afford(now - self._first_timestep, n_episodes, is_last)
+            if not n_steps:
+                return None
+            return replace(evaluate(model, n_steps=n_steps, n_episodes=wanted), span=referee.span)
+
         incumbent.refresh()
-        is_unknown = incumbent.model is not None and not _is_evaluated(incumbent.score)
-        n_steps, n_episodes = self._referee.afford(trained, n_episodes, is_last, 1 + is_unknown)
-        if not n_steps:
-            return None
-        evaluate = partial(evaluate, n_steps=n_steps, n_episodes=n_episodes)
-        if is_unknown:
-            incumbent.score = evaluate(incumbent.model)
+        if incumbent.model is not None and not _is_evaluated(incumbent.score):
+            incumbent.score = look_at(incumbent.model) or incumbent.score
             if not _is_evaluated(incumbent.score):  # It must not lose for its episodes being long.
                 return None
-        return evaluate(model)
+        return look_at(model)
 
 
 def _is_evaluated(score: Score | None) -> bool:

@@ -17,10 +17,12 @@ from gym_loop._policies.sb3 import normalizers_of
 from gym_loop._recording import view_of
 from gym_loop._recording.envs import opened
 from gym_loop._recording.sb3 import normalizers
+from gym_loop._recording.tasks import difference
 from gym_loop._sources.progress import risk_of_try
 from gym_loop.sb3._scores import EvaluatedScore
 
-_LEAST_EPISODES, _SHARE_OF_STEPS, _RARE = 5, 0.1, 0.05
+_LEAST_EPISODES, _SHARE_OF_STEPS = 5, 0.1
+_EPISODES_TO_STOP = 100  # In all. They miss an outcome of one in thirty in under 5% of runs.
 _SIZES_OF_A_TRY = np.unique(np.geomspace(2, 100_000, 60).astype(int)).tolist()
 _MARGIN = 1.25  # On what the latest look has shown to be needed.
 
@@ -30,23 +32,23 @@ class Referee:
 
     Attributes:
         n_steps: Those that it has taken.
+        span: The widest range of one look's returns.
         wanted: The episodes that the next look needs to show a target, if the last seemed to reach
             it; else 0. Such a look is a *try*.
     """
 
     def __init__(self, env: Any) -> None:
         self.env, self.n_steps, self.wanted, self.n_tries = env, 0, 0, 0
-        self._spans = dict.fromkeys(["episode_return", "discounted_return"], 0.0)
-        self._n_episodes, self._n_envs = 0, 1
-        self._longest = self._mean_length = 1.0  # Of the episodes that the next look is to expect.
-        self._time_limit = math.inf
+        self.span, self._n_episodes, self._n_envs = 0.0, 0, 1
+        self._longest = self._mean_length = 1.0  # In the latest look that had a return.
+        self._time_limit, self._steps_to_retry = math.inf, 0.0
 
     def difference_from(self, training_env: Any) -> str:
         """What shows that training has another task, if anything does."""
         with borrowed_generators(as_seeds(0), []), opened(self.env) as env:
             view = view_of(env)
             self._time_limit, self._n_envs = view.time_limit or math.inf, view.n_envs
-            return view_of(training_env).difference_from(view)
+            return difference(view_of(training_env), view)
 
     def judge(self, model: Any, options: Options, seed: Any, *listeners: Any) -> EvaluatedScore:
         # Making an environment may draw random numbers, so that is left to `evaluate`.
@@ -58,35 +60,35 @@ class Referee:
         lengths = result.episodes["length"]
         self.n_steps += result.n_steps
         self._n_episodes += len(lengths)
-        for name, span in self._spans.items():
-            self._spans[name] = max(span, np.ptp(result._sample(name).tolist() or [0]))
-        self._longest = max(1, *lengths.tolist(), *result._unfinished)
+        self.span = max(self.span, np.ptp(result.episodes["return"].tolist() or [0]))
         if math.isnan(result.episode_return.value):  # To creep up on it would waste every look.
-            self._longest = self._mean_length = min(3 * self._longest, self._time_limit)
+            one_each = self._n_envs * self._time_limit
+            most = one_each if result.n_steps < one_each else math.inf
+            self._steps_to_retry = min(2 * result.n_steps, most)
         else:
-            self._mean_length = float(lengths.mean())
+            self._longest = max(*lengths.tolist(), *result._unfinished)
+            self._mean_length, self._steps_to_retry = float(lengths.mean()), 0
         figures = {name: getattr(result, name) for name in AVERAGES}
-        return EvaluatedScore({"value": result.start, **figures}, result, self._spans)
+        return EvaluatedScore({"value": result.start, **figures}, result)
 
-    def afford(
-        self, timestep: int, n_episodes: int | None, last: bool, n_models: int
-    ) -> tuple[int, int]:
-        """Each model's share of what is left of a tenth of training's steps, and its episodes.
+    def afford(self, timestep: int, n_episodes: int | None, last: bool) -> tuple[int, int]:
+        """What is left of a tenth of training's steps, and the episodes to ask for.
 
         No steps until the least number of episodes should fit. Unless told how many, it asks for
         those that a quarter of the steps should give.
         """
         budget = int(_SHARE_OF_STEPS * timestep)
-        n_steps = (budget - self.n_steps) // n_models
+        n_steps = budget - self.n_steps
         if self._cost(self.wanted) > max(n_steps, budget / 2):  # Looks would pause for too long.
             self.wanted = 0
         least = max(n_episodes or _LEAST_EPISODES, self.wanted)
-        if n_steps < self._cost(1 if last else least):
+        if n_steps < max(self._steps_to_retry, self._cost(1 if last else least)):
             return 0, 0
         if n_episodes:
             return n_steps, least
-        spare = int(n_steps / 4 / self._mean_length) if self._n_episodes else 0
-        return n_steps, max(least, spare, self._n_envs)
+        if self._n_episodes and not self._steps_to_retry:
+            least = max(least, int(n_steps / 4 / self._mean_length))
+        return n_steps, max(least, self._n_envs)
 
     def _cost(self, n_episodes: int) -> float:
         """All environments go on until the last has its share."""
@@ -118,13 +120,12 @@ class Referee:
     def _margin(self, mean: Estimate, n: int, n_seen: int, risk: float) -> float:
         """Student's, for ``n`` such episodes, with an unseen outcome as far off as any so far.
 
-        A task counts as deterministic once its episodes rule out an outcome of one in twenty.
+        One that is further off can only be ruled out by enough episodes in all, ``n_seen``.
         """
-        span, surprise = self._spans["episode_return"], -math.log(risk)
-        if n < 2 or (not span and n_seen < surprise / _RARE):
+        if n < 2 or n_seen < _EPISODES_TO_STOP:
             return math.inf
         stderr = np.nan_to_num(mean.stderr) * math.sqrt(mean.count / n)
-        return math.hypot(t_score(1 - 2 * risk, n) * stderr, span * surprise / n)
+        return math.hypot(t_score(1 - 2 * risk, n) * stderr, self.span * math.log(risk) / n)
 
 
 def in_step(env: Any, model: Any) -> Any:

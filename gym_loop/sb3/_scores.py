@@ -1,7 +1,7 @@
 """What a look says of a model, whoever took it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gym_loop._evaluate.evaluation import Evaluation
@@ -35,16 +35,21 @@ class EvaluatedScore(Score):
     """From real episodes.
 
     Attributes:
-        spans: By figure, the widest range of one evaluation's episodes. Later ones update it.
+        span: Where looks differ in their episodes, the widest range of one look's returns so far.
     """
 
     result: Evaluation
-    spans: dict[str, float]
+    span: float = 0.0
 
     def merit(self, name: str) -> float:
-        """Less one unseen outcome as far off as any so far, so a few lucky ones do not last."""
-        span = self.spans.get("discounted_return" if name == "value" else name, 0)
-        return self[name].value - span / max(self["episode_length"].count, 1)
+        """A return loses one unseen outcome that far off, so that a few lucky ones do not last."""
+        figure = self[name]
+        return figure.value - (name == "episode_return") * self.span / max(figure.count, 1)
+
+    def of_rival(self, model: Any, latest: Score | None) -> Score:
+        if isinstance(latest, EvaluatedScore) and latest.span != self.span:
+            return replace(latest, span=self.span)
+        return super().of_rival(model, latest)
 
 
 class TrainingScore(Score):

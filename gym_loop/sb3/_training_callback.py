@@ -228,7 +228,7 @@ class StateValueCallback(JudgingCallback):
         if self.eval_env is not None and (
             other := self._referee.difference_from(self.training_env)
         ):
-            obstacle = obstacle or f"unlike eval_env, the training env has {other}"
+            obstacle = obstacle or f"unlike eval_env, the training env {other}"
         self._judges.obstacle = obstacle
         self._incumbent.refresh()
         if origin:

@@ -6,7 +6,8 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
-from gymnasium.wrappers import TransformAction, TransformReward
+from gymnasium.envs.toy_text import FrozenLakeEnv
+from gymnasium.wrappers import ClipReward, TransformAction, TransformReward
 from sb3_contrib import MaskablePPO
 from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3 import A2C
@@ -21,7 +22,7 @@ from stable_baselines3.common.vec_env import (
 from gym_loop.sb3 import StateValueCallback, StateValueEvalCallback
 from tests.sb3.runs import Each, callback_for, envs, leaning, levers, saved_action, turn
 from tests.sb3.support import make_model
-from tests.support import LAKE, Chain, Rule
+from tests.support import LAKE, Chain, Rule, assert_rate_at_most
 
 
 class Shaping(gym.Wrapper):
@@ -50,7 +51,10 @@ def in_workers(make):
         (lambda: Shaping(Chain()), Chain, 3),
         (doubled, Chain, 3),
         (Chain, doubled, 6),
+        (doubled, lambda: TransformReward(Chain(), lambda reward: 3 * reward), 9),
+        (lambda: ClipReward(Chain(), 0, 0.5), lambda: ClipReward(Chain(), 0, 2), 3),
         (doubled, doubled, None),
+        (partial(Chain, reward=2), partial(Chain, reward=2.0), None),
     ],
 )
 def test_it_is_idle_only_for_the_task_of_training(training, own, truth, vector):
@@ -66,11 +70,15 @@ def test_it_is_idle_only_for_the_task_of_training(training, own, truth, vector):
 
 def test_it_says_how_the_tasks_differ(capsys):
     for training, own, difference in (
-        (gym.make(LAKE, is_slippery=False), LAKE, "is_slippery=False"),
-        (levers(), TransformAction(levers(), lambda x: 1 - x, None), "no wrapper TransformAction"),
+        (gym.make(LAKE, is_slippery=False), LAKE, "has FrozenLakeEnv(is_slippery=0)"),
+        (FrozenLakeEnv(is_slippery=False), FrozenLakeEnv(), "has FrozenLakeEnv(P="),
+        (levers(), TransformAction(levers(), lambda x: 1 - x, None), "lacks TransformAction"),
+        (gym.make(LAKE, is_slippery=True), LAKE, None),
     ):
-        make_model(A2C, training).learn(400, StateValueCallback(eval_env=own, verbose=1))
-        assert difference in capsys.readouterr().out
+        callback = StateValueCallback(eval_env=own, verbose=1, warn=False)
+        make_model(A2C, training).learn(10, callback)
+        printed = capsys.readouterr().out
+        assert difference in printed if difference else "Real episodes" not in printed
 
 
 def lasting(n_steps):
@@ -84,8 +92,8 @@ def lasting(n_steps):
 def test_many_environments_get_their_episodes_too(n_envs):
     make = partial(lasting, 20)
     callback = StateValueCallback(eval_env=DummyVecEnv([make] * n_envs), log_freq=200)
-    # The tries that are too short grow threefold, so together they cost less than one more look.
-    leaning(1, DummyVecEnv([make] * 50)).learn(2 * 10 * 20 * max(n_envs, 5), callback)
+    # The looks that are too short double, so together they cost less than two more.
+    leaning(1, DummyVecEnv([make] * 50)).learn(3 * 10 * 20 * max(n_envs, 5), callback)
     assert callback.best_mean_reward == 20
 
 
@@ -150,3 +158,36 @@ def test_an_eval_env_that_the_model_cannot_act_in_is_refused_before_training(kin
     with pytest.raises(ValueError, match="wrapper outside it"):
         stacked.learn(99, kind(eval_env=VecFrameStack(make_vec_env("CartPole-v1"), 2)))
     assert masked.num_timesteps == stacked.num_timesteps == 0
+
+
+def test_looks_go_on_while_the_policy_never_ends_an_episode():
+    def make():
+        env = Rule(lambda state, action, rng: (0, action, action))
+        return gym.wrappers.TransformObservation(env, np.atleast_1d, gym.spaces.Box(0, 9, (1,)))
+
+    learnt = Each(lambda model: turn(model, int(model.num_timesteps > 8000)))
+    callback = StateValueCallback(eval_env=make(), log_freq=500)
+    leaning(0, DummyVecEnv([make] * 50)).learn(2 * 8000 + 1000, [learnt, callback])
+    assert callback.best_mean_reward == 1
+
+
+def test_a_crash_that_has_not_come_yet_does_not_let_a_noisy_return_stop_it():
+    def make():  # It is worth 8.
+        return Rule(lambda s, a, rng: (0, -100 if rng.random() < 0.1 else rng.normal(20, 0.01), 1))
+
+    options = {"eval_freq": 1, "n_eval_episodes": 5, "reward_threshold": 15, "verbose": 0}
+    judges = [StateValueEvalCallback(make, seed=seed, **options) for seed in range(10)]
+    n_stops = sum(leaning(0, two(make)).learn(8, judge).num_timesteps < 8 for judge in judges)
+    assert_rate_at_most(n_stops, 10, 0.05)
+
+
+def test_an_evaluation_in_which_no_episode_fails_is_the_best(tmp_path):
+    def make():
+        return Rule(lambda state, action, rng: (0, 1, not action and rng.random() < 0.05), 1)
+
+    judge = StateValueEvalCallback(
+        make, eval_freq=10, n_steps=2000, gamma=0.99, best_model_save_path=tmp_path, verbose=0
+    )
+    model = leaning(0, two(make)).learn(20, judge)
+    turn(model, 1).learn(20, judge)
+    assert judge.best_value == pytest.approx(100)
