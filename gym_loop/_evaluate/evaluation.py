@@ -86,7 +86,7 @@ class Evaluation(StateValues):
 
     Attributes:
         converged: Whether ``precision`` was reached.
-        estimator: The estimator, to save, to merge or to read at another confidence.
+        estimator: To save or to merge. It has no Markov check: ask ``trajectory`` instead.
         trajectory: The latest ``keep_steps`` steps; None if nothing was kept.
     """
 

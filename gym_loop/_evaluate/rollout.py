@@ -35,8 +35,8 @@ from gym_loop._steps.steps import Steps
 
 _MEMORY_NOTE = Note(
     "policy_memory",
-    "The policy has memory, so a state's value depends on the way there. Only the episode "
-    "averages hold: read episode_return or discounted_return, and compare by one of those.",
+    "The policy has memory, so a state's value depends on the way there. Where the steps "
+    "are kept, values are means over those ways; else read episode_return or discounted_return.",
 )
 _NO_MASKS_NOTE = Note(
     "no_masks",

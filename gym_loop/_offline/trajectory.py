@@ -111,7 +111,7 @@ class Trajectory:
     ) -> StateValues:
         """Every state's value, as if the estimator had been fed online.
 
-        States that fail `check_markov` get Monte Carlo values. The options are those of `evaluate`.
+        If `check_markov` fails, all get Monte Carlo values. The options are those of `evaluate`.
         """
         wanted, steps = Interval.parse(confidence, interval, return_range), self._steps
         made = make_estimator(estimator, gamma)

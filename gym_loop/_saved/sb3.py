@@ -95,8 +95,8 @@ def open_model(file: Path, run: ZooRun | None, algo: str | type | None, vec_norm
         )
     if belong is None:
         raise ValueError(
-            f"{source} may be another run's than that of {file}: give that model's statistics as "
-            "vec_normalize (--vec-normalize), or False if it had none"
+            f"{source} may be another run's than that of {file}: give that model's statistics to "
+            "load_policy as vec_normalize (--vec-normalize), or False if it had none"
         )
     borrowed = scaler.norm_obs and not (own or saved_together(scaler, file, model))
     return as_loaded(model, statistics, (_BORROWED_NOTE,) if borrowed else ())

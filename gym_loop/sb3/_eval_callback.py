@@ -33,9 +33,9 @@ _GROUP = "eval_value"
 class StateValueEvalCallback(JudgingCallback):
     """Runs `gym_loop.evaluate` now and then, for per-state values and the critic's bias.
 
-    It logs what `StateValueCallback` does, under ``eval_value/``. Its budget is in steps, so it
-    cannot hang, and it leaves training's random numbers alone. Where the critic cannot be checked
-    state by state, its bias is that of `gym_loop.evaluate_critic`.
+    It logs the episode averages, ``start`` and the critic's figures under ``eval_value/``. Its
+    budget is in steps, so it cannot hang, and it leaves training's random numbers alone. Where the
+    critic cannot be checked state by state, its bias is that of `gym_loop.evaluate_critic`.
 
     A model that trains on in its own folders goes on with their history. Their best model is
     evaluated once more, and must be beaten.

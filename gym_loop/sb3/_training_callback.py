@@ -182,7 +182,7 @@ class StateValueCallback(JudgingCallback):
 
     @property
     def best_value(self) -> float:
-        """The best model's start value, as the latest look gave it; -inf until there is one."""
+        """The best model's start value, or NaN if its judge gives none; -inf until there is one."""
         return self._incumbent.value
 
     def action_values(self) -> ActionValues:
@@ -200,7 +200,7 @@ class StateValueCallback(JudgingCallback):
         interval: str = "normal",
         return_range: tuple[float, float] | None = None,
     ) -> StateValues:
-        """Every state's value with its interval: the estimator's own ``estimate``."""
+        """Every state's value under the policy that explores, with its interval."""
         _ = self.estimator  # It raises if there is none.
         wanted, greedy = Interval.parse(confidence, interval, return_range), self._follower.greedy
         raised = greedy.experience.replays.raised(wanted.confidence) if greedy else confidence
