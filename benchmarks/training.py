@@ -218,14 +218,25 @@ def grid_return(model, env):
 
 def minigrid_run(env_id, n_steps, seed):
     """One run feeds a callback without `eval_env` and one with."""
-    make, truths = partial(grid, env_id), []
+    make, truths, held = partial(grid, env_id), [], []
     settings = {"n_steps": 64, "batch_size": 128, "n_epochs": 4, "learning_rate": 2e-3}
     model, env = PPO("MlpPolicy", make_vec_env(make, 8, seed), seed=seed, **settings), make()
+
+    def witness():
+        low, high = (watches[1]._folder.history[f"episode_return_{x}"][-1] for x in ("low", "high"))
+        if not np.isnan(low):
+            held.append(low - 1e-6 <= grid_return(model, env) <= high + 1e-6)
+
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         watches = [
-            StateValueCallback(eval_env=own, best_model_save_path=f"{folder}/{i}")
-            for i, own in enumerate((None, make))
+            StateValueCallback(best_model_save_path=f"{folder}/0"),
+            StateValueCallback(
+                eval_env=make,
+                best_model_save_path=f"{folder}/1",
+                log_path=f"{folder}/1",
+                callback_after_eval=Every(1, witness),
+            ),
         ]
         model.learn(
             n_steps,
@@ -233,7 +244,8 @@ def minigrid_run(env_id, n_steps, seed):
         )
         saved = [grid_return(PPO.load(f"{folder}/{i}/best_model"), env) for i in range(2)]
     changed = any("chang" in str(x.message) for x in caught)
-    return max(*truths, grid_return(model, env)), *saved, watches[1]._referee.n_steps, changed
+    spent, covered = watches[1]._referee.n_steps, f"{sum(held)} of {len(held)}"
+    return max(*truths, grid_return(model, env)), *saved, spent, covered, changed
 
 
 def minigrid():
@@ -244,6 +256,7 @@ def minigrid():
         "saved, no eval_env",
         "saved, with one",
         "eval steps",
+        "intervals that hold",
         "said to change",
     )
     for env_id, n_steps in (
@@ -251,8 +264,8 @@ def minigrid():
         ("MiniGrid-Empty-Random-6x6-v0", 25_600),
     ):
         for seed in range(5):
-            *returns, spent, changed = minigrid_run(env_id, n_steps, seed)
-            row(env_id, seed, *(f"{x:.3f}" for x in returns), spent, changed)
+            *returns, spent, covered, changed = minigrid_run(env_id, n_steps, seed)
+            row(env_id, seed, *(f"{x:.3f}" for x in returns), spent, covered, changed)
 
 
 def wandering(n_states, n_successors, limit):

@@ -25,6 +25,7 @@ RISK = 0.01  # Of a false alarm.
 RISK_IF_REPEATED = 0.001  # For a check that is made again each time that the steps have doubled.
 _SUSPECT = 3.32  # A log likelihood ratio that one test in a hundred reaches by chance.
 _TREND = 3.29  # Standard errors, which a trend reaches by chance once in a thousand runs.
+_FEW_RANKS, _SHUFFLES = 20, 20_000
 _LEAST_STEPS = 5
 _LEAST_VISITS = 20  # For a state to have a value of its own in the test.
 _GREATEST_GAMMA = 0.999  # At 1, a state may have no value to test with.
@@ -261,7 +262,7 @@ def _scatter(outcome: _Outcome, event: Array, spells: Array) -> Array:
 def _paid_by_age(steps: Steps, rewards: _Outcome) -> list[int]:
     """The row that shows it most, if the reward of a transition rises or falls with the age.
 
-    This is one rank test over all transitions, so a dozen of MiniGrid's rewards are enough.
+    This is one rank test over all transitions, so about eight of MiniGrid's rewards are enough.
     """
     usual = _group_means(rewards.group, steps.reward, rewards.counted)
     varies = np.bincount(rewards.group, ~np.isclose(steps.reward, usual) & rewards.counted) > 0
@@ -272,10 +273,20 @@ def _paid_by_age(steps: Steps, rewards: _Outcome) -> list[int]:
         _, which, counts = np.unique(numbers, return_inverse=True, return_counts=True)
         rank = (np.cumsum(counts) - counts / 2)[which]
         ranks.append(rank - _group_means(group, rank, np.ones(len(rank))))
-    squares = [np.bincount(group, np.square(rank)) for rank in ranks]
-    variance = np.sum(squares[0] * squares[1] / (np.bincount(group) - 1).clip(1))
     by_row = np.bincount(steps.state[tested], ranks[0] * ranks[1])
-    return [int(np.abs(by_row).argmax())] if by_row.sum() ** 2 > _TREND**2 * variance else []
+    return [int(np.abs(by_row).argmax())] if _go_together(group, *ranks) else []
+
+
+def _go_together(group: Array, one: Array, other: Array) -> bool:
+    """Whether two ranks, each less its group's mean, agree more than in one shuffle of 1,000."""
+    agreement = abs(one @ other)
+    if len(group) > _FEW_RANKS:  # With fewer, even a perfect order is not many standard errors.
+        squares = np.bincount(group, one**2) * np.bincount(group, other**2)
+        variance = np.sum(squares / (np.bincount(group) - 1).clip(1))
+        return bool(agreement**2 > _TREND**2 * variance)
+    shuffles = np.argsort(group + np.random.default_rng(0).random((_SHUFFLES, len(group))))
+    by_chance = np.abs(other[shuffles] @ one[np.argsort(group)])
+    return bool(np.mean(by_chance > agreement - 1e-9) < 0.001)
 
 
 def _pair_ids(one: Array, other: Array) -> Array:

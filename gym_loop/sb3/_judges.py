@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from gym_loop.sb3._follower import Follower
@@ -80,7 +79,7 @@ class Judges:
             n_steps, wanted = referee.afford(now - self._first_timestep, n_episodes, is_last)
             if not n_steps:
                 return None
-            return replace(evaluate(model, n_steps=n_steps, n_episodes=wanted), span=referee.span)
+            return referee.hedged(evaluate(model, n_steps=n_steps, n_episodes=wanted))
 
         incumbent.refresh()
         if incumbent.model is not None and not _is_evaluated(incumbent.score):

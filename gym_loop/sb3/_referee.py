@@ -2,16 +2,19 @@
 
 import copy
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from gym_loop._base.checks import as_seeds
+from gym_loop._compare.unseen import allowing_for
 from gym_loop._evaluate.evaluation import AVERAGES
 from gym_loop._evaluate.evaluator import Evaluator, Options
 from gym_loop._evaluate.seeding import borrowed_generators
 from gym_loop._intervals.interval import t_score
+from gym_loop._intervals.means import varies
 from gym_loop._intervals.results import Estimate
 from gym_loop._policies.sb3 import normalizers_of
 from gym_loop._recording import view_of
@@ -25,6 +28,13 @@ _LEAST_EPISODES, _SHARE_OF_STEPS = 5, 0.1
 _EPISODES_TO_STOP = 100  # In all. They miss an outcome of one in thirty in under 5% of runs.
 _SIZES_OF_A_TRY = np.unique(np.geomspace(2, 100_000, 60).astype(int)).tolist()
 _MARGIN = 1.25  # On what the latest look has shown to be needed.
+# For each figure, what an episode's outcome is. A success rate allows for both outcomes anyway.
+_OUTCOMES = {
+    "episode_return": "episode_return",
+    "episode_length": "episode_length",
+    "discounted_return": "discounted_return",
+    "value": "discounted_return",
+}
 
 
 class Referee:
@@ -42,6 +52,7 @@ class Referee:
         self.span, self._n_episodes, self._n_envs = 0.0, 0, 1
         self._longest = self._mean_length = 1.0  # In the latest look that had a return.
         self._time_limit, self._steps_to_retry = math.inf, 0.0
+        self._extremes: dict[str, tuple[float, float]] = {}  # Of the looks that were `hedged`.
 
     def difference_from(self, training_env: Any) -> str:
         """What shows that training has another task, if anything does."""
@@ -70,6 +81,19 @@ class Referee:
             self._mean_length, self._steps_to_retry = float(lengths.mean()), 0
         figures = {name: getattr(result, name) for name in AVERAGES}
         return EvaluatedScore({"value": result.start, **figures}, result)
+
+    def hedged(self, score: EvaluatedScore) -> EvaluatedScore:
+        """A look of few episodes may have missed any outcome that earlier looks have met."""
+        figures = dict(score.figures)
+        for name, outcome in _OUTCOMES.items():
+            if not len(own := score.result._sample(outcome)):
+                continue
+            seen = np.append(own, self._extremes.get(name, ()))
+            least, greatest = self._extremes[name] = seen.min(), seen.max()
+            if varies(seen):
+                reach = own.mean() - least, greatest - own.mean()
+                figures[name] = allowing_for(figures[name], reach, len(own), 0.95)
+        return replace(score, figures=figures, span=self.span)
 
     def afford(self, timestep: int, n_episodes: int | None, last: bool) -> tuple[int, int]:
         """What is left of a tenth of training's steps, and the episodes to ask for.
@@ -125,7 +149,9 @@ class Referee:
         if n < 2 or n_seen < _EPISODES_TO_STOP:
             return math.inf
         stderr = np.nan_to_num(mean.stderr) * math.sqrt(mean.count / n)
-        return math.hypot(t_score(1 - 2 * risk, n) * stderr, self.span * math.log(risk) / n)
+        least, _ = self._extremes.get("episode_return", (math.inf, math.inf))
+        reach = max(self.span, mean.value - least)
+        return math.hypot(t_score(1 - 2 * risk, n) * stderr, reach * math.log(risk) / n)
 
 
 def in_step(env: Any, model: Any) -> Any:

@@ -316,10 +316,12 @@ class StateValueCallback(JudgingCallback):
             if not self._has_stopped and (owes_record or self._folder.sums_file):
                 self._record(look=True, to_logger=owes_record)
         _logging.write(self.logger, _GROUP, self.num_timesteps)
+        may_stop = self.reward_threshold is not None or self.callback or self.callback_on_new_best
+        is_between_looks = self._no_return == _WAITING and self._last_return > -math.inf
         if self._keeps_best and self._incumbent.model is None:
             text = "The greedy policy has no value yet, so no model has been saved."
             self._say("unsaved", f"{text} {self._no_return}")
-        elif self.reward_threshold is not None or self.callback or self.callback_on_new_best:
+        elif may_stop and not is_between_looks:
             _ = self.last_mean_reward  # It warns if there is none to stop by.
 
     def _next_read(self, now: int) -> int:

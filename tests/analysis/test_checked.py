@@ -435,3 +435,17 @@ def test_a_look_gives_no_success_rate_that_an_earlier_action_decides():
             env.step(action)
     found = progress.look([1, 1])
     assert math.isnan(found.success_rate.value) and found.episode_return.value == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("waits", "rewards", "passes"),
+    [
+        (range(1, 9), range(8, 0, -1), False),  # Two of 8! orders are as good.
+        (range(1, 6), range(5, 0, -1), True),  # Two of 5! are.
+        ([1, *[0] * 14], [1, *[2] * 14], True),  # With these ties, one of fifteen is.
+    ],
+)
+def test_a_few_rewards_show_a_clock_if_chance_would_seldom_order_them_so(waits, rewards, passes):
+    paid = [x for wait, reward in zip(waits, rewards, strict=True) for x in [0] * wait + [reward]]
+    run = Trajectory([0] * len(paid), paid, [0] * len(paid), np.array(paid) > 0)
+    assert run.check_markov().passed == passes

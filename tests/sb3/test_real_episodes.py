@@ -191,3 +191,41 @@ def test_an_evaluation_in_which_no_episode_fails_is_the_best(tmp_path):
     model = leaning(0, two(make)).learn(20, judge)
     turn(model, 1).learn(20, judge)
     assert judge.best_value == pytest.approx(100)
+
+
+def failing_at_times():
+    """Action 0 always fails. Action 1 does so one time in five, and is worth 0.8."""
+
+    def rule(state, action, rng):
+        return 0, rng.normal(1, 0.01) if action and rng.random() > 0.2 else 0.0, True
+
+    return gym.wrappers.TransformObservation(Rule(rule), np.atleast_1d, gym.spaces.Box(0, 9, (1,)))
+
+
+def test_a_look_allows_for_the_failures_that_earlier_looks_have_met(tmp_path):
+    learnt = Each(lambda model: turn(model, int(model.num_timesteps > 100)))
+    options = {"log_freq": 50, "n_eval_episodes": 5, "log_path": tmp_path}
+    callback = StateValueCallback(eval_env=failing_at_times(), **options)
+    leaning(0, DummyVecEnv([failing_at_times] * 50)).learn(5000, [learnt, callback])
+    history = np.load(tmp_path / "training.npz")
+    late = (history["timesteps"] > 200) & ~np.isnan(history["episode_return"])
+    assert late.sum() > 90 and history["episode_return"][late].max() > 0.99  # A third are lucky.
+    for key in ("episode_return", "greedy"):
+        holds = (history[f"{key}_low"] <= 0.8) & (history[f"{key}_high"] >= 0.8)
+        assert_rate_at_most((~holds[late]).sum(), late.sum(), 0.05)
+
+
+def test_no_stop_comes_before_the_logged_interval_is_past_the_target(tmp_path):
+    learnt = Each(lambda model: turn(model, int(model.num_timesteps > 500)))
+    options = {"log_freq": 500, "reward_threshold": 0.95, "log_path": tmp_path}
+    callback = StateValueCallback(eval_env=lasting(1), **options)
+    model = leaning(0, DummyVecEnv([partial(lasting, 1)] * 50)).learn(20_000, [learnt, callback])
+    assert model.num_timesteps < 20_000
+    assert 0.95 <= np.load(tmp_path / "training.npz")["episode_return_low"][-1] < 1
+
+
+def test_training_that_ends_between_two_looks_earns_no_warning(recwarn):
+    make = partial(lasting, 20)
+    callback = StateValueCallback(eval_env=make(), reward_threshold=99, log_freq=50)
+    leaning(1, DummyVecEnv([make] * 50)).learn(1100, callback)
+    assert callback.best_mean_reward == 20 and not recwarn.list
