@@ -136,9 +136,9 @@ def check_markov(
                 vague, finding = True, "comes in spells"
             code = "drift" if drift else "not_markov"
             failures.append((vague, -ratio, row, outcome.name, finding, code))
-    for row in _paid_by_age(steps, outcomes[-1]):
-        failures.append((False, -threshold, row, outcomes[-1].name, _BY_AGE, "not_markov"))
-        suspects.add(row)
+    if rows := _paid_by_age(steps, outcomes[-1]):
+        failures.append((False, -threshold, rows[0], outcomes[-1].name, _BY_AGE, "not_markov"))
+        suspects.update(rows)
     notes: dict[State, Note] = {}
     for _, _, row, name, finding, code in sorted(failures):
         if (state := steps.state_names[row]) not in notes:
@@ -260,7 +260,7 @@ def _scatter(outcome: _Outcome, event: Array, spells: Array) -> Array:
 
 
 def _paid_by_age(steps: Steps, rewards: _Outcome) -> list[int]:
-    """The row that shows it most, if the reward of a transition rises or falls with the age.
+    """The rows that show it, clearest first, if transitions' rewards rise or fall with the age.
 
     This is one rank test over all transitions, so about eight of MiniGrid's rewards are enough.
     """
@@ -273,8 +273,11 @@ def _paid_by_age(steps: Steps, rewards: _Outcome) -> list[int]:
         _, which, counts = np.unique(numbers, return_inverse=True, return_counts=True)
         rank = (np.cumsum(counts) - counts / 2)[which]
         ranks.append(rank - _group_means(group, rank, np.ones(len(rank))))
+    if not _go_together(group, *ranks):
+        return []
     by_row = np.bincount(steps.state[tested], ranks[0] * ranks[1])
-    return [int(np.abs(by_row).argmax())] if _go_together(group, *ranks) else []
+    shares = by_row / by_row.sum()
+    return [row for row in np.argsort(-shares).tolist() if shares[row] > 0]
 
 
 def _go_together(group: Array, one: Array, other: Array) -> bool:

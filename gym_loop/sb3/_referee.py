@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -52,7 +53,7 @@ class Referee:
         self.span, self._n_episodes, self._n_envs = 0.0, 0, 1
         self._longest = self._mean_length = 1.0  # In the latest look that had a return.
         self._time_limit, self._steps_to_retry = math.inf, 0.0
-        self._extremes: dict[str, tuple[float, float]] = {}  # Of the looks that were `hedged`.
+        self._extremes: dict[str, tuple[float, float]] = {}  # By figure, for `hedged`.
 
     def difference_from(self, training_env: Any) -> str:
         """What shows that training has another task, if anything does."""
@@ -81,6 +82,12 @@ class Referee:
             self._mean_length, self._steps_to_retry = float(lengths.mean()), 0
         figures = {name: getattr(result, name) for name in AVERAGES}
         return EvaluatedScore({"value": result.start, **figures}, result)
+
+    def recall(self, history: Mapping[str, Any]) -> None:
+        """A run that resumes has met outcomes at least as extreme as its earlier means."""
+        for name in _OUTCOMES:
+            if means := [mean for mean in history.get(name, []) if math.isfinite(mean)]:
+                self._extremes[name] = min(means), max(means)
 
     def hedged(self, score: EvaluatedScore) -> EvaluatedScore:
         """A look of few episodes may have missed any outcome that earlier looks have met."""

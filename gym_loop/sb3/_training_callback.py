@@ -274,6 +274,7 @@ class StateValueCallback(JudgingCallback):
             reseeded = model.seed is not None and _clock.is_fresh_from_file(model)
             greedy.experience.replays.reseeded = reseeded
             self._incumbent = Incumbent(self._folder, self._best_by, greedy.n_steps)
+        self._referee.recall(self._folder.history)
         counts: Any = self._folder.history.get("eval_steps", [])
         spent = max((int(n) for n in counts if n >= 0), default=None)
         self._judges = Judges(self._follower, self._referee, self._incumbent, now, spent)

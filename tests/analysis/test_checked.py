@@ -449,3 +449,16 @@ def test_a_few_rewards_show_a_clock_if_chance_would_seldom_order_them_so(waits, 
     paid = [x for wait, reward in zip(waits, rewards, strict=True) for x in [0] * wait + [reward]]
     run = Trajectory([0] * len(paid), paid, [0] * len(paid), np.array(paid) > 0)
     assert run.check_markov().passed == passes
+
+
+def test_a_clock_that_pays_on_two_ways_to_the_goal_withholds_the_rarer_one_too():
+    rng, rows = np.random.default_rng(0), []
+    for way in ["usual"] * 22 + ["rare"] * 4:
+        wait = rng.geometric(0.1)
+        rows += [("start", "wait", 0, "start")] * wait + [("start", way, 0, way)]
+        rows.append((way, "finish", 1 - wait / 100, None))
+    states, actions, rewards, after = zip(*rows, strict=True)
+    run = Trajectory(states, rewards, after, [x is None for x in after], actions=actions)
+    for way in ("usual", "rare"):  # At once it would earn 1, which is more than was ever seen.
+        policy = {"start": way, "usual": "finish", "rare": "finish"}
+        assert math.isnan(run.action_values(1, policy).values.start.value)

@@ -215,6 +215,16 @@ def test_a_look_allows_for_the_failures_that_earlier_looks_have_met(tmp_path):
         assert_rate_at_most((~holds[late]).sum(), late.sum(), 0.05)
 
 
+def test_a_resumed_run_allows_for_the_failures_in_its_history(tmp_path):
+    options = {"log_freq": 50, "n_eval_episodes": 5, "log_path": tmp_path}
+    model = leaning(0, DummyVecEnv([partial(lasting, 1)] * 50))
+    for action in (0, 1):
+        turn(model, action).learn(100, StateValueCallback(eval_env=lasting(1), **options))
+    history = np.load(tmp_path / "training.npz")
+    assert history["episode_return"][-1] == history["episode_return_high"][-1] == 1
+    assert history["episode_return_low"][-1] == pytest.approx(0.025 ** (1 / 5))  # Clopper-Pearson.
+
+
 def test_no_stop_comes_before_the_logged_interval_is_past_the_target(tmp_path):
     learnt = Each(lambda model: turn(model, int(model.num_timesteps > 500)))
     options = {"log_freq": 500, "reward_threshold": 0.95, "log_path": tmp_path}
