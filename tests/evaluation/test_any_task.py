@@ -110,7 +110,8 @@ def test_minigrid_runs_as_it_comes(tmp_path):
     first, _ = gym.make("MiniGrid-Empty-5x5-v0").reset()
     assert 0 < result[first].value < 1 and len(result) <= 36
     result.estimator.save(tmp_path / "grid.npz")
-    assert dict(load(tmp_path / "grid.npz").estimate()) == dict(result)
+    assert dict(load(tmp_path / "grid.npz").estimate()) == dict(result.estimator.estimate())
+    assert result.monte_carlo == tuple(result)  # Its reward shows a clock.
 
 
 def frame(state):
