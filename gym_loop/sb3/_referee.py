@@ -53,7 +53,7 @@ class Referee:
         self.span, self._n_episodes, self._n_envs = 0.0, 0, 1
         self._longest = self._mean_length = 1.0  # In the latest look that had a return.
         self._time_limit, self._steps_to_retry = math.inf, 0.0
-        self._extremes: dict[str, tuple[float, float]] = {}  # By figure, for `hedged`.
+        self._extremes: dict[str, tuple[float, float]] = {}  # By outcome, for `hedged`.
 
     def difference_from(self, training_env: Any) -> str:
         """What shows that training has another task, if anything does."""
@@ -85,21 +85,21 @@ class Referee:
 
     def recall(self, history: Mapping[str, Any]) -> None:
         """A run that resumes has met outcomes at least as extreme as its earlier means."""
-        for name in _OUTCOMES:
-            if means := [mean for mean in history.get(name, []) if math.isfinite(mean)]:
-                self._extremes[name] = min(means), max(means)
+        for outcome in _OUTCOMES.values():
+            if means := [mean for mean in history.get(outcome, []) if math.isfinite(mean)]:
+                self._extremes[outcome] = min(means), max(means)
 
     def hedged(self, score: EvaluatedScore) -> EvaluatedScore:
         """A look of few episodes may have missed any outcome that earlier looks have met."""
-        figures = dict(score.figures)
+        figures, confidence = dict(score.figures), score.result.confidence
         for name, outcome in _OUTCOMES.items():
             if not len(own := score.result._sample(outcome)):
                 continue
-            seen = np.append(own, self._extremes.get(name, ()))
-            least, greatest = self._extremes[name] = seen.min(), seen.max()
+            seen = np.append(own, self._extremes.get(outcome, ()))
+            least, greatest = self._extremes[outcome] = seen.min(), seen.max()
             if varies(seen):
                 reach = own.mean() - least, greatest - own.mean()
-                figures[name] = allowing_for(figures[name], reach, len(own), 0.95)
+                figures[name] = allowing_for(figures[name], reach, len(own), confidence)
         return replace(score, figures=figures, span=self.span)
 
     def afford(self, timestep: int, n_episodes: int | None, last: bool) -> tuple[int, int]:

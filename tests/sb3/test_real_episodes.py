@@ -81,6 +81,10 @@ def test_it_says_how_the_tasks_differ(capsys):
         assert difference in printed if difference else "Real episodes" not in printed
 
 
+def continuous(env):
+    return gym.wrappers.TransformObservation(env, np.atleast_1d, gym.spaces.Box(0, 9, (1,)))
+
+
 def lasting(n_steps):
     """Continuous observations, and episodes of one length."""
     env = gym.wrappers.TimeLimit(Rule(lambda state, action, rng: (0, action, False)), n_steps)
@@ -102,7 +106,7 @@ def test_a_few_lucky_episodes_do_not_outrank_many(tmp_path):
 
     def make(training=False):
         env = Rule(lambda s, a, rng: (0, 9 if a or training else next(script, 0), True))
-        return gym.wrappers.TransformObservation(env, np.atleast_1d, gym.spaces.Box(0, 9, (1,)))
+        return continuous(env)
 
     callback = callback_for("training", tmp_path, eval_env=make(), n_eval_episodes=5)
     model = leaning(0, two(partial(make, True))).learn(250, callback)
@@ -119,7 +123,7 @@ def test_a_target_is_shown_soon_once_episodes_have_become_short():
             return 0, float(won), won
 
         env = gym.wrappers.TimeLimit(Rule(rule), 20)
-        return gym.wrappers.TransformObservation(env, np.atleast_1d, gym.spaces.Box(0, 9, (1,)))
+        return continuous(env)
 
     learnt = Each(lambda model: turn(model, int(model.num_timesteps > 5000)))
     callback = StateValueCallback(eval_env=make(), reward_threshold=0.9, log_freq=500)
@@ -163,7 +167,7 @@ def test_an_eval_env_that_the_model_cannot_act_in_is_refused_before_training(kin
 def test_looks_go_on_while_the_policy_never_ends_an_episode():
     def make():
         env = Rule(lambda state, action, rng: (0, action, action))
-        return gym.wrappers.TransformObservation(env, np.atleast_1d, gym.spaces.Box(0, 9, (1,)))
+        return continuous(env)
 
     learnt = Each(lambda model: turn(model, int(model.num_timesteps > 8000)))
     callback = StateValueCallback(eval_env=make(), log_freq=500)
@@ -199,7 +203,7 @@ def failing_at_times():
     def rule(state, action, rng):
         return 0, rng.normal(1, 0.01) if action and rng.random() > 0.2 else 0.0, True
 
-    return gym.wrappers.TransformObservation(Rule(rule), np.atleast_1d, gym.spaces.Box(0, 9, (1,)))
+    return continuous(Rule(rule))
 
 
 def test_a_look_allows_for_the_failures_that_earlier_looks_have_met(tmp_path):
