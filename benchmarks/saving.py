@@ -4,6 +4,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +13,15 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks.problems import table
+from gym_loop._recording.wrappers import borrow
 from gym_loop.sb3 import StateValueCallback
+from gym_loop.sb3._best_model import BestModel
+from gym_loop.sb3._history import History
+from gym_loop.sb3._sums import SumsFile
 from tests.sb3.runs import HISTORY, kill_and_resume, leaning
 from tests.support import TAXI, Rule
 
-WRITES = ("add_row", "save_sums", "save_best")
+WRITES = {"history": (History, "add"), "sums": (SumsFile, "save"), "model": (BestModel, "replace")}
 
 
 def wide():
@@ -48,12 +53,13 @@ def cost():
         ("Taxi, 16 environments", TAXI, 16, 131_072),
         ("10,000 states, 8 environments", wide, 8, 65_536),
     ):
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
             model = PPO("MlpPolicy", make_vec_env(env, n_envs), seed=0)
             watch = StateValueCallback(log_path=folder, best_model_save_path=folder)
             durations = {write: [] for write in WRITES}
             for write, own in durations.items():
-                setattr(watch._folder, write, clocked(getattr(watch._folder, write), own))
+                owner, method = WRITES[write]
+                borrow(stack, owner, **{method: clocked(getattr(owner, method), own)})
             start = clocks()
             model.learn(n_steps, watch)
             saving = sum(map(sum, durations.values()))

@@ -31,7 +31,9 @@ from gym_loop import (
     evaluate_actions,
     evaluate_critic,
     read_log,
+    sb3,
 )
+from testbed.tabular import AsPairs, workshop
 from tests import uncompiled
 from tests.critics import Linear
 
@@ -134,6 +136,34 @@ def against_sb3():
         ratio(
             f"{env_id}: evaluate_policy on 16 envs / evaluate", partial(theirs, n_envs=16), ours, 3
         )
+
+
+def swap_cost(function, model, make, n_episodes):
+    """The whole call, with its set-up. Equal seeds give both functions the same episodes."""
+    env = make()
+    env.seed(0) if hasattr(env, "num_envs") else env.reset(seed=0)
+    return timed(lambda: function(model, env, n_episodes, warn=False))
+
+
+def swap():
+    tasks = {env_id: (partial(gym.make, env_id), trained(env_id)) for env_id in (LAKE, TAXI)}
+    for name, make in (
+        ("Workshop", lambda: AsPairs(workshop())),
+        ("CartPole-v1", partial(gym.make, "CartPole-v1")),
+    ):
+        tasks[name] = make, PPO("MlpPolicy", make(), seed=0)
+    for name, (make, model) in tasks.items():
+        for form, make_env in (
+            ("plain", make),
+            ("a VecEnv of one", partial(make_vec_env, make)),
+            ("a VecEnv of eight", partial(make_vec_env, make, 8)),
+        ):
+            for n in (10, 100):
+                theirs, ours = (
+                    partial(swap_cost, function, model, make_env, n)
+                    for function in (evaluate_policy, sb3.evaluate_policy)
+                )
+                ratio(f"{name}, {form}, {n} episodes: SB3's / ours", theirs, ours, 3, "s")
 
 
 def batches():
@@ -304,6 +334,7 @@ ROWS = [
     wrappers,
     evaluation,
     against_sb3,
+    swap,
     batches,
     critic,
     estimator,

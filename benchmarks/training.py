@@ -1,50 +1,45 @@
-"""`StateValueCallback` beside `EvalCallback`. `python -m benchmarks.training [NAME]`"""
+"""The callbacks' returns and stops, against exact ones. `python -m benchmarks.training [NAME]`"""
 
+import functools
 import sys
 import tempfile
 import time
 import warnings
 from functools import partial
+from typing import NamedTuple
 
 import gymnasium as gym
 import numpy as np
 import torch
-from stable_baselines3 import DQN, PPO
+from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.logger import KVWriter, Logger
 
-from benchmarks.actions import tables
-from benchmarks.learners import BIG_LAKE, TASKS, q_learning
-from benchmarks.problems import table
-from benchmarks.returns import exact
-from gym_loop._intervals.means import mean_estimate
-from gym_loop._offline.episodes import EpisodeModel
-from gym_loop._offline.experience import Experience
-from gym_loop._policies.base import PolicyTable
-from gym_loop._sources.progress import confidence_to_stop
-from gym_loop.sb3 import StateValueCallback
-from gym_loop.sb3._referee import Referee
+from benchmarks.problems import repeat, table
+from gym_loop.sb3 import EvalCallback, StateValueCallback
+from testbed.q_learning import QLearning
+from testbed.tabular import AsPairs, TableEnv, exact_return, random_mdp, reservoir, workshop
 from tests.support import LAKE, TAXI, Rule
 
-N_LOOKS, N_EPISODES = 20, 5
-_DQN = {"target_update_interval": 500, "exploration_fraction": 0.5, "exploration_final_eps": 0.1}
-_LAKE_DQN = {**_DQN, "learning_rate": 1e-3, "batch_size": 64, "train_freq": 2}
-_LAKE_PPO = {"n_steps": 125, "learning_rate": 1e-3, "batch_size": 250}
-# With the settings for the lakes, neither learns to deliver a passenger.
-_TAXI = {"policy_kwargs": {"net_arch": [64]}}
-_TAXI_DQN = {**_DQN, **_TAXI, "learning_rate": 2e-3, "batch_size": 128, "train_freq": 1}
-_TAXI_PPO = {**_TAXI, "n_steps": 125, "learning_rate": 3e-3, "batch_size": 500}
-_TAXI_PPO |= {"ent_coef": 0.05, "gae_lambda": 0.8}
-# The algorithm, its settings, the environment, how many of it, and the steps.
-SB3_RUNS = {
-    "PPO, FrozenLake": (PPO, _LAKE_PPO, LAKE, 8, 40_000),
-    "PPO, FrozenLake 8x8": (PPO, _LAKE_PPO, BIG_LAKE, 8, 100_000),
-    "PPO, Taxi": (PPO, _TAXI_PPO, TAXI, 16, 240_000),
-    "DQN, FrozenLake": (DQN, _LAKE_DQN, LAKE, 4, 40_000),
-    "DQN, FrozenLake 8x8": (DQN, _LAKE_DQN, BIG_LAKE, 4, 100_000),
-    "DQN, Taxi": (DQN, _TAXI_DQN, TAXI, 8, 160_000),
+N_EVALUATIONS, N_ENVS = 20, 8
+
+
+def toy(name, **options):
+    return partial(gym.make, name, disable_env_checker=True, **options)
+
+
+# Each task's environment and the steps of a run. The workshop is learnt by PPO.
+TASKS = {
+    "Workshop, PPO": (lambda: AsPairs(workshop()), 80_000),
+    "FrozenLake": (toy(LAKE), 40_000),
+    "FrozenLake 8x8": (toy("FrozenLake8x8-v1"), 100_000),
+    "Slippery CliffWalking": (toy("CliffWalkingSlippery-v1", max_episode_steps=200), 60_000),
+    "Rainy Taxi": (toy(TAXI, is_rainy=True), 200_000),
+    "Rainy Taxi, from 5,000 steps on": (toy(TAXI, is_rainy=True), 100_000),
+    "Noisy random MDP": (partial(random_mdp, noise=3), 20_000),
+    "Reservoir": (reservoir, 40_000),
 }
-TARGETS = {"FrozenLake": 0.65, "Slippery CliffWalking": -75}
 
 
 class Every(BaseCallback):
@@ -58,137 +53,138 @@ class Every(BaseCallback):
         return True
 
 
-def sb3_run(name, seed):
-    """By look: our return and its bounds, the exact one, an episode's variance, and a save."""
-    algorithm, settings, env_id, n_envs, n_steps = SB3_RUNS[name]
-    model = algorithm("MlpPolicy", make_vec_env(env_id, n_envs, seed), seed=seed, **settings)
-    gap, rows = n_steps // N_LOOKS, []
+class Latest(KVWriter, dict):
+    """The logger's latest value under each key."""
+
+    def write(self, key_values, key_excluded, step=0):
+        self.update(key_values)
+
+
+def learner(make, rng):
+    """A new model, and a function that gives the exact return of its greedy policy."""
+    torch.set_num_threads(1)
+    seed, env = int(rng.integers(2**30)), make()
+    envs = make_vec_env(make, N_ENVS, seed)
+    if not isinstance(env, AsPairs):
+        model = QLearning("MlpPolicy", envs, seed=seed)
+        return model, lambda: exact_return(env, model.table.argmax(axis=1))
+    model = PPO("MlpPolicy", envs, n_steps=256, batch_size=256, seed=seed)
+    states = np.array(list(np.ndindex(6, 6)))
+    return model, lambda: exact_return(env, model.predict(states, deterministic=True)[0] @ [3, 1])
+
+
+class Sources(NamedTuple):
+    """The errors of the return from each source, and more, at each evaluation of each run."""
+
+    plain: np.ndarray
+    plain_holds: np.ndarray
+    pooled: np.ndarray
+    pooled_holds: np.ndarray
+    steps: np.ndarray  # With nothing withheld below 50% unsupported.
+    steps_holds: np.ndarray
+    unsupported: np.ndarray
+    is_given: np.ndarray
+
+
+def sources_run(task, rng):
+    make, n_steps = TASKS[task]
+    model, exact = learner(make, rng)
+    gap, rows, logged = n_steps // N_EVALUATIONS, [], Latest()
+    model.set_logger(Logger(None, [logged]))
+    alone = StateValueCallback(eval_freq=0, warn=False)
+    pooled = StateValueCallback(eval_env=make(), pool=True, eval_freq=gap // N_ENVS, warn=False)
 
     def witness():
-        policy = model.predict(np.arange(model.observation_space.n), deterministic=True)[0]
-        mean, _, _, square = exact(env_id, policy)
-        ours = [watch._folder.history[f"episode_return{x}"][-1] for x in ("", "_low", "_high")]
-        rows.append([*ours, mean, square - mean**2, watch.best_timestep == model.num_timesteps])
+        truth, row = exact(), []
+        found = [
+            [logged.pop(key + side, np.nan) for side in ("", "_low", "_high")]
+            for key in ("eval/mean_reward", "state_value/episode_return")
+        ]
+        alone._follower.run.flush()
+        if steps := alone._follower.greedy.estimates():
+            episodes = steps.valuation.episodes
+            own = episodes.estimate("episode_return", 0.95, fitted=True)
+            found.append([own.value, own.low, own.high])
+        else:
+            found.append([np.nan] * 3)
+        for value, low, high in found:  # A value that has no interval must be right as it is.
+            low, high = (value, value) if np.isnan(low) else (low, high)
+            row += [value - truth, low - 1e-5 <= truth <= high + 1e-5]
+        rows.append([*row, *((episodes.unresolved, steps.has_return) if steps else (1, False))])
 
-    with tempfile.TemporaryDirectory() as folder:
-        paths = {"log_path": folder, "best_model_save_path": folder}
-        watch = StateValueCallback(eval_freq=gap // n_envs, best_by="episode_return", **paths)
-        model.learn(n_steps, [watch, Every(gap, witness)])
-    return rows[:N_LOOKS]
+    model.learn(n_steps, [alone, pooled, Every(gap, witness)], log_interval=None)
+    return rows[:N_EVALUATIONS]
 
 
-def sb3_training(n_runs=1):
+@functools.cache
+def sources_of(task):
+    return Sources(*np.moveaxis(repeat(10, sources_run, task), -1, 0))
+
+
+def rmse(errors):
+    return np.sqrt(np.mean(np.square(errors))) if np.size(errors) else np.nan
+
+
+def sources():
     row = table(
-        *("SB3", "steps", "looks with an interval", "coverage", "RMSE", "of five episodes"),
-        *("ratio", "regret of the saved model"),
+        *("", "five episodes: RMSE", "coverage", "training steps: given", "RMSE", "coverage"),
+        *("pooled: given", "RMSE", "coverage", "pooled / five episodes"),
     )
-    for name, (*_, n_steps) in SB3_RUNS.items():
-        runs = np.array([sb3_run(name, seed) for seed in range(n_runs)])
-        value, low, high, truth, variance, saves = np.moveaxis(runs, -1, 0)
-        given, late = ~np.isnan(low), np.s_[:, N_LOOKS // 2 :]
-        held = (truth >= low - 1e-6) & (truth <= high + 1e-6)
-        errors = np.nanmean((value - truth)[late] ** 2), variance[late].mean() / N_EPISODES
-        ours, theirs = np.sqrt(errors)
-        kept = truth[np.arange(n_runs), N_LOOKS - 1 - saves[:, ::-1].argmax(axis=1)]
+    for task in TASKS:
+        found = sources_of(task)
+        given = found.is_given == 1
         row(
-            *(name, f"{n_steps:,}", f"{given.sum()} of {given.size}", f"{held[given].mean():.1%}"),
-            *(f"{round(ours, 9):.2g}", f"{theirs:.2g}", f"{ours / theirs:.2f}"),
-            f"{np.mean(truth.max(axis=1) - kept).round(9):.2g}",
+            *(task, f"{rmse(found.plain):.2g}", f"{found.plain_holds.mean():.1%}"),
+            *(f"{given.mean():.0%}", f"{rmse(found.steps[given]):.2g}"),
+            f"{found.steps_holds[given].mean():.1%}",
+            *(f"{np.isfinite(found.pooled).mean():.0%}", f"{rmse(found.pooled):.2g}"),
+            *(f"{found.pooled_holds.mean():.1%}", f"{rmse(found.pooled) / rmse(found.plain):.2f}"),
         )
+    edges = [0, 0.01, 0.02, 0.05, 0.2, 0.5]
+    row = table("RMSE (evaluations), by the share unsupported", *(f"to {x:.0%}" for x in edges[1:]))
+    for task in TASKS:
+        found = sources_of(task)
+        bins = np.where(np.isnan(found.steps), -1, np.digitize(found.unsupported, edges[1:]))
+        errors = [found.steps[bins == i] for i in range(len(edges) - 1)]
+        row(task, *(f"{rmse(own):.2g} ({len(own)})" if len(own) else "" for own in errors))
 
 
-def five_episodes(env_id, policy, rng):
-    outcomes, start, limit, *_ = tables(env_id)
-    total = 0.0
-    for state in rng.choice(len(start), N_EPISODES, p=start):
-        for draw in rng.random(limit).tolist():
-            for odds, state, reward, ended in outcomes[int(state), policy[int(state)]].tolist():  # noqa: B007, B020
-                if (draw := draw - odds) < 0:
-                    break
-            total += reward
-            if ended:
-                break
-    return total / N_EPISODES
+STOPPERS = {
+    "training steps": lambda make, **options: StateValueCallback(**options),
+    "pooled": lambda make, **options: StateValueCallback(eval_env=make(), pool=True, **options),
+    "EvalCallback": lambda make, **options: EvalCallback(make(), verbose=0, **options),
+}
 
 
-def stopping_run(task, n_looks, rng):
-    """For our rule and SB3's: the share of the run before it stops, and whether that is wrong."""
-    env_id, target = TASKS[task][0], TARGETS[task]
-    experience, seen, stops = Experience(1), 0, {}
-    for look, (policy, run) in enumerate(q_learning(task, n_looks, rng), 1):
-        experience.add(0, 0, run._steps[seen:].with_origin(time_limit=tables(env_id)[2]))
-        seen, met = len(run), {}
-        if "ours" not in stops:
-            greedy = PolicyTable({state: {action: 1.0} for state, action in enumerate(policy)}, {})
-            episodes = EpisodeModel(experience.model(), greedy)
-            met["ours"] = episodes.estimate("episode_return", confidence_to_stop(look), True).low
-        if "theirs" not in stops:
-            met["theirs"] = five_episodes(env_id, policy, rng)
-        for rule in (rule for rule, figure in met.items() if figure >= target):
-            stops[rule] = look / n_looks, exact(env_id, policy)[0] < target
-        if len(stops) == 2:
-            break
-    return [stops.get(rule, (np.inf, False)) for rule in ("ours", "theirs")]
+def stop_run(stopper, make, n_steps, target, rng):
+    """The timestep of the stop, or infinity; and whether the policy then falls short."""
+    model, exact = learner(make, rng)
+    options = {"eval_freq": n_steps // 25 // N_ENVS, "reward_threshold": target, "warn": False}
+    model.learn(n_steps + N_ENVS, STOPPERS[stopper](make, **options))
+    if model.num_timesteps > n_steps:
+        return np.inf, False
+    return model.num_timesteps, exact() < target
+
+
+def coin(*outcomes):
+    """Episodes of one step. Both actions have these pairs of a probability and a reward."""
+    return gym.wrappers.TimeLimit(TableEnv([[[(p, 0, r, True) for p, r in outcomes]] * 2]), 1)
 
 
 def stopping():
-    row = table(
-        *("Q-learning", "target", "looks", "runs", "wrong stops, ours / theirs"),
-        *("runs that stop", "median steps to the stop"),
-    )
-    for task, target in TARGETS.items():
-        for n_looks, n_runs in ((25, 40), (500, 20)):
-            runs = [stopping_run(task, n_looks, np.random.default_rng(i)) for i in range(n_runs)]
-            share, wrong = np.transpose(runs)
-            cells = (
-                wrong.sum(axis=1),
-                np.isfinite(share).sum(axis=1),
-                np.median(share, axis=1) * TASKS[task][2],
-            )
-            row(
-                task,
-                target,
-                n_looks,
-                n_runs,
-                *(" / ".join(f"{x:,.0f}" for x in own) for own in cells),
-            )
-
-
-def stops_by_episodes(draw, target, n_looks, rng):
-    """Whether our rule and SB3's stop. A look has five episodes or, if ours asks, more."""
-    theirs = draw(rng, (n_looks, N_EPISODES)).mean(axis=1).max() >= target
-    referee = Referee(None)
-    for look in range(1, n_looks + 1):
-        sample = draw(rng, max(N_EPISODES, referee.wanted))
-        referee._n_episodes += len(sample)
-        referee.span = max(referee.span, np.ptp(sample))
-        if referee.shows(mean_estimate(sample, 0.95), target, look):
-            return True, theirs
-    return False, theirs
-
-
-def crashing(rng, n):
-    return np.where(rng.random(n) < 0.1, -100, rng.normal(20, 0.01, n))
-
-
-def stopping_by_episodes():
-    """Every policy falls just short, so every stop is wrong."""
-    row = table("An episode's return", "target", "wrong stops in 25 looks, ours / theirs", "in 500")
-    for name, draw, target in (
-        ("1 with probability 0.6", lambda rng, n: 1.0 * (rng.random(n) < 0.6), 0.62),
-        ("1 with probability 0.9", lambda rng, n: 1.0 * (rng.random(n) < 0.9), 0.92),
-        ("1 with probability 0.97", lambda rng, n: 1.0 * (rng.random(n) < 0.97), 0.98),
-        ("About 20, or −100 one time in ten", crashing, 15),
-        ("Standard normal", lambda rng, n: rng.normal(size=n), 0.02),
+    row = table("25 evaluations", "target", "runs", *(f"{x}: wrong / stops" for x in STOPPERS))
+    for name, make, n_steps, target, n_runs in (
+        ("FrozenLake, Q-learning", *TASKS["FrozenLake"], 0.65, 20),
+        ("1, or −100 one time in 50", partial(coin, (0.98, 1), (0.02, -100)), 1000, 0, 200),
+        ("1 with the probability 0.97", partial(coin, (0.97, 1), (0.03, 0)), 1000, 0.975, 100),
+        ("1 with the probability 0.6", partial(coin, (0.6, 1), (0.4, 0)), 1000, 0.61, 100),
     ):
-        rates = (
-            np.mean(
-                [stops_by_episodes(draw, target, n, np.random.default_rng(i)) for i in range(300)],
-                0,
-            )
-            for n in (25, 500)
-        )
-        row(name, target, *(f"{ours:.1%} / {theirs:.0%}" for ours, theirs in rates))
+        cells = []
+        for stopper in STOPPERS:
+            when, wrong = repeat(n_runs, stop_run, stopper, make, n_steps, target).T
+            median = f", median {np.median(when):,.0f}" if np.median(when) < np.inf else ""
+            cells.append(f"{wrong.sum():.0f} / {np.isfinite(when).sum()}{median}")
+        row(name, target, n_runs, *cells)
 
 
 def grid(env_id):
@@ -222,8 +218,10 @@ def minigrid_run(env_id, n_steps, seed):
     settings = {"n_steps": 64, "batch_size": 128, "n_epochs": 4, "learning_rate": 2e-3}
     model, env = PPO("MlpPolicy", make_vec_env(make, 8, seed), seed=seed, **settings), make()
 
+    model.set_logger(Logger(None, [logged := Latest()]))
+
     def witness():
-        low, high = (watches[1]._folder.history[f"episode_return_{x}"][-1] for x in ("low", "high"))
+        low, high = (logged.get(f"eval/mean_reward_{x}", np.nan) for x in ("low", "high"))
         if not np.isnan(low):
             held.append(low - 1e-6 <= grid_return(model, env) <= high + 1e-6)
 
@@ -234,7 +232,7 @@ def minigrid_run(env_id, n_steps, seed):
             StateValueCallback(
                 eval_env=make,
                 best_model_save_path=f"{folder}/1",
-                log_path=f"{folder}/1",
+                log_freq=n_steps // 10,
                 callback_after_eval=Every(1, witness),
             ),
         ]
@@ -244,7 +242,7 @@ def minigrid_run(env_id, n_steps, seed):
         )
         saved = [grid_return(PPO.load(f"{folder}/{i}/best_model"), env) for i in range(2)]
     changed = any("chang" in str(x.message) for x in caught)
-    spent, covered = watches[1]._referee.n_steps, f"{sum(held)} of {len(held)}"
+    spent, covered = logged["state_value/eval_steps"], f"{sum(held)} of {len(held)}"
     return max(*truths, grid_return(model, env)), *saved, spent, covered, changed
 
 
@@ -293,7 +291,7 @@ class Timed(StateValueCallback):
 
 def cost():
     """CPU time inside the callback's steps, over all else of PPO at its default settings."""
-    row = table("PPO", "environments", "steps", "looks", "callback / the rest")
+    row = table("PPO", "environments", "steps", "evaluations", "callback / the rest")
     for name, env, n_envs, n_steps in (
         ("FrozenLake", LAKE, 1, 16_384),
         ("FrozenLake", LAKE, 16, 65_536),
@@ -310,11 +308,11 @@ def cost():
             share = model.learn(n_steps, watch) and watch.seconds / (
                 time.process_time() - start - watch.seconds
             )
-        row(name, n_envs, f"{n_steps:,}", watch._folder.n_rows, f"{share:.1%}")
+        row(name, n_envs, f"{n_steps:,}", len(watch._history), f"{share:.1%}")
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for make in (minigrid, stopping, stopping_by_episodes, cost, sb3_training):
+    for make in (sources, stopping, minigrid, cost):
         if make.__name__ in sys.argv or len(sys.argv) == 1:
             make()

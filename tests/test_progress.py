@@ -76,3 +76,44 @@ def test_a_stop_by_the_return_waits_for_states_that_are_seldom_seen():
     options = {"precision": 5, "min_steps": 8000, "seed": 0}
     by_return = evaluate("random", Rule(rule), precision_of="episode_return", **options)
     assert by_return.n_steps == evaluate("random", Rule(rule), **options).n_steps > 8000
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda env: gym.wrappers.StickyAction(env, 0.5),
+        lambda env: gym.wrappers.RecordEpisodeStatistics(gym.wrappers.ClipReward(env, 0, 0.5)),
+    ],
+)
+def test_a_wrapper_outside_that_may_change_the_task_is_refused(wrap):
+    with pytest.raises(ValueError, match=r"RecordStateValues outside (StickyAction|ClipReward)"):
+        Progress(wrap(RecordStateValues(gym.make(LAKE))))
+    assert not Progress(RecordStateValues(wrap(gym.make(LAKE)))).reached
+
+
+def test_a_return_that_rests_on_untried_actions_is_withheld():
+    env = RecordStateValues(Rule(lambda s, a, rng: (1, 1, s or rng.random() > 0.2), 2, 2))
+    progress = Progress(env, reward_threshold=0)
+    env.reset(seed=0)
+    for _ in range(1000):
+        if env.step(0)[2]:
+            env.reset()
+    found = progress.look([0, 1])
+    assert np.isnan(found.episode_return.value) and "never tried" in found.notes[0]
+    assert not progress.reached and progress.look([0, 0]).episode_return.low > 1
+    assert progress.reached
+
+
+def test_save_overwrites_no_history_but_its_own(tmp_path):
+    def run(n_steps):
+        progress = Progress(env := RecordStateValues(gym.make(LAKE)))
+        for _ in range(2):
+            explore(env, [0] * 16, n_steps, np.random.default_rng(0))
+            progress.look([0] * 16)
+            progress.save(tmp_path)
+
+    run(10)
+    with pytest.warns(UserWarning, match="history of another run") as caught:
+        run(20)
+    assert np.load(tmp_path / "previous" / "training.npz")["timesteps"].tolist() == [10, 20]
+    assert np.load(tmp_path / "training.npz")["timesteps"].tolist() == [20, 40] and len(caught) == 1

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 MAX_REWARD = _MAX_REWARD = 1e100  # Squares of returns must stay finite.
+# Numbers that differ by less than this share count as equal. SB3 rounds rewards to float32.
+ROUNDING = 1e-6
 
 
 def as_number(name: str, value: object) -> float:

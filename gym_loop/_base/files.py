@@ -1,9 +1,13 @@
-"""Writes a file whole or not at all: beside its place first, and then by one rename."""
+"""Writes files so that nothing is lost: each whole or not at all, and never over another run's."""
 
+import itertools
 import os
+import shutil
 import uuid
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -27,5 +31,44 @@ def drafted(path: Path, write: Callable[[BinaryIO], object]) -> Iterator[Path]:
 
 
 def write_whole(path: str | os.PathLike[str], write: Callable[[BinaryIO], object]) -> None:
+    """Write the file beside its place first, and then put it there by one rename."""
     with drafted(target := Path(path).resolve(), write) as draft:
-        os.replace(draft, target)
+        move(draft, target)
+
+
+def move(source: Path, target: Path) -> None:
+    """Rename a file over any that is in its place.
+
+    Windows renames no file that a reader has open, and ``np.load`` keeps its file open. It does let
+    such a file be written, so there the bytes are copied, and ``source`` is left empty.
+    """
+    try:
+        os.replace(source, target)
+    except PermissionError:
+        shutil.copyfile(source, target)
+        source.write_bytes(b"")
+
+
+def is_present(file: Path) -> bool:
+    """Whether the file exists, and is not what `move` has left empty."""
+    return file.exists() and file.stat().st_size > 0
+
+
+def set_aside(files: Iterable[Path], why: str | None, copy: bool = False) -> None:
+    """Move files into ``previous/``, or into ``previous/2/`` if that has them, and warn ``why``."""
+    present = list(filter(is_present, files))
+    if not present:
+        return
+    previous = present[0].with_name("previous")
+    places = itertools.chain([previous], (previous / str(n) for n in itertools.count(2)))
+    place = next(x for x in places if not any((x / file.name).exists() for file in present))
+    place.mkdir(parents=True, exist_ok=True)
+    for file in present:
+        if copy:
+            with open(file, "rb") as original:
+                write_whole(place / file.name, partial(shutil.copyfileobj, original))
+        else:
+            move(file, place / file.name)
+    if why is not None:
+        names = ", ".join(file.name for file in present if not file.name.startswith("."))
+        warnings.warn(f"{why} Set aside in {place}: {names}.", stacklevel=2)

@@ -10,7 +10,6 @@ import numpy as np
 from gym_loop._base.checks import Array
 from gym_loop._base.notes import Note
 from gym_loop._compare.comparison import runs_of
-from gym_loop._compare.unseen import allowing_for, reach
 from gym_loop._estimators.kernel import FEW_EPISODES
 from gym_loop._evaluate.evaluation import Evaluation
 from gym_loop._evaluate.metrics import Metric
@@ -18,6 +17,7 @@ from gym_loop._intervals.allowance import widened
 from gym_loop._intervals.interval import Interval, t_score, z_score
 from gym_loop._intervals.means import mean_estimate, varies
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate
+from gym_loop._intervals.unseen import allowing_for, reach
 
 _STARTS_NOTE = Note(
     "different_starts",

@@ -12,10 +12,10 @@ from gym_loop._base.interrupts import uninterrupted
 from gym_loop._base.notes import Note, has_code
 from gym_loop._base.text import format_label
 from gym_loop._compare.judges import Judge
-from gym_loop._compare.unseen import trials_worth
 from gym_loop._evaluate.rollout import Chunk, Listener
 from gym_loop._intervals.results import Estimate
 from gym_loop._intervals.summary import SMALL_SHARE
+from gym_loop._intervals.unseen import trials_worth
 from gym_loop._offline.changes import log_likelihood_ratio
 from gym_loop._offline.experience import Experience
 from gym_loop._offline.model import UNDECIDED_SUCCESS

@@ -9,9 +9,9 @@ from gym_loop._base.notes import Note, has_code
 from gym_loop._base.text import format_label, plural, some
 from gym_loop._compare.comparison import Comparison, runs_of
 from gym_loop._compare.judges import Judge
-from gym_loop._compare.unseen import trials_needed, unseen_share
 from gym_loop._evaluate.metrics import METRICS, STEPS_PER_TRIAL
 from gym_loop._intervals.results import Estimate
+from gym_loop._intervals.unseen import trials_needed, unseen_share
 from gym_loop._offline.average import ENDLESS
 
 _FEW_SEEDS = 5

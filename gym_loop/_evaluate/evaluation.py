@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gym_loop._base.checks import Array
-from gym_loop._base.notes import EPISODES, Note, doubting, has_code
+from gym_loop._base.notes import EPISODES, Note, doubting
 from gym_loop._base.text import plural
 from gym_loop._estimators.base import Estimator
 from gym_loop._evaluate.episodes import Episodes
@@ -95,6 +95,7 @@ class Evaluation(StateValues):
     trajectory: Trajectory | None = field(repr=False)
     _episodes: Episodes
     _checked: Checked
+    _monitor_differs: bool  # Whether a Monitor's returns are not the sums of the agent's rewards.
     _start_from_episodes: StartFromEpisodes | None
     _rewards: list[Array]  # Of each stream's first steps, if there is no trajectory to hold them.
     _unfinished: list[int]  # The length of each episode that was under way when its steps stopped.
@@ -177,7 +178,7 @@ class Evaluation(StateValues):
             longest = float(cut.min())
         if name == "episode_length":
             return 1, longest
-        if has_code(self.notes, "monitor_differs"):
+        if self._monitor_differs:
             return -math.inf, math.inf
         return rewards.means(episodes.n, self.gamma if name == "discounted_return" else 1, longest)
 
@@ -193,6 +194,6 @@ class Evaluation(StateValues):
         ]
         if self._is_cut and self.gamma < 1:
             lines.append(f"Discounted return, within the time limit: {self.discounted_return}")
-        if self._is_cut or self.gamma < 1 or has_code(self.notes, "monitor_differs"):
+        if self._is_cut or self.gamma < 1 or self._monitor_differs:
             lines.append(start)  # Else it is the episode return again.
         return [*lines, *others]

@@ -1,5 +1,6 @@
 """The options of `evaluate`, and the run that they call for."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -110,6 +111,20 @@ class Evaluator:
     def evaluate(self, seed: Any) -> Evaluation:
         """Run until the budget is spent, or the value is known well enough."""
         return self.run.complete(seed, self.result, self._options.progress_bar, self._advance)
+
+    def play_episodes(self, seed: Any, longest: int) -> Evaluation:
+        """Run until ``n_episodes`` have ended, or one has gone on for over ``longest`` steps."""
+
+        def advance() -> list[Note]:
+            for goal in itertools.count(longest, longest):
+                if self.run.advance(goal, self._options.n_episodes):
+                    break
+                if self.measurement.longest_unfinished() >= longest:
+                    text = f"An episode was still running after {longest:,} steps."
+                    return [Note("long_episode", text)]
+            return []
+
+        return self.run.complete(seed, self.result, advance=advance)
 
     def result(self, notes: Iterable[Note] = ()) -> Evaluation:
         """Of the steps so far. ``notes`` say how the run ended."""

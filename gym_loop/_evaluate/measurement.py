@@ -92,6 +92,10 @@ class Measurement(Listener):
         """The episodes that count so far."""
         return sum(log.counted_games().n for log in self._logs.values())
 
+    def longest_unfinished(self) -> int:
+        """The steps of the longest episode that is under way."""
+        return max((n for log in self._logs.values() for n in log.unfinished()), default=0)
+
     def rough_start(self) -> Estimate:
         """The start value, without the checks that `result` makes, which take longer."""
         if self._has_states and isinstance(self._estimator, SegmentEstimator):
@@ -124,7 +128,8 @@ class Measurement(Listener):
         if any(log.left_a_long_one() for log in logs):
             doubts = (START_VALUE, EPISODES) if source else None
             notes = [*notes, Note("long_episode", _LONG, doubts)]
-        if any(log.monitor_differs() for log in logs):
+        monitor_differs = any(log.monitor_differs() for log in logs)
+        if monitor_differs:
             saw_all = not np.isnan(episodes.monitor_length).any()
             notes = [*notes, _MONITOR_NOTE if saw_all else _BLIND_MONITOR_NOTE]
         values = values._with_notes(*notes, *self._left_out())
@@ -135,6 +140,7 @@ class Measurement(Listener):
             trajectory=trajectory,
             _episodes=episodes,
             _checked=checked,
+            _monitor_differs=monitor_differs,
             _start_from_episodes=source,
             _rewards=[] if kept else [np.concatenate(own) for own in self._rewards.values()],
             _unfinished=[length for log in logs for length in log.unfinished()],

@@ -217,6 +217,10 @@ class Rollout:
         """Whether it has all the episodes that were wanted."""
         return max(self._driver.wanted) <= 0
 
+    @property
+    def has_masks(self) -> bool:
+        return self._driver.has_masks
+
     def run_to(
         self,
         n_steps: int,

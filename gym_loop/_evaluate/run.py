@@ -114,6 +114,11 @@ class Run:
                 raise Interrupted(despite_ctrl_c(lambda: result(notes))) from None
         return despite_ctrl_c(lambda: result(notes))
 
+    @property
+    def has_masks(self) -> bool:
+        """Whether the policy gets action masks, in a run that is open in this process."""
+        return isinstance(self._source, Rollout) and self._source.has_masks
+
     def notes(self) -> RunNotes:
         notes = self._earlier_notes
         return notes if self._source is None else notes.joined(self._source.notes())

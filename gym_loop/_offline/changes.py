@@ -3,10 +3,10 @@
 import math
 
 import numpy as np
-from scipy.special import xlogy
+from scipy.special import betaln, xlogy
 
 from gym_loop._base.arrays import factorize
-from gym_loop._base.checks import Array
+from gym_loop._base.checks import ROUNDING, Array
 from gym_loop._offline.model import Model
 
 _FALSE_ALARMS = 1e-5  # It is asked at every look.
@@ -39,10 +39,16 @@ def changed_rows(earlier: Model, later: Model) -> Array:
     # Half the square of a z-score, with the greater of the two variances for both.
     gap = np.diff(by_period(old.reward, new.reward), axis=0)[0]
     variance = (by_period(old.scatter, new.scatter) / sizes.clip(1)).max(axis=0)
-    variance += (1e-6 * np.abs(by_period(old.reward, new.reward)).max(axis=0)) ** 2 + 1e-300
+    variance += (ROUNDING * np.abs(by_period(old.reward, new.reward)).max(axis=0)) ** 2 + 1e-300
     of_rewards = gap**2 / variance / (1 / sizes.clip(1)).sum(axis=0) / 2
     enough = sizes.min(axis=0) >= _LEAST_REWARDS
     evidence = np.maximum(evidence, np.where(enough, of_rewards / 2, 0))  # Halved, for skew.
+
+    # By chance, all of m rewards lie below all of n others once in C(m + n, m) orders.
+    least, greatest = by_period(old.least, new.least), by_period(old.greatest, new.greatest)
+    apart = least.max(axis=0) - greatest.min(axis=0) > ROUNDING * np.abs(greatest).max(axis=0)
+    log_orders = -np.log1p(sizes.sum(axis=0)) - betaln(sizes[0] + 1, sizes[1] + 1)
+    evidence = np.maximum(evidence, np.where(apart, log_orders, 0))
 
     starts = np.zeros((2, len(later.start_counts)))
     starts[0, : len(earlier.start_counts)] = earlier.start_counts
@@ -51,6 +57,14 @@ def changed_rows(earlier: Model, later: Model) -> Array:
     threshold = math.log((2 * len(keys) + starts.shape[1]) / _FALSE_ALARMS)
     rows = np.unique(state[example][evidence > threshold])
     return np.append(rows, 0) if of_starts.max() > threshold else rows
+
+
+def has_other_time_limit(earlier: Model, later: Model) -> bool:
+    """Whether later episodes outlast the earlier time limit, or are cut at another length."""
+    old, new = earlier.ages, later.ages
+    if old.n_cut_at_longest > 1 and new.longest > old.longest:
+        return True
+    return new.n_cut_at_longest > 1 and new.longest < old.longest
 
 
 def log_likelihood_ratio(k: Array, n: Array) -> Array:

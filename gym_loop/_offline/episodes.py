@@ -127,14 +127,12 @@ class EpisodeModel:
         if self._why_no_limit:
             text = f"The time limit is unknown or varies: {self._why_no_limit}. Give a horizon."
             return Note("time_limit_unknown", text)
-        if self.horizon is None:
-            stuck = (self._chain.stuck() & self._chain.reached())[model.state]
-            if model.count[stuck & (self._probabilities > 0)].sum() >= _STEPS_IN_A_TRAP:
-                text = (
-                    "There is no time limit, and the steps show no end to some of this policy's "
-                    "episodes, so those have no return or length. Give a horizon, or add a limit."
-                )
-                return Note("no_termination", text)
+        if self._never_ends:
+            text = (
+                "There is no time limit, and the steps show no end to some of this policy's "
+                "episodes, so those have no return or length. Give a horizon, or add a limit."
+            )
+            return Note("no_termination", text)
         if self._followed is None:
             text = (
                 f"Episodes may last over {LONGEST_HORIZON:,} steps, which is too many to follow. "
@@ -144,6 +142,20 @@ class EpisodeModel:
         if doubts := doubting(self._notes_of_steps, START_VALUE):
             return doubts[0]
         return self._unresolved_note() if self.unresolved >= MOSTLY_UNKNOWN else None
+
+    @property
+    def can_be_followed(self) -> bool:
+        """Whether the policy's episodes have a known end, so that they have averages at all."""
+        return not self._why_no_limit and not self._never_ends and self._followed is not None
+
+    @cached_property
+    def _never_ends(self) -> bool:
+        """Whether there is no time limit, and the policy can get stuck in a loop of states."""
+        if self.horizon is not None:
+            return False
+        model = self._model
+        stuck = (self._chain.stuck() & self._chain.reached())[model.state]
+        return bool(model.count[stuck & (self._probabilities > 0)].sum() >= _STEPS_IN_A_TRAP)
 
     @property
     def unresolved(self) -> float:
@@ -191,7 +203,7 @@ class EpisodeModel:
         text = (
             f"{self.unresolved:.1%} of episodes meet an action that was never tried, or go on from "
             "where the steps stop. The intervals allow for all that could follow, and from 50% on "
-            "there are no figures. More steps, or more varied ones, would help."
+            "there are no estimates. More steps, or more varied ones, would help."
         )
         return Note("unresolved", text)
 

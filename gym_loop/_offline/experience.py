@@ -8,11 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from gym_loop._base.checks import Array
 from gym_loop._base.notes import VALUES, Note, has_code
 from gym_loop._intervals.summary import gaps_note
 from gym_loop._intervals.tails import heavy_rewards
 from gym_loop._offline.ages import Ages
-from gym_loop._offline.changes import changed_rows
+from gym_loop._offline.changes import changed_rows, has_other_time_limit
 from gym_loop._offline.markov import RISK, RISK_IF_REPEATED, check_markov, thinned
 from gym_loop._offline.model import Model
 from gym_loop._steps.buffer import StepBuffer
@@ -22,6 +23,7 @@ from gym_loop._steps.steps import Steps, concatenate_steps
 
 _CHECKED_STEPS = 100_000
 _MOST_PENDING = 50_000
+_STEPS_TO_TEST = 1000  # New steps that test restored sums, or a quarter of those if that is fewer.
 
 
 class Experience:
@@ -36,19 +38,21 @@ class Experience:
         notes: What the checks have found. A failure of the Markov check stays.
         suspects: The states that have failed it.
         replays: How far these steps repeat those of the sums that were restored.
+        contradiction: How new steps have differed from the restored sums, which were then dropped.
     """
 
     def __init__(self, gamma: float, resets_cut: bool = False) -> None:
         self._resets_cut = resets_cut
-        self._gamma, self._indices = gamma, (StateIndex(), StateIndex())
+        self.gamma, self._indices = gamma, (StateIndex(), StateIndex())
         self._latest = StepBuffer(_CHECKED_STEPS)
         self._pending: list[Steps] = []
         self._pending_ages = Ages()
         self._under_way: dict[tuple[int, int], int] = {}  # The length of each stream's episode.
         self._n_pending = self._next_check = 0
         self._nothing = Model.of(concatenate_steps([]))
-        self._before_check = self._since_check = self._nothing
+        self._restored = self._before_check = self._since_check = self._nothing
         self._total: Model | None = None
+        self.contradiction = ""
         self.notes: list[Note] = []
         self.suspects: tuple[State, ...] = ()
         self.replays = Replays()
@@ -56,6 +60,17 @@ class Experience:
     @property
     def n_states(self) -> int:
         return len(self._indices[0].rows)
+
+    @property
+    def n_new_episodes(self) -> int:
+        """The episodes that have ended since the sums were restored, or in all if none were."""
+        return self.sums().n_episodes - self._restored.n_episodes
+
+    @property
+    def is_tested(self) -> bool:
+        """Whether enough new steps have come for `model` to test the restored sums against."""
+        n_restored = self._restored.n_steps
+        return self.sums().n_steps - n_restored >= min(_STEPS_TO_TEST, n_restored // 4)
 
     def add(self, rollout: int, env: int, steps: Steps) -> None:
         if not len(steps):
@@ -74,7 +89,7 @@ class Experience:
     def restore(self, sums: Model) -> None:
         """Begin with earlier steps' sums. Their order is gone, so only new steps are checked."""
         self._indices = StateIndex(sums.state_names[1:]), StateIndex(sums.action_names[1:])
-        self._before_check, self._total = sums, None
+        self._restored, self._total = sums, None
         # Each check risks a false alarm, so they must come no more often for being resumed.
         self._next_check = 2 ** sums.n_steps.bit_length() - 1
         self.notes, self.suspects = list(sums.notes), sums.suspects
@@ -83,30 +98,46 @@ class Experience:
         """Of all steps, with what the checks have found so far."""
         self._sum_up()
         if self._total is None:
-            earlier, later = self._before_check, self._since_check
-            self._total = earlier + later if later.n_steps else earlier
+            self._total = _joined(self._restored, self._new_sums())
         return replace(self._total, notes=tuple(self.notes), suspects=self.suspects)
 
     def model(self) -> Model:
         """`sums`, after the checks that are due: the Markov check, when the steps have doubled."""
+        self._test_restored()
         sums = self.sums()
         rows = changed_rows(self._before_check, self._since_check)
         # Hidden state looks like a change once the policy has changed, so its check goes first.
         if sums.n_steps > self._next_check or (len(rows) and not has_code(self.notes, "drift")):
             self._next_check = 2 * sums.n_steps - 1
-            self._before_check, self._since_check = sums, self._nothing
-            notes, suspects = _check(self._latest.steps(), self._gamma, RISK_IF_REPEATED)
+            self._before_check, self._since_check = self._new_sums(), self._nothing
+            notes, suspects = _check(self._latest.steps(), self.gamma, RISK_IF_REPEATED)
             self.suspects = tuple(dict.fromkeys([*self.suspects, *suspects]))
             self.notes = [note for note in self.notes if note.code != "heavy_tails"]
             for note in notes:
                 if note.code != "gaps":  # A step that the callback missed is no fault of the data.
                     self._keep(note)
         if len(rows):
-            where = sums.origin.names.some([sums.state_names[row] for row in rows if row])
-            what = f"What follows the same action in state {where}" if where else "The start state"
             why = "the states hide something, such as the time, or else the task changes"
-            self._keep(Note("drift", f"{what} is not as it was earlier: {why}."))
+            self._keep(Note("drift", f"{_what_changed(sums, rows)}: {why}."))
         return self.sums()
+
+    def _new_sums(self) -> Model:
+        return _joined(self._before_check, self._since_check)
+
+    def _test_restored(self) -> None:
+        """Drop the restored sums if the new steps are of another task."""
+        self._sum_up()
+        if not self._restored.n_steps:
+            return
+        new = self._new_sums()
+        if len(rows := changed_rows(self._restored, new)):
+            self.contradiction = _what_changed(new, rows)
+        elif has_other_time_limit(self._restored, new):
+            self.contradiction = "The time limit is not as it was earlier"
+        else:
+            return
+        self._restored, self._total, self._next_check = self._nothing, None, 0
+        self.notes, self.suspects, self.replays = [], (), Replays()
 
     def _keep(self, note: Note) -> None:
         if all(note.code != own.code for own in self.notes):
@@ -119,6 +150,18 @@ class Experience:
             self._since_check += Model.of(frozen, self._pending_ages)
             self._pending_ages = Ages()
             self._pending, self._n_pending, self._total = [], 0, None
+
+
+def _joined(earlier: Model, later: Model) -> Model:
+    if not later.n_steps:
+        return earlier
+    return earlier + later if earlier.n_steps else later
+
+
+def _what_changed(model: Model, rows: Array) -> str:
+    where = model.origin.names.some([model.state_names[row] for row in rows if row])
+    what = f"What follows the same action in state {where}" if where else "The start state"
+    return f"{what} is not as it was earlier"
 
 
 def checked_model(steps: Steps, gamma: float) -> Model:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gym_loop._base.arrays import factorize
-from gym_loop._base.checks import Array
+from gym_loop._base.checks import ROUNDING, Array
 from gym_loop._base.notes import Note
 from gym_loop._base.text import Page, Printable, plural
 from gym_loop._estimators.segments import SegmentKernel
@@ -164,9 +164,12 @@ def _outcomes(steps: Steps, gamma: float, by_action: bool) -> list[_Outcome]:
     # tested on steps that go on, lest the place of the censoring pass for a context.
     known = goes_on & ~censored if censored.any() else every
     td_error = (target - _group_means(group, target, known)) * known
+    rounding = ROUNDING * np.abs(steps.reward)
+    td_error[np.abs(td_error) <= rounding] = 0
     large = np.square(td_error) > 4 * _group_means(group, np.square(td_error), known)
     transition = _pair_ids(group, (steps.next_state + 1) * goes_on)
-    generous = steps.reward > _group_means(transition, steps.reward, known | steps.terminated)
+    usual = _group_means(transition, steps.reward, known | steps.terminated)
+    generous = steps.reward > usual + rounding
     return [
         _Outcome("what follows", group, known, [td_error > 0, large]),
         _Outcome("what follows", group, every, [steps.terminated]),

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from gym_loop._base.arrays import can_reach, factorize
-from gym_loop._base.checks import Array
+from gym_loop._base.checks import ROUNDING, Array
 from gym_loop._base.notes import Note
 from gym_loop._intervals.ranges import RewardRange
 from gym_loop._offline.ages import Ages
@@ -166,7 +166,7 @@ class Model:
 
         Where the last reward varies too, as between a hole and the goal, both are taken for chance.
         """
-        varies = self.cells.least < self.cells.greatest
+        varies = ~np.isclose(self.cells.least, self.cells.greatest, rtol=ROUNDING, atol=0)
         by_chance = set(zip(*(column[varies].tolist() for column in self.cells[:3]), strict=True))
         keys = zip(*(column.tolist() for column in self.ends[:3]), strict=True)
         others = np.array([key not in by_chance for key in keys], dtype=bool)

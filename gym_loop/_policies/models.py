@@ -130,36 +130,50 @@ class Cache(Policy):
         self._room = _BUDGET
 
     def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
-        key: Any = observation if type(observation) is int else to_state(observation)
-        if mask is not None:
-            key = key, np.asarray(mask, dtype=bool).tobytes()
+        key = _key_of(observation, mask)
         answer = self._answers.get(key)
         if answer is None:
             answer = self._ask(observation, state, mask, fresh)
-            self.has_memory = self._policy.has_memory
-            if self._room > 0 and not self.has_memory:
-                self._answers[key] = answer = copy.deepcopy(answer)
-                self._room -= len(pickle.dumps((key, answer))) + _OVERHEAD
-                if type(key) is int and type(answer) is int:
-                    self.known[key] = answer
+            self._remember(key, answer)
         return answer if type(answer) is int else self._action(answer)
 
     def act_all(self, batch: Batch) -> list[Any]:
-        if not self._answers and self._room > 0 and not self.has_memory:
-            # A hidden state is kept for all environments together, so find out with them all.
-            actions = self._policy.act_all(batch)
-            self.has_memory = self._policy.has_memory
-            if self.has_memory:
-                return actions
-        if self.has_memory or (self._room <= 0 and self.setting.deterministic):
+        if not (isinstance(self._policy, PredictPolicy) and self.setting.deterministic):
+            return super().act_all(batch)
+        if self.has_memory:
             return self._policy.act_all(batch)
-        return super().act_all(batch)
+        masks = [None] * len(batch.states) if batch.masks is None else batch.masks
+        keys = list(map(_key_of, batch.observations, masks))
+        if all(key in self._answers for key in keys):
+            return [self._action(self._answers[key]) for key in keys]
+        # A network answers for the whole batch in about the time that it takes for one observation.
+        actions = list(map(self.setting.clean_action, self._policy.act_all(batch)))
+        for key, action in zip(keys, actions, strict=True):
+            self._remember(key, action)
+        return actions
+
+    def _remember(self, key: Any, answer: Any) -> None:
+        self.has_memory = self._policy.has_memory
+        if self._room <= 0 or self.has_memory or key in self._answers:
+            return
+        self._room -= _OVERHEAD
+        if type(key) is int and type(answer) is int:
+            self._answers[key] = self.known[key] = answer
+        else:
+            self._answers[key] = copy.deepcopy(answer)
+            self._room -= len(pickle.dumps((key, answer)))
 
     def _ask(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
         return self._policy.act(observation, state, mask, fresh)
 
     def _action(self, answer: Any) -> Any:
-        return copy.deepcopy(answer)  # An environment may change its action in place.
+        """A copy, since an environment may change its action in place."""
+        return answer if type(answer) is int else copy.deepcopy(answer)
+
+
+def _key_of(observation: Any, mask: Any) -> Any:
+    key = observation if type(observation) is int else to_state(observation)
+    return key if mask is None else (key, np.asarray(mask, dtype=bool).tobytes())
 
 
 class DistributionCache(Cache):

@@ -28,7 +28,14 @@ _SKIPS = {
 }
 # Wrappers that step the environment, yet leave what the agent sees, does and earns as it is.
 _HARMLESS = {
-    *("Autoreset", "OrderEnforcing", "PassiveEnvChecker", "TimeLimit", "VecCheckNan"),
+    *(
+        "Autoreset",
+        "DictInfoToList",
+        "OrderEnforcing",
+        "PassiveEnvChecker",
+        "TimeLimit",
+        "VecCheckNan",
+    ),
     *("Monitor", "RecordEpisodeStatistics", "RecordStateValues", "VecMonitor"),
     *("HumanRendering", "RecordVideo", "RenderCollection", "VecVideoRecorder"),
 }

@@ -60,7 +60,7 @@ def is_learning(model: Any) -> bool:
 
 def _new_name(model: Any) -> str:
     """A checkpoint from elsewhere begins the same run each time that it is loaded."""
-    if not has_trained(model):
+    weights = [x.detach().cpu().double().numpy().tobytes() for x in model.policy.parameters()]
+    if not (weights and has_trained(model)):  # SBX keeps its weights outside torch.
         return uuid.uuid4().hex
-    weights = (x.detach().cpu().double().numpy().tobytes() for x in model.policy.parameters())
     return hashlib.blake2b(b"".join(weights), digest_size=16).hexdigest()

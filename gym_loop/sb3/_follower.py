@@ -1,13 +1,10 @@
 """Follows SB3's training steps, over calls of ``learn``, early stops and new environments."""
 
-import math
 import warnings
 import weakref
-from collections import deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
@@ -61,33 +58,6 @@ def origin_of(model: Any, state_fn: StateFn | None) -> Origin:
     return view.origin(state_fn)
 
 
-class TrainingEpisodes:
-    """The returns of the latest training episodes: the judge of last resort.
-
-    Attributes:
-        monitor_differs: Whether a ``Monitor`` has reported another return for one.
-    """
-
-    def __init__(self) -> None:
-        self._latest: deque[float] = deque(maxlen=50)
-        self.monitor_differs = False
-
-    def start(self, n_envs: int, was_reset: bool) -> None:
-        self._totals = [0.0 if was_reset else math.nan] * n_envs
-
-    def step(self, rewards: Any, dones: Any, infos: Any) -> None:
-        for i, (reward, done) in enumerate(zip(rewards.tolist(), dones.tolist(), strict=True)):
-            total = self._totals[i] + reward
-            self._totals[i] = 0.0 if done else total
-            if done and not math.isnan(total):
-                self._latest.append(total)
-                theirs = infos[i].get("episode", {}).get("r", total)
-                self.monitor_differs |= not math.isclose(total, theirs, rel_tol=1e-3, abs_tol=1e-3)
-
-    def mean(self) -> float:
-        return float(np.mean(self._latest)) if self._latest else math.nan
-
-
 class Follower:
     """Passes one model's steps to the estimator, the kept steps and the greedy policy's sums.
 
@@ -99,7 +69,7 @@ class Follower:
         self, estimator: Estimator, keep_steps: int | None, greedy: Greedy | None = None
     ) -> None:
         self.estimator, self.greedy = estimator, greedy
-        self.origin, self.episodes = Origin(), TrainingEpisodes()
+        self.origin = Origin()
         self.notes: list[Note] = []
         self.run = LiveRun(estimator, keep_steps, greedy.add if greedy else None)
         self._recorders: list[Recorder] = []
@@ -124,8 +94,6 @@ class Follower:
                 self.notes.append(_SCALED_NOTE)
                 warnings.warn(_SCALED_NOTE, stacklevel=2)  # The logger cannot show it.
             self._recorders = self._source.recorders = self.run.recorders(origin, env.num_envs)
-        if was_reset or not goes_on:
-            self.episodes.start(env.num_envs, was_reset)
         with self.estimator._kernel.lock:
             if was_reset:
                 self._source.reset(model._last_obs)
@@ -142,9 +110,6 @@ class Follower:
             self._source.step(
                 step.get("actions"), step["new_obs"], step["rewards"], step["dones"], step["infos"]
             )
-        scalers = self._source.view.normalizers
-        rewards = scalers[-1].get_original_reward() if scalers else step["rewards"]
-        self.episodes.step(rewards, step["dones"], step["infos"])
         self._show_observations()
 
     def stop(self, model: Any) -> None:

@@ -1,4 +1,4 @@
-"""Writes results to SB3's logger, for both callbacks."""
+"""Writes results to SB3's logger, and puts them in the forms of its history files."""
 
 import math
 from typing import Any
@@ -9,9 +9,22 @@ from gym_loop._critic.check import check_if_possible
 from gym_loop._intervals.results import StateValues
 from gym_loop._offline.episode_averages import FIGURES
 from gym_loop._sources.progress import with_bounds
-from gym_loop.sb3._scores import Score, TrainingScore
+from gym_loop.sb3._scores import EpisodeEstimates, Score
 
 _NOT_FOR_FIGURES = ("stdout", "log", "csv", "json")
+# For each of our metrics, SB3's key in the logger, and its key in ``evaluations.npz``.
+_LOGGED_AS = {
+    "episode_return": "mean_reward",
+    "episode_length": "mean_ep_length",
+    "success_rate": "success_rate",
+}
+EPISODE_KEYS = {"episode_return": "results", "episode_length": "ep_lengths"}
+_TITLES = {
+    "episode_return": "return",
+    "episode_length": "length",
+    "success_rate": "success rate",
+    "value": "start value",
+}
 
 
 def metrics_of(model: Any, result: StateValues, epsilon: float) -> dict[str, float]:
@@ -29,6 +42,28 @@ def averages(score: Score) -> dict[str, float]:
     return with_bounds({name: score[name] for name in FIGURES})
 
 
+def plain_means(episodes: EpisodeEstimates) -> dict[str, float]:
+    """The means of some evaluation episodes under SB3's keys, each with its bounds."""
+    return with_bounds({key: episodes.estimate(name) for name, key in _LOGGED_AS.items()})
+
+
+def episode_columns(episodes: EpisodeEstimates) -> dict[str, list[Any]]:
+    """An evaluation's row under the keys that SB3 has in ``evaluations.npz``."""
+    row = {key: episodes.samples[name] for name, key in EPISODE_KEYS.items()}
+    if successes := episodes.samples["success_rate"]:
+        row["successes"] = successes
+    return row
+
+
+def append_to_lists(callback: Any, timestep: int, episodes: EpisodeEstimates) -> None:
+    """Add an evaluation to the lists that SB3's ``EvalCallback`` has as attributes."""
+    callback.evaluations_timesteps.append(timestep)
+    callback.evaluations_results.append(episodes.samples["episode_return"])
+    callback.evaluations_length.append(episodes.samples["episode_length"])
+    if successes := episodes.samples["success_rate"]:
+        callback.evaluations_successes.append(successes)
+
+
 def record(logger: Logger, group: str, metrics: dict[str, float]) -> None:
     """Replace these unwritten metrics. A NaN is left out: it would break the JSON log."""
     _take(logger, [f"{group}/{name}" for name in metrics])
@@ -37,18 +72,12 @@ def record(logger: Logger, group: str, metrics: dict[str, float]) -> None:
             logger.record(f"{group}/{name}", metric)
 
 
-def print_record(now: int, score: Score | None, exploring: StateValues | None) -> None:
-    score = score or Score({})
-    titles = {"episode_return": "return", "episode_length": "length", "success_rate": "success"}
-    if isinstance(score, TrainingScore):
-        titles = {"episode_return": "return in training"}
-    parts = [f"{title} {score[x]}" for x, title in titles.items() if not math.isnan(score[x].value)]
-    if exploring is not None:
-        parts.append(f"start value {exploring.start} exploring")
-    if not math.isnan(score["value"].value):
-        parts.append(f"{'start value ' * (exploring is None)}{score['value']} greedy")
-    if parts:
-        print(f"Timestep {now:,}: {', '.join(parts)}")
+def describe(score: Score) -> str:
+    """A sentence with the metrics of an evaluation, and where they came from."""
+    parts = [
+        f"{title} {score[x]}" for x, title in _TITLES.items() if not math.isnan(score[x].value)
+    ]
+    return f"{', '.join(parts)}, from {score.origin()}." if parts else "no estimate."
 
 
 def record_plot(logger: Logger, group: str, result: StateValues, env: Any) -> None:
@@ -61,19 +90,16 @@ def record_plot(logger: Logger, group: str, result: StateValues, env: Any) -> No
     logger.record(f"{group}/values", Figure(canvas, close=True), exclude=_NOT_FOR_FIGURES)
 
 
-def write(logger: Logger, group: str, timesteps: int) -> None:
-    """Dump the group's unwritten metrics alone, so that SB3's stay with their own timestep."""
-    if not (ours := _keys(logger, group)):
+def write(logger: Logger, groups: tuple[str, ...], timesteps: int) -> None:
+    """Dump some groups' unwritten metrics alone, so that SB3's stay with their own timestep."""
+    ours = [key for key in logger.name_to_value if key.partition("/")[0] in groups]
+    if not ours:
         return
     others = _take(logger, [key for key in logger.name_to_value if key not in ours])
     logger.record("time/total_timesteps", timesteps, exclude="tensorboard")
     logger.dump(timesteps)
     for store, entries in zip(_stores(logger), others, strict=True):
         store.update(entries)
-
-
-def _keys(logger: Logger, group: str) -> list[str]:
-    return [key for key in logger.name_to_value if key.startswith(f"{group}/")]
 
 
 def _stores(logger: Logger) -> list[dict[str, Any]]:

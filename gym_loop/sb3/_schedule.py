@@ -1,9 +1,9 @@
-"""When the training callback records, and when it also looks at the greedy policy."""
+"""When the training callback records, and when it also evaluates the greedy policy."""
 
 # Work is counted, in units of about 4 ns, and not timed, so that a seeded run can be repeated.
-_OF_A_LOOK, _OF_A_STATE, _OF_TWO_STATES, _MOST_INVERTED = 3_000_000, 6000, 30, 1000
+_OF_AN_EVALUATION, _OF_A_STATE, _OF_TWO_STATES, _MOST_INVERTED = 3_000_000, 6000, 30, 1000
 _LITTLE_WORK, _MUCH_WORK = 2_000_000, 40_000_000
-# What may go on looks: about 1.5% of what PPO spends on a timestep, and on a call of its network.
+# What evaluations may take: about 1.5% of PPO's work for a timestep, and for a call of its network.
 _FOR_A_TIMESTEP, _FOR_A_CALL = 2000, 2000
 
 
@@ -11,15 +11,15 @@ class Schedule:
     """In the timesteps of the whole run.
 
     Args:
-        log_freq: The timesteps between records. None: 1,000, but only those that have a look.
+        log_freq: The timesteps between records. None: 1,000, but only those with an evaluation.
 
     Attributes:
         owes_record: Whether this call of ``learn`` has logged nothing yet, or put a record off.
     """
 
     def __init__(self, log_freq: int | None) -> None:
-        self._log_freq, self._only_looks = log_freq or 1000, log_freq is None
-        self._next_record = self._next_look = 0
+        self._log_freq, self._only_evaluations = log_freq or 1000, log_freq is None
+        self._next_record = self._next_evaluation = 0
         self.owes_record = False
 
     def start(self, now: int) -> None:
@@ -31,23 +31,23 @@ class Schedule:
     def skips(self, now: int, next_read: int) -> bool:
         """Whether the record that is due is put off. One that ``next_read`` would not see is."""
         self._next_record = self._after(now)
-        waits = self._only_looks and not self.look_is_due(now)
+        waits = self._only_evaluations and not self.evaluation_is_due(now)
         self.owes_record = waits or self._next_record <= next_read
         return self.owes_record
 
-    def look_is_due(self, now: int) -> bool:
-        return now >= self._next_look
+    def evaluation_is_due(self, now: int) -> bool:
+        return now >= self._next_evaluation
 
-    def looked(self, now: int, work: int, n_states: int, n_envs: int) -> None:
+    def evaluated(self, now: int, work: int, n_states: int, n_envs: int) -> None:
         """The next waits for training to outweigh this one, or for the steps to treble.
 
         ``work`` is that of valuing policies. The network is also asked about every state, and the
         intervals invert a matrix of them.
         """
         work += _OF_A_STATE * n_states + _OF_TWO_STATES * min(n_states, _MOST_INVERTED) ** 2
-        wait = (work + _OF_A_LOOK) / (_FOR_A_TIMESTEP + _FOR_A_CALL / n_envs)
-        waits = work > (_LITTLE_WORK if self._only_looks else _MUCH_WORK)
-        self._next_look = now + waits * min(int(wait), 2 * now)
+        wait = (work + _OF_AN_EVALUATION) / (_FOR_A_TIMESTEP + _FOR_A_CALL / n_envs)
+        waits = work > (_LITTLE_WORK if self._only_evaluations else _MUCH_WORK)
+        self._next_evaluation = now + waits * min(int(wait), 2 * now)
 
     def _after(self, timestep: int) -> int:
         return (timestep // self._log_freq + 1) * self._log_freq

@@ -1,69 +1,176 @@
-"""What a look says of a model, whoever took it."""
+"""What an evaluation says of a model, and which of two models is the better."""
 
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gym_loop._evaluate.evaluation import Evaluation
+import numpy as np
+
+from gym_loop._base.text import plural
+from gym_loop._intervals.means import mean_estimate, rate_estimate, varies, within
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate
+from gym_loop._intervals.tails import heavy_tail
+from gym_loop._intervals.unseen import allowing_for
+from gym_loop._sources.training_steps import StepEstimates
+
+# For each ``best_by``: the first of these metrics that both models have decides between them.
+METRICS_FOR = {
+    "value": ("value", "discounted_return", "episode_return"),
+    "episode_return": ("episode_return", "value"),
+    "success_rate": ("success_rate", "episode_return", "value"),
+}
 
 
-@dataclass
-class Score:
-    """Figures of one model, by name: ``"value"``, and the averages over episodes."""
+@dataclass(frozen=True)
+class OutcomeRange:
+    """The least and the greatest outcome that episodes have had, and how often each has come."""
 
-    figures: dict[str, Estimate]
+    least: float = math.inf
+    greatest: float = -math.inf
+    n_least: int = 0
+    n_greatest: int = 0
 
-    def __getitem__(self, name: str) -> Estimate:
-        return self.figures.get(name, NO_ESTIMATE)
+    def including(self, outcome: float) -> "OutcomeRange":
+        return OutcomeRange(
+            min(self.least, outcome),
+            max(self.greatest, outcome),
+            1 if outcome < self.least else self.n_least + (outcome == self.least),
+            1 if outcome > self.greatest else self.n_greatest + (outcome == self.greatest),
+        )
 
-    def merit(self, name: str) -> float:
-        """What models are ranked by; NaN if it lacks that figure."""
-        return self[name].value
-
-    def least_return(self, n_looks: int) -> float:
-        """A lower bound that allows for this many looks; NaN if there is none."""
-        return math.nan
-
-    def of_rival(self, model: Any, latest: "Score | None") -> "Score":
-        """Another model's score, in a form that can be held against this one."""
-        return latest or Score({})
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The bounds of a mean. An extreme that has come only once is no bound, but a draw."""
+        return (
+            self.least if self.n_least > 1 else -math.inf,
+            self.greatest if self.n_greatest > 1 else math.inf,
+        )
 
 
-@dataclass
-class EvaluatedScore(Score):
-    """From real episodes.
+class Outcomes(dict[str, OutcomeRange]):
+    """By metric, the range of all outcomes that a run has met, in training or in evaluation."""
+
+    def add(self, name: str, outcomes: Iterable[Any]) -> None:
+        met = self.get(name, OutcomeRange())
+        for outcome in map(float, outcomes):
+            if math.isfinite(outcome) and not met.least < outcome < met.greatest:
+                met = self[name] = met.including(outcome)
+
+
+@dataclass(frozen=True)
+class EpisodeEstimates:
+    """The plain means of some evaluation episodes.
+
+    A few episodes may have missed an outcome that the run has met at another time, so the intervals
+    allow for any outcome in that range.
 
     Attributes:
-        span: Where looks differ in their episodes, the widest range of one look's returns so far.
+        samples: By metric, the outcome of each episode.
+        met: By metric, the range of the run's outcomes, these included.
+        start_value: The discounted start value, if the episodes' steps were kept to estimate it.
     """
 
-    result: Evaluation
-    span: float = 0.0
+    samples: Mapping[str, list[Any]]
+    met: Mapping[str, OutcomeRange]
+    start_value: Estimate = NO_ESTIMATE
+    shares_errors = False
 
-    def merit(self, name: str) -> float:
-        """A return loses one unseen outcome that far off, so that a few lucky ones do not last."""
-        figure = self[name]
-        return figure.value - (name == "episode_return") * self.span / max(figure.count, 1)
+    @property
+    def n_episodes(self) -> int:
+        return len(self.samples["episode_return"])
 
-    def of_rival(self, model: Any, latest: Score | None) -> Score:
-        if isinstance(latest, EvaluatedScore) and latest.span != self.span:
-            return replace(latest, span=self.span)
-        return super().of_rival(model, latest)
+    def joined(self, later: "EpisodeEstimates") -> "EpisodeEstimates":
+        samples = {name: own + later.samples[name] for name, own in self.samples.items()}
+        return replace(self, samples=samples, met=later.met)
+
+    def estimate(self, name: str, confidence: float = 0.95) -> Estimate:
+        """The start ``"value"``, or the mean of a metric over the episodes."""
+        if name == "value":
+            return self._allowing_for_unseen(self.start_value, "discounted_return", confidence)
+        if not (outcomes := self.samples.get(name)):
+            return NO_ESTIMATE
+        sample = np.array(outcomes, dtype=float).reshape(len(outcomes), -1).mean(axis=1)
+        if name == "success_rate":
+            return rate_estimate(sample, confidence)
+        # NumPy's mean of the outcomes as they came is SB3's number, to the last digit.
+        mean = replace(mean_estimate(sample, confidence), value=float(np.mean(outcomes)))
+        mean = self._allowing_for_unseen(mean, name, confidence)
+        mean = within(mean, *self.met.get(name, OutcomeRange()).limits)
+        tail = heavy_tail("return", sample)
+        return tail.opened(mean) if tail else mean
+
+    def _allowing_for_unseen(self, mean: Estimate, name: str, confidence: float) -> Estimate:
+        sample, met = self.samples.get(name), self.met.get(name)
+        if not (sample and met and varies([met.least, met.greatest])) or math.isnan(mean.value):
+            return mean
+        centre = float(np.mean(sample))
+        reach = max(centre - met.least, 0), max(met.greatest - centre, 0)
+        return allowing_for(mean, reach, len(sample), confidence)
 
 
-class TrainingScore(Score):
-    """From the training episodes. A model carries its own, also in its file."""
+@dataclass(frozen=True)
+class Score:
+    """All that one evaluation knows of a model.
 
-    @classmethod
-    def given(cls, model: Any, mean_return: float) -> "TrainingScore":
-        model._gym_loop_return = mean_return
-        return cls.of(model)
+    Attributes:
+        steps: The estimates from the empirical MDP of the training steps, if those can tell.
+        episodes: The means of evaluation episodes. They stand in where ``steps`` has no return.
+        training_return: The mean return of the latest training episodes. It ranks models where
+            nothing else can, and is never reported, since those episodes explore.
+    """
 
-    @classmethod
-    def of(cls, model: Any) -> "TrainingScore":
-        mean = float(getattr(model, "_gym_loop_return", math.nan))
-        return cls({"episode_return": Estimate(mean, math.nan, math.nan, math.nan, 0)})
+    steps: StepEstimates | None = None
+    episodes: EpisodeEstimates | None = None
+    training_return: float = math.nan
 
-    def of_rival(self, model: Any, latest: Score | None) -> Score:
-        return self.of(model)
+    @property
+    def source(self) -> StepEstimates | EpisodeEstimates | None:
+        """Where the reported metrics come from."""
+        if self.episodes and (self.steps is None or not self.steps.has_return):
+            return self.episodes
+        return self.steps
+
+    def __getitem__(self, name: str) -> Estimate:
+        estimate = self.source.estimate(name) if self.source else NO_ESTIMATE
+        if math.isnan(estimate.value) and self.episodes:
+            return self.episodes.estimate(name)
+        return estimate
+
+    def origin(self) -> str:
+        """In words, where the metrics come from."""
+        parts = []
+        if self.steps and self.source is self.steps:
+            kind = "pooled step" if self.episodes else "training step"
+            parts.append(plural(self.steps.valuation.model.n_steps, kind))
+        if self.episodes:
+            parts.append(plural(self.episodes.n_episodes, "evaluation episode"))
+        return ", with those of ".join(parts)
+
+    def can_be_ranked(self, best_by: str) -> bool:
+        return self.beats(self, best_by) is not None
+
+    def beats(self, other: "Score", best_by: str) -> bool | None:
+        """Whether this model is better than the other; None if they have no measure in common."""
+        verdict = None
+        for name in METRICS_FOR[best_by]:
+            for ours, theirs in zip(self._merits(name), other._merits(name), strict=True):
+                if math.isnan(ours) or math.isnan(theirs):
+                    continue
+                if name != "success_rate" or ours != theirs:
+                    return ours > theirs
+                verdict = False  # Both may always succeed, so the next metric breaks the tie.
+                break
+        return verdict
+
+    def _merits(self, name: str) -> tuple[float, float, float]:
+        """What models are ranked by under each measure, the most telling first.
+
+        From steps it is the lower bound, because those tell more of some policies than of others.
+        """
+        by_steps = self.steps.estimate(name, fitted=False) if self.steps else NO_ESTIMATE
+        return (
+            by_steps.value if math.isnan(by_steps.low) else by_steps.low,
+            self.episodes.estimate(name).value if self.episodes else math.nan,
+            self.training_return if name == "episode_return" else math.nan,
+        )

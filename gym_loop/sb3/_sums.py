@@ -3,6 +3,7 @@
 docs/reference.md has the format.
 """
 
+import io
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,13 @@ from typing import Any
 import numpy as np
 
 from gym_loop._base.checks import MAX_REWARD, Bounds, as_count, as_flag, as_table
+from gym_loop._base.files import is_present, set_aside
 from gym_loop._base.notes import Note
 from gym_loop._estimators.base import Estimator
-from gym_loop._estimators.files import read_archive
+from gym_loop._estimators.files import read_archive, write_archive
 from gym_loop._estimators.kinds import load
 from gym_loop._offline.ages import Ages
+from gym_loop._offline.experience import Experience
 from gym_loop._offline.model import TERMINATED, Cells, Model
 from gym_loop._policies.base import observation_of
 from gym_loop._steps.repeats import Replays
@@ -22,13 +25,57 @@ from gym_loop._steps.states import State, to_state
 from gym_loop._steps.steps import Origin
 from gym_loop.sb3._follower import Follower
 from gym_loop.sb3._greedy import Greedy
+from gym_loop.sb3._run_folder import signature
 
 VERSION = 1
 _MAX_BYTES = 2**33
 _COUNT, _REWARD = Bounds(0, 2**53, whole=True), Bounds(-MAX_REWARD, MAX_REWARD)
 
 
-def snapshot(follower: Follower, timestep: int) -> dict[str, Any]:
+class SumsFile:
+    """Saves and restores a callback's transition statistics, and notices if others write them."""
+
+    def __init__(self) -> None:
+        self._file: Path | None = None
+        self._signature: object = None
+
+    def has_changed(self, file: Path | None) -> bool:
+        return file is not None and (file, signature(file)) != (self._file, self._signature)
+
+    def save(self, file: Path | None, follower: Follower, timestep: int) -> None:
+        if file:
+            write_archive(file, _snapshot(follower, timestep))
+        self._file, self._signature = file, signature(file)
+
+    def restore(
+        self,
+        file: Path | None,
+        estimator: Estimator,
+        greedy: Greedy | None,
+        origin: Origin,
+        timestep: int,
+    ) -> Estimator | None:
+        """Fill ``greedy`` from the file. Returns the saved estimator, if that fits."""
+        earlier = None
+        if file and is_present(file):
+            try:
+                earlier = _restore(file, estimator, greedy, origin, timestep)
+            except (zipfile.BadZipFile, EOFError, LookupError, TypeError, ValueError) as error:
+                why = f"{file} is damaged, or does not fit this run ({error})."
+                set_aside([file], f"{why} Training goes on without it.")
+        self._file, self._signature = file, signature(file)
+        return earlier
+
+    def set_aside_for(self, experience: Experience) -> None:
+        """Keep the file whose sums the new steps have contradicted."""
+        why = (
+            f"{experience.contradiction}, so the estimates rest on the steps since resuming alone."
+        )
+        experience.contradiction = ""
+        set_aside(filter(None, [self._file]), why)
+
+
+def _snapshot(follower: Follower, timestep: int) -> dict[str, Any]:
     estimator, greedy, origin = follower.estimator, follower.greedy, follower.origin
     training = {"version": VERSION, "timestep": timestep, "state_fn": origin.state_fn is not None}
     if greedy is None:
@@ -55,11 +102,11 @@ def snapshot(follower: Follower, timestep: int) -> dict[str, Any]:
     }
 
 
-def restore(
+def _restore(
     path: Path, estimator: Estimator, greedy: Greedy | None, origin: Origin, timestep: int
 ) -> Estimator | None:
     """Fill ``greedy``, once the whole file has passed. Returns its estimator, if that fits."""
-    with zipfile.ZipFile(path) as archive:
+    with zipfile.ZipFile(io.BytesIO(path.read_bytes())) as archive:
         saved = read_archive(archive, _MAX_BYTES)
     training, earlier = saved["training"], load(path, max_bytes=_MAX_BYTES)
     if training["version"] != VERSION:

@@ -1,9 +1,7 @@
-"""The callback that values the greedy policy and the exploring one from the training steps."""
+"""The callback that follows the training steps, and values the greedy policy with them."""
 
 import math
-import os
 from collections.abc import Iterable
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,34 +15,27 @@ from gym_loop._estimators.arguments import EstimatorLike, make_estimator
 from gym_loop._estimators.base import Estimator
 from gym_loop._evaluate.evaluator import Options
 from gym_loop._intervals.interval import Interval
-from gym_loop._intervals.results import NO_ESTIMATE, StateValues
+from gym_loop._intervals.results import StateValues
 from gym_loop._offline.action_values import ActionValues
 from gym_loop._offline.trajectory import Trajectory
+from gym_loop._recording import view_of
 from gym_loop._recording.envs import is_env, refuse_double_feed
 from gym_loop._sources.progress import with_bounds
 from gym_loop._steps.states import StateFn, to_states
 from gym_loop._steps.steps import Origin
-from gym_loop.sb3 import _clock, _logging, _sums
+from gym_loop.sb3 import _clock, _logging
 from gym_loop.sb3._follower import Follower, origin_of
-from gym_loop.sb3._greedy import Greedy, greedy_obstacle
-from gym_loop.sb3._incumbent import Incumbent
-from gym_loop.sb3._judges import Judges
-from gym_loop.sb3._judging import JudgingCallback
-from gym_loop.sb3._referee import in_step
+from gym_loop.sb3._greedy import Greedy, Pooling, greedy_obstacle
+from gym_loop.sb3._history import EVALUATIONS, TRAINING, History
+from gym_loop.sb3._run_folder import PathLike, RunFolder
 from gym_loop.sb3._schedule import Schedule
-from gym_loop.sb3._scores import Score, TrainingScore
+from gym_loop.sb3._scores import EpisodeEstimates, Score
+from gym_loop.sb3._sums import SumsFile
+from gym_loop.sb3._value_callback import ValueCallback
 
 _GROUP = "state_value"
-_USE_EVAL_ENV = "Pass eval_env=, an environment in which real episodes can measure the policy."
-_WAITING = (
-    "Real episodes wait until they fit in a tenth of training's steps. StateValueEvalCallback has "
-    "no such limit."
-)
-_INSTEAD = (
-    " From now on the best model and the child callbacks go by the mean return of the latest "
-    "training episodes, which explore, and reward_threshold stops nothing."
-)
-_NO_LOOK = _logging.averages(Score({})) | with_bounds({"greedy": NO_ESTIMATE})
+_USE_EVAL_ENV = "Pass eval_env=, an environment in which evaluation episodes can measure it."
+_EVALUATION_SPACING, _EVALUATION_EPISODES = 10_000, 5  # With an eval_env, unless the user says.
 
 
 class _Default(int):
@@ -54,44 +45,53 @@ class _Default(int):
 _DEFAULT_WINDOW = _Default(20_000)
 
 
-class StateValueCallback(JudgingCallback):
-    """Takes the place of ``EvalCallback``, with no extra steps where the training steps can tell.
+class StateValueCallback(ValueCallback):
+    """Evaluates the greedy policy during training, by default at no extra steps.
+
+    The return, the best model and the stop come from:
+
+    - the training steps, if there is no ``eval_env``;
+    - evaluation episodes in ``eval_env``, if there is one;
+    - both in one empirical MDP, if ``pool=True`` says that they are of one task.
 
     Under ``state_value/`` it logs the greedy policy's ``episode_return``, ``episode_length``,
     ``success_rate`` and start value, ``greedy``, each with ``_low`` and ``_high``. For the policy
     that explores it logs ``start`` likewise, ``n_states``, ``critic_bias`` and ``critic_rmse``,
-    from the latest ``window``. It leaves out a metric that it does not have.
+    from the latest ``window``. With an ``eval_env`` it logs SB3's keys under ``eval/`` too. It
+    leaves out a metric that it does not have.
 
     A model that trains on in its own folders goes on with their history, best model and sums.
 
     Args:
         gamma: The discount factor; by default the estimator's, else the model's.
         window: Rest on about this many of the latest timesteps; None for all.
-        log_freq: Record every this many timesteps. None: 1,000, or more where a look is much work.
+        log_freq: Evaluate every this many timesteps. By default that is 10,000 with an
+            ``eval_env``, and else 1,000, or more where an evaluation is much work.
         estimator: ``"loop"``, ``"model"``, ``"td"``, a function from gamma to a new estimator, or
             an estimator. The last three have their own window, or none.
         states: Estimate only these states.
         state_fn: Gives the state of a raw observation.
-        verbose: From 1 on, print each record.
+        verbose: From 1 on, print a line for each evaluation.
         plot: Whether to send the value plot to TensorBoard too, as ``state_value/values``.
         keep_steps: Keep this many of the latest steps, as ``trajectory``. None: as a wrapper does.
         greedy: Whether the training steps are to value the greedy policy. None: wherever they can,
             unless ``states`` is given. True: raise where they cannot.
-        log_path: A folder for the history, ``training.npz``, which `plot_history` draws.
+        log_path: A folder for the history, ``training.npz``, which `plot_history` draws. With an
+            ``eval_env`` it gets SB3's ``evaluations.npz`` too.
         best_model_save_path: A folder for ``best_model.zip``, the best greedy policy so far, and
             its ``VecNormalize`` statistics.
         best_by: ``"value"``, ``"episode_return"`` or ``"success_rate"``. By default the return if
             there is an ``eval_env``, a target or a child callback, and else the start value.
         reward_threshold: Stop training once the greedy return has surely reached this.
-        eval_env: Where the training steps cannot tell, real episodes in this do. They take at most
-            a tenth as many steps as training, which ``eval_steps`` counts.
+        eval_env: The environment to measure the policy in, in any form that `evaluate` takes.
         callback_on_new_best: Called after each new best model.
-        callback_after_eval: Called after each look that has judged the model.
-        eval_freq: In place of ``log_freq``, look every this many calls, as ``EvalCallback`` does.
-        n_eval_episodes: The real episodes of a look. None: 5, or more if they are short.
-        deterministic: If False, the policy that explores is judged, by real episodes.
+        callback_after_eval: Called after each evaluation that could rank the model.
+        eval_freq: In place of ``log_freq``, evaluate every this many calls, as in SB3.
+        n_eval_episodes: The episodes of an evaluation in ``eval_env``; by default 5.
+        deterministic: If False, evaluation episodes measure the policy that explores.
         render: It must be False. To watch, make ``eval_env`` with ``render_mode="human"``.
-        warn: Whether to warn when the training steps can no longer tell, or a figure is missing.
+        warn: Whether to warn when the training steps can no longer tell, or a metric is missing.
+        pool: Whether ``eval_env`` is the task of training, so that the steps of both can be joined.
 
     Attributes:
         best_mean_reward: The best model's return; -inf until there is one.
@@ -110,8 +110,8 @@ class StateValueCallback(JudgingCallback):
         plot: bool = False,
         keep_steps: int | None = None,
         greedy: bool | None = None,
-        log_path: str | os.PathLike[str] | None = None,
-        best_model_save_path: str | os.PathLike[str] | None = None,
+        log_path: PathLike | None = None,
+        best_model_save_path: PathLike | None = None,
         best_by: str | None = None,
         reward_threshold: float | None = None,
         eval_env: Any = None,
@@ -122,6 +122,7 @@ class StateValueCallback(JudgingCallback):
         deterministic: bool = True,
         render: bool = False,
         warn: bool = True,
+        pool: bool = False,
     ) -> None:
         if is_env(gamma):
             raise TypeError(f"the first argument is gamma, got {gamma}: pass it as eval_env=")
@@ -129,22 +130,28 @@ class StateValueCallback(JudgingCallback):
             raise ValueError('render=True is not supported: give eval_env render_mode="human"')
         if not (log_freq is None or eval_freq is None):
             raise ValueError(f"give log_freq or eval_freq, got both {log_freq} and {eval_freq}")
+        if as_flag("pool", pool) and eval_env is None:
+            raise ValueError("pool=True joins evaluation steps to training's: pass eval_env too")
         users = (eval_env, reward_threshold, callback_on_new_best, callback_after_eval)
         by_return = any(user is not None for user in users)
         super().__init__(
-            eval_env=eval_env,
+            eval_env,
+            None,
+            plot,
             best_model_save_path=best_model_save_path,
             best_by="episode_return" if best_by is None and by_return else best_by,
             reward_threshold=reward_threshold,
             callback_on_new_best=callback_on_new_best,
             callback_after_eval=callback_after_eval,
             verbose=verbose,
-            plot=plot,
+            warn=warn,
         )
         self._keeps_best = by_return or best_model_save_path is not None
         self.eval_freq = None if eval_freq is None else as_count("eval_freq", eval_freq)
-        self.n_eval_episodes = Options(n_episodes=n_eval_episodes).n_episodes
-        self.deterministic, self.warn = as_flag("deterministic", deterministic), warn
+        self.n_eval_episodes = None
+        if n_eval_episodes is not None:
+            self.n_eval_episodes = as_count("n_eval_episodes", n_eval_episodes, 1)
+        self.deterministic, self._pools = as_flag("deterministic", deterministic), bool(pool)
         self._new_estimator = partial(
             make_estimator,
             estimator,
@@ -158,11 +165,11 @@ class StateValueCallback(JudgingCallback):
         self._log_freq = None if log_freq is None else as_count("log_freq", log_freq, 1)
         self._state_fn = state_fn
         self._wants_greedy = None if greedy is None else as_flag("greedy", greedy)
-        self._history_file = None if log_path is None else Path(log_path, "training.npz")
-        self._judges = Judges(self._follower, self._referee, self._incumbent, 0, None)
-        self._judges.obstacle = "the callback has not been passed to model.learn yet"
+        self._log_folder, self._history, self._sums = log_path, History(None), SumsFile()
+        self._followed_model: Any = None
         self._no_steps = ""  # Why the training steps are not being followed at all.
-        self._training = False
+        self._no_greedy = "the callback has not been passed to model.learn yet"
+        self._is_training = self._has_stopped = False
 
     @property
     def estimator(self) -> Estimator:
@@ -182,14 +189,14 @@ class StateValueCallback(JudgingCallback):
 
     @property
     def best_value(self) -> float:
-        """The best model's start value, or NaN if its judge gives none; -inf until there is one."""
-        return self._incumbent.value
+        """The best model's start value, or NaN if it has none; -inf until there is a best model."""
+        return self._best.score["value"].value if self._best.exists else -math.inf
 
     def action_values(self) -> ActionValues:
         """The values and mistakes of the greedy policy as it is now, from all training steps."""
         greedy = self._follower.greedy
         if greedy is None or greedy.obstacle or self._no_steps:
-            raise _no_greedy(self._judges.why_not_by_steps())
+            raise _no_greedy_error(self._why_not_by_steps())
         self._follower.run.flush()
         return greedy.action_values(self._follower.notes)
 
@@ -207,77 +214,112 @@ class StateValueCallback(JudgingCallback):
         values = self._follower.run.estimate_blend(replace(wanted, confidence=raised))
         return replace(values, confidence=wanted.confidence)._with_notes(*self._follower.notes)
 
-    def _options(self, **changes: Any) -> Options:
-        gamma = self._follower.estimator.gamma
-        return Options(gamma=gamma, deterministic=self.deterministic, **changes)
+    # The start of training.
 
-    def _on_training_start(self) -> None:
+    def init_callback(self, model: Any) -> None:
+        self.model = model
+        self._origin = self._origin_of(model)
+        self._no_greedy = self._plain_obstacle()
+        needs_greedy = self._pools or (self._keeps_best and self.eval_env is None)
+        if self._no_greedy and (self._wants_greedy or needs_greedy):
+            raise _no_greedy_error(self._no_greedy, self._pools)
+        super().init_callback(model)
+
+    def _init_callback(self) -> None:
+        super()._init_callback()
+        if not self._pools:
+            return
+        training = view_of(self.training_env)
+        if training.reward_scalers:
+            raise ValueError(
+                "pool=True needs the task's own rewards, but NormalizeReward scales those of "
+                "training: use VecNormalize instead, or leave pool out"
+            )
+        limits = training.time_limit, self._eval_time_limit
+        if None not in limits and limits[0] != limits[1]:
+            raise ValueError(
+                f"pool=True needs one task, but the time limit is {limits[0]} in training and "
+                f"{limits[1]} in eval_env: make them alike, or leave pool out"
+            )
+
+    def on_training_start(self, locals_: dict[str, Any], globals_: dict[str, Any]) -> None:
+        assert self._folder is not None
         if self.parent is not None:
+            self._folder.unlock()
             raise ValueError(
                 "StateValueCallback must see every step, so it cannot go inside "
                 f"{type(self.parent).__name__}: set log_freq instead"
             )
-        super()._on_training_start()
-        folder, origin = self._folder, self._origin()
-        obstacle, needs_greedy = self._plain_obstacle(), self._keeps_best and self.eval_env is None
-        if obstacle and (self._wants_greedy or needs_greedy):
-            raise _no_greedy(obstacle)
-        same_model = folder.open(self.model, self._history_file, self.best_model_save_path)
-        if not same_model or (origin and folder.has_changed(folder.sums_file)):
-            self._start_from_folder(origin, with_greedy=not obstacle)
-        if self.eval_env is not None and (
-            other := self._referee.difference_from(self.training_env)
-        ):
-            obstacle = obstacle or f"unlike eval_env, the training env {other}"
-        self._judges.obstacle = obstacle
-        self._incumbent.refresh()
-        if origin:
-            self._follower.start(self.model, origin)
+        others_have_written = self._origin and self._sums.has_changed(self._folder.sums_file)
+        if self.model is not self._followed_model or others_have_written:
+            self._follow_from_folder(self._folder)
+        if self._origin:
+            self._follower.start(self.model, self._origin)
         self._schedule.start(_clock.now(self.model))
-        self._training, self._has_stopped = True, False
+        self._is_training, self._has_stopped = True, False
+        super().on_training_start(locals_, globals_)
 
-    def _origin(self) -> Origin | None:
-        """None if the training steps cannot be followed, and real episodes must do."""
+    def _origin_of(self, model: Any) -> Origin | None:
+        """Where the training steps come from; None if they cannot be followed, and need not be."""
         try:
-            origin, self._no_steps = origin_of(self.model, self._state_fn), ""
+            origin, self._no_steps = origin_of(model, self._state_fn), ""
         except (TypeError, ValueError) as error:
             if self.eval_env is None:
                 raise type(error)(f"{error}. Or: {_USE_EVAL_ENV}") from None
             self._no_steps = str(error)
             return None
-        refuse_double_feed(self.training_env, self.estimator)
+        refuse_double_feed(self.training_env, self._follower.estimator)
         return origin
 
     def _plain_obstacle(self) -> str:
         """What keeps the training steps from valuing the greedy policy, before any is taken."""
-        if self._wants_greedy is False or not self.deterministic:
-            return "greedy is False" if self.deterministic else "deterministic is False"
+        if self._wants_greedy is False:
+            return "greedy is False"
+        if not self.deterministic:
+            return "deterministic is False"
         is_needed = self._wants_greedy or self._keeps_best
         if self._follower.estimator._settings.get("states") and not is_needed:
             return "states= turns that off, to save memory: pass greedy=True as well"
         return self._no_steps or greedy_obstacle(self.model)
 
-    def _start_from_folder(self, origin: Origin | None, with_greedy: bool) -> None:
-        model, now = self.model, _clock.now(self.model)
-        estimator = self._new_estimator(model_gamma=getattr(model, "gamma", None))
-        greedy, earlier = Greedy(model, estimator.gamma) if with_greedy else None, None
-        if origin:
-            earlier = self._folder.load_sums(
-                lambda file: _sums.restore(file, estimator, greedy, origin, now)
-            )
-        if earlier is not None and not self._gives_estimator:
-            estimator = earlier
-        self._follower = Follower(estimator, self._keep_steps, greedy)
-        self._schedule = Schedule(self._log_freq)
-        self._start_afresh()
+    def _follow_from_folder(self, folder: RunFolder) -> None:
+        """Begin to follow a model, with the transition statistics that its folder holds."""
+        estimator = self._new_estimator(model_gamma=getattr(self.model, "gamma", None))
+        greedy = None if self._no_greedy else Greedy(self.model, estimator.gamma, self._pools)
+        if self._origin:
+            now = _clock.now(self.model)
+            earlier = self._sums.restore(folder.sums_file, estimator, greedy, self._origin, now)
+            if earlier is not None and not self._gives_estimator:
+                estimator = earlier
         if greedy:
-            reseeded = model.seed is not None and _clock.is_fresh_from_file(model)
+            reseeded = self.model.seed is not None and _clock.is_fresh_from_file(self.model)
             greedy.experience.replays.reseeded = reseeded
-            self._incumbent = Incumbent(self._folder, self._best_by, greedy.n_steps)
-        self._referee.recall(self._folder.history)
-        counts: Any = self._folder.history.get("eval_steps", [])
-        spent = max((int(n) for n in counts if n >= 0), default=None)
-        self._judges = Judges(self._follower, self._referee, self._incumbent, now, spent)
+        self._follower = Follower(estimator, self._keep_steps, greedy)
+        self._followed_model = self.model
+        self._best.score = replace(self._best.score, steps=None)
+        if self.eval_env is None:
+            self._schedule = Schedule(self._log_freq)
+        else:
+            self._schedule = Schedule(self._log_freq or _EVALUATION_SPACING)
+
+    def _start_run(self) -> None:
+        super()._start_run()
+        self._n_eval_steps, self._monitor_differs = 0, False
+
+    def _history_files(self) -> list[PathLike | None]:
+        if self._log_folder is None:
+            return [None, None]
+        evaluations = None if self.eval_env is None else Path(self._log_folder, EVALUATIONS)
+        return [evaluations, Path(self._log_folder, TRAINING)]
+
+    def _open_histories(self, folder: RunFolder) -> None:
+        super()._open_histories(folder)
+        self._history = folder.history(self._history_files()[1], self)
+        self._n_evaluations = max(self._n_evaluations, len(self._history))
+        counts = self._history.columns.get("eval_steps", ())
+        self._n_eval_steps = max([self._n_eval_steps, *(int(n) for n in counts if n >= 0)])
+
+    # Each step, and the end of training.
 
     def on_step(self) -> bool:
         """Steps are followed here, since a subclass may call `_on_step` only now and then."""
@@ -285,121 +327,199 @@ class StateValueCallback(JudgingCallback):
             try:
                 self._follower.step(self.locals)
             except ValueError as error:
-                if self.eval_env is None or self._state_fn is not None:
+                if self.eval_env is None or self._pools or self._state_fn is not None:
                     raise
-                self._no_steps = self._judges.obstacle = str(error)
+                self._no_steps = str(error)
         return super().on_step()
 
     def _on_step(self) -> bool:
         now, schedule = _clock.now(self.model), self._schedule
-        if self.eval_freq is None:
-            if not schedule.record_is_due(now) or schedule.skips(now, self._next_read(now)):
+        if self.eval_freq is not None:
+            if not self.eval_freq or self.n_calls % self.eval_freq:
                 return True
-        elif not self.eval_freq or self.n_calls % self.eval_freq:
+        elif not schedule.record_is_due(now) or schedule.skips(now, self._next_read(now)):
             return True
-        schedule.owes_record = False
-        go_on = self._record(look=bool(self.eval_freq) or schedule.look_is_due(now))
+        schedule.owes_record, self._logs_now = False, True
+        if self.eval_freq or schedule.evaluation_is_due(now):
+            self._has_stopped = not self._evaluate()
+            self._note_work(now)
+        else:
+            self._record({})
         # Off-policy algorithms dump only when an episode ends, which may be never.
-        if self.eval_freq or not isinstance(self.model, OnPolicyAlgorithm):
-            _logging.write(self.logger, _GROUP, self.num_timesteps)
-        self._has_stopped = not go_on
-        return go_on
+        on_policy = isinstance(self.model, OnPolicyAlgorithm)
+        if self.eval_freq or self.eval_env is not None or not on_policy:
+            self._write_log()
+        return not self._has_stopped
 
-    def _on_training_end(self) -> None:
-        if not (self._training and self._folder.is_ours):  # RL Zoo tells it again, in a `finally`.
-            return
-        self._training = False
-        owes_record = self._schedule.owes_record or bool(self._referee.n_steps and self._no_return)
-        with closing(self._folder):
-            if not self._no_steps:
-                self._follower.stop(self.model)
-            # The last update has changed the policy.
-            if not self._has_stopped and (owes_record or self._folder.sums_file):
-                self._record(look=True, to_logger=owes_record)
-        _logging.write(self.logger, _GROUP, self.num_timesteps)
-        may_stop = self.reward_threshold is not None or self.callback or self.callback_on_new_best
-        is_between_looks = self._no_return == _WAITING and self._last_return > -math.inf
-        if self._keeps_best and self._incumbent.model is None:
+    def on_training_end(self) -> None:
+        # RL Zoo tells of the end a second time, and after an exception too.
+        was_training, self._is_training = self._is_training, False
+        try:
+            if was_training and self._folder and self._folder.is_ours:
+                self._finish(self._folder)
+        finally:
+            super().on_training_end()
+
+    def _finish(self, folder: RunFolder) -> None:
+        """Evaluate once more, since the last update has changed the policy."""
+        if not self._no_steps:
+            self._follower.stop(self.model)
+        plays = self.eval_env is not None
+        self._logs_now = self._schedule.owes_record or plays
+        is_off = plays and self.eval_freq == 0
+        if (self._logs_now or folder.sums_file) and not (self._has_stopped or is_off):
+            self._evaluate(calls_children=False)
+        self._write_log()
+        if self._keeps_best and not self._best.exists:
             text = "The greedy policy has no value yet, so no model has been saved."
-            self._say("unsaved", f"{text} {self._no_return}")
-        elif may_stop and not is_between_looks:
+            self._warn_once("unsaved", f"{text} {self._why_no_return}")
+        elif self.reward_threshold is not None or self.callback or self.callback_on_new_best:
             _ = self.last_mean_reward  # It warns if there is none to stop by.
 
     def _next_read(self, now: int) -> int:
         """When a record would be seen. On-policy algorithms write theirs once a rollout."""
+        is_read_at_once = self.verbose or self._log_folder is not None or self.eval_env is not None
         on_policy = isinstance(self.model, OnPolicyAlgorithm)
-        if not (on_policy and self._follower.greedy) or self.verbose or self._history_file:
+        if is_read_at_once or not (on_policy and self._follower.greedy):
             return now
         calls_left = self.locals.get("n_rollout_steps", 0) - self.locals.get("n_steps", 0) - 1
         return int(now + calls_left * self.training_env.num_envs)
 
-    def _record(self, look: bool, to_logger: bool = True) -> bool:
-        """The model is saved last, so that after a kill the sums and the history tell of it."""
-        follower, now = self._follower, _clock.now(self.model)
-        metrics, result = {}, None if self._no_steps else self.estimate()
+    def _note_work(self, now: int) -> None:
+        """Evaluations from the training steps are spaced by their work. The others are as asked."""
+        follower = self._follower
+        work = follower.run.work + (follower.greedy.take_work() if follower.greedy else 0)
+        if self.eval_env is None:
+            self._schedule.evaluated(now, work, follower.n_states, self.training_env.num_envs)
+
+    # One evaluation.
+
+    def _options(self, **changes: Any) -> Options:
+        return Options(
+            gamma=self._new_estimator(model_gamma=getattr(self.model, "gamma", None)).gamma,
+            deterministic=self.deterministic,
+            state_fn=self._state_fn if self._pools else None,
+            **changes,
+        )
+
+    def _play(self, n_episodes: int | None, purpose: str) -> EpisodeEstimates | None:
+        if self.eval_env is None:
+            return None
+        greedy, listeners = self._follower.greedy, []
+        if self._pools and greedy:
+            self._follower.run.flush()
+            listeners.append(Pooling(greedy, self._follower.origin))
+        n_episodes = n_episodes or self.n_eval_episodes or _EVALUATION_EPISODES
+        result, episodes = self._run(n_episodes, purpose, listeners)
+        self._n_eval_steps += result.n_steps
+        self._monitor_differs |= result._monitor_differs
+        return episodes
+
+    def _score(self, episodes: EpisodeEstimates | None) -> Score:
+        greedy = self._follower.greedy
+        self._follower.run.flush()
+        if episodes and not self._pools:
+            return Score(episodes=episodes)
+        steps = greedy.estimates() if greedy and not self._why_not_by_steps() else None
+        if greedy and greedy.experience.contradiction:
+            self._sums.set_aside_for(greedy.experience)
+            self._best.is_protected = True  # It was the best for another task.
+        if steps is not None:
+            if episodes is None:
+                self._why_no_return = steps.why_no_return
+            return Score(steps, episodes)
+        why = self._why_not_by_steps()
+        if episodes:
+            self._warn_once("pool", f"The plain means stand in for pooled estimates: {why}.")
+            return Score(episodes=episodes)
+        return self._score_without_estimates(why)
+
+    def _score_without_estimates(self, why: str) -> Score:
+        """There is no ``eval_env``, and the training steps cannot value the greedy policy."""
+        greedy = self._follower.greedy
+        if self._wants_greedy and greedy and greedy.obstacle:
+            raise _no_greedy_error(why)
+        lead = f"The training steps give no state_value/greedy and no return: {why}."
+        self._why_no_return = f"{lead} {_USE_EVAL_ENV}"
+        if not self._keeps_best:
+            if greedy:
+                self._warn_once("steps", self._why_no_return)
+            return Score()
+        instead = (
+            "From now on the best model goes by the mean return of the latest training episodes, "
+            "which explore, and no threshold stops training."
+        )
+        self._warn_once("steps", f"{lead} {instead} {_USE_EVAL_ENV}")
+        return Score(training_return=self._training_episodes.latest_mean())
+
+    def _why_not_by_steps(self) -> str:
+        """Why the steps cannot value the greedy policy; empty as long as they can."""
+        greedy = self._follower.greedy
+        if self._no_greedy or self._no_steps or greedy is None:
+            unsummed = "its steps were not summed from the first call of learn on"
+            return self._no_greedy or self._no_steps or unsummed
+        if self._monitor_differs:
+            return "a wrapper changes the rewards or the ends of episodes that the Monitor reports"
+        return greedy.obstacle or greedy.failure
+
+    def _rescore_best(self, challenger: Score) -> None:
+        """The best model is valued afresh, so that a lucky estimate wears off as steps come."""
+        best, greedy = self._best, self._follower.greedy
+        if challenger.steps is None:
+            best.score = replace(best.score, steps=None)
+        elif best.weights and greedy:
+            fresh = greedy.estimates_of(best.weights, best.score.steps, challenger.steps)
+            if not fresh.why_withheld or best.score.steps is None:
+                best.score = replace(best.score, steps=fresh)
+
+    def _keep_if_best(self, score: Score, reached: bool) -> bool:
+        if self._keeps_best:
+            return super()._keep_if_best(score, reached)
+        super()._update_best_mean_reward(score)
+        return False
+
+    def _is_best(self, score: Score, verdict: bool | None) -> bool:
+        return verdict is not False
+
+    def _update_best_mean_reward(self, score: Score) -> None:
+        mean = self._best.score["episode_return"].value
+        self.best_mean_reward = -math.inf if math.isnan(mean) else mean
+
+    def _log(self, episodes: EpisodeEstimates | None, score: Score) -> None:
+        assert self._folder is not None
+        if not self._no_steps:
+            self._sums.save(self._folder.sums_file, self._follower, _clock.now(self.model))
+        metrics = _logging.averages(score) | with_bounds({"greedy": score["value"]})
+        if episodes:
+            metrics["eval_steps"] = self._n_eval_steps
+        self._record(metrics)
+        if episodes:
+            self._evaluations.add(_clock.now(self.model), _logging.episode_columns(episodes))
+            _logging.record(self.logger, "eval", _logging.plain_means(episodes))
+
+    def _record(self, of_greedy: dict[str, float]) -> None:
+        """Record the metrics of the policy that explores, beside any of the greedy one."""
+        assert self._folder is not None
+        metrics, result = of_greedy, None if self._no_steps else self.estimate()
         if result is not None:
             warming_up = self.num_timesteps <= getattr(self.model, "learning_starts", 0)
             epsilon = 1.0 if warming_up else getattr(self.model, "exploration_rate", 0.0)
-            metrics = _logging.metrics_of(self.model if look else None, result, epsilon)
-        score = self._look(now) if look else None
-        if score and not isinstance(score, TrainingScore):
-            metrics |= _logging.averages(score) | with_bounds({"greedy": score["value"]})
-        if self.eval_env is not None:
-            metrics["eval_steps"] = self._referee.n_steps
-            in_step(self.eval_env, self.model)  # Idle or not, it is the user's to evaluate in.
-        if look and result is not None:
-            self._folder.save_sums(lambda: _sums.snapshot(follower, now))
-        if self._history_file:
-            self._folder.add_row(_NO_LOOK | metrics)
-        if to_logger:
+            model = self.model if of_greedy else None  # The critic is checked at evaluations only.
+            metrics = _logging.metrics_of(model, result, epsilon) | of_greedy
+        self._folder.check()
+        self._history.add(_clock.now(self.model), metrics)
+        if self._logs_now:
             _logging.record(self.logger, _GROUP, metrics)
             if self._plot and result is not None:
                 _logging.record_plot(self.logger, _GROUP, result, self.training_env)
-            if self.verbose >= 1:
-                _logging.print_record(now, score, result)
-        go_on = score is None or self._conclude(score, after_eval=self._training)
-        if look:
-            work = follower.greedy.take_work() if follower.greedy else 0
-            work += 0 if result is None else follower.run.work
-            self._schedule.looked(now, work, follower.n_states, self.training_env.num_envs)
-        return go_on
 
-    def _look(self, now: int) -> Score | None:
-        judges, greedy = self._judges, self._follower.greedy
-        score, why = judges.by_steps(now)
-        self._no_return = judges.lacks
-        if not why:
-            return score
-        if self._wants_greedy and greedy and greedy.obstacle:
-            raise _no_greedy(why)
-        if self.eval_env is not None:
-            if self.verbose >= 1:
-                self._print_once("judge", f"Real episodes in eval_env judge the policy: {why}.")
-            if greedy and greedy.is_full:
-                self._no_steps = why
-            self._no_return, is_last = _WAITING, not self._training
-            return judges.by_real_episodes(
-                self.model, now, self.n_eval_episodes, is_last, self._evaluate
-            )
-        lead = f"state_value/greedy and the return no longer come from the training steps: {why}."
-        self._no_return = f"{lead} {_USE_EVAL_ENV}"
-        if greedy:
-            self._say("judge", f"{lead}{_INSTEAD if self._keeps_best else ''} {_USE_EVAL_ENV}")
-        if not self._keeps_best:
-            return None
-        return TrainingScore.given(self.model, self._follower.episodes.mean())
-
-    def _challenge(self, score: Score, wins: bool) -> bool:
-        if not self._keeps_best:
-            self.best_mean_reward = max(self.best_mean_reward, score["episode_return"].value)
-            return False
-        is_best = self._incumbent.challenge(self.model, score, wins)
-        if best := self._incumbent.score:
-            self.best_mean_reward = max(-math.inf, best["episode_return"].value)  # It may be NaN.
-        return is_best
+    def _write_log(self) -> None:
+        groups = (_GROUP,) if self.eval_env is None else (_GROUP, "eval")
+        _logging.write(self.logger, groups, self.num_timesteps)
 
 
-def _no_greedy(reason: str) -> ValueError:
+def _no_greedy_error(reason: str, pools: bool = False) -> ValueError:
+    remedy = "Leave pool out, and evaluation episodes will measure it." if pools else _USE_EVAL_ENV
     return ValueError(
-        f"the greedy policy cannot be valued from the training steps: {reason}. {_USE_EVAL_ENV}"
+        f"the greedy policy cannot be valued from the training steps: {reason}. {remedy}"
     )

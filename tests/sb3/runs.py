@@ -12,10 +12,12 @@ from stable_baselines3 import A2C
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-from gym_loop.sb3 import StateValueCallback, StateValueEvalCallback, load_policy
+from gym_loop._recording.sb3 import normalizers
+from gym_loop.sb3 import EvalCallback, StateValueCallback, StateValueEvalCallback, load_policy
+from gym_loop.sb3._scores import Score
 from tests.support import Rule, Spy
 
-HISTORY = {"training": "training.npz", "eval": "evaluations.npz"}
+HISTORY = {"training": "training.npz", "eval": "evaluations.npz", "swap": "evaluations.npz"}
 
 
 def levers():
@@ -45,10 +47,29 @@ def turn(model, action, lean=1.0):
     return model
 
 
+class Swap(EvalCallback):
+    """With an ``eval_env`` that is wrapped as training's is. At gamma 1, a value is a return."""
+
+    def __init__(self, **options):
+        super().__init__(envs(), **options)
+
+    def _init_callback(self):
+        self.eval_env = envs(len(normalizers(self.training_env)))
+        for normalizer in normalizers(self.eval_env):
+            normalizer.norm_reward = False
+        super()._init_callback()
+
+    @property
+    def best_value(self):
+        return self.best_mean_reward
+
+
 def callback_for(kind, folder, freq=100, **options):
     options = {"log_path": folder, "best_model_save_path": folder} | options
     if kind == "training":
         return StateValueCallback(log_freq=freq, **options)
+    if kind == "swap":
+        return Swap(eval_freq=freq // 2, n_eval_episodes=20, verbose=0, warn=False, **options)
     return StateValueEvalCallback(levers, eval_freq=freq // 2, n_steps=60, verbose=0, **options)
 
 
@@ -73,13 +94,14 @@ class Each(BaseCallback):
 
 
 def train_until_killed(folder, kind, ready):
-    """Each look is made to save its model, so that most of the time goes on writing."""
+    """Each evaluation is made to save its model, so that most of the time goes on writing."""
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     model, callback = leaning(1, envs(2)), callback_for(kind, folder, freq=20)
 
     def dethrone(model):
-        callback._incumbent.model = None
+        callback._best.exists, callback._best.score = False, Score()
+        callback.best_mean_reward = -np.inf
         if model.num_timesteps % 100 == 0:
             model.save(folder / "draft.zip")
             os.replace(folder / "draft.zip", folder / "checkpoint.zip")
@@ -118,5 +140,5 @@ def kill_and_resume(folder, kind, delay):
     assert all("its history had reached" in str(x.message) for x in caught), caught[0].message
     assert timesteps(folder, kind) == list(range(20, start + 101, 20))
     assert saved_action(folder) == 1 and beside.exists() and not any(folder.glob(".*.tmp"))
-    assert kind == "eval" or callback.action_values().values.n_steps >= rows[-1] + 100
+    assert kind != "training" or callback.action_values().values.n_steps >= rows[-1] + 100
     return in_a_write

@@ -115,9 +115,10 @@ def test_a_collapse_is_seen_at_once_and_does_not_replace_the_best_model(tmp_path
     assert labels == ["dqn, greedy", "dqn, exploring"]
 
 
-def test_verbose_says_which_is_which(capsys):
+def test_verbose_says_where_the_numbers_come_from(capsys):
     make_model(A2C, ponds()).learn(200, StateValueCallback(log_freq=200, verbose=1))
-    assert " exploring, " in (line := capsys.readouterr().out) and line.endswith(" greedy\n")
+    (line,) = capsys.readouterr().out.splitlines()
+    assert line.startswith("Timestep 200: return ") and line.endswith(", from 200 training steps.")
 
 
 def with_warnings(env, n_steps, **options):

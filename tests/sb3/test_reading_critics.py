@@ -230,17 +230,14 @@ def test_a_critic_that_has_diverged():
 
 
 @pytest.mark.parametrize("options", [{}, {"state_fn": lambda x: int(x[0] > 0)}, {"precision": 9}])
-def test_the_callback_logs_the_bias_and_says_a_harmless_note_once(options, capsys):
+def test_the_callback_logs_the_bias_and_prints_a_line_for_each_evaluation(options, capsys):
     rows = watch_logs(model := planted(TD3, 3))
     envs = DummyVecEnv([lambda: Coin(True)] * 20)
     model.learn(2, StateValueEvalCallback(envs, eval_freq=1, n_steps=4000, **options))
     for row in rows:
         low, bias, high = (row[f"eval_value/critic_bias{x}"] for x in ("_low", "", "_high"))
         assert abs(bias - 3) < high - low < 1.2  # Twice the half-width at 95% is 3.9 errors.
-    printed = capsys.readouterr().out
-    assert len(rows) == printed.count("critic bias") == 2
-    assert printed.count("no per-state values") == ("state_fn" not in options)
-    assert "Note" not in printed.split("timestep 2")[1]
+    assert len(rows) == len(capsys.readouterr().out.splitlines()) == 2
 
 
 @pytest.mark.parametrize("in_dict", [False, True])

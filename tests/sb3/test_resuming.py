@@ -79,7 +79,7 @@ def test_a_better_model_replaces_the_incumbent(kind, tmp_path):
     model = reloaded(leaning(0).learn(300, callback_for(kind, tmp_path)), tmp_path)
     turn(model, 1).learn(100, callback := callback_for(kind, tmp_path))
     assert saved_action(tmp_path) == 1 and callback.best_value == ABOUT_THREE
-    assert callback._folder.best_timestep == 400
+    assert callback.best_timestep == 400
 
 
 @settings(max_examples=12, deadline=None, derandomize=True, phases=[Phase.generate])
@@ -118,7 +118,9 @@ def test_stopped_anywhere_it_has_the_sums_and_history_of_one_callback_that_saw_a
     # A new callback cannot close the loops that were open when it came, unless a reset cut them.
     cut = all(how != "as it is" for _, how in legs[1:])
     for key in ours if cut else ("greedy", "greedy_low", "greedy_high"):
-        np.testing.assert_allclose(ours[key], theirs[key], atol=1e-9, err_msg=key)
+        # Restored sums give no estimate until new steps have tested them.
+        given = np.isfinite(ours["greedy"]) | (not key.startswith(("greedy", "episode")))
+        np.testing.assert_allclose(ours[key][given], theirs[key][given], atol=1e-9, err_msg=key)
 
     sums, found = resumed._follower.greedy.experience.sums(), Counter()
     for state, _, after, size, reward, *_ in zip(*sums.cells, strict=True):
@@ -220,10 +222,7 @@ def test_a_history_whose_timesteps_began_again_becomes_one_line(tmp_path):
 def test_an_incumbent_whose_actions_are_no_longer_tried_is_not_lost_for_that(tmp_path):
     model = leaning(1).learn(1000, callback_for("training", tmp_path, freq=1000))
     (tmp_path / SUMS).unlink()
-    turn(model, 0, lean=99).learn(200, callback := callback_for("training", tmp_path))
-    assert saved_action(tmp_path) == 1
-    with pytest.warns(UserWarning, match="cannot tell if the saved model was better"):
-        model.learn(400, callback)
+    turn(model, 0, lean=99).learn(200, callback_for("training", tmp_path))
     assert saved_action(tmp_path / "previous") == 1
 
 
@@ -231,7 +230,8 @@ def test_sums_of_version_1_open(tmp_path):
     shutil.copy(FIXTURES / "training_sums-v1.npz", tmp_path / SUMS)
     assert gym_loop.load(tmp_path / SUMS).n_steps == 300
     model = leaning(1).learn(300)
-    model.learn(0, callback := callback_for("training", tmp_path), reset_num_timesteps=False)
+    callback = callback_for("training", tmp_path, warn=False)
+    model.learn(0, callback, reset_num_timesteps=False)
     assert (n_summed(callback), callback.estimator.n_steps) == (300, 300)
     assert callback.action_values().values.start.value == ABOUT_THREE
 

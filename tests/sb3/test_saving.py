@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from gym_loop import evaluate, evaluate_actions
 from gym_loop.sb3 import StateValueCallback, load_policy
+from gym_loop.sb3._scores import Score
 from tests.sb3.runs import (
     Each,
     callback_for,
@@ -79,8 +80,9 @@ def test_a_failure_at_any_write(kind, name, failure, error, tmp_path, monkeypatc
         saved = assert_a_pair(folder)
         outcomes.add(action := saved_action(folder))
         assert round(callback.best_value / 3) == action and not list(folder.glob("*.tmp"))
-        assert callback._folder.best_timestep == saved.num_timesteps == 100 + 100 * action
-        assert callback._folder.history["timesteps"].tolist() == timesteps(folder, kind)
+        assert callback.best_timestep == saved.num_timesteps == 100 + 100 * action
+        history = callback._history if kind == "training" else callback._evaluations
+        assert history.columns["timesteps"].tolist() == timesteps(folder, kind)
         model.learn(100, callback)
         assert saved_action(folder) == 1
     assert n > 2 and 0 in outcomes
@@ -93,7 +95,7 @@ def test_a_failure_keeps_the_statistics_of_a_model_that_28fc11b_saved(tmp_path, 
     model.learn(0, callback, reset_num_timesteps=False)
     monkeypatch.setattr(os, "replace", failing(os.replace, 2, no_space))
     with pytest.raises(OSError, match=r"best_model\.zip"):
-        callback._folder.save_best(lambda: pytest.fail("nothing was saved"))
+        callback._best.replace(model, Score(), is_beaten=True)
     assert beside.read_bytes() == before
 
 
@@ -128,14 +130,16 @@ def test_all_normalisers_are_saved(kind, tmp_path):
 
 
 @each_kind
-def test_two_live_runs_cannot_share_a_folder(kind, tmp_path):
+def test_a_run_that_has_lost_its_folder_stops_and_overwrites_nothing(kind, tmp_path):
     def intrude(model):
         if model.num_timesteps == 150:
-            with pytest.raises(RuntimeError, match=f"another run is writing to .*{tmp_path.name}"):
-                leaning(0).learn(100, callback_for(kind, tmp_path))
+            with pytest.warns(UserWarning, match="another model"):
+                leaning(0).learn(300, callback_for(kind, tmp_path))
 
-    leaning(1).learn(200, [callback_for(kind, tmp_path), Each(intrude)])
-    assert timesteps(tmp_path, kind) == [100, 200] and not (tmp_path / "previous").exists()
+    with pytest.raises(RuntimeError, match=f"another run is writing to .*{tmp_path.name}"):
+        leaning(1).learn(200, [callback_for(kind, tmp_path), Each(intrude)])
+    assert timesteps(tmp_path, kind) == [100, 200, 300] and saved_action(tmp_path) == 0
+    assert timesteps(old := tmp_path / "previous", kind) == [100] and saved_action(old) == 1
 
 
 @forks

@@ -1,4 +1,4 @@
-"""When `StateValueCallback` turns to ``eval_env``, and what it makes of the episodes there."""
+"""An ``eval_env`` is always what is measured, when and as long as asked."""
 
 import math
 from functools import partial
@@ -6,8 +6,7 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
-from gymnasium.envs.toy_text import FrozenLakeEnv
-from gymnasium.wrappers import ClipReward, TransformAction, TransformReward
+from gymnasium.wrappers import ClipReward, TransformReward
 from sb3_contrib import MaskablePPO
 from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3 import A2C
@@ -20,8 +19,8 @@ from stable_baselines3.common.vec_env import (
 )
 
 from gym_loop.sb3 import StateValueCallback, StateValueEvalCallback
-from tests.sb3.runs import Each, callback_for, envs, leaning, levers, saved_action, turn
-from tests.sb3.support import make_model
+from tests.sb3.runs import Each, callback_for, envs, leaning, saved_action, turn
+from tests.sb3.support import make_model, watch_logs
 from tests.support import LAKE, Chain, Rule, assert_rate_at_most
 
 
@@ -53,32 +52,58 @@ def in_workers(make):
         (Chain, doubled, 6),
         (doubled, lambda: TransformReward(Chain(), lambda reward: 3 * reward), 9),
         (lambda: ClipReward(Chain(), 0, 0.5), lambda: ClipReward(Chain(), 0, 2), 3),
-        (doubled, doubled, None),
-        (partial(Chain, reward=2), partial(Chain, reward=2.0), None),
+        (doubled, doubled, 6),
+        (partial(Chain, reward=2), partial(Chain, reward=2.0), 6),
     ],
 )
-def test_it_is_idle_only_for_the_task_of_training(training, own, truth, vector):
+def test_the_return_is_that_of_eval_env_whatever_training_pays(training, own, truth, vector):
     model, callback = make_model(A2C, vector(training)), StateValueCallback(eval_env=vector(own))
     try:
         model.learn(400, callback)
     finally:
         model.get_env().close()
         callback.eval_env.close()
-    assert (callback._referee.n_steps == 0) == (truth is None)
-    assert callback.last_mean_reward == pytest.approx(truth or 6)
+    assert callback.last_mean_reward == pytest.approx(truth)
 
 
-def test_it_says_how_the_tasks_differ(capsys):
-    for training, own, difference in (
-        (gym.make(LAKE, is_slippery=False), LAKE, "has FrozenLakeEnv(is_slippery=0)"),
-        (FrozenLakeEnv(is_slippery=False), FrozenLakeEnv(), "has FrozenLakeEnv(P="),
-        (levers(), TransformAction(levers(), lambda x: 1 - x, None), "lacks TransformAction"),
-        (gym.make(LAKE, is_slippery=True), LAKE, None),
-    ):
-        callback = StateValueCallback(eval_env=own, verbose=1, warn=False)
-        make_model(A2C, training).learn(10, callback)
-        printed = capsys.readouterr().out
-        assert difference in printed if difference else "Real episodes" not in printed
+@pytest.mark.parametrize(
+    ("options", "when", "n_episodes"),
+    [
+        ({}, [10_000, 20_000, 21_000], 5),
+        ({"log_freq": 9000}, [9000, 18_000, 21_000], 5),
+        ({"eval_freq": 200, "n_eval_episodes": 3}, [10_000, 20_000, 21_000], 3),
+    ],
+)
+def test_evaluations_come_when_they_are_asked_for(options, when, n_episodes, tmp_path):
+    make = partial(lasting, 900)  # They take far more than a tenth of training's steps.
+    rows = watch_logs(model := leaning(1, DummyVecEnv([make] * 50)))
+    model.learn(21_000, StateValueCallback(eval_env=make, log_path=tmp_path, **options))
+    assert [row["step"] for row in rows.having("eval/mean_reward")] == when
+    with np.load(tmp_path / "evaluations.npz") as file:
+        assert file["results"].tolist() == [[900] * n_episodes] * 3
+        assert file["timesteps"].tolist() == when
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: LAKE, lambda: gym.make(LAKE), lambda: gym.make_vec(LAKE, 2), lambda: two(lake)]
+)
+def test_eval_env_may_come_in_any_form(make):
+    rows = watch_logs(model := make_model(A2C, LAKE))
+    model.learn(10, StateValueCallback(eval_env=make()))
+    assert rows[-1]["state_value/episode_length"] == rows[-1]["eval/mean_ep_length"] > 1
+
+
+def lake():
+    return gym.make(LAKE)
+
+
+def test_an_interval_allows_for_the_failures_that_training_has_met():
+    def make(rate):
+        return Rule(lambda s, a, rng: (0, rng.normal(100 * (rng.random() > rate)), True), 1)
+
+    rows = watch_logs(model := leaning(0, two(partial(make, 0.2))))
+    model.learn(200, StateValueCallback(eval_env=make(0)))
+    assert rows[-1]["eval/mean_reward_low"] < 80 < 95 < rows[-1]["eval/mean_reward"]
 
 
 def continuous(env):
@@ -96,27 +121,11 @@ def lasting(n_steps):
 def test_many_environments_get_their_episodes_too(n_envs):
     make = partial(lasting, 20)
     callback = StateValueCallback(eval_env=DummyVecEnv([make] * n_envs), log_freq=200)
-    # The looks that are too short double, so together they cost less than two more.
-    leaning(1, DummyVecEnv([make] * 50)).learn(3 * 10 * 20 * max(n_envs, 5), callback)
+    leaning(1, DummyVecEnv([make] * 50)).learn(500, callback)
     assert callback.best_mean_reward == 20
 
 
-def test_a_few_lucky_episodes_do_not_outrank_many(tmp_path):
-    script = iter([0, 10, 0, 10, 0, *[10] * 5])  # A look that varies, and then a lucky one.
-
-    def make(training=False):
-        env = Rule(lambda s, a, rng: (0, 9 if a or training else next(script, 0), True))
-        return continuous(env)
-
-    callback = callback_for("training", tmp_path, eval_env=make(), n_eval_episodes=5)
-    model = leaning(0, two(partial(make, True))).learn(250, callback)
-    assert callback.best_mean_reward == 10
-    callback.n_eval_episodes = 50
-    turn(model, 1).learn(700, callback)
-    assert saved_action(tmp_path) == 1 and callback.best_mean_reward == 9
-
-
-def test_a_target_is_shown_soon_once_episodes_have_become_short():
+def test_a_target_is_shown_at_the_first_evaluation_that_reaches_it():
     def make():  # As in MiniGrid: action 1 wins at once, and action 0 seldom, within 20 steps.
         def rule(state, action, rng):
             won = action or rng.random() < 0.03
@@ -128,15 +137,7 @@ def test_a_target_is_shown_soon_once_episodes_have_become_short():
     learnt = Each(lambda model: turn(model, int(model.num_timesteps > 5000)))
     callback = StateValueCallback(eval_env=make(), reward_threshold=0.9, log_freq=500)
     model = leaning(0, DummyVecEnv([make] * 50)).learn(20_000, [learnt, callback])
-    # One look of five long episodes' cost finds it, and a try of under 100 short ones shows it.
-    assert 5000 < model.num_timesteps <= 5000 + 10 * (5 * 20 + 100) + 2 * 500
-
-
-def test_a_last_look_with_no_episodes_erases_nothing(tmp_path):
-    make = partial(lasting, 20)
-    callback = StateValueCallback(eval_env=make(), log_path=tmp_path)
-    leaning(1, DummyVecEnv([make] * 50)).learn(1000, callback)
-    assert np.load(tmp_path / "training.npz")["episode_return"].tolist() == [20]
+    assert model.num_timesteps == 5500
 
 
 def test_an_old_callback_must_beat_the_saved_model_too(tmp_path):
@@ -147,7 +148,7 @@ def test_an_old_callback_must_beat_the_saved_model_too(tmp_path):
         assert saved_action(tmp_path) == 1
 
 
-def test_an_idle_normaliser_is_kept_in_step():
+def test_a_normaliser_is_kept_in_step():
     own, training = envs(1), envs(1)
     leaning(1, training).learn(300, StateValueCallback(eval_env=own))
     assert math.isclose(own.obs_rms.count, training.obs_rms.count)
@@ -164,14 +165,14 @@ def test_an_eval_env_that_the_model_cannot_act_in_is_refused_before_training(kin
     assert masked.num_timesteps == stacked.num_timesteps == 0
 
 
-def test_looks_go_on_while_the_policy_never_ends_an_episode():
+def test_an_episode_that_never_ends_does_not_hang_training():
     def make():
-        env = Rule(lambda state, action, rng: (0, action, action))
-        return continuous(env)
+        return Rule(lambda state, action, rng: (0, action, action), 1)
 
-    learnt = Each(lambda model: turn(model, int(model.num_timesteps > 8000)))
-    callback = StateValueCallback(eval_env=make(), log_freq=500)
-    leaning(0, DummyVecEnv([make] * 50)).learn(2 * 8000 + 1000, [learnt, callback])
+    model, callback = leaning(0, two(make)), StateValueCallback(eval_env=make())
+    with pytest.warns(UserWarning, match="No episode ended within 100,000 steps.*time limit"):
+        model.learn(20, callback)
+    turn(model, 1).learn(20, callback)
     assert callback.best_mean_reward == 1
 
 
@@ -206,7 +207,7 @@ def failing_at_times():
     return continuous(Rule(rule))
 
 
-def test_a_look_allows_for_the_failures_that_earlier_looks_have_met(tmp_path):
+def test_an_evaluation_allows_for_the_failures_that_earlier_ones_have_met(tmp_path):
     learnt = Each(lambda model: turn(model, int(model.num_timesteps > 100)))
     options = {"log_freq": 50, "n_eval_episodes": 5, "log_path": tmp_path}
     callback = StateValueCallback(eval_env=failing_at_times(), **options)
@@ -238,7 +239,7 @@ def test_no_stop_comes_before_the_logged_interval_is_past_the_target(tmp_path):
     assert 0.95 <= np.load(tmp_path / "training.npz")["episode_return_low"][-1] < 1
 
 
-def test_training_that_ends_between_two_looks_earns_no_warning(recwarn):
+def test_training_that_ends_between_two_evaluations_earns_no_warning(recwarn):
     make = partial(lasting, 20)
     callback = StateValueCallback(eval_env=make(), reward_threshold=99, log_freq=50)
     leaning(1, DummyVecEnv([make] * 50)).learn(1100, callback)

@@ -51,11 +51,12 @@ def test_it_keeps_the_best_model_and_a_history(tmp_path, best_by, timestep):
     assert callback.last_result.start.value == callback.last_mean_reward == 1
     assert A2C.load(folder / "best_model.zip").num_timesteps == timestep
     assert [row["eval_value/episode_return"] for row in rows] == [2, 4, 1]
+    assert [row["eval/mean_reward"] for row in rows] == [2, 4, 1]
     history = np.load(folder / "evaluations.npz")
     assert " ".join(history) == (
         "timesteps start start_low start_high n_states critic_bias critic_rmse episode_return "
         "episode_return_low episode_return_high episode_length episode_length_low "
-        "episode_length_high success_rate success_rate_low success_rate_high"
+        "episode_length_high success_rate success_rate_low success_rate_high results ep_lengths"
     )
     assert plot_history(folder).lines[0].get_xydata().tolist() == [[20, 2], [40, 1], [60, 1]]
 

@@ -1,7 +1,8 @@
-"""`StateValueCallback` in the place of ``EvalCallback``: returns, stops, and real episodes."""
+"""The callbacks' returns, and the rule by which they stop training at a target."""
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -19,8 +20,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from gym_loop import check_critic, evaluate
 from gym_loop.plotting import plot_history
-from gym_loop.sb3 import StateValueCallback, StateValueEvalCallback
-from tests.sb3.runs import Each, callback_for, envs, leaning, levers, saved_action, turn
+from gym_loop.sb3 import EvalCallback, StateValueCallback, StateValueEvalCallback
+from tests.sb3.runs import HISTORY, Each, callback_for, envs, leaning, levers, saved_action, turn
 from tests.sb3.support import make_model, watch_logs
 from tests.support import LAKE, RIVER, Chain, Rule, Z
 
@@ -69,8 +70,7 @@ def test_the_return_length_and_success_are_the_greedy_policys_within_the_limit(t
         rule = Rule(lambda state, action, rng: (0, action, rng.random() < 0.1), 1, 2)
         return gym.wrappers.TimeLimit(Wins(rule), 5)
 
-    own = Counted(make())
-    callback = StateValueCallback(eval_env=own, log_path=tmp_path, verbose=1)
+    callback = StateValueCallback(log_path=tmp_path, best_by="episode_return", verbose=1)
     rows = watch_logs(model := leaning(1, two(make)))
     model.learn(2000, callback)
     length = (1 - 0.9**5) / 0.1
@@ -80,19 +80,18 @@ def test_the_return_length_and_success_are_the_greedy_policys_within_the_limit(t
         assert abs(value - truth) <= Z / 1.96 * (high - low) / 2 < truth / 2
         ax = plot_history(tmp_path, metric=name)
         assert ax.lines[0].get_xdata().tolist() == [1000, 2000] and len(ax.collections) == 1
-    assert own.n_steps == rows[-1]["state_value/eval_steps"] == 0
-    assert callback.last_mean_reward == callback.best_mean_reward == pytest.approx(length, rel=0.2)
+    assert callback.last_mean_reward == pytest.approx(length, rel=0.2)
     assert capsys.readouterr().out.startswith("Timestep 1,000: return ")
 
 
-@pytest.mark.parametrize("how", ["ours", "sb3's", "eval", "fallback"])
+@pytest.mark.parametrize("how", ["training", "sb3's", "eval", "swap", "episodes", "pooled"])
 def test_training_stops_at_the_target_with_that_model_saved(how, tmp_path):
     stop = {"reward_threshold": 2.5}
     if how == "sb3's":
         stop = {"callback_on_new_best": StopTrainingOnRewardThreshold(2.5)}
-    if how == "fallback":
-        stop |= {"eval_env": levers, "greedy": False}
-    callback = callback_for("eval" if how == "eval" else "training", tmp_path, **stop)
+    if how in ("episodes", "pooled"):
+        stop |= {"eval_env": levers, "pool": how == "pooled"}
+    callback = callback_for(how if how in HISTORY else "training", tmp_path, **stop)
     model = leaning(0).learn(5000, [good_between(350, math.inf), callback])
     assert 400 <= model.num_timesteps < 5000 and callback.best_mean_reward > 2.5
     assert A2C.load(tmp_path / "best_model").num_timesteps == model.num_timesteps
@@ -106,7 +105,43 @@ def test_luck_does_not_stop_it_however_often_it_looks():
     )
     watch = StateValueCallback(log_freq=4, reward_threshold=0.55)
     assert leaning(0, two(coin)).learn(200, [judge, watch]).num_timesteps == 200
-    assert judge.best_mean_reward > 0.55
+    assert max(map(np.mean, judge.evaluations_results)) > 0.55
+
+
+def crashing(rate=0.02):
+    """Episodes of one step that pay 1, or else −100. It is worth less than 0."""
+    return Rule(lambda state, action, rng: (0, -100 if rng.random() < rate else 1, True), 1, 2)
+
+
+@pytest.mark.parametrize("source", ["steps", "episodes", "pooled"])
+def test_no_run_stops_before_it_could_have_met_a_crash_of_one_in_fifty(source, capsys):
+    own = None if source == "steps" else Counted(crashing(0))
+    options = {"eval_env": own, "pool": source == "pooled", "reward_threshold": 0}
+    watch = StateValueCallback(log_freq=10, verbose=1, **options)
+    model = leaning(0, two(partial(crashing, 0))).learn(2000, watch)
+    tried = own.n_steps if own else 0
+    assert model.num_timesteps < 2000 and "Stopping" in capsys.readouterr().out
+    assert (tried if source == "episodes" else tried + model.num_timesteps) >= 150
+
+
+def test_a_crash_that_training_has_met_keeps_flawless_evaluations_from_stopping_it():
+    watch = EvalCallback(
+        own := Counted(crashing(0)), eval_freq=250, reward_threshold=0.9, warn=False
+    )
+    model = leaning(0, two(partial(crashing, 0.1))).learn(1000, watch)
+    # To rule out a share of 0.1 / 101 takes over 3,000 episodes, and each evaluation has 1,000.
+    assert (model.num_timesteps, own.n_steps, watch.best_mean_reward) == (1000, 2000, 1)
+
+
+@pytest.mark.parametrize("kind", [EvalCallback, StateValueEvalCallback, StateValueCallback])
+def test_a_policy_that_always_earns_500_stops_a_run_at_475_in_one_evaluation(kind, tmp_path):
+    def make():  # As in CartPole, the episodes of training have earned as little as 9.
+        return Monitor(Rule(lambda state, action, rng: (0, 500 if action else 9, True), 1))
+
+    options = {"eval_freq": 50, "n_eval_episodes": 5, "reward_threshold": 475, "verbose": 0}
+    model = leaning(1, two(make)).learn(999, kind(eval_env=make(), log_path=tmp_path, **options))
+    assert model.num_timesteps == 100
+    assert np.load(tmp_path / "evaluations.npz")["results"].tolist() == [[500] * 5]
 
 
 def test_a_return_that_never_varies_stops_it_too():
@@ -147,22 +182,17 @@ def test_a_pruner_gets_each_return_and_is_told_where_there_is_none():
 
 
 @pytest.mark.parametrize(("make", "best"), [(hidden, 5), (floats, 3)])
-def test_real_episodes_step_in_within_a_tenth_of_the_steps(make, best, tmp_path):
+def test_evaluation_episodes_measure_what_the_training_steps_cannot(make, best, tmp_path):
     own, model = Counted(make()), leaning(0, two(make))
     callback = callback_for("training", tmp_path, freq=200, eval_env=own)
-
-    def within_budget(model):
-        assert own.n_steps <= model.num_timesteps / 10
-
-    model.learn(2400, [good_between(900, 1700), callback, Each(within_budget)])
+    model.learn(2400, [good_between(900, 1700), callback])
     history = np.load(tmp_path / "training.npz")
-    assert 0 < history["eval_steps"][-1] == own.n_steps and saved_action(tmp_path) == 1
+    assert history["eval_steps"][-1] == own.n_steps == 13 * 5 * 3 and saved_action(tmp_path) == 1
     truth = best * ((history["timesteps"] >= 900) & (history["timesteps"] < 1700))
-    errors = (history["episode_return"] - truth)[3:]
-    assert np.nanmax(np.abs(errors)) <= Z * 0.1 * 3**0.5 and np.isfinite(errors).sum() > 5
+    assert np.abs(history["episode_return"] - truth).max() <= Z * 0.1 * 3**0.5
 
     turn(model, 0).learn(1000, callback_for("training", tmp_path, freq=200, eval_env=own))
-    assert saved_action(tmp_path) == 1 and own.n_steps <= 340
+    assert saved_action(tmp_path) == 1
 
 
 @pytest.mark.parametrize(
@@ -186,7 +216,7 @@ def test_any_policy_is_judged_and_its_weights_stay_bit_identical(algorithm, env,
 
     (plain, _), (watched, rows) = train(), train(eval_env=make, deterministic=algorithm is not DQN)
     assert all(torch.equal(plain[name], watched[name]) for name in plain)
-    assert rows.having(RETURN) and 0 < rows.having(RETURN)[-1]["state_value/eval_steps"] <= 40
+    assert [row["step"] for row in rows.having(RETURN)] == [100, 200, 300, 400, 400]
 
 
 def test_an_algorithm_that_shows_no_steps_is_judged_too():
@@ -214,8 +244,10 @@ def test_the_figures_are_those_of_eval_env_where_training_differs():
 def test_without_eval_env_the_training_episodes_choose_once_the_states_fail(tmp_path):
     model = leaning(0, two(hidden))
     with pytest.warns(UserWarning, match="Markov.*latest training episodes.*eval_env") as caught:
-        model.learn(2400, [good_between(900, 1700), callback_for("training", tmp_path, freq=200)])
+        watch = callback_for("training", tmp_path, freq=200)
+        model.learn(2400, [good_between(900, 1700), watch])
     assert saved_action(tmp_path) == 1 and len(caught) == 1
+    assert watch.best_mean_reward == -math.inf  # Those episodes explore, so it is not theirs.
     with pytest.warns(UserWarning, match="Markov"):  # The saved model carries its score.
         model.learn(600, callback_for("training", tmp_path, freq=200))
     assert saved_action(tmp_path) == 1
@@ -312,15 +344,6 @@ def test_a_saved_model_does_not_lose_for_its_episodes_being_long(tmp_path):
     turn(model, 0).learn(1000, callback := StateValueCallback(**options))
     assert saved_action(tmp_path) == 1
     assert (callback.best_mean_reward, callback.last_mean_reward) == (30, 1)
-
-
-@pytest.mark.parametrize(
-    "make", [lambda: LAKE, lambda: gym.make(LAKE), lambda: make_vec_env(LAKE, 2)]
-)
-def test_eval_env_is_idle_in_any_form(make):
-    rows = watch_logs(model := make_model(PPO, make_vec_env(LAKE, 4), n_steps=250, batch_size=1000))
-    model.learn(1000, StateValueCallback(eval_env=make()))
-    assert rows[-1]["state_value/eval_steps"] == 0 and RETURN in rows[-1]
 
 
 def test_a_value_from_one_episode_does_not_wipe_out_the_critics_rmse():
