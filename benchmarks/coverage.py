@@ -245,7 +245,7 @@ TABLES = [
     learning.improving,
     returns.returns,
     training.stopping,
-    training.sb3_training,
+    training.sources,
     choosing.choosing,
     choosing.rare_outcomes,
     choosing.large_fields,

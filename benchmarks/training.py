@@ -283,6 +283,11 @@ def wandering(n_states, n_successors, limit):
 class Timed(StateValueCallback):
     seconds = 0.0
 
+    def update_locals(self, locals_):
+        start = time.process_time()
+        super().update_locals(locals_)
+        self.seconds += time.process_time() - start
+
     def on_step(self):
         start, go_on = time.process_time(), super().on_step()
         self.seconds += time.process_time() - start

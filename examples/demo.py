@@ -6,7 +6,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 
 import gym_loop
-from gym_loop.sb3 import StateValueCallback
+from gym_loop.sb3 import EvalCallback, StateValueCallback, evaluate_policy
 
 ENV = "FrozenLake-v1"
 TIMESTEPS = 160_000
@@ -25,15 +25,16 @@ print(
     f"{info['state_value']['value']:.4f}, exactly {gym_loop.exact_values('random', ENV).start:.4f}"
 )
 
-print("\nTraining. From its steps alone, the greedy return, until that is surely 0.6 or more:")
+print("\nTraining until the return is surely 0.6 or more. Two callbacks evaluate it in turn:")
+print("SB3's EvalCallback, by a change of import; and one that needs only the training steps.")
 envs = make_vec_env(ENV, n_envs=16, seed=0)
 model = PPO("MlpPolicy", envs, n_steps=128, batch_size=256, learning_rate=1e-3, seed=0)
+swapped = EvalCallback(make_vec_env(ENV, seed=1), eval_freq=TIMESTEPS // 16 // envs.num_envs)
 watch = StateValueCallback(log_freq=TIMESTEPS // 16, reward_threshold=0.6, verbose=1)
-model.learn(TIMESTEPS, callback=watch)
+model.learn(TIMESTEPS, callback=[swapped, watch])
 exact = gym_loop.exact_values(model, ENV)
-print(
-    f"The greedy return: {watch.action_values().episode_return}, exactly {exact.episode_return:.3f}"
-)
+mean, _ = evaluate_policy(model, make_vec_env(ENV, seed=2), n_eval_episodes=1000)
+print(f"evaluate_policy gives {mean:.3f}, and the exact return is {exact.episode_return:.3f}")
 
 print("\nThe trained policy, from one trajectory, beside the exact values:")
 result = gym_loop.evaluate(model, ENV, n_steps=200_000, seed=0)

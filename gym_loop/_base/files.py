@@ -54,6 +54,14 @@ def is_present(file: Path) -> bool:
     return file.exists() and file.stat().st_size > 0
 
 
+def signature(file: Path | None) -> tuple[int, int, int] | None:
+    """What changes whenever a file is written; None if it is not there."""
+    if file is None or not is_present(file):
+        return None
+    status = file.stat()
+    return status.st_ino, status.st_mtime_ns, status.st_size
+
+
 def set_aside(files: Iterable[Path], why: str | None, copy: bool = False) -> None:
     """Move files into ``previous/``, or into ``previous/2/`` if that has them, and warn ``why``."""
     present = list(filter(is_present, files))

@@ -68,7 +68,7 @@ class Experience:
 
     @property
     def is_tested(self) -> bool:
-        """Whether enough new steps have come for `model` to test the restored sums against."""
+        """Whether enough new steps have come to test the restored sums against."""
         n_restored = self._restored.n_steps
         return self.sums().n_steps - n_restored >= min(_STEPS_TO_TEST, n_restored // 4)
 
@@ -103,7 +103,7 @@ class Experience:
 
     def model(self) -> Model:
         """`sums`, after the checks that are due: the Markov check, when the steps have doubled."""
-        self._test_restored()
+        self.test_restored()
         sums = self.sums()
         rows = changed_rows(self._before_check, self._since_check)
         # Hidden state looks like a change once the policy has changed, so its check goes first.
@@ -124,7 +124,7 @@ class Experience:
     def _new_sums(self) -> Model:
         return _joined(self._before_check, self._since_check)
 
-    def _test_restored(self) -> None:
+    def test_restored(self) -> None:
         """Drop the restored sums if the new steps are of another task."""
         self._sum_up()
         if not self._restored.n_steps:

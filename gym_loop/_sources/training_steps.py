@@ -76,6 +76,8 @@ class StepEstimates:
             return (
                 "The run has just resumed, and new steps must first show that the task is the same."
             )
+        if self._has_run:  # What it has not tried by now, it does seldom.
+            return ""
         episodes = self.valuation.episodes
         if episodes.can_be_followed and episodes.unresolved > MOST_UNSUPPORTED:
             return (
@@ -83,7 +85,7 @@ class StepEstimates:
                 f"never tried, and estimates are withheld above {MOST_UNSUPPORTED:.0%}. More "
                 "steps, or more exploration, would help."
             )
-        if not self._has_run and self._worth("episode_return") < 1:
+        if self._worth("episode_return") < 1:
             return (
                 "One episode of the policy would take some actions more often than all steps have, "
                 "so estimates are withheld. More steps, or more exploration, would help."
@@ -131,6 +133,8 @@ class StepEstimates:
         valuation = self.valuation
         if valuation.summary.is_short or doubting(valuation.doubts(), START_VALUE):
             return False
+        if self._has_run:
+            return True
         if valuation.solved.equations.unresolved[START] > MOST_UNSUPPORTED:
             return False
-        return self._has_run or valuation.episodes.can_be_followed or self._worth("value") >= 1
+        return valuation.episodes.can_be_followed or self._worth("value") >= 1

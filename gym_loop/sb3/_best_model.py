@@ -4,11 +4,10 @@ import math
 from pathlib import Path
 from typing import Any
 
-from gym_loop._base.files import set_aside
+from gym_loop._base.files import set_aside, signature
 from gym_loop._base.interrupts import uninterrupted
 from gym_loop._policies.sb3 import normalizers_of
 from gym_loop.sb3 import _clock, _model_file
-from gym_loop.sb3._run_folder import signature
 from gym_loop.sb3._scores import Score
 from gym_loop.sb3._weights import Weights, observation_statistics
 

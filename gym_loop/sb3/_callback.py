@@ -27,7 +27,7 @@ from gym_loop.sb3._training_episodes import TrainingEpisodes
 
 
 class EvaluatingCallback(EventCallback):
-    """The base of our callbacks. `_evaluate` has the course of one evaluation.
+    """The base of our callbacks. `_evaluate_and_act` has the course of one evaluation.
 
     A subclass says when to evaluate, how episodes are played and what is logged. The bookkeeping is
     in SB3's public methods, so that users' subclasses can override those with an underscore freely.
@@ -36,6 +36,8 @@ class EvaluatingCallback(EventCallback):
     eval_env: Any
     n_eval_episodes: Any
     best_mean_reward: float
+    _opened_paths: object
+    _is_logged = True  # False for an evaluation that only brings the files up to date.
     _measured_in: Any  # The environment that gave the best model its score.
 
     def __init__(
@@ -61,14 +63,14 @@ class EvaluatingCallback(EventCallback):
         check_choice("best_by", best_by, tuple(METRICS_FOR))
         self._best_by = best_by
         self._warnings_given: set[str] = set()
-        self._folder: RunFolder | None = None
-        self._evaluations = History(None)
+        self._run_folder: RunFolder | None = None
+        self._episode_history = History(None)
         self._start_run()
 
     @property
     def best_timestep(self) -> int | None:
         """When the best model was found, in the history's timesteps; None until there is one."""
-        return self._best.timestep
+        return self._best_so_far.timestep
 
     @property
     def last_mean_reward(self) -> float:
@@ -86,16 +88,7 @@ class EvaluatingCallback(EventCallback):
 
     def init_callback(self, model: Any) -> None:
         super().init_callback(model)
-        earlier, files = self._folder, self._history_files()
-        if earlier:
-            earlier.unlock()
-        self._folder = RunFolder(model, filter(None, files), self.best_model_save_path)
-        if earlier and earlier.run != self._folder.run:
-            self._start_run()
-        self._open_histories(self._folder)
-        if self.parent is not None:  # SB3 never tells a child callback that training has ended.
-            self._folder.unlock()
-        self._best.refresh(self._folder.model_file, model)
+        self._open_folder()
         self._training_episodes.start(model)
 
     def _init_callback(self) -> None:
@@ -104,7 +97,7 @@ class EvaluatingCallback(EventCallback):
 
     def update_locals(self, locals_: dict[str, Any]) -> None:
         """SB3 calls this at every step, also inside ``EveryNTimesteps``, and before `on_step`."""
-        if self._folder:
+        if self._run_folder:
             _clock.tick(self.model)
             self._training_episodes.step(self.model.num_timesteps, locals_)
         super().update_locals(locals_)
@@ -117,8 +110,8 @@ class EvaluatingCallback(EventCallback):
         try:
             super().on_training_end()
         finally:
-            if self._folder:
-                self._folder.unlock()
+            if self._run_folder:
+                self._run_folder.unlock()
 
     # Subclasses fill these in.
 
@@ -126,7 +119,7 @@ class EvaluatingCallback(EventCallback):
         """The histories to write: that of the evaluation episodes first."""
         raise NotImplementedError
 
-    def _play(self, n_episodes: int | None, purpose: str) -> EpisodeEstimates | None:
+    def _play_episodes(self, n_episodes: int | None, purpose: str) -> EpisodeEstimates | None:
         """Play episodes with the model's present weights; None if there is no ``eval_env``.
 
         Args:
@@ -135,36 +128,41 @@ class EvaluatingCallback(EventCallback):
         """
         raise NotImplementedError
 
-    def _score(self, episodes: EpisodeEstimates | None) -> Score:
+    def _score_episodes(self, episodes: EpisodeEstimates | None) -> Score:
         """All that is known of the live model, given its evaluation episodes."""
         return Score(episodes=episodes)
 
     def _rescore_best(self, challenger: Score) -> None:
         """Bring the best model's score up to date, where it changes with the steps."""
 
-    def _log(self, episodes: EpisodeEstimates | None, score: Score) -> None:
+    def _log_evaluation(self, episodes: EpisodeEstimates | None, score: Score) -> None:
         """Log an evaluation, and add it to the histories. ``episodes`` are those asked for."""
         raise NotImplementedError
 
     # The course of an evaluation.
 
-    def _evaluate(self, calls_children: bool = True) -> bool:
+    def _evaluate_and_act(self, calls_children: bool = True) -> bool:
         """Evaluate the live model, and act on the result. Returns whether training is to go on."""
-        assert self._folder is not None
+        if self._opened_paths != (self._history_files(), self.best_model_save_path):
+            self._open_folder()  # A subclass may change them as training goes on.
+        assert self._run_folder is not None
         self._n_evaluations += 1
-        episodes = self._play(None, "evaluation")
-        score, reached = self._settle_target(self._score(episodes))
+        episodes = self._play_episodes(None, "evaluation")
+        score, reached = self._settle_target(self._score_episodes(episodes))
         if not math.isnan(mean := score["episode_return"].value):
             self.last_mean_reward = mean
-        self._folder.check()
-        self._log(episodes, score)  # The model is saved last, so the history always tells of it.
+        self._run_folder.check()
+        self._log_evaluation(
+            episodes, score
+        )  # The model is saved last, so the history always tells of it.
         record = self.best_mean_reward
         is_best = self._keep_if_best(score, reached)
-        if self.verbose >= 1:
-            print(self._summary(score, is_best, reached))
-        if not score.can_be_ranked(self._best_by):
-            return not reached
-        go_on = self._tell_children(is_best, self.best_mean_reward > record)
+        if self.verbose >= 1 and (self._is_logged or is_best):
+            print(self._summarize_evaluation(score, is_best, reached))
+        if episodes is None and not score.can_be_ranked(self._best_by):
+            return True
+        has_risen = score.steps is not None and self.best_mean_reward > record
+        go_on = self._tell_children(is_best, has_risen)
         return go_on and not reached and (not calls_children or self._on_event())
 
     def _settle_target(self, score: Score) -> tuple[Score, bool]:
@@ -177,17 +175,17 @@ class EvaluatingCallback(EventCallback):
             if played is None or not 0 < played.n_episodes < MOST_EPISODES:
                 break
             n_more = min(played.n_episodes, MOST_EPISODES - played.n_episodes)
-            more = self._play(n_more, "playing on")
+            more = self._play_episodes(n_more, "playing on")
             if more is None or not more.n_episodes:
                 break
-            score = self._score(played.joined(more))
+            score = self._score_episodes(played.joined(more))
         return score, False
 
     def _keep_if_best(self, score: Score, reached: bool) -> bool:
         """Save the model if it is the best, or has reached the target. Returns whether so."""
-        assert self._folder is not None
-        best = self._best
-        best.refresh(self._folder.model_file, self.model)
+        assert self._run_folder is not None
+        best = self._best_so_far
+        best.refresh(self._run_folder.model_file, self.model)
         if best.exists:
             self._measure_best()
             self._rescore_best(score)
@@ -195,7 +193,7 @@ class EvaluatingCallback(EventCallback):
         is_best = score.can_be_ranked(self._best_by) and self._is_best(score, verdict)
         is_best |= reached and self._best_by == "episode_return"
         if is_best:
-            self._folder.check()
+            self._run_folder.check()
             try:
                 best.replace(self.model, score, is_beaten=bool(verdict))
             finally:  # An error or Ctrl-C may come after the file has changed.
@@ -218,7 +216,7 @@ class EvaluatingCallback(EventCallback):
 
     def _measure_best(self) -> None:
         """Evaluate a best model that someone else has saved, with random numbers of its own."""
-        best = self._best
+        best = self._best_so_far
         if best.is_measured:
             best.is_protected |= self.eval_env is not self._measured_in
             return
@@ -230,10 +228,10 @@ class EvaluatingCallback(EventCallback):
         best.is_measured, self._measured_in = True, self.eval_env
 
     def _play_best(self) -> EpisodeEstimates | None:
-        assert self._best.weights is not None
+        assert self._best_so_far.weights is not None
         try:
-            with self._best.weights.lent_to(self.model):
-                return self._play(None, "best model")
+            with self._best_so_far.weights.lent_to(self.model):
+                return self._play_episodes(None, "best model")
         finally:
             self._sync_statistics()
 
@@ -257,7 +255,7 @@ class EvaluatingCallback(EventCallback):
             return bool(on_best.on_step())
         return True
 
-    def _summary(self, score: Score, is_best: bool, reached: bool) -> str:
+    def _summarize_evaluation(self, score: Score, is_best: bool, reached: bool) -> str:
         """The one line that is printed for an evaluation."""
         line = f"Timestep {_clock.now(self.model):,}: {_logging.describe(score)}"
         if math.isnan(score["episode_return"].value):
@@ -272,26 +270,40 @@ class EvaluatingCallback(EventCallback):
 
     def _start_run(self) -> None:
         """Forget all that belongs to another model's run."""
-        self._best, self._outcomes, self._n_evaluations = BestModel(), Outcomes(), 0
-        self._training_episodes = TrainingEpisodes(self._outcomes)
+        self._best_so_far, self._outcomes_met, self._n_evaluations = BestModel(), Outcomes(), 0
+        self._training_episodes = TrainingEpisodes(self._outcomes_met)
         self._measured_in = None
         self.best_mean_reward = self.last_mean_reward = -math.inf
 
+    def _open_folder(self) -> None:
+        """Claim the folders that the attributes now name."""
+        earlier, files = self._run_folder, self._history_files()
+        if earlier:
+            earlier.unlock()
+        self._run_folder = RunFolder(self.model, filter(None, files), self.best_model_save_path)
+        self._opened_paths = files, self.best_model_save_path
+        if earlier and earlier.run != self._run_folder.run:
+            self._start_run()
+        self._open_histories(self._run_folder)
+        if self.parent is not None:  # SB3 never tells a child callback that training has ended.
+            self._run_folder.unlock()
+        self._best_so_far.refresh(self._run_folder.model_file, self.model)
+
     def _open_histories(self, folder: RunFolder) -> None:
         """A run that resumes has had the evaluations, and met the outcomes, of its history."""
-        self._evaluations = history = folder.history(self._history_files()[0], self)
+        self._episode_history = history = folder.history(self._history_files()[0], self)
         if not self._n_evaluations:
             self._n_evaluations = len(history)
             for name, key in _logging.EPISODE_KEYS.items():
                 outcomes: Any = history.columns.get(key, history.columns.get(name, []))
-                self._outcomes.add(name, np.ravel(outcomes))
+                self._outcomes_met.add(name, np.ravel(outcomes))
 
     def _estimates_of(self, samples: dict[str, list[Any]]) -> EpisodeEstimates:
         """The means of some evaluation episodes, whose outcomes the run has now met."""
         for name, outcomes in samples.items():
             if name != "success_rate":
-                self._outcomes.add(name, outcomes)
-        return EpisodeEstimates(samples, dict(self._outcomes))
+                self._outcomes_met.add(name, outcomes)
+        return EpisodeEstimates(samples, dict(self._outcomes_met))
 
     def _warn_once(self, topic: str, text: str) -> None:
         if self.warn and topic not in self._warnings_given:

@@ -30,12 +30,13 @@ def advance(model: Any, timestep: int) -> None:
 
 def tick(model: Any) -> None:
     """Note a step: by the time that callbacks hear of a reset, SB3 has forgotten its count."""
-    model._gym_loop_last_step = now(model)
-    _stepped.add(model)
+    if (timestep := now(model)) != model._gym_loop_last_step:
+        model._gym_loop_last_step = timestep
+        _stepped.add(model)
 
 
 def now(model: Any) -> int:
-    return timestep_in(vars(model))
+    return int(model._gym_loop_offset + model.num_timesteps)
 
 
 def timestep_in(attributes: Mapping[str, Any]) -> int:

@@ -1,5 +1,6 @@
 """SB3's ``EvalCallback``, with intervals, safe files and resuming."""
 
+import math
 from typing import Any
 
 from stable_baselines3.common import callbacks
@@ -75,7 +76,7 @@ class EvalCallback(EvaluatingCallback, callbacks.EvalCallback):
             verbose=verbose,
             warn=warn,
         )
-        self._group, self.use_masking = name, use_masking
+        self._logger_group, self.use_masking = name, use_masking
 
     def _init_callback(self) -> None:
         callbacks.EvalCallback._init_callback(self)
@@ -88,7 +89,7 @@ class EvalCallback(EvaluatingCallback, callbacks.EvalCallback):
 
     def _on_step(self) -> bool:
         if self.eval_freq > 0 and self.n_calls % self.eval_freq == 0:
-            return self._evaluate()
+            return self._evaluate_and_act()
         return True
 
     def _history_files(self) -> list[PathLike | None]:
@@ -98,7 +99,7 @@ class EvalCallback(EvaluatingCallback, callbacks.EvalCallback):
         if self.model.get_vec_normalize_env() is not None:
             sync_envs_normalization(self.training_env, self.eval_env)
 
-    def _play(self, n_episodes: int | None, purpose: str) -> EpisodeEstimates:
+    def _play_episodes(self, n_episodes: int | None, purpose: str) -> EpisodeEstimates:
         self._sync_statistics()
         # SB3's own hook only notes successes, which `play` does by itself and sooner.
         hook: Any = self._log_success_callback
@@ -125,12 +126,17 @@ class EvalCallback(EvaluatingCallback, callbacks.EvalCallback):
             }
         )
 
-    def _log(self, episodes: EpisodeEstimates | None, score: Score) -> None:
+    def _log_evaluation(self, episodes: EpisodeEstimates | None, score: Score) -> None:
         assert episodes is not None
         if self.log_path is not None:
             _logging.append_to_lists(self, self.num_timesteps, episodes)
         row = _logging.episode_columns(episodes) | _logging.averages(Score(episodes=episodes))
-        self._evaluations.add(_clock.now(self.model), row)
-        _logging.record(self.logger, self._group, _logging.plain_means(episodes))
+        self._episode_history.add(_clock.now(self.model), row)
+        _logging.record(self.logger, self._logger_group, _logging.plain_means(episodes))
+        # As in SB3, a return that is not finite shows too.
+        mean = episodes.estimate("episode_return").value
+        self.logger.record(f"{self._logger_group}/mean_reward", mean)
+        if not math.isfinite(mean):
+            self.last_mean_reward = mean
         self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
         self.logger.dump(self.num_timesteps)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gym_loop._base.checks import Array
-from gym_loop._base.files import is_present, set_aside
+from gym_loop._base.files import is_present, set_aside, signature
 from gym_loop._estimators.files import write_npz
 
 TRAINING, EVALUATIONS = "training.npz", "evaluations.npz"
@@ -34,6 +34,12 @@ class History:
                 self._parse(content)
             except (zipfile.BadZipFile, ValueError, KeyError, EOFError) as error:
                 set_aside([file], f"{file} is damaged ({error}). Training goes on without it.")
+        self._signature = signature(file)
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether anyone else has written the file since it was last read or written here."""
+        return signature(self.file) != self._signature
 
     def __len__(self) -> int:
         return len(self.columns.get("timesteps", ()))
@@ -54,12 +60,12 @@ class History:
         earlier = self.columns["timesteps"] <= timestep
         self._write({key: column[earlier] for key, column in self.columns.items()})
 
-    def add(self, timestep: int, entries: Mapping[str, Any]) -> None:
-        """Add a row, in place of any that this timestep has already."""
+    def add(self, timestep: int, entries: Mapping[str, Any], replaces: bool = False) -> None:
+        """Add a row. If it ``replaces``, it takes the place of any that this timestep has."""
         if self.file is None:
             return
         row = {"timesteps": timestep, **entries}
-        n_before = int(np.searchsorted(self.columns.get("timesteps", []), timestep))
+        n_before = len(self) - (replaces and len(self) > 0 and self.last_timestep == timestep)
         columns = {}
         for key in self.columns | row:
             latest = np.array([row.get(key, math.nan)])
@@ -70,7 +76,7 @@ class History:
     def _write(self, columns: dict[str, Array]) -> None:
         assert self.file is not None
         write_npz(self.file, columns)
-        self.columns = columns
+        self.columns, self._signature = columns, signature(self.file)
 
     def _parse(self, content: bytes) -> None:
         with np.lib.npyio.NpzFile(io.BytesIO(content)) as archive:
@@ -81,7 +87,7 @@ class History:
                 raise ValueError(f"{key} does not have numbers for each timestep")
             # SB3 adds a row of successes only once episodes have had one.
             columns[key] = _stacked(np.full(len(steps) - len(column), math.nan), column)
-        offsets = np.append(0, np.cumsum(steps[:-1] * (np.diff(steps) <= 0)))
+        offsets = np.append(0, np.cumsum(steps[:-1] * (np.diff(steps) < 0)))
         self.columns, self.offset = columns | {"timesteps": steps + offsets}, int(offsets[-1])
 
 

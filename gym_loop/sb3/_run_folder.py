@@ -103,11 +103,3 @@ def _catch_up(model: Any, folder: Path) -> None:
             _clock.advance(model, history.offset + model.num_timesteps)
         else:  # SB3 has begun to count from 0 again.
             _clock.advance(model, history.last_timestep)
-
-
-def signature(file: Path | None) -> tuple[int, int, int] | None:
-    """What changes whenever a file is written; None if it is not there."""
-    if file is None or not is_present(file):
-        return None
-    status = file.stat()
-    return status.st_ino, status.st_mtime_ns, status.st_size

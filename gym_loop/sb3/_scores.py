@@ -91,12 +91,16 @@ class EpisodeEstimates:
         if not (outcomes := self.samples.get(name)):
             return NO_ESTIMATE
         sample = np.array(outcomes, dtype=float).reshape(len(outcomes), -1).mean(axis=1)
+        if not np.isfinite(sample).all():
+            return replace(NO_ESTIMATE, value=sum(sample.tolist()), count=len(sample))
         if name == "success_rate":
             return rate_estimate(sample, confidence)
         # NumPy's mean of the outcomes as they came is SB3's number, to the last digit.
         mean = replace(mean_estimate(sample, confidence), value=float(np.mean(outcomes)))
         mean = self._allowing_for_unseen(mean, name, confidence)
         mean = within(mean, *self.met.get(name, OutcomeRange()).limits)
+        if name == "episode_length":
+            return within(mean, 1, math.inf)
         tail = heavy_tail("return", sample)
         return tail.opened(mean) if tail else mean
 
@@ -145,7 +149,7 @@ class Score:
             parts.append(plural(self.steps.valuation.model.n_steps, kind))
         if self.episodes:
             parts.append(plural(self.episodes.n_episodes, "evaluation episode"))
-        return ", with those of ".join(parts)
+        return ", which include ".join(parts)
 
     def can_be_ranked(self, best_by: str) -> bool:
         return self.beats(self, best_by) is not None

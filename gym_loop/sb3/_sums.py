@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gym_loop._base.checks import MAX_REWARD, Bounds, as_count, as_flag, as_table
-from gym_loop._base.files import is_present, set_aside
+from gym_loop._base.files import is_present, set_aside, signature
 from gym_loop._base.notes import Note
 from gym_loop._estimators.base import Estimator
 from gym_loop._estimators.files import read_archive, write_archive
@@ -25,7 +25,6 @@ from gym_loop._steps.states import State, to_state
 from gym_loop._steps.steps import Origin
 from gym_loop.sb3._follower import Follower
 from gym_loop.sb3._greedy import Greedy
-from gym_loop.sb3._run_folder import signature
 
 VERSION = 1
 _MAX_BYTES = 2**33

@@ -190,7 +190,7 @@ class StateValueCallback(ValueCallback):
     @property
     def best_value(self) -> float:
         """The best model's start value, or NaN if it has none; -inf until there is a best model."""
-        return self._best.score["value"].value if self._best.exists else -math.inf
+        return self._best_so_far.score["value"].value if self._best_so_far.exists else -math.inf
 
     def action_values(self) -> ActionValues:
         """The values and mistakes of the greedy policy as it is now, from all training steps."""
@@ -243,16 +243,16 @@ class StateValueCallback(ValueCallback):
             )
 
     def on_training_start(self, locals_: dict[str, Any], globals_: dict[str, Any]) -> None:
-        assert self._folder is not None
+        assert self._run_folder is not None
         if self.parent is not None:
-            self._folder.unlock()
+            self._run_folder.unlock()
             raise ValueError(
                 "StateValueCallback must see every step, so it cannot go inside "
                 f"{type(self.parent).__name__}: set log_freq instead"
             )
-        others_have_written = self._origin and self._sums.has_changed(self._folder.sums_file)
+        others_have_written = self._origin and self._sums.has_changed(self._run_folder.sums_file)
         if self.model is not self._followed_model or others_have_written:
-            self._follow_from_folder(self._folder)
+            self._follow_from_folder(self._run_folder)
         if self._origin:
             self._follower.start(self.model, self._origin)
         self._schedule.start(_clock.now(self.model))
@@ -296,7 +296,7 @@ class StateValueCallback(ValueCallback):
             greedy.experience.replays.reseeded = reseeded
         self._follower = Follower(estimator, self._keep_steps, greedy)
         self._followed_model = self.model
-        self._best.score = replace(self._best.score, steps=None)
+        self._best_so_far.score = replace(self._best_so_far.score, steps=None)
         if self.eval_env is None:
             self._schedule = Schedule(self._log_freq)
         else:
@@ -339,15 +339,14 @@ class StateValueCallback(ValueCallback):
                 return True
         elif not schedule.record_is_due(now) or schedule.skips(now, self._next_read(now)):
             return True
-        schedule.owes_record, self._logs_now = False, True
+        schedule.owes_record, self._is_logged = False, True
         if self.eval_freq or schedule.evaluation_is_due(now):
-            self._has_stopped = not self._evaluate()
+            self._has_stopped = not self._evaluate_and_act()
             self._note_work(now)
         else:
             self._record({})
         # Off-policy algorithms dump only when an episode ends, which may be never.
-        on_policy = isinstance(self.model, OnPolicyAlgorithm)
-        if self.eval_freq or self.eval_env is not None or not on_policy:
+        if self.eval_freq or not isinstance(self.model, OnPolicyAlgorithm):
             self._write_log()
         return not self._has_stopped
 
@@ -355,8 +354,8 @@ class StateValueCallback(ValueCallback):
         # RL Zoo tells of the end a second time, and after an exception too.
         was_training, self._is_training = self._is_training, False
         try:
-            if was_training and self._folder and self._folder.is_ours:
-                self._finish(self._folder)
+            if was_training and self._run_folder and self._run_folder.is_ours:
+                self._finish(self._run_folder)
         finally:
             super().on_training_end()
 
@@ -365,12 +364,12 @@ class StateValueCallback(ValueCallback):
         if not self._no_steps:
             self._follower.stop(self.model)
         plays = self.eval_env is not None
-        self._logs_now = self._schedule.owes_record or plays
+        self._is_logged = self._schedule.owes_record or plays
         is_off = plays and self.eval_freq == 0
-        if (self._logs_now or folder.sums_file) and not (self._has_stopped or is_off):
-            self._evaluate(calls_children=False)
+        if (self._is_logged or folder.sums_file) and not (self._has_stopped or is_off):
+            self._evaluate_and_act(calls_children=False)
         self._write_log()
-        if self._keeps_best and not self._best.exists:
+        if self._keeps_best and not self._best_so_far.exists:
             text = "The greedy policy has no value yet, so no model has been saved."
             self._warn_once("unsaved", f"{text} {self._why_no_return}")
         elif self.reward_threshold is not None or self.callback or self.callback_on_new_best:
@@ -396,13 +395,13 @@ class StateValueCallback(ValueCallback):
 
     def _options(self, **changes: Any) -> Options:
         return Options(
-            gamma=self._new_estimator(model_gamma=getattr(self.model, "gamma", None)).gamma,
+            gamma=self._follower.estimator.gamma,
             deterministic=self.deterministic,
             state_fn=self._state_fn if self._pools else None,
             **changes,
         )
 
-    def _play(self, n_episodes: int | None, purpose: str) -> EpisodeEstimates | None:
+    def _play_episodes(self, n_episodes: int | None, purpose: str) -> EpisodeEstimates | None:
         if self.eval_env is None:
             return None
         greedy, listeners = self._follower.greedy, []
@@ -415,15 +414,14 @@ class StateValueCallback(ValueCallback):
         self._monitor_differs |= result._monitor_differs
         return episodes
 
-    def _score(self, episodes: EpisodeEstimates | None) -> Score:
+    def _score_episodes(self, episodes: EpisodeEstimates | None) -> Score:
         greedy = self._follower.greedy
         self._follower.run.flush()
+        if greedy:
+            self._test_restored_sums(greedy)
         if episodes and not self._pools:
             return Score(episodes=episodes)
         steps = greedy.estimates() if greedy and not self._why_not_by_steps() else None
-        if greedy and greedy.experience.contradiction:
-            self._sums.set_aside_for(greedy.experience)
-            self._best.is_protected = True  # It was the best for another task.
         if steps is not None:
             if episodes is None:
                 self._why_no_return = steps.why_no_return
@@ -433,6 +431,18 @@ class StateValueCallback(ValueCallback):
             self._warn_once("pool", f"The plain means stand in for pooled estimates: {why}.")
             return Score(episodes=episodes)
         return self._score_without_estimates(why)
+
+    def _test_restored_sums(self, greedy: Greedy) -> None:
+        """If the run has resumed on another task, let nothing of the old one count."""
+        greedy.experience.test_restored()
+        if not greedy.experience.contradiction:
+            return
+        self._sums.set_aside_for(greedy.experience)
+        self._best_so_far.is_protected = True
+        if self._origin and not self._gives_estimator:
+            estimator = self._new_estimator(model_gamma=self._follower.estimator.gamma)
+            self._follower = Follower(estimator, self._keep_steps, greedy)
+            self._follower.start(self.model, self._origin)
 
     def _score_without_estimates(self, why: str) -> Score:
         """There is no ``eval_env``, and the training steps cannot value the greedy policy."""
@@ -464,7 +474,7 @@ class StateValueCallback(ValueCallback):
 
     def _rescore_best(self, challenger: Score) -> None:
         """The best model is valued afresh, so that a lucky estimate wears off as steps come."""
-        best, greedy = self._best, self._follower.greedy
+        best, greedy = self._best_so_far, self._follower.greedy
         if challenger.steps is None:
             best.score = replace(best.score, steps=None)
         elif best.weights and greedy:
@@ -482,33 +492,38 @@ class StateValueCallback(ValueCallback):
         return verdict is not False
 
     def _update_best_mean_reward(self, score: Score) -> None:
-        mean = self._best.score["episode_return"].value
+        mean = self._best_so_far.score["episode_return"].value
         self.best_mean_reward = -math.inf if math.isnan(mean) else mean
 
-    def _log(self, episodes: EpisodeEstimates | None, score: Score) -> None:
-        assert self._folder is not None
+    def _log_evaluation(self, episodes: EpisodeEstimates | None, score: Score) -> None:
+        assert self._run_folder is not None
         if not self._no_steps:
-            self._sums.save(self._folder.sums_file, self._follower, _clock.now(self.model))
+            self._sums.save(self._run_folder.sums_file, self._follower, _clock.now(self.model))
         metrics = _logging.averages(score) | with_bounds({"greedy": score["value"]})
         if episodes:
             metrics["eval_steps"] = self._n_eval_steps
         self._record(metrics)
+        if self._episode_history.has_changed:
+            self._warn_once("history", f"{self._episode_history.file} is left to its other writer.")
+        elif episodes:
+            self._episode_history.add(_clock.now(self.model), _logging.episode_columns(episodes))
         if episodes:
-            self._evaluations.add(_clock.now(self.model), _logging.episode_columns(episodes))
             _logging.record(self.logger, "eval", _logging.plain_means(episodes))
+            self._write_log()
 
     def _record(self, of_greedy: dict[str, float]) -> None:
         """Record the metrics of the policy that explores, beside any of the greedy one."""
-        assert self._folder is not None
+        assert self._run_folder is not None
         metrics, result = of_greedy, None if self._no_steps else self.estimate()
         if result is not None:
             warming_up = self.num_timesteps <= getattr(self.model, "learning_starts", 0)
             epsilon = 1.0 if warming_up else getattr(self.model, "exploration_rate", 0.0)
             model = self.model if of_greedy else None  # The critic is checked at evaluations only.
             metrics = _logging.metrics_of(model, result, epsilon) | of_greedy
-        self._folder.check()
-        self._history.add(_clock.now(self.model), metrics)
-        if self._logs_now:
+        self._run_folder.check()
+        # From steps alone, the last evaluation of a call of learn supersedes one at its timestep.
+        self._history.add(_clock.now(self.model), metrics, replaces=self.eval_env is None)
+        if self._is_logged:
             _logging.record(self.logger, _GROUP, metrics)
             if self._plot and result is not None:
                 _logging.record_plot(self.logger, _GROUP, result, self.training_env)

@@ -1,6 +1,8 @@
 """Follows the returns and lengths of the training episodes."""
 
+import itertools
 import math
+import operator
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
@@ -28,8 +30,9 @@ class TrainingEpisodes:
         """Begin a call of ``learn``. An episode that is already under way has no known total."""
         env = model.get_env()
         self._normalizers, self._timestep = normalizers(env), model.num_timesteps
-        self._returns = np.full(env.num_envs, math.nan if model.num_timesteps else 0.0)
-        self._first_calls, self._n_calls = self._returns.copy(), 0
+        unknown = math.nan if model.num_timesteps else 0.0
+        self._returns, self._first_calls = [unknown] * env.num_envs, [unknown] * env.num_envs
+        self._n_calls = 0
 
     def step(self, timestep: int, names: Mapping[str, Any]) -> None:
         """Note a step from SB3's local ``names``, which it shows again at the end of a rollout."""
@@ -37,9 +40,11 @@ class TrainingEpisodes:
             return
         self._timestep, self._n_calls = timestep, self._n_calls + 1
         inner = self._normalizers
-        self._returns += inner[-1].get_original_reward() if inner else names["rewards"]
-        for env in np.nonzero(names["dones"])[0].tolist():
-            total, length = float(self._returns[env]), self._n_calls - self._first_calls[env]
+        rewards = inner[-1].get_original_reward() if inner else names["rewards"]
+        # For the few environments that SB3 trains in, lists are quicker than arrays.
+        self._returns = list(map(operator.add, self._returns, rewards.tolist()))
+        for env in itertools.compress(itertools.count(), names["dones"].tolist()):
+            total, length = self._returns[env], self._n_calls - self._first_calls[env]
             self._returns[env], self._first_calls[env] = 0, self._n_calls
             monitor = names["infos"][env].get("episode", {})
             self._outcomes.add("episode_return", [monitor.get("r", total)])

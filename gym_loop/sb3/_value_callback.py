@@ -83,9 +83,8 @@ class ValueCallback(EvaluatingCallback):
         The seed goes by the timestep, so that a resumed run does not repeat its episodes.
         """
         assert self._seeds is not None
-        key = [*self._seeds.spawn_key, _clock.now(self.model), _PURPOSES.index(purpose)]
-        if purpose == "playing on":
-            key.append(self._count_batch())
+        when = _clock.now(self.model), self._n_evaluations
+        key = (*self._seeds.spawn_key, *when, _PURPOSES.index(purpose), n_episodes or 0)
         seed = np.random.SeedSequence(self._seeds.entropy, spawn_key=key)
         model, given, was_training = self.model, self.eval_env, self.model.policy.training
         # Making an environment may draw random numbers, so that is left to the evaluator.
@@ -109,13 +108,12 @@ class ValueCallback(EvaluatingCallback):
             samples["success_rate"] = list(map(bool, samples["success_rate"]))
         return result, replace(self._estimates_of(samples), start_value=result.start)
 
-    def _count_batch(self) -> int:
-        self._n_batches += 1
-        return self._n_batches
-
-    def _start_run(self) -> None:
-        super()._start_run()
-        self._n_batches = 0  # Of episodes that were played on, each of which needs its own seed.
+    def _measure_best(self) -> None:
+        """Where a user has replaced ``eval_env``, the best model is evaluated in the new one."""
+        best = self._best_so_far
+        if best.is_measured and self.eval_env is not self._measured_in:
+            best.is_measured, best.is_protected, self.best_mean_reward = False, True, -math.inf
+        super()._measure_best()
 
     def _keep_if_best(self, score: Score, reached: bool) -> bool:
         lacks_success = score["success_rate"].count < score["episode_length"].count

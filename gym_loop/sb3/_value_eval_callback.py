@@ -140,7 +140,7 @@ class StateValueEvalCallback(ValueCallback):
         The greatest of several noisy estimates is too high. So the model that won is evaluated once
         more, when this is read or training ends.
         """
-        best = self._best
+        best = self._best_so_far
         had_luck = self._has_varied and self._n_evaluations > 1
         if had_luck and best.weights and best.score is self._winning_score:
             best.score = replace(best.score, episodes=self._play_best())
@@ -148,13 +148,13 @@ class StateValueEvalCallback(ValueCallback):
 
     def init_callback(self, model: Any) -> None:
         super().init_callback(model)
-        if self._best.exists:
+        if self._best_so_far.exists:
             self._measure_best()
 
     def _on_step(self) -> bool:
         if not self.eval_freq or self.n_calls % self.eval_freq:
             return True
-        go_on = self._evaluate()
+        go_on = self._evaluate_and_act()
         if self._why_no_return and (self.callback or self._best_by != "value"):
             self._warn_once("no return", f"There is no return to go by. {self._why_no_return}")
         return go_on
@@ -179,7 +179,7 @@ class StateValueEvalCallback(ValueCallback):
     def _gamma(self) -> float:
         return first_gamma(self._given_gamma, model_gamma(self.model))
 
-    def _play(self, n_episodes: int | None, purpose: str) -> EpisodeEstimates:
+    def _play_episodes(self, n_episodes: int | None, purpose: str) -> EpisodeEstimates:
         if purpose != "evaluation":
             return self._run(n_episodes, purpose)[1]
         self._probe = None
@@ -196,7 +196,7 @@ class StateValueEvalCallback(ValueCallback):
             self._winning_score = score
         return is_best
 
-    def _log(self, episodes: EpisodeEstimates | None, score: Score) -> None:
+    def _log_evaluation(self, episodes: EpisodeEstimates | None, score: Score) -> None:
         result, now = self.last_result, _clock.now(self.model)
         assert result is not None and episodes is not None
         epsilon = 0.0 if self.deterministic else getattr(self.model, "exploration_rate", 0.0)
@@ -207,7 +207,7 @@ class StateValueEvalCallback(ValueCallback):
             metrics |= {"critic_bias_low": bias.low, "critic_bias_high": bias.high}
         self._is_success_buffer = episodes.samples["success_rate"]
         _logging.append_to_lists(self, now, episodes)
-        self._evaluations.add(now, metrics | _logging.episode_columns(episodes))
+        self._episode_history.add(now, metrics | _logging.episode_columns(episodes))
         _logging.record(self.logger, _GROUP, metrics)
         _logging.record(self.logger, "eval", _logging.plain_means(episodes))
         if self._plot:

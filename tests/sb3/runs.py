@@ -100,7 +100,7 @@ def train_until_killed(folder, kind, ready):
     model, callback = leaning(1, envs(2)), callback_for(kind, folder, freq=20)
 
     def dethrone(model):
-        callback._best.exists, callback._best.score = False, Score()
+        callback._best_so_far.exists, callback._best_so_far.score = False, Score()
         callback.best_mean_reward = -np.inf
         if model.num_timesteps % 100 == 0:
             model.save(folder / "draft.zip")

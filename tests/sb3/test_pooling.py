@@ -164,3 +164,11 @@ def test_what_cannot_be_pooled_is_refused_before_training():
                 9, StateValueCallback(eval_env=own, pool=True)
             )
         assert model.num_timesteps == 0
+
+
+def test_the_last_evaluation_has_episodes_and_a_row_of_its_own(tmp_path):
+    watch = StateValueCallback(eval_env=levers, pool=True, log_freq=100, log_path=tmp_path)
+    leaning(1).learn(100, watch)
+    with np.load(tmp_path / "evaluations.npz") as history:
+        assert history["timesteps"].tolist() == [100, 100]
+        assert len(set(history["results"].ravel())) == 10

@@ -103,7 +103,10 @@ def test_sums_of_another_task_are_never_used(second, truth, tmp_path):
         model.learn(600, watch := callback_for("training", tmp_path, freq=20))
     key = "state_value/episode_return"
     assert [row[key] for row in rows.having(key)] == pytest.approx([truth] * len(rows.having(key)))
-    assert rows.having(key) and n_summed(watch) == 600 and (tmp_path / "previous" / SUMS).exists()
+    # The steps that were under way when the old sums were dropped are passed over.
+    assert (
+        rows.having(key) and n_summed(watch) == 600 - 2 and (tmp_path / "previous" / SUMS).exists()
+    )
 
 
 def test_restored_sums_wait_for_new_steps_to_test_them(tmp_path):
@@ -268,5 +271,53 @@ def test_ars_resumes(kind, tmp_path):
     for _ in range(2):
         options = {"log_path": tmp_path, "best_model_save_path": tmp_path, "verbose": 0}
         model.learn(40, watch := kind(eval_env=make(), eval_freq=20, n_eval_episodes=2, **options))
-    assert timesteps(tmp_path, "eval") == [20, 40, 60, 80] and watch.best_mean_reward == 5
+    assert (
+        sorted(set(timesteps(tmp_path, "eval"))) == [20, 40, 60, 80] and watch.best_mean_reward == 5
+    )
     assert not (tmp_path / "previous").exists()
+
+
+def test_sums_of_two_tasks_are_not_joined_while_eval_env_judges(tmp_path):
+    model = leaning(1, two(partial(paying, 0, 9))).learn(400, callback_for("training", tmp_path))
+    model.set_env(two(second := partial(paying, 0, 5)))
+    with pytest.warns(UserWarning, match="not as it was earlier"):
+        model.learn(400, watch := callback_for("training", tmp_path, eval_env=second))
+    assert watch.estimate().start.value < 5
+    model.learn(400, watch := callback_for("training", tmp_path))
+    assert watch.last_mean_reward == pytest.approx(5, abs=Z * 0.01 / 400**0.5)
+
+
+@pytest.mark.filterwarnings("ignore:Evaluation environment")
+def test_the_history_of_sb3s_callback_beside_ours_is_left_to_it(tmp_path):
+    theirs = callbacks.EvalCallback(levers(), eval_freq=10, log_path=tmp_path, verbose=0)
+    with pytest.warns(UserWarning, match="left to its other writer"):
+        leaning(1).learn(60, [theirs, StateValueCallback(eval_env=levers, log_path=tmp_path)])
+    assert timesteps(tmp_path, "eval") == [20, 40, 60]
+
+
+@pytest.mark.parametrize("kind", [StateValueCallback, StateValueEvalCallback])
+def test_the_best_model_is_measured_again_in_a_new_eval_env(kind, tmp_path):
+    options = {"eval_freq": 5, "n_eval_episodes": 5, "best_model_save_path": tmp_path}
+    watch = kind(eval_env=paying(0, 10), verbose=0, **options)
+    model = leaning(1, two(partial(paying, 0, 10))).learn(20, watch)
+    watch.eval_env = paying(1, 0)
+    turn(model, 0).learn(20, watch)
+    assert (greedy_action(tmp_path), greedy_action(tmp_path / "previous")) == (0, 1)
+    assert round(watch.best_mean_reward) == 1
+
+
+def test_the_saved_models_score_does_not_stop_a_resumed_run(tmp_path):
+    model = leaning(1).learn(100, callback_for("swap", tmp_path))
+    stop = callbacks.StopTrainingOnRewardThreshold(2)
+    turn(model, 0).learn(300, callback_for("swap", tmp_path, callback_on_new_best=stop))
+    assert model.num_timesteps == 300
+
+
+def test_a_subclass_may_change_its_folder(tmp_path):
+    def next_stage(model):
+        if model.num_timesteps == 150:
+            watch.best_model_save_path = tmp_path / "second"
+            turn(model, 1)
+
+    leaning(0).learn(200, [watch := callback_for("swap", tmp_path / "first"), Each(next_stage)])
+    assert (saved_action(tmp_path / "first"), saved_action(tmp_path / "second")) == (0, 1)

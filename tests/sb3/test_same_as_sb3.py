@@ -261,3 +261,15 @@ def test_a_new_callback_can_be_sent_to_another_process(clone, tmp_path):
             warnings.filterwarnings("ignore", ".*another model")
             make_model(A2C, Chain()).learn(30, sent := clone(callback))
         assert sent.best_mean_reward == pytest.approx(3)
+
+
+@pytest.mark.parametrize("reward", [np.nan, -np.inf])
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_a_return_that_is_not_finite_shows(reward):
+    def seen(base):
+        rows, child = watch_logs(model := make_model(A2C, Chain())), callbacks.CallbackList([])
+        watch = base(Chain(reward=reward), callback_after_eval=child, eval_freq=5, verbose=0)
+        model.learn(5, watch)
+        return rows[0]["eval/mean_reward"], watch.last_mean_reward, child.n_calls
+
+    np.testing.assert_equal(seen(EvalCallback), seen(callbacks.EvalCallback))

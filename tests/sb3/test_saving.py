@@ -81,7 +81,7 @@ def test_a_failure_at_any_write(kind, name, failure, error, tmp_path, monkeypatc
         outcomes.add(action := saved_action(folder))
         assert round(callback.best_value / 3) == action and not list(folder.glob("*.tmp"))
         assert callback.best_timestep == saved.num_timesteps == 100 + 100 * action
-        history = callback._history if kind == "training" else callback._evaluations
+        history = callback._history if kind == "training" else callback._episode_history
         assert history.columns["timesteps"].tolist() == timesteps(folder, kind)
         model.learn(100, callback)
         assert saved_action(folder) == 1
@@ -95,7 +95,7 @@ def test_a_failure_keeps_the_statistics_of_a_model_that_28fc11b_saved(tmp_path, 
     model.learn(0, callback, reset_num_timesteps=False)
     monkeypatch.setattr(os, "replace", failing(os.replace, 2, no_space))
     with pytest.raises(OSError, match=r"best_model\.zip"):
-        callback._best.replace(model, Score(), is_beaten=True)
+        callback._best_so_far.replace(model, Score(), is_beaten=True)
     assert beside.read_bytes() == before
 
 
