@@ -6,9 +6,10 @@ from functools import partial
 import numpy as np
 from scipy.signal import lfilter
 
-from benchmarks.problems import Problem, repeat, table
+from benchmarks.tables import repeat, table
 from gym_loop import LoopEstimator, ModelBasedEstimator, TDEstimator, bounds
-from tests.support import RIVER, TAXI
+from testbed.envs import RIVER, TAXI
+from testbed.problems import Problem
 
 RUNS, STEPS = 200, 50_000
 PROBLEMS = {

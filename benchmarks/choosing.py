@@ -9,18 +9,18 @@ import gymnasium as gym
 import numpy as np
 from scipy import signal
 
-from benchmarks import zoo
-from benchmarks.actions import truth
-from benchmarks.learners import TASKS, q_learning
-from benchmarks.problems import repeat, sharpness, table
+from benchmarks.tables import repeat, sharpness, table
 from gym_loop import compare, evaluate
 from gym_loop._compare import race as racing
 from gym_loop._intervals.means import Totals
 from gym_loop._intervals.results import NO_ESTIMATE
 from gym_loop._offline.average import reward_per_step
-from tests.support import LAKE, Bandit, Rule, optimal
+from testbed import zoo
+from testbed.actions import truth
+from testbed.envs import LAKE, Bandit, optimal
+from testbed.learners import TASKS, q_learning
+from testbed.races import BUDGET, N_POLICIES, WAYS, balancer, gamble, outcome
 
-N_POLICIES, BUDGET = 12, 10**6
 TOLERANCES = {"FrozenLake 8x8": 0.03, "Slippery CliffWalking": 3, "Rainy Taxi": 1.5}
 POLE = "CartPole-v1"
 # A controller that leans further drifts off sooner: the returns fall from 500 to 110.
@@ -38,32 +38,11 @@ def equal_shares():
     return mock.patch.object(racing.Race, "_due", everyone)
 
 
-def outcome(policies, env, exact, rng, **options):
-    """The steps, whether the pick is wrong or missing, and how the winner's interval did."""
-    found = compare(policies, env, n_steps=BUDGET, seed=int(rng.integers(2**31)), **options)
-    leader = found.contenders[0]
-    estimate, named = found.estimates[leader], found.best is not None
-    wrong = named and exact[leader] < max(exact) - options["tolerance"]
-    missed = estimate.low > exact[leader] or estimate.high < exact[leader]
-    return (
-        found.n_steps,
-        wrong,
-        not named,
-        missed,
-        estimate.half_width,
-        estimate.value - exact[leader],
-    )
-
-
 def checkpoints(task, rng):
     env_id = TASKS[task][0]
     policies = dict(enumerate(policy for policy, _ in q_learning(task, N_POLICIES, rng)))
     exact = [truth(env_id, policy)[0] for policy in policies.values()]
     return policies, gym.make(env_id), exact, {"tolerance": TOLERANCES[task]}
-
-
-def balancer(bias):
-    return lambda x: int(x[2] + 0.2 * x[3] > bias)
 
 
 @functools.cache
@@ -81,46 +60,6 @@ def cartpoles(known, rng):
 def near_misses(n, rng):
     exact = rng.permutation([0.6] + [0.499] * n).tolist()
     return {i: [i] for i in range(n + 1)}, Bandit(exact), exact, {"tolerance": 0.1, "gamma": 0.5}
-
-
-WAYS = {
-    "value": {},
-    "value, pooled": {"pool": True},
-    "episode_return": {"by": "episode_return"},
-    "episode_return, pooled": {"by": "episode_return", "pool": True},
-    "discounted_return": {"by": "discounted_return"},
-    "success_rate": {"by": "success_rate"},
-    "average_reward": {"by": "average_reward"},
-}
-LENGTH, SHORT_SIGHT = 2, 0.5
-
-
-def gamble(rare, rate, way, rng):
-    """A race of a steady policy and one that mostly looks 5 better, or worse, than it is.
-
-    The second of two steps pays. A crash or a jackpot puts the gambler 5 on the other side.
-    """
-    sign, by = 1 if rare == "jackpot" else -1, WAYS[way].get("by", "value")
-    means, success = [0, 5 * sign], [1 - rate / 2, 1 - rate] if sign < 0 else [rate / 2, rate]
-
-    def rule(state, action, draws):
-        if state < LENGTH - 1:
-            return state + 1, 0, False
-        draw = draws.random()
-        env.won = draw > 1 - success[action]
-        lucky = draw > 1 - rate if sign > 0 else draw < rate
-        return 0, action * sign * (10 / rate * lucky - 5) + draws.uniform(-1, 1), True
-
-    env = Rule(rule, LENGTH, info=lambda _: {"is_success": env.won})
-    env.won = False
-    unit = {"episode_return": 1, "average_reward": 1 / LENGTH}.get(by, SHORT_SIGHT ** (LENGTH - 1))
-    exact, tolerance = [unit * mean for mean in means], 4.5 * unit
-    if by == "success_rate":
-        exact, tolerance = success, 0.45 * rate
-    options = {"tolerance": tolerance, "gamma": SHORT_SIGHT, **WAYS[way]}
-    if by not in ("value", "average_reward"):
-        options["keep_steps"] = 0  # It only saves time.
-    return outcome({x: [x] * LENGTH for x in (0, 1)}, env, exact, rng, **options)
 
 
 def rare_outcomes():

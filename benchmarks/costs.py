@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium.vector.utils import batch_space
 
 import gym_loop
+from testbed.walks import random_walk
 
 RIVER = "gym_loop/RiverSwim-v0"
 
@@ -62,20 +63,6 @@ def step_costs(env_id, rounds=40, steps=2000):
 
 def river(n_steps):
     return gym_loop.MarkovRewardProcess.from_env(RIVER, [1] * 6).sample(n_steps, 0)
-
-
-def random_walk(n_steps, n_states, cut_every=None):
-    """Every state links to every other."""
-    rng = np.random.default_rng(0)
-    path, never = rng.integers(n_states, size=n_steps + 1), np.zeros(n_steps, dtype=bool)
-    cuts = np.arange(1, n_steps + 1) % cut_every == 0 if cut_every else never
-    return path[:-1], rng.random(n_steps), path[1:], never, cuts
-
-
-def ring(n_steps, n_states, cut_every):
-    path = np.arange(n_steps + 1) % n_states
-    _, rewards, _, never, cuts = random_walk(n_steps, n_states, cut_every)
-    return path[:-1], rewards, path[1:], never, cuts
 
 
 def update(data):

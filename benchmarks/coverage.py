@@ -9,10 +9,12 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks import actions, choosing, critic, hidden, learning, returns, training, zoo
-from benchmarks.problems import Problem, repeat, sharpness, table
+from benchmarks import actions, choosing, critic, hidden, learning, returns, training
+from benchmarks.tables import repeat, sharpness, table
 from gym_loop import MarkovRewardProcess, Seeds, Trajectory, compare, evaluate, read_log
-from tests.support import CLIFF, LAKE, RIVER, TAXI, Bandit, optimal
+from testbed import zoo
+from testbed.envs import CLIFF, LAKE, RIVER, TAXI, Bandit, optimal
+from testbed.problems import Problem
 
 SHARP = "half-width / 1.96 RMSE"
 KINDS, LENGTHS = ("loop", "model"), (2_000, 20_000)
@@ -189,7 +191,7 @@ def logs():
                 found = make(rng).average_reward()
             except ValueError:  # It says that the parts never meet.
                 return np.nan, np.nan, False, True
-        return *errs(found, truth), found.low > truth or found.high < truth, bool(caught)
+        return *errs(found, truth), not found.low <= truth <= found.high, bool(caught)
 
     def sampled(problem):
         return lambda rng: Trajectory(*problem.sample(20_000, rng)), problem.average_reward

@@ -6,10 +6,10 @@ from functools import cached_property
 import gymnasium as gym
 import numpy as np
 
-from benchmarks.problems import repeat, sharpness, table
+from benchmarks.tables import repeat, sharpness, table
 from gym_loop import evaluate_critic, exact_values
-from tests.critics import Linear, OneHot, Visits
-from tests.support import LAKE, RIGHT, RIVER, optimal
+from testbed.critics import Linear, OneHot, Visits
+from testbed.envs import LAKE, RIGHT, RIVER, optimal
 
 GAMMA, HORIZON, N_STEPS, RUNS = 0.98, 50, 10_000, 100
 CRITICS = {

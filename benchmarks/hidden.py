@@ -7,28 +7,12 @@ from itertools import pairwise
 import gymnasium as gym
 import numpy as np
 
-from benchmarks import zoo
-from benchmarks.problems import Problem, repeat, table
+from benchmarks.tables import repeat, table
 from gym_loop import Trajectory, evaluate
-from tests.support import RIVER
-
-GAMMA, KINDS = 0.99, ("loop", "model")
-
-
-def half_of(state):
-    return state // 3
-
-
-def merged_river(limit):
-    """The exact start value, and each half's value over the visits that a run makes to it."""
-    problem = Problem(RIVER)
-    moves, at = problem.process.transitions.toarray(), problem.process.start
-    visits = np.zeros(6)
-    for _ in range(limit or 10_000):
-        visits, at = visits + at, at @ moves
-    halves = half_of(np.arange(6))
-    values = np.bincount(halves, visits * problem.values) / np.bincount(halves, visits)
-    return problem.start_value, dict(enumerate(values))
+from testbed import zoo
+from testbed.envs import RIVER
+from testbed.merged import GAMMA, KINDS, half_of, merged_river
+from testbed.problems import Problem
 
 
 def long_run_truth(run, limit):

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from benchmarks import inventory
-from benchmarks.actions import GAMMA, truth
-from benchmarks.learners import TASKS, q_learning
-from benchmarks.problems import repeat, sharpness, table
+from benchmarks.tables import repeat, sharpness, table
 from gym_loop import evaluate_actions
+from testbed import inventory
+from testbed.actions import GAMMA, truth
+from testbed.learners import TASKS, q_learning
 
 
 def fitted_run(task, rng):
@@ -15,7 +15,7 @@ def fitted_run(task, rng):
     for policy, run in q_learning(task, 4, rng):
         exact = truth(TASKS[task][0], policy)[0]
         plain, fitted = (run.action_values(GAMMA, policy, fitted=x).values.start for x in (0, 1))
-        missed = [x.low > exact + 1e-9 or x.high < exact - 1e-9 for x in (plain, fitted)]
+        missed = [not x.low - 1e-9 <= exact <= x.high + 1e-9 for x in (plain, fitted)]
         found.append([*missed, fitted.value - exact, 2 * fitted.half_width])
     return found
 

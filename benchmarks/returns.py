@@ -11,16 +11,16 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
-from benchmarks import inventory
-from benchmarks.actions import tables
-from benchmarks.learners import BIG_LAKE, TASKS, q_learning
-from benchmarks.problems import repeat, table
+from benchmarks.tables import repeat, table
 from gym_loop import Trajectory
 from gym_loop._offline.episode_averages import FIGURES
 from gym_loop._offline.episodes import EpisodeModel
 from gym_loop._offline.experience import Experience
 from gym_loop._policies.base import PolicyTable
-from tests.support import LAKE
+from testbed import inventory
+from testbed.actions import tables
+from testbed.envs import LAKE
+from testbed.learners import BIG_LAKE, TASKS, q_learning
 
 N_LOOKS, DAYS, STOCKS = 10, 30, inventory.CAPACITY + 1
 MONTH = "Inventory, 30 days"

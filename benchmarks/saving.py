@@ -12,14 +12,14 @@ import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 
-from benchmarks.problems import table
+from benchmarks.tables import table
 from gym_loop._recording.wrappers import borrow
 from gym_loop.sb3 import StateValueCallback
 from gym_loop.sb3._best_model import BestModel
 from gym_loop.sb3._history import History
 from gym_loop.sb3._sums import SumsFile
-from tests.sb3.runs import HISTORY, kill_and_resume, leaning
-from tests.support import TAXI, Rule
+from testbed.envs import TAXI, Rule
+from testbed.runs import HISTORY, kill_and_resume, leaning
 
 WRITES = {"history": (History, "add"), "sums": (SumsFile, "save"), "model": (BestModel, "replace")}
 

@@ -23,7 +23,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from benchmarks import costs
-from benchmarks.costs import peak_bytes, random_walk, ring, river, timed
+from benchmarks.costs import peak_bytes, river, timed
 from gym_loop import (
     LoopEstimator,
     ModelBasedEstimator,
@@ -33,9 +33,10 @@ from gym_loop import (
     read_log,
     sb3,
 )
+from testbed import uncompiled
+from testbed.critics import Linear
 from testbed.tabular import AsPairs, workshop
-from tests import uncompiled
-from tests.critics import Linear
+from testbed.walks import random_walk, ring
 
 LAKE, TAXI, RELEASE = "FrozenLake-v1", "Taxi-v4", "a46e3b8"
 

@@ -16,11 +16,11 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import KVWriter, Logger
 
-from benchmarks.problems import repeat, table
+from benchmarks.tables import repeat, table
 from gym_loop.sb3 import EvalCallback, StateValueCallback
+from testbed.envs import LAKE, TAXI, Rule
 from testbed.q_learning import QLearning
 from testbed.tabular import AsPairs, TableEnv, exact_return, random_mdp, reservoir, workshop
-from tests.support import LAKE, TAXI, Rule
 
 N_EVALUATIONS, N_ENVS = 20, 8
 

@@ -3,7 +3,7 @@ import signal
 
 from hypothesis import HealthCheck, Phase, settings
 
-from tests import uncompiled
+from testbed import uncompiled
 
 # The tests run in parallel, and tiny networks gain nothing from threads.
 for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):

@@ -11,11 +11,12 @@ import pytest
 
 from gym_loop import RecordStateValues
 from gym_loop._estimators import segments
-from tests.support import ESTIMATORS, LAKE, act_randomly, assert_same, play, random_events
+from testbed.envs import LAKE
+from tests.support import ESTIMATORS, act_randomly, assert_same, play, random_events
 
 OTHER_FORM = """
 import pickle, sys
-from tests import uncompiled
+from testbed import uncompiled
 uncompiled.use()
 from tests.test_both_forms import go_on, segments
 assert segments.__file__.endswith(".py")

@@ -15,7 +15,7 @@ import pytest
 
 import gym_loop
 from gym_loop._cli import main
-from tests.support import RIGHT, RIVER
+from testbed.envs import RIGHT, RIVER
 
 
 @pytest.fixture

@@ -5,7 +5,8 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 from gym_loop import evaluate, exact_values
-from tests.support import RIVER, SURE, Z, assert_covers
+from testbed.envs import RIVER
+from tests.support import SURE, Z, assert_covers
 
 QUEUE = "gym_loop/Queue-v0"
 

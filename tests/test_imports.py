@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 from graphlib import TopologicalSorter
@@ -96,3 +97,12 @@ print(heavy & set(sys.modules))
 def test_a_missing_extra_says_how_to_install_it(package, use, extra):
     last = python(f"import sys; sys.modules['{package}'] = None; {use}").stderr.splitlines()[-1]
     assert last.startswith("ImportError") and f'pip install ".[{extra}]"' in last
+
+
+def test_tests_and_benchmarks_share_only_the_testbed():
+    root = Path(__file__).parents[1]
+    banned = {"tests": "benchmarks", "benchmarks": "tests", "testbed": "tests|benchmarks"}
+    for folder, others in banned.items():
+        files = list((root / folder).rglob("*.py"))
+        imports = re.compile(rf"^\s*(from|import) ({others})\b", re.MULTILINE)
+        assert files and not [x.name for x in files if imports.search(x.read_text())]

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from benchmarks import zoo
 from gym_loop import LoopEstimator, read_log
 from gym_loop._cli import main
-from tests.support import SURE, assert_covers, values_of
+from testbed import zoo
+from tests.support import SURE, assert_covers, codes, values_of
 
 pytest.importorskip("pyarrow")
 
@@ -240,7 +240,8 @@ def test_customers_who_are_still_active(estimator):
         zoo.customers(np.random.default_rng(0), 20_000), episode="user", terminated="left"
     )
     result = log.estimate(1, estimator=estimator, confidence=SURE)
-    assert list(result) == [0, 1, 2] and result.notes == ()
+    assert list(result) == [0, 1, 2] and codes(result) == ["beyond_episodes"]
+    assert "87% is extrapolated" in result.notes[0]
     for state, truth in enumerate(zoo.CUSTOMER_VALUES):
         assert_covers(result[state], truth)
         assert result[state].half_width < truth / 2

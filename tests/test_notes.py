@@ -12,7 +12,8 @@ import pytest
 import gym_loop
 from gym_loop import compare, evaluate, evaluate_actions
 from gym_loop._base.notes import CODES
-from tests.support import CLONES, LAKE, RIGHT, RIVER, SURE, Rule, assert_covers, codes, optimal
+from testbed.envs import LAKE, RIGHT, RIVER, Rule, optimal
+from tests.support import CLONES, SURE, assert_covers, codes
 
 ROOT = Path(__file__).parents[1]
 

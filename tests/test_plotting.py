@@ -6,7 +6,6 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from benchmarks import zoo
 from gym_loop import (
     LoopEstimator,
     Seeds,
@@ -16,7 +15,8 @@ from gym_loop import (
     evaluate_critic,
     exact_values,
 )
-from tests.support import CLIFF, LAKE, RIGHT, RIVER, TAXI, Bandit, Rule, optimal
+from testbed import zoo
+from testbed.envs import CLIFF, LAKE, RIGHT, RIVER, TAXI, Bandit, Rule, optimal
 
 plotting = pytest.importorskip("gym_loop.plotting", exc_type=ImportError)
 

@@ -6,7 +6,8 @@ import pytest
 
 from gym_loop import Progress, RecordStateValues, evaluate, exact_values, vector
 from gym_loop.plotting import plot_history
-from tests.support import LAKE, Rule, Z, optimal
+from testbed.envs import LAKE, Rule, optimal
+from tests.support import Z
 
 
 def explore(env, policy, n_steps, rng):

@@ -14,7 +14,7 @@ import gym_loop
 from gym_loop import Estimate, LoopEstimator, evaluate
 from gym_loop._intervals.results import Estimates
 from gym_loop._steps.states import short_name
-from tests.support import RIGHT, RIVER
+from testbed.envs import RIGHT, RIVER
 
 
 @pytest.fixture(scope="module")
@@ -170,7 +170,7 @@ def test_the_keys_of_json():
         "a b value stderr low high count": data["differences"][0],
         "state value stderr low high count": data["results"]["a"]["states"][0],
         "start states gamma confidence n_steps n_episodes monte_carlo start_is_monte_carlo notes "
-        "note_codes converged episode_return discounted_return episode_length "
+        "note_codes converged unseen_share episode_return discounted_return episode_length "
         "success_rate": data["results"]["a"],
     }
     for keys, part in expected.items():

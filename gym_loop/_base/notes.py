@@ -1,6 +1,8 @@
-"""What a reader of a result must know. docs/reference.md explains each code."""
+"""What a reader of a result must know. docs/reference.md explains each code.
 
-from collections.abc import Iterable
+Notes are output only. What decides an estimate is a typed finding, from which the note is written.
+"""
+
 from typing import Any
 
 # What a note can withhold: the start value; the values of states and actions; the averages
@@ -93,13 +95,3 @@ class Note(str):
 
     def __reduce__(self) -> Any:
         return Note, (self.code, str(self), self.doubts)
-
-
-def doubting(notes: Iterable[Note], estimates: str) -> list[Note]:
-    """The notes that put ``estimates``, such as `START_VALUE`, in doubt."""
-    return [note for note in notes if estimates in note.doubts]
-
-
-def has_code(notes: Iterable[Note], code: str) -> bool:
-    assert code in CODES
-    return any(note.code == code for note in notes)

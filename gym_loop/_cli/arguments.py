@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 from gym_loop import __version__
 from gym_loop._estimators import segments
 from gym_loop._estimators.kinds import KINDS
-from gym_loop._evaluate.evaluation import AVERAGES
 from gym_loop._evaluate.metrics import METRICS
+from gym_loop._evaluate.options import AVERAGES
 from gym_loop._saved.files import is_model, models_in
 
 _PICKLES = "Loading an SB3 model or its statistics runs pickled code: load only files you trust"

@@ -1,5 +1,6 @@
 """Runs several policies, to rank them."""
 
+import inspect
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -13,10 +14,12 @@ from gym_loop._compare.comparison import Comparison
 from gym_loop._compare.judges import Judge
 from gym_loop._compare.pooling import Contribution, Pool
 from gym_loop._compare.race import Entrant, Race, blaming
-from gym_loop._compare.ranking import INTERRUPTED, Rule, rank
+from gym_loop._compare.ranking import Rule, rank
 from gym_loop._estimators.arguments import refuse_instance
-from gym_loop._evaluate.evaluator import Evaluator, Options
+from gym_loop._evaluate import evaluate
+from gym_loop._evaluate.evaluator import Evaluator
 from gym_loop._evaluate.metrics import as_metric
+from gym_loop._evaluate.options import Options
 from gym_loop._evaluate.run import Interrupted, despite_ctrl_c
 from gym_loop._evaluate.seeding import PairedSeeds, borrowed_generators, next_seed, run_seeds
 from gym_loop._policies import model_gamma
@@ -97,6 +100,7 @@ def compare(
         )
     tolerance = None if tolerance is None else as_positive("tolerance", tolerance)
     root = run_seeds(options.pop("seed", None))
+    inspect.signature(evaluate).bind(None, env, **options)  # It names an unknown argument.
     given = Options(**{"min_steps": 0, **options} if tolerance or pool else options)
     refuse_instance(given.estimator, "compare")
     if (pool := as_flag("pool", pool)) or tolerance:
@@ -157,7 +161,7 @@ def compare(
         except KeyboardInterrupt as stop:
             if isinstance(stop, Interrupted):
                 keep(name, stop.result)
-            so_far = despite_ctrl_c(lambda: rank(judge(results), Rule(), [*notes, INTERRUPTED]))
+            so_far = despite_ctrl_c(lambda: rank(judge(results), Rule(), [*notes], finished=False))
             raise Interrupted(so_far) from None
     return despite_ctrl_c(lambda: rank(judge(results), Rule(), [*notes]))
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from gym_loop._base.notes import Note, has_code
+from gym_loop._base.notes import Note
 from gym_loop._base.text import Page, Printable, encodable, format_label, plural, some
-from gym_loop._evaluate.evaluation import Evaluation
-from gym_loop._evaluate.metrics import METRICS, STEPS_PER_TRIAL, VALUE, Metric
+from gym_loop._evaluate.evaluation import Evaluation, could_have_missed
+from gym_loop._evaluate.metrics import METRICS, VALUE, Metric
 from gym_loop._intervals.plain import fields_as_json
 from gym_loop._intervals.results import Estimate
 
@@ -46,6 +46,7 @@ class Comparison(Printable):
     _order: tuple[Any, ...]  # The leader first.
     _method: str  # "paired", "pooled" or neither.
     _tolerance: float | None
+    _starts_differ: bool
 
     @property
     def _metric(self) -> Metric:
@@ -117,18 +118,10 @@ class Comparison(Printable):
                 f"Contenders: {', '.join(labels[x] for x in self.contenders)}", 88
             )
         elif self.best is not None and self.unseen_share:
-            below = textwrap.wrap(self._what_could_be_missed([run for _, run in labelled]), 88)
-        return Page(above, table, below, [*self.notes, *_run_notes(labelled, self._unshown())])
-
-    def _what_could_be_missed(self, runs: list[Evaluation]) -> str:
-        share = f"{float(f'{100 * self.unseen_share:.2g}'):g}%"
-        text = f"Could have been missed: an outcome beyond those seen, in up to {share} of"
-        if endless := [max(run._unfinished, default=0) for run in runs if not run._episodes.n]:
-            return (
-                f"{text} stretches of {STEPS_PER_TRIAL} steps, or one that comes over "
-                f"{plural(min(endless), 'step')} after a reset."
+            below = textwrap.wrap(
+                could_have_missed(self.unseen_share, [run for _, run in labelled]), 88
             )
-        return f"{text} episodes."
+        return Page(above, table, below, [*self.notes, *_run_notes(labelled, self._unshown())])
 
     def _unshown(self) -> set[str]:
         """The codes of the runs' notes that speak of nothing on this page, or are quoted on it."""
@@ -145,7 +138,7 @@ class Comparison(Printable):
 
     def _setting(self, run: Evaluation) -> str:
         facts = [f"gamma {run.gamma}", f"{run.confidence * 100:g}% intervals"]
-        if len(run._start_states) == 1 and not has_code(self.notes, "different_starts"):
+        if len(run._start_states) == 1 and not self._starts_differ:
             facts.append(f"from state {run._names(run._start_states[0])}")
         if self._method:
             facts.append({"paired": "paired episodes", "pooled": "pooled steps"}[self._method])

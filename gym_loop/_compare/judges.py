@@ -85,9 +85,11 @@ class Judge:
         """Why its estimate is withheld, if it is."""
         runs = runs_of(self.results[name])
         notes = [note for run in runs for note in self.metric.doubts(run)]
-        if self._starts_vary and any(map(_speaks_of_one_start, runs)):
-            notes.append(_STARTS_NOTE)
-        return notes
+        return [*notes, _STARTS_NOTE] if self.has_a_start_of_its_own(name) else notes
+
+    def has_a_start_of_its_own(self, name: Any) -> bool:
+        """Whether its value is that of one start state, where the others began elsewhere."""
+        return self._starts_vary and any(map(_speaks_of_one_start, runs_of(self.results[name])))
 
     @cached_property
     def _starts_vary(self) -> bool:

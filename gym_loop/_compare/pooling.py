@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from gym_loop._base.interrupts import uninterrupted
-from gym_loop._base.notes import Note, has_code
+from gym_loop._base.notes import Note
 from gym_loop._base.text import format_label
 from gym_loop._compare.judges import Judge
+from gym_loop._evaluate.evaluation import Evaluation
+from gym_loop._evaluate.metrics import Metric
 from gym_loop._evaluate.rollout import Chunk, Listener
 from gym_loop._intervals.results import Estimate
 from gym_loop._intervals.summary import SMALL_SHARE
@@ -27,7 +29,6 @@ from gym_loop._steps.states import START, State
 from gym_loop._steps.steps import Origin, Steps
 
 _FALSE_ALARMS = 1e-6  # It is asked of every policy, at every look.
-_RULE_OUT_POOLING = ("not_markov", "drift", "time_limit_unknown", "monitor_differs")
 _EXACT = 1e12  # The draws that exact probabilities count as.
 
 _STEPS_TO_CHECK = 10_000  # Before that, the Markov check may well miss what a state_fn hides.
@@ -138,7 +139,7 @@ class Pool:
         values = {}
         for name in own.results:
             reading = self._readings[name]
-            if has_code(own.results[name].notes, "ends_unclear"):
+            if own.results[name]._facts.ends_are_unclear:
                 return self._fail(own, "The ends of its episodes may be cuts.")
             if reading.sees_more:
                 return self._fail(own, f"{format_label(name)} sees more than state_fn shows.")
@@ -150,16 +151,8 @@ class Pool:
                     "state: it may have memory, or env may normalise its observations."
                 )
                 return self._fail(own, reason)
-            notes = (
-                values[name].episodes.notes() if own.metric.of_episodes else values[name].doubts()
-            )
-            if model.origin.state_fn is not None:  # Its own steps can show sooner what that hides.
-                notes = [*notes, *own.results[name].notes]
-            elif own.metric.name == "episode_return":  # The pool has only the agent's rewards.
-                notes += [x for x in own.results[name].notes if x.code == "monitor_differs"]
-            for note in notes:
-                if note.code in _RULE_OUT_POOLING:
-                    return self._fail(own, note)
+            if reason := _why_not_pooled(values[name], own.results[name], own.metric):
+                return self._fail(own, reason)
         if model.origin.state_fn is not None and model.n_steps < _STEPS_TO_CHECK:
             return own
         return PooledJudge(own, values)
@@ -167,6 +160,23 @@ class Pool:
     def _fail(self, own: Judge, reason: str) -> Judge:
         self.failure = Note("not_pooled", f"Each policy is valued from its own steps. {reason}")
         return own
+
+
+def _why_not_pooled(valuation: Valuation, run: Evaluation, metric: Metric) -> str:
+    """What shows that the steps of all cannot value one policy; empty if nothing does."""
+    episodes, model = valuation.episodes, valuation.model
+    if metric.of_episodes and episodes.time_limit_is_unknown:
+        return str(episodes.obstacle)
+    # Under a state_fn, a policy's own steps can show sooner than the pool what that hides.
+    findings = [model.diagnosis, *[run._checked.diagnosis] * (model.origin.state_fn is not None)]
+    if metric.of_episodes and episodes.can_be_followed and not episodes.support.is_not_markov:
+        findings.pop(0)  # Few of its episodes come to the states that fail.
+    for found in findings:
+        if finding := found.hidden_state or found.drift:
+            return f"{finding}."
+    if metric.name == "episode_return" and run._monitor_differs:
+        return "A Monitor reports other returns than the agent gets, and the pool has the agent's."
+    return ""
 
 
 class Contribution(Listener):

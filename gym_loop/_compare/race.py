@@ -9,15 +9,15 @@ import numpy as np
 from numpy.random import SeedSequence
 from tqdm import tqdm
 
-from gym_loop._base.notes import Note, has_code
+from gym_loop._base.notes import Note
 from gym_loop._compare.comparison import Comparison
 from gym_loop._compare.judges import Judge
 from gym_loop._compare.pooling import Pool
-from gym_loop._compare.ranking import INTERRUPTED, Rule, contenders, rank
+from gym_loop._compare.ranking import Rule, contenders, rank
 from gym_loop._evaluate.evaluation import Evaluation
-from gym_loop._evaluate.evaluator import Evaluator, Options
-from gym_loop._evaluate.rollout import Plan
-from gym_loop._evaluate.run import Interrupted, despite_ctrl_c
+from gym_loop._evaluate.evaluator import Evaluator
+from gym_loop._evaluate.options import Options
+from gym_loop._evaluate.run import Interrupted, Run, despite_ctrl_c
 from gym_loop._evaluate.seeding import PairedSeeds, borrowed_generators
 from gym_loop._intervals.results import Estimate
 from gym_loop._recording.envs import cores, opened
@@ -41,11 +41,11 @@ def blaming(title: str) -> Iterator[None]:
         raise
 
 
-def _can_wait(plan: Plan) -> bool:
+def _can_wait(run: Run) -> bool:
     """Whether a run's environment stays as it is while others run. Workers keep none."""
-    if plan.n_jobs > 1:
+    if run.options.n_jobs > 1:
         return False
-    with opened(plan.env) as one, opened(plan.env) as other:  # A function may give the same one.
+    with opened(run.env) as one, opened(run.env) as other:  # A function may give the same one.
         return cores(one)[0] is not cores(other)[0]
 
 
@@ -76,7 +76,7 @@ class Entrant:
     def advance(self, n_steps: int | None, n_episodes: int | None) -> None:
         """Take a round of so many steps or episodes, or what the budget has left."""
         run, before = self.run, self.run.n_steps
-        left, cap = run.plan.n_steps - before, run.plan.n_episodes
+        left, cap = run.options.n_steps - before, run.options.n_episodes
         n_steps = min(n_steps or left, left)
         with blaming(repr(self.name)):
             if self._is_open:
@@ -178,13 +178,13 @@ class Race:
             self._run()
         except KeyboardInterrupt:
             raise Interrupted(despite_ctrl_c(self._so_far)) from None
-        return despite_ctrl_c(lambda: self._ranked([]))
+        return despite_ctrl_c(self._ranked)
 
     def _run(self) -> None:
         entrants, options = list(self._entrants.values()), self._options
         total = len(entrants) * options.n_steps
         # A round of episodes stops at an end, and so loses nothing by a reset.
-        goes_on = self._in_steps and _can_wait(entrants[0].run.plan)
+        goes_on = self._in_steps and _can_wait(entrants[0].run)
         with (
             tqdm(total=total, unit="step", disable=not options.progress_bar) as bar,
             ExitStack() as stack,
@@ -259,7 +259,7 @@ class Race:
         else:
             entrant.advance(None, amount)
         result = self._results[entrant.name] = entrant.evaluator.result()
-        if self._pool and has_code(result.notes, "policy_memory"):
+        if self._pool and result._facts.has_memory:
             raise ValueError(f"pool=True needs policies without memory, got {entrant.name!r}")
 
     def _current_judge(self) -> Judge:
@@ -272,14 +272,14 @@ class Race:
     def _so_far(self) -> Comparison:
         begun = [x for x in self._entrants.values() if x.run.n_steps]
         self._results = {x.name: x.evaluator.result() for x in begun}
-        return self._ranked([INTERRUPTED])
+        return self._ranked(finished=False)
 
-    def _ranked(self, notes: list[Note]) -> Comparison:
-        judge = self._current_judge()
+    def _ranked(self, finished: bool = True) -> Comparison:
+        judge, notes = self._current_judge(), list(self._notes)
         if self._pool and self._pool.failure:
-            notes = [*notes, self._pool.failure]
+            notes.append(self._pool.failure)
         stalled = frozenset(name for name, x in self._entrants.items() if x.is_stalled)
-        return rank(judge, self._rule._replace(stalled=stalled), [*self._notes, *notes])
+        return rank(judge, self._rule._replace(stalled=stalled), notes, finished)
 
 
 def _growth(shortfall: float, judge: Judge) -> float:

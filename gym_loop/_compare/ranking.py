@@ -5,17 +5,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from gym_loop._base.notes import Note, has_code
+from gym_loop._base.notes import Note
 from gym_loop._base.text import format_label, plural, some
 from gym_loop._compare.comparison import Comparison, runs_of
 from gym_loop._compare.judges import Judge
-from gym_loop._evaluate.metrics import METRICS, STEPS_PER_TRIAL
+from gym_loop._evaluate.metrics import METRICS
 from gym_loop._intervals.results import Estimate
-from gym_loop._intervals.unseen import trials_needed, unseen_share
+from gym_loop._intervals.unseen import STEPS_PER_TRIAL, trials_needed, unseen_share
 from gym_loop._offline.average import ENDLESS
 
 _FEW_SEEDS = 5
-INTERRUPTED = Note("interrupted", "The comparison was interrupted.")
 
 
 class Rule(NamedTuple):
@@ -82,9 +81,11 @@ def contenders(judge: Judge, rule: Rule) -> list[Any]:
     return [leader, *(x for x in others if x in untried or not judge.lead(leader, x, risk) > least)]
 
 
-def rank(judge: Judge, rule: Rule, notes: list[Note]) -> Comparison:
-    """``notes`` say how the runs went."""
-    results, finished = judge.results, not has_code(notes, "interrupted")
+def rank(judge: Judge, rule: Rule, notes: list[Note], finished: bool = True) -> Comparison:
+    """``notes`` say how the runs went. If Ctrl-C has kept them from finishing, none is the best."""
+    results = judge.results
+    if not finished:
+        notes = [*notes, Note("interrupted", "The comparison was interrupted.")]
     order, left = ranked(judge), contenders(judge, rule)
     obstacles = _obstacles(judge)
     best = left[0] if finished and len(left) == 1 and not obstacles else None
@@ -118,6 +119,7 @@ def rank(judge: Judge, rule: Rule, notes: list[Note]) -> Comparison:
         _order=tuple(order),
         _method=judge.method,
         _tolerance=rule.tolerance,
+        _starts_differ=any(map(judge.has_a_start_of_its_own, results)),
     )
 
 
@@ -155,9 +157,9 @@ def _obstacles(judge: Judge) -> list[Note]:
     doubts = {name: own for name in results if (own := judge.doubts(name))}
     if not doubts:
         return []
-    first = next(iter(doubts.values()))[0]
+    name, (first, *others) = next(iter(doubts.items()))
     text = f"There is no {metric.title} for {some(list(doubts), format_label)}. {first}"
-    code = first.code if first.code == "different_starts" else "in_doubt"
+    code = "different_starts" if judge.has_a_start_of_its_own(name) and not others else "in_doubt"
     return [Note(code, text, first.doubts)]
 
 
@@ -170,7 +172,7 @@ def _undecided(judge: Judge, rule: Rule, left: list[Any]) -> Note:
             f"jackpot. That takes {n} episodes; or, if none ends, {n * STEPS_PER_TRIAL:,} steps, "
             f"with {ENDLESS:,} in one environment. Raise the budget, or leave tolerance out."
         )
-    elif judge.metric.of_states and any(has_code(run.notes, "beyond_time_limit") for run in runs):
+    elif judge.metric.of_states and any(run._beyond_cuts for run in runs):
         text = (
             "Too much of the start value lies beyond the time limit to tell the policies apart. "
             f"Compare what happens within it: by={_deciding_metric(judge, rule)!r}."

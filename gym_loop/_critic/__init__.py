@@ -7,14 +7,13 @@ from typing import Any
 
 from numpy.random import SeedSequence
 
-from gym_loop._base.checks import as_count, as_flag, as_probability
 from gym_loop._base.extras import is_from_sb3
 from gym_loop._base.notes import Note
 from gym_loop._critic.calibration import Calibration, calibration_of
 from gym_loop._critic.critics import Critic, FunctionCritic, Unreadable, learns_stochastic
 from gym_loop._critic.probe import Probe
 from gym_loop._estimators.arguments import first_gamma
-from gym_loop._evaluate.rollout import Plan
+from gym_loop._evaluate.options import Options
 from gym_loop._evaluate.run import Run
 from gym_loop._policies import model_gamma
 from gym_loop._recording.views import EnvView
@@ -32,6 +31,7 @@ def evaluate_critic(
     confidence: float = 0.95,
     seed: int | SeedSequence | None = None,
     progress_bar: bool = False,
+    norm_reward: bool | None = None,
 ) -> Calibration:
     """Run a policy, and estimate by how much a critic overestimates its value.
 
@@ -51,6 +51,8 @@ def evaluate_critic(
         confidence: The level of the intervals.
         seed: The policy's and the environment's seeds are spawned from it.
         progress_bar: Whether to show one, on stderr.
+        norm_reward: Whether ``VecNormalize`` scaled the rewards that the SB3 model learnt from. It
+            is needed only if that flag is off now, and may have been on in training.
 
     Raises:
         Interrupted: On Ctrl-C. It is a ``KeyboardInterrupt`` that holds the result so far.
@@ -62,24 +64,31 @@ def evaluate_critic(
         1.0
     """
     gamma = first_gamma(gamma, model_gamma(policy))
-    confidence, n_steps = as_probability("confidence", confidence), as_count("n_steps", n_steps)
     if deterministic is None:
         deterministic = not learns_stochastic(policy)
-    deterministic = as_flag("deterministic", deterministic)
-    probe = Probe(_critic_maker(policy, critic, gamma, deterministic))
-    n_envs = as_count("n_envs", n_envs, 1)
-    run = Run(Plan(policy, env, n_steps, deterministic, n_envs=n_envs, blind=True), [probe])
+    options = Options(
+        n_steps=n_steps,
+        deterministic=deterministic,
+        n_envs=n_envs,
+        confidence=confidence,
+        blind=True,
+    )
+    probe = Probe(_critic_maker(policy, critic, gamma, options.deterministic, norm_reward))
+    run = Run(policy, env, options, [probe])
 
     def result(more: list[Note]) -> Calibration:
-        of_states = ("no_states", "policy_memory")  # A bias needs neither states nor their values.
-        notes = [note for own in run.notes() for note in own if note.code not in of_states]
-        return calibration_of(probe, gamma, confidence, [*more, *notes])
+        _, of_steps, of_policy = run.noticed()
+        notes = [*more, *of_steps, *of_policy]
+        return calibration_of(probe, gamma, options.wanted.confidence, notes)
 
-    return run.complete(seed, result, progress_bar)
+    calibration = run.complete(seed, result, progress_bar)
+    bins = calibration.columns()
+    probe.critic.check_units(bins["predicted"], bins["measured"], bins["count"])
+    return calibration
 
 
 def _critic_maker(
-    policy: Any, critic: Any, gamma: float, deterministic: bool
+    policy: Any, critic: Any, gamma: float, deterministic: bool, norm_reward: bool | None
 ) -> Callable[[EnvView], Critic]:
     if callable(critic):
         return partial(FunctionCritic, critic)
@@ -94,6 +103,6 @@ def _critic_maker(
         )
     from gym_loop._critic.sb3 import ModelCritic, why_unreadable
 
-    if reason := why_unreadable(policy, gamma):
+    if reason := why_unreadable(policy, gamma, norm_reward):
         raise Unreadable(reason)
-    return partial(ModelCritic, policy, deterministic)
+    return partial(ModelCritic, policy, deterministic, norm_reward=norm_reward)

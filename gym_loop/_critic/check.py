@@ -10,7 +10,7 @@ import numpy as np
 
 from gym_loop._base.checks import as_number
 from gym_loop._base.extras import is_from_sb3
-from gym_loop._base.notes import Note, has_code
+from gym_loop._base.notes import Note
 from gym_loop._base.text import Page, Printable, format_number, plural
 from gym_loop._critic.critics import Critic, FunctionCritic, Unreadable, stacked
 from gym_loop._intervals.plain import fields_as_json
@@ -65,7 +65,11 @@ class CriticCheck(Printable):
 
 
 def check_critic(
-    model: Any, result: StateValues | ActionValues, *, deterministic: bool = True
+    model: Any,
+    result: StateValues | ActionValues,
+    *,
+    deterministic: bool = True,
+    norm_reward: bool | None = None,
 ) -> CriticCheck:
     """Compare a critic with measured values, state by state.
 
@@ -80,13 +84,18 @@ def check_critic(
             result of `evaluate_actions`, Q-values are compared action by action.
         deterministic: For a Q-network: whether ``result`` is of the greedy policy, or else of the
             ε-greedy one.
+        norm_reward: As for `evaluate_critic`.
     """
     values = result.values if isinstance(result, ActionValues) else result
     if not isinstance(values, StateValues):
         raise TypeError(f"result must be what evaluate returns, got {reprlib.repr(result)}")
-    beliefs = _beliefs(model, values)
+    critic = _critic_of(model, values, norm_reward)
+    beliefs = _beliefs(model, critic, values)
     epsilon = 0.0 if deterministic else getattr(model, "exploration_rate", 0.0)
     check = compared(beliefs, result, epsilon)
+    if critic:
+        rows = [(check.values[key], x.value, x.count) for key, _, x in check._rows]
+        critic.check_units(*np.reshape(rows, (-1, 3)).T)
     if isinstance(result, ActionValues) or epsilon:
         return check
     return replace(check, notes=(*check.notes, *_greedy_notes(beliefs, values)))
@@ -95,32 +104,39 @@ def check_critic(
 def check_if_possible(model: Any, result: StateValues, epsilon: float) -> CriticCheck | None:
     """Of an SB3 model that explores with ``epsilon``; None where `check_critic` would refuse."""
     try:
-        return compared(_beliefs(model, result), result, epsilon)
+        return compared(_beliefs(model, _critic_of(model, result, None), result), result, epsilon)
     except Unreadable:
         return None
 
 
-def _beliefs(model: Any, result: StateValues) -> dict[State, Any]:
-    """By state, a value or a dict of Q-values."""
+def _critic_of(model: Any, result: StateValues, norm_reward: bool | None) -> Critic | None:
+    """None for a table."""
     if not result._has_states:
         raise Unreadable(
             "the result has no per-state values. Use evaluate_critic, which takes any observations"
         )
     if not (is_from_sb3(model) or callable(model)):
-        return _entries(model, result)
+        return None
     if result._aliased:
         raise Unreadable(
             "the states come from a state_fn, and the critic takes observations. Use "
             "evaluate_critic, or a dict by state"
         )
-    if is_from_sb3(model):
-        from gym_loop._critic.sb3 import critic_of_states
+    if not is_from_sb3(model):
+        return FunctionCritic(model)
+    from gym_loop._critic.sb3 import critic_of_states
 
-        paid_scaled = has_code(result.notes, "scaled_rewards")
-        critic: Critic = critic_of_states(model, result.gamma, paid_scaled)
+    return critic_of_states(model, result.gamma, result._facts.rewards_are_scaled, norm_reward)
+
+
+def _beliefs(model: Any, critic: Critic | None, result: StateValues) -> dict[State, Any]:
+    """By state, a value or a dict of Q-values."""
+    if critic is None:
+        return _entries(model, result)
+    if is_from_sb3(model):
         space = model.observation_space
     else:
-        critic, run = FunctionCritic(model), getattr(result, "trajectory", None)
+        run = getattr(result, "trajectory", None)
         space = None if run is None else run._steps.origin.observation_space
     beliefs: dict[State, Any] = {}
     for first in range(0, len(result), _STATES_PER_CALL):

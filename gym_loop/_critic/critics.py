@@ -12,6 +12,8 @@ from gym_loop._base.extras import is_from_sb3
 from gym_loop._base.notes import Note
 from gym_loop._recording.views import EnvView
 
+_CLEARLY_NEARER = 0.8
+
 
 class Unreadable(ValueError):
     """A critic cannot be held against these values, for the reason given."""
@@ -36,11 +38,25 @@ class Critic:
 
     Attributes:
         reward_limit: The size at which the rewards that it learnt from were clipped.
+        other_scale: What its values would be multiplied by, had it learnt from scaled rewards
+            although ``norm_reward`` is off now. It is 1 where the units are known.
         notes: What a reader of its errors must know.
     """
 
     reward_limit = math.inf
+    other_scale = 1.0
     notes: tuple[Note, ...] = ()
+
+    def check_units(self, values: Array, measured: Array, weights: Array) -> None:
+        """Raises if its ``values`` lie clearly nearer the ``measured`` ones in the other units."""
+        errors = np.abs(np.outer([1, self.other_scale], values) - measured)
+        as_read, otherwise = np.nansum(errors * weights, axis=1)
+        if otherwise < _CLEARLY_NEARER * as_read:
+            raise Unreadable(
+                "norm_reward is off, but its values fit better in units of "
+                f"{self.other_scale:.3g}, as if that had been on in training. Say which it was: "
+                "pass norm_reward=True or False"
+            )
 
     def answers(self, observations: Any, n: int) -> Array:
         """For a `stacked` batch of ``n``: a value for each, or a row of Q-values."""

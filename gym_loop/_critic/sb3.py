@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gym_loop._base.checks import Array
+from gym_loop._base.checks import Array, as_flag
 from gym_loop._base.notes import Note
 from gym_loop._critic.critics import Critic, Readings, Unreadable, is_soft, learns_stochastic
 from gym_loop._policies.sb3 import (
@@ -32,7 +32,7 @@ def _values_states(network: Any) -> bool:
     return any(hasattr(network, name) for name in ("predict_values", "q_net", "quantile_net"))
 
 
-def why_unreadable(model: Any, gamma: float) -> str | None:
+def why_unreadable(model: Any, gamma: float, norm_reward: bool | None = None) -> str | None:
     """Why the critic says nothing of values at ``gamma``, if it does not."""
     network, name = network_of(model), type(model).__name__
     if is_recurrent(model):
@@ -44,17 +44,19 @@ def why_unreadable(model: Any, gamma: float) -> str | None:
         return f"a bare {name} lacks the entropy coefficient: pass the model"
     if gamma != getattr(model, "gamma", gamma):
         return f"it was trained at gamma={model.gamma}, not at gamma={gamma}"
-    return _why_units_unknown(normalizers_of(model))
+    return _why_units_unknown(normalizers_of(model)) if norm_reward is None else None
 
 
-def critic_of_states(model: Any, gamma: float, paid_scaled: bool) -> "ModelCritic":
+def critic_of_states(
+    model: Any, gamma: float, paid_scaled: bool, norm_reward: bool | None
+) -> "ModelCritic":
     """One that takes raw observations, and needs no actions."""
-    if reason := why_unreadable(model, gamma) or why_not_by_state(model):
+    if reason := why_unreadable(model, gamma, norm_reward) or why_not_by_state(model):
         raise Unreadable(reason)
     if not _values_states(network_of(model)):
         name = type(model).__name__
         raise Unreadable(f"{name} has no value function of the state. Use evaluate_critic")
-    return ModelCritic(model, not learns_stochastic(model), None, paid_scaled)
+    return ModelCritic(model, not learns_stochastic(model), None, paid_scaled, norm_reward)
 
 
 class ModelCritic(Critic):
@@ -65,10 +67,16 @@ class ModelCritic(Critic):
         deterministic: How its policy acts.
         view: The environment that it acts in, if it does.
         paid_scaled: Whether the rewards to hold it against are those of ``NormalizeReward``.
+        norm_reward: Whether a ``VecNormalize`` scaled its rewards, if the user has said.
     """
 
     def __init__(
-        self, model: Any, deterministic: bool, view: EnvView | None, paid_scaled: bool = False
+        self,
+        model: Any,
+        deterministic: bool,
+        view: EnvView | None,
+        paid_scaled: bool = False,
+        norm_reward: bool | None = None,
     ) -> None:
         self._model, self._network = model, network_of(model)
         self._epsilon = 0.0 if deterministic else getattr(model, "exploration_rate", 0.0)
@@ -76,10 +84,18 @@ class ModelCritic(Critic):
         self._prepare = preparation(model, view) or (lambda observations: observations)
         paid_scaled = paid_scaled or bool(view and view.keeps_reward_scale)
         self._scale = 1.0 if paid_scaled else _gymnasiums_scale(model, view)
-        for scaler in reversed(_learnt_under(model, view)):
-            if scaler.norm_reward:
-                self._scale *= _reward_scale(scaler)
-                self.reward_limit = min(self.reward_limit, scaler.clip_reward * self._scale)
+        normalizers = _learnt_under(model, view, norm_reward)
+        scalers = [normalizer for normalizer in normalizers if normalizer.norm_reward]
+        if norm_reward is None:
+            if normalizers and not scalers:
+                self.other_scale = _reward_scale(normalizers[-1])
+        elif not as_flag("norm_reward", norm_reward):
+            scalers = []
+        elif not (scalers := scalers or [x for x in normalizers[-1:] if x.ret_rms.count >= 1]):
+            raise Unreadable("norm_reward=True needs the VecNormalize of training: pass it as env")
+        for scaler in reversed(scalers):
+            self._scale *= _reward_scale(scaler)
+            self.reward_limit = min(self.reward_limit, scaler.clip_reward * self._scale)
         if self._epsilon or (deterministic and learns_stochastic(model)):
             own, run = ("greedy", "exploring") if self._epsilon else ("stochastic", "deterministic")
             text = (
@@ -139,7 +155,7 @@ def _reward_scale(scaler: Any) -> float:
     return float(np.sqrt(scaler.ret_rms.var + scaler.epsilon))
 
 
-def _learnt_under(model: Any, view: EnvView | None) -> Sequence[Any]:
+def _learnt_under(model: Any, view: EnvView | None, norm_reward: bool | None) -> Sequence[Any]:
     """Each ``VecNormalize`` of training. For a model from a file, those of ``view`` stand in."""
     own, lost = normalizers_of(model), lost_normalizer(model)
     if own or (training_view(model) and not lost):
@@ -150,7 +166,8 @@ def _learnt_under(model: Any, view: EnvView | None) -> Sequence[Any]:
             "it shows signs of a VecNormalize, whose statistics are not in the model's file. Pass "
             "the saved one as env, or to load_policy; if it had none, pass that vec_normalize=False"
         )
-    if view and (reason := _why_units_unknown([x for x in given if x not in view.paused])):
+    frozen = [x for x in given if view and x not in view.paused]
+    if norm_reward is None and (reason := _why_units_unknown(frozen)):
         raise Unreadable(reason)
     return given
 
@@ -161,8 +178,8 @@ def _why_units_unknown(scalers: Sequence[Any]) -> str | None:
         if not (scaler.norm_reward or scaler.training or scaler.ret_rms.count < 1):
             return (
                 "its VecNormalize has training and norm_reward switched off, so its values may be "
-                f"in units of {_reward_scale(scaler):.3g} or of 1. Set both as they were in "
-                "training: the statistics are left alone, and rewards are read raw, in any case"
+                f"in units of {_reward_scale(scaler):.3g} or of 1. Say whether the rewards were "
+                "scaled in training: pass norm_reward=True or False"
             )
     return None
 

@@ -22,7 +22,7 @@ cdef class Stream:
 @cython.final
 cdef class History:
     cdef public object first_state
-    cdef public list starts
+    cdef public list starts, last_rewards
     cdef public bint starts_vary, aliased
     cdef public long long n_ended, n_terminated, n_gaps
 

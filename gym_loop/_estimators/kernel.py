@@ -41,6 +41,7 @@ from gym_loop._base.checks import (
 )
 from gym_loop._base.interrupts import uninterrupted
 from gym_loop._base.notes import Note
+from gym_loop._intervals.ranges import ENOUGH_DRAWS
 from gym_loop._steps.columns import reused_buffer
 from gym_loop._steps.states import START, UNTRACKED, State, StateIndex, to_state
 from gym_loop._steps.steps import Steps, Successors
@@ -109,6 +110,7 @@ class History:
 
     Attributes:
         starts: The start states of the first `FEW_EPISODES` episodes.
+        last_rewards: The rewards of the first `ENOUGH_DRAWS` terminations.
         starts_vary: Whether episodes have begun in more than one state.
         aliased: Whether a ``state_fn`` made the states, so that one may stand for several.
     """
@@ -116,6 +118,7 @@ class History:
     def __init__(self) -> None:
         self.first_state: Any = None
         self.starts: list[Any] = []
+        self.last_rewards: list[float] = []
         self.starts_vary = self.aliased = False
         self.n_ended = self.n_terminated = self.n_gaps = 0
 
@@ -130,6 +133,7 @@ class History:
             self.first_state = other.first_state
         self.starts_vary |= other.starts_vary or len({*self.starts, *other.starts}) > 1
         self.starts = [*self.starts, *other.starts][:FEW_EPISODES]
+        self.last_rewards = [*self.last_rewards, *other.last_rewards][:ENOUGH_DRAWS]
         self.n_ended += other.n_ended
         self.n_terminated += other.n_terminated
         self.n_gaps += other.n_gaps
@@ -146,11 +150,12 @@ class History:
 
     def snapshot(self) -> Snapshot:
         plain = {name: getattr(self, name) for name in ("first_state", *_COUNTS, *_FLAGS)}
-        return plain | {"starts": list(self.starts)}
+        return plain | {"starts": list(self.starts), "last_rewards": list(self.last_rewards)}
 
     def restore(self, saved: Snapshot) -> None:
         self.first_state = None if saved["first_state"] is None else to_state(saved["first_state"])
         self.starts = list(map(to_state, saved["starts"]))
+        self.last_rewards = list(map(as_reward, saved.get("last_rewards", ())))
         for name in _COUNTS:
             setattr(self, name, as_count(name, saved[name]))
         for name in _FLAGS:
@@ -198,6 +203,8 @@ class Kernel:
         self.n_steps += 1
         if self.n_steps >= self.due:
             self.upkeep()
+        if terminated and self.history.n_terminated < ENOUGH_DRAWS:
+            self.history.last_rewards.append(reward)
         if terminated or truncated:
             self.end_episode(stream, terminated)
 

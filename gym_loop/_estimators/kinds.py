@@ -10,6 +10,7 @@ import numpy as np
 
 from gym_loop._base.checks import as_count, as_gamma, as_positive
 from gym_loop._base.interrupts import uninterrupted
+from gym_loop._base.notes import Note
 from gym_loop._estimators.base import Estimator
 from gym_loop._estimators.files import ArchiveError, read_archive, up_to_date
 from gym_loop._estimators.kernel import NEVER
@@ -73,12 +74,25 @@ class SegmentEstimator(Estimator):
         return kernel
 
     def _summarize(self, interval: Interval, names: Names) -> StateValues:
-        return self._estimate_around(None, interval, names)
+        solution = self._solve()
+        if not (finding := solution.disagreement()):
+            return self._values_of(solution, None, interval, names)
+        # Without the steps there are no Monte Carlo values to give instead.
+        values = self._values_of(solution, self._kernel.rows, interval, names)
+        return values._without_states()._with_notes(Note("start_disagrees", f"{finding}."))
 
-    def _estimate_around(
-        self, unsound: Collection[State] | None, interval: Interval, names: Names
+    def _solve(self) -> Solution:
+        with self._kernel.lock:
+            return Solution(self._kernel)
+
+    def _values_of(
+        self,
+        solution: Solution,
+        non_markov: Collection[State] | None,
+        interval: Interval,
+        names: Names,
     ) -> StateValues:
-        """With no cut bridged at an ``unsound`` state. None says that nothing was checked."""
+        """The values of a solve. `Solution.around` explains ``non_markov``."""
         for option in ("window", "smoothing"):
             if interval.guaranteed and (setting := self._settings.get(option)):
                 raise ValueError(
@@ -86,7 +100,7 @@ class SegmentEstimator(Estimator):
                     "fixed policy, and nothing but its real steps"
                 )
         with self._kernel.lock:
-            values = Solution(self._kernel, unsound).state_values(interval, names)
+            values = solution.around(non_markov).state_values(interval, names)
             return smoothed(values, self._kernel) if self._kernel.smoothing else values
 
 

@@ -1,5 +1,6 @@
 """Reads a kernel as `StateValues`: every state's value, the start value, and their notes."""
 
+import copy
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -16,7 +17,7 @@ from gym_loop._intervals.interval import Interval, check_return_range, guarantee
 from gym_loop._intervals.means import mean_estimate
 from gym_loop._intervals.ranges import RewardRange
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate, Estimates, StateValues
-from gym_loop._intervals.summary import NO_STEPS_NOTE, SMALL_SHARE, Summary, beyond_note, gaps_note
+from gym_loop._intervals.summary import NO_STEPS_NOTE, SMALL_SHARE, Gaps, Summary, beyond_note
 from gym_loop._solve.equations import MOSTLY_UNKNOWN, Errors, equations_of
 from gym_loop._solve.moments import Extremes, Moments
 from gym_loop._steps.states import CUTS, START, UNTRACKED, Names, State, sort_order
@@ -26,26 +27,34 @@ _BEYOND_CHANCE = 4.0  # Standard errors.
 
 
 class Solution:
-    """The segments of a kernel, with those still open counted as cut, solved.
+    """The segments of a kernel, with those still open counted as truncated, solved.
 
     Args:
         kernel: Its smoothing is left out, unless ``smoothing`` is given.
-        unsound: The states that may not be Markov. If the steps could not be checked it is None,
-            and no cut is bridged under a ``state_fn``.
 
     Attributes:
         start_states: The states that the start value speaks of.
         starts: The positions in the equations whose mean value it is.
     """
 
-    def __init__(
-        self, kernel: SegmentKernel, unsound: Collection[State] | None = None, smoothing: float = 0
-    ) -> None:
+    def __init__(self, kernel: SegmentKernel, smoothing: float = 0) -> None:
         self.kernel, self._tables = kernel, [*kernel.tables, kernel.open_segments()]
         self.extremes = Extremes.of(self._tables)
-        self.equations = equations = equations_of(
-            self._tables, len(kernel.values), kernel.gamma, smoothing
-        )
+        self._rewards = RewardRange.of_segments(self.extremes, kernel.history.last_rewards)
+        self.equations = equations_of(self._tables, len(kernel.values), kernel.gamma, smoothing)
+        self._suppose(None)
+
+    def around(self, non_markov: Collection[State] | None) -> "Solution":
+        """The same solve, with no truncation bootstrapped from a state that may not be Markov.
+
+        None says that the steps could not be checked. Then no state of a ``state_fn`` is trusted.
+        """
+        other = copy.copy(self)
+        other._suppose(non_markov)
+        return other
+
+    def _suppose(self, unsound: Collection[State] | None) -> None:
+        kernel, equations = self.kernel, self.equations
         history = kernel.history
         states = history.start_states()
         rows = [kernel.rows.get(state, UNTRACKED) for state in states]
@@ -71,49 +80,54 @@ class Solution:
             check_return_range(
                 interval.return_range, kernel.gamma, extremes, equations.values[sure]
             )
-        in_window = min(kernel.n_steps, BLOCKS_PER_WINDOW * kernel.block_size)
-        rewards = RewardRange.of_segments(extremes)
+        summary, errors = self._summary_and_errors(interval)
+        if interval.guaranteed:
+            bounds = guaranteed_bounds(equations, interval, len(kernel.values))
+        else:
+            in_full = errors._replace(stderr=np.hypot(errors.stderr, equations.absorbed_errors()))
+            bounds = summary.allowance.bounds(equations.values, in_full, equations.unresolved)
+        estimates, unknown = self._unbridged(summary, summary.estimates(errors, bounds))
+
+        chosen = np.arange(1, kernel.n_chosen + 1) if kernel.n_chosen else None
+        states, shown = summary.shown(chosen)
+        notes, start_notes, beyond_cuts = [], [], None
+        if kernel.n_steps:
+            notes += summary.notes(shown, names, lambda: self._share_stuck_in(summary.traps))
+            notes += self._state_notes(states, shown, names)
+            beyond_cuts = self._beyond_cuts_note(unknown)
+            start_notes = [*self._start_notes(), *filter(None, [beyond_cuts])]
+        return _result(
+            kernel,
+            interval,
+            names,
+            notes + start_notes,
+            start=self._start(estimates, summary),
+            start_is_monte_carlo=bool(kernel.loops and self._by_episodes and self._unsound.any()),
+            _states=states,
+            _estimates=estimates.take(shown),
+            _start_states=self.start_states,
+            _return_stds=np.append(equations.return_stds(equations.squared_errors), np.nan)[shown],
+            _reward_range=self._rewards,
+            _has_traps=bool(summary.traps.any()),
+            _start_notes=tuple(start_notes),
+            _beyond_cuts=beyond_cuts,
+        )
+
+    def _summary_and_errors(self, interval: Interval) -> tuple[Summary, Errors]:
+        kernel, equations = self.kernel, self.equations
         summary = Summary(
             equations,
             kernel.index.states,
-            rewards,
-            in_window,
+            self._rewards,
+            min(kernel.n_steps, BLOCKS_PER_WINDOW * kernel.block_size),
             kernel.gamma,
             interval,
             sparse=self._is_sparse,
         )
         echoes = summary.allowance.echoes(equations, summary.known)
         outcomes = summary.allowance.outcomes(equations.values, equations.count, echoes)
-        errors = equations.errors(max(extremes.most_open, 1), self.starts[:1], outcomes)
-        if interval.guaranteed:
-            bounds = guaranteed_bounds(equations, interval, len(kernel.values))
-        else:
-            in_full = errors._replace(stderr=np.hypot(errors.stderr, equations.absorbed_errors()))
-            bounds = summary.allowance.bounds(equations.values, in_full, equations.unresolved)
-        disagreement = self._disagreement(summary, errors)
-        unsound = self._unsound | bool(disagreement)
-        estimates, unknown = self._unbridged(summary, summary.estimates(errors, bounds), unsound)
-
-        chosen = np.arange(1, kernel.n_chosen + 1) if kernel.n_chosen else None
-        states, shown = summary.shown(chosen)
-        notes = []
-        if kernel.n_steps:
-            notes += summary.notes(shown, names, lambda: self._share_stuck_in(summary.traps))
-            notes += self._state_notes(states, shown, names)
-            notes += self._start_notes(unknown)
-        return _result(
-            kernel,
-            interval,
-            names,
-            notes,
-            start=self._start(estimates, summary),
-            start_is_monte_carlo=bool(kernel.loops and self._by_episodes and unsound.any()),
-            _states=states,
-            _estimates=estimates.take(shown),
-            _start_states=self.start_states,
-            _return_stds=np.append(equations.return_stds(equations.squared_errors), np.nan)[shown],
-            _reward_range=rewards,
-        )._with_notes(*disagreement)
+        most_open = max(self.extremes.most_open, 1)
+        return summary, equations.errors(most_open, self.starts[:1], outcomes)
 
     @property
     def _is_sparse(self) -> bool:
@@ -122,10 +136,9 @@ class Solution:
         chosen = (rows != START) & (rows <= self.kernel.n_chosen)
         return not self.extremes.terminated and bool((count[chosen] < _FEW_SEGMENTS).any())
 
-    def _unbridged(
-        self, summary: Summary, estimates: Estimates, unsound: Array
-    ) -> tuple[Estimates, Array]:
+    def _unbridged(self, summary: Summary, estimates: Estimates) -> tuple[Estimates, Array]:
         """Widened by all that could follow a cut at an unsound state, and the share that does."""
+        unsound = self._unsound
         if not unsound.any():
             return estimates, np.zeros(len(unsound))
         history, allowance = self.kernel.history, summary.allowance
@@ -184,7 +197,7 @@ class Solution:
             notes.append(Note("few_segments", text))
         return notes
 
-    def _start_notes(self, unknown: Array) -> list[Note]:
+    def _start_notes(self) -> list[Note]:
         starts, notes = self.starts, []
         if not len(starts):
             text = "There is no start value: the data gives none for where episodes began."
@@ -196,30 +209,37 @@ class Solution:
                 "others: more episodes would narrow it."
             )
             notes.append(Note("few_starts", text))
-        if (share := unknown[starts].mean()) > SMALL_SHARE:
-            code = "cuts_at_groups" if self.kernel.history.aliased else "beyond_time_limit"
-            notes.append(beyond_note(code, share, "the states there may not be Markov"))
         return notes
 
-    def _disagreement(self, summary: Summary, errors: Errors) -> list[Note]:
-        """One start state and the start row estimate one number, if our assumptions hold."""
-        equations, allowance = self.equations, summary.allowance
+    def _beyond_cuts_note(self, unknown: Array) -> Note | None:
+        if not len(self.starts) or (share := unknown[self.starts].mean()) <= SMALL_SHARE:
+            return None
+        code = "cuts_at_groups" if self.kernel.history.aliased else "beyond_time_limit"
+        return beyond_note(code, share, "the states there may not be Markov")
+
+    def disagreement(self) -> str:
+        """How the one start state and the start row differ, which estimate one number if Markov."""
+        equations = self.equations
         if len(self.start_states) != 1 or equations.count_of(START) < FEW_EPISODES:
-            return []
+            return ""
         row = self.kernel.rows.get(self.start_states[0], UNTRACKED)
         both = equations.positions(np.array([START, row]))
-        if both.min() < 0 or not equations.known[both].all() or not allowance.span:
-            return []
-        halves = allowance.half_widths(errors, equations.unresolved, z=_BEYOND_CHANCE)
-        slack = halves[:, both].max(axis=0).sum()
-        if np.ptp(equations.values[both]) <= slack:
-            return []
-        text = (
+        if both.min() < 0 or not equations.known[both].all():
+            return ""
+        gap = np.ptp(equations.values[both])
+        # A row's own noise is part of its error, and mostly settles this without the inverse.
+        own_noise = np.sqrt(equations.squared_errors[both]) / equations.diagonal[both]
+        if gap <= _BEYOND_CHANCE * own_noise.sum():
+            return ""
+        summary, errors = self._summary_and_errors(Interval(0.95))
+        halves = summary.allowance.half_widths(errors, equations.unresolved, z=_BEYOND_CHANCE)
+        if not summary.allowance.span or gap <= halves[:, both].max(axis=0).sum():
+            return ""
+        return (
             f"Whole episodes give a start value of {equations.values[both[0]]:.4g}, which differs "
             "from the start state's by more than chance. The state may not be Markov, or the "
-            "policy may have changed, so loops cannot value the states."
+            "policy may have changed, so loops cannot value the states"
         )
-        return [Note("start_disagrees", text)]
 
 
 def smoothed(values: StateValues, kernel: SegmentKernel) -> StateValues:
@@ -233,7 +253,8 @@ def smoothed(values: StateValues, kernel: SegmentKernel) -> StateValues:
         low, high = np.minimum(plain.low, value), np.maximum(plain.high, value)
         return replace(plain, value=value, low=low, high=high)
 
-    start = biased[solution.starts].mean() if len(solution.starts) else math.nan
+    has_start = len(solution.starts) and values._why_no_start is None
+    start = biased[solution.starts].mean() if has_start else math.nan
     text = (
         "Smoothing adds pseudo-counts with reward 0, which bias the values. The intervals are "
         "stretched to allow for that."
@@ -242,7 +263,7 @@ def smoothed(values: StateValues, kernel: SegmentKernel) -> StateValues:
         values,
         start=Estimates.of(stretched(values.start, start))[0],
         _estimates=stretched(values._estimates, biased[positions]),
-    )._with_notes(*filter(lambda note: note.doubts, values.notes), Note("smoothing", text))
+    )._with_notes(Note("smoothing", text))
 
 
 def running_values(
@@ -271,11 +292,13 @@ def running_values(
         own_values, own_counts, n_episodes = zip(*starts, strict=True)
         mean = float(np.average(own_values, weights=n_episodes))
         start = replace(start, value=mean, count=sum(own_counts))
+    note = Note("no_intervals", why)
     return _result(
         kernel,
         interval,
         names,
-        [Note("no_intervals", why)],
+        [note],
+        _why_no_start=note,
         start=start,
         _states=tuple(states),
         _estimates=Estimates.bare(values, counts),
@@ -287,7 +310,7 @@ def _result(
     kernel: Kernel, interval: Interval, names: Names, notes: list[Note], **fields: Any
 ) -> StateValues:
     names = names.frozen([*fields["_states"], *fields["_start_states"]])
-    return StateValues(
+    values = StateValues(
         gamma=kernel.gamma,
         confidence=interval.confidence,
         n_steps=kernel.n_steps,
@@ -297,21 +320,19 @@ def _result(
         _aliased=kernel.history.aliased,
         _is_cut=kernel.history.n_ended > kernel.history.n_terminated,
         **fields,
-    )._with_notes(*_data_notes(kernel))
-
-
-def _data_notes(kernel: Kernel) -> list[Note]:
-    history, notes = kernel.history, []
+    )
+    history = kernel.history
     if history.first_state is None:
-        return [NO_STEPS_NOTE]
-    if history.n_gaps:
-        notes.append(gaps_note(history.n_gaps, history.n_ended, history.starts_vary))
+        return values._with_notes(NO_STEPS_NOTE)
+    if kernel.overflowed:
+        values = values._with_notes(kernel.overflow_note())
     if history.n_ended > 1 and not history.starts:
         text = (
             "Episodes have ended, but none is known to have begun, so there is no start value. "
             "Call begin_episode for a stream that starts at a reset."
         )
-        notes.append(Note("no_reset_seen", text))
-    if kernel.overflowed:
-        notes.append(kernel.overflow_note())
-    return notes
+        values = values._without_start(Note("no_reset_seen", text))
+    gaps = Gaps(history.n_gaps, history.n_ended, history.starts_vary)
+    if gaps.hide_the_starts:
+        return values._without_start(gaps.note())
+    return values._with_notes(gaps.note()) if gaps.n_gaps else values

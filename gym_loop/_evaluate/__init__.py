@@ -7,7 +7,8 @@ from numpy.random import SeedSequence
 
 from gym_loop._estimators.arguments import EstimatorLike
 from gym_loop._evaluate.evaluation import Evaluation
-from gym_loop._evaluate.evaluator import Evaluator, Options
+from gym_loop._evaluate.evaluator import Evaluator
+from gym_loop._evaluate.options import Options
 from gym_loop._steps.states import StateFn
 
 

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.random import SeedSequence
 
-from gym_loop._base.checks import as_count, as_flag, as_number, as_probability
+from gym_loop._base.checks import as_number
 from gym_loop._base.notes import Note
 from gym_loop._base.text import plural
 from gym_loop._estimators.arguments import first_gamma
-from gym_loop._evaluate.rollout import Chunk, Listener, Plan
+from gym_loop._evaluate.options import Options
+from gym_loop._evaluate.rollout import Chunk, Listener
 from gym_loop._evaluate.run import Run
-from gym_loop._evaluate.workers import as_workers
-from gym_loop._intervals.interval import Interval
 from gym_loop._offline.action_values import ActionValues
 from gym_loop._offline.actions import action_values
 from gym_loop._offline.experience import checked_model
@@ -60,28 +59,27 @@ def evaluate_actions(
     if not 0 <= as_number("explore", explore) <= 1:
         raise ValueError(f"explore must be a probability from 0 to 1, got {explore!r}")
     gamma, names = first_gamma(gamma, model_gamma(policy)), Names(label_fn)
-    confidence, n_steps = as_probability("confidence", confidence), as_count("n_steps", n_steps)
-    deterministic, explored = as_flag("deterministic", deterministic), _Explored(n_steps)
-    plan = Plan(
-        policy,
-        env,
-        n_steps,
-        deterministic,
-        state_fn,
+    options = Options(
+        n_steps=n_steps,
+        deterministic=deterministic,
+        state_fn=state_fn,
+        confidence=confidence,
+        n_jobs=n_jobs,
         needs_states=True,
         explore=float(explore),
-        n_jobs=as_workers(n_jobs),
     )
-    run = Run(plan, [explored])
+    explored = _Explored(options.n_steps)
+    run = Run(policy, env, options, [explored])
 
     def result(notes: list[Note]) -> ActionValues:
-        of_steps, of_policy = run.notes()
-        steps = Trajectory._of(explored.steps(*notes, *of_steps), names)._steps
+        facts, of_steps, of_policy = run.noticed()
+        steps = explored.steps().with_origin(facts=facts, notes=(*notes, *of_steps))
+        steps = Trajectory._of(steps, names)._steps
         overruled = explored.overruled()
-        table = _chosen(steps, overruled)._replace(notes=of_policy)
+        table = _chosen(steps, overruled)._replace(notes=of_policy, has_memory=facts.has_memory)
         if state_fn is not None and not steps.origin.by_state and len(steps):
             steps, table = _unconfounded(steps, overruled, table)
-        valuation = Valuation(checked_model(steps, gamma), table, gamma, Interval(confidence))
+        valuation = Valuation(checked_model(steps, gamma), table, gamma, options.wanted)
         found = action_values(valuation, policy)
         return replace(found, improved=replace(found.improved, _deterministic=deterministic))
 
@@ -100,8 +98,8 @@ class _Explored(Listener):
             self._buffer.add(rollout, env, chunk.steps)
             self._overruled.setdefault((rollout, env), []).extend(chunk.overruled)
 
-    def steps(self, *notes: Note) -> Steps:
-        return self._buffer.steps().with_origin(notes=notes)
+    def steps(self) -> Steps:
+        return self._buffer.steps()
 
     def overruled(self) -> list[Any]:
         """For each of `steps` that took a random action, the policy's own; else None."""

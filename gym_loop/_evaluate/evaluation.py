@@ -1,6 +1,7 @@
 """What `evaluate` returns."""
 
 import math
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,72 +10,21 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gym_loop._base.checks import Array
-from gym_loop._base.notes import EPISODES, Note, doubting
+from gym_loop._base.notes import Note
 from gym_loop._base.text import plural
 from gym_loop._estimators.base import Estimator
 from gym_loop._evaluate.episodes import Episodes
+from gym_loop._evaluate.options import AVERAGES
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.means import mean_estimate, rate_estimate, within
-from gym_loop._intervals.ranges import RewardRange
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate, StateValues
-from gym_loop._intervals.summary import SMALL_SHARE, beyond_note
-from gym_loop._offline.average import reward_per_step
+from gym_loop._intervals.unseen import STEPS_PER_TRIAL, unseen_share
+from gym_loop._offline.average import ENDLESS, reward_per_step
 from gym_loop._offline.checked import Checked
-from gym_loop._offline.monte_carlo import Rests, Returns
 from gym_loop._offline.trajectory import Trajectory
 
 Answer = TypeVar("Answer")
 # The averages over episodes, and the column of `Episodes` that each is of.
-AVERAGES = {
-    "episode_return": "reward",
-    "discounted_return": "discounted_reward",
-    "episode_length": "length",
-    "success_rate": "success",
-}
-
-
-@dataclass(frozen=True)
-class StartFromEpisodes:
-    """The Monte Carlo start value, for when there are no states to bootstrap from after a cut.
-
-    Its interval spans all that the rewards could add up to there.
-    """
-
-    episodes: Episodes
-    gamma: float
-    reward_range: RewardRange
-
-    def estimate(self, interval: Interval) -> Estimate:
-        if not self.episodes.n:
-            return NO_ESTIMATE
-        possible = interval.return_range or self.reward_range.or_ending().returns(self.gamma)
-        return self._returns.estimates(self._rests(interval), interval, possible)[0]
-
-    def notes(self, interval: Interval, steps_each: list[int]) -> list[Note]:
-        """``steps_each`` has the steps that each environment took."""
-        if not self.episodes.n:
-            text = "No episode has ended, so there is no start value. Raise n_steps"
-            if len(steps_each) > 1:
-                text = (
-                    f"Each of the {len(steps_each)} environments took {max(steps_each):,} steps at "
-                    "most, and not all have ended an episode, so there is no start value. Lower "
-                    "n_envs, raise n_steps"
-                )
-            return [Note("no_episodes", f"{text}, or add a time limit.")]
-        share = self._returns.unknown_share(self._rests(interval))[0]
-        if share <= (0 if self.gamma == 1 else SMALL_SHARE):
-            return []
-        return [beyond_note("beyond_time_limit", share, "no state's value tells what follows")]
-
-    @property
-    def _returns(self) -> Returns:
-        episodes = self.episodes
-        discount = np.where(episodes.terminated, 0, self.gamma**episodes.length)
-        return Returns(episodes.discounted_reward, discount, np.zeros(episodes.n, dtype=int))
-
-    def _rests(self, interval: Interval) -> Rests:
-        possible = interval.return_range or self.reward_range.returns(self.gamma)
-        return Rests.unknown(self.episodes.n, possible)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -96,7 +46,8 @@ class Evaluation(StateValues):
     _episodes: Episodes
     _checked: Checked
     _monitor_differs: bool  # Whether a Monitor's returns are not the sums of the agent's rewards.
-    _start_from_episodes: StartFromEpisodes | None
+    _interval: Interval
+    _why_no_averages: Note | None
     _rewards: list[Array]  # Of each stream's first steps, if there is no trajectory to hold them.
     _unfinished: list[int]  # The length of each episode that was under way when its steps stopped.
     _n_envs: int
@@ -126,9 +77,26 @@ class Evaluation(StateValues):
         """The mean of ``info["is_success"]`` on an episode's last step."""
         return self._average("success_rate", Interval(self.confidence))
 
+    @property
+    def unseen_share(self) -> float:
+        """What the run could have missed: an outcome beyond all that it has seen, in up to this
+        share of episodes. It is 0 if ``return_range`` says what the outcomes can be.
+        """
+        if self._interval.return_range:
+            return 0.0
+        return unseen_share(self._n_trials, (1 - self.confidence) / 2)
+
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data, with None for NaN and lists for tuples."""
-        return super().to_dict() | {name: getattr(self, name).to_dict() for name in AVERAGES}
+        averages = {name: getattr(self, name).to_dict() for name in AVERAGES}
+        return super().to_dict() | averages | {"unseen_share": self.unseen_share}
+
+    @property
+    def _n_trials(self) -> float:
+        """The chances that a rare outcome has had. An endless episode counts by its steps."""
+        n_ended = self._episodes.n
+        endless = [length for length in self._unfinished if length >= ENDLESS or not n_ended]
+        return n_ended + sum(endless) / STEPS_PER_TRIAL
 
     def _values_with(self, interval: Interval) -> StateValues:
         return self._once(self._checked.values, interval, self._names)
@@ -163,7 +131,7 @@ class Evaluation(StateValues):
         return sample[:0] if np.isnan(sample).all() else np.nan_to_num(sample)
 
     def _average(self, name: str, interval: Interval) -> Estimate:
-        if doubting(self.notes, EPISODES):
+        if self._why_no_averages:
             return replace(NO_ESTIMATE, count=len(self._sample(name)))
         if name == "success_rate":
             return rate_estimate(self._sample(name), interval.confidence)
@@ -180,10 +148,14 @@ class Evaluation(StateValues):
             return 1, longest
         if self._monitor_differs:
             return -math.inf, math.inf
-        return rewards.means(episodes.n, self.gamma if name == "discounted_return" else 1, longest)
+        return rewards.means(
+            episodes.reward, self.gamma if name == "discounted_return" else 1, longest
+        )
 
     def _headlines(self) -> list[str]:
         start, *others = super()._headlines()
+        if self.n_steps and self.unseen_share:
+            others += textwrap.wrap(could_have_missed(self.unseen_share, [self]), 88)
         if math.isnan(self.episode_return.value):
             return [start, *others]
         success = f", success rate {self.success_rate}" if self.success_rate.count else ""
@@ -197,3 +169,15 @@ class Evaluation(StateValues):
         if self._is_cut or self.gamma < 1 or self._monitor_differs:
             lines.append(start)  # Else it is the episode return again.
         return [*lines, *others]
+
+
+def could_have_missed(share: float, runs: list[Evaluation]) -> str:
+    """A sentence on the greatest ``share`` of an outcome that these runs could have missed."""
+    percent = f"{float(f'{100 * share:.2g}'):g}%"
+    text = f"Could have been missed: an outcome beyond those seen, in up to {percent} of"
+    if endless := [max(run._unfinished, default=0) for run in runs if not run._episodes.n]:
+        return (
+            f"{text} stretches of {STEPS_PER_TRIAL} steps, or one that comes over "
+            f"{plural(min(endless), 'step')} after a reset."
+        )
+    return f"{text} episodes."

@@ -1,67 +1,25 @@
-"""The options of `evaluate`, and the run that they call for."""
+"""Takes the steps that the options of `evaluate` call for, and measures them."""
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from gym_loop._base.checks import as_count, as_flag, as_positive, check_choice
-from gym_loop._base.notes import Note, has_code
-from gym_loop._estimators.arguments import EstimatorLike, make_estimator, refuse_instance
-from gym_loop._evaluate.evaluation import AVERAGES, Evaluation
+from gym_loop._base.notes import Note
+from gym_loop._estimators.arguments import make_estimator, refuse_instance
+from gym_loop._estimators.kinds import SegmentEstimator
+from gym_loop._evaluate.evaluation import Evaluation
 from gym_loop._evaluate.measurement import Measurement
-from gym_loop._evaluate.rollout import Listener, Plan
+from gym_loop._evaluate.options import Options
+from gym_loop._evaluate.rollout import Listener
 from gym_loop._evaluate.run import Run
-from gym_loop._evaluate.workers import as_workers
-from gym_loop._intervals.interval import Interval
 from gym_loop._policies import model_gamma
-from gym_loop._steps.states import Names, StateFn, to_states
+from gym_loop._steps.states import Names
 
 _WELL_SEEN, _PATIENCE = 30, 20_000
-
-
-@dataclass(kw_only=True)
-class Options:
-    """Those of `evaluate`, which explains them, with their defaults and their checks."""
-
-    gamma: float | None = None
-    n_steps: int = 100_000
-    precision: float | None = None
-    precision_of: str = "value"
-    min_steps: int = 10_000
-    deterministic: bool = True
-    estimator: EstimatorLike = "loop"
-    states: Iterable[Any] | None = None
-    state_fn: StateFn | None = None
-    confidence: float = 0.95
-    interval: str = "normal"
-    return_range: tuple[float, float] | None = None
-    n_jobs: int = 1
-    cache_policy: bool | None = None
-    progress_bar: bool = False
-    n_episodes: int | None = None
-    keep_steps: int = 1_000_000
-    label_fn: Callable[[Any], str] | None = None
-    n_envs: int = 1
-
-    def __post_init__(self) -> None:
-        self.wanted = Interval.parse(self.confidence, self.interval, self.return_range)
-        self.n_steps = as_count("n_steps", self.n_steps)
-        self.min_steps = as_count("min_steps", self.min_steps)
-        self.deterministic = as_flag("deterministic", self.deterministic)
-        self.n_jobs, self.n_envs = as_workers(self.n_jobs), as_count("n_envs", self.n_envs, 1)
-        if self.precision is not None:
-            self.precision = as_positive("precision", self.precision)
-        check_choice("precision_of", self.precision_of, ("value", *AVERAGES))
-        if self.states is not None:
-            self.states = to_states(self.states)
-        if self.cache_policy is not None:
-            self.cache_policy = as_flag("cache_policy", self.cache_policy)
-        if self.n_episodes is not None:
-            self.n_episodes = as_count("n_episodes", self.n_episodes, 1)
 
 
 class Evaluator:
@@ -73,12 +31,9 @@ class Evaluator:
         made = make_estimator(
             options.estimator, options.gamma, options.states, model_gamma=model_gamma(policy)
         )
-        dry_run = made._estimate(options.wanted)
-        if (
-            options.precision
-            and options.precision_of == "value"
-            and has_code(dry_run.notes, "no_intervals")
-        ):
+        made._estimate(options.wanted)  # It raises if it cannot give that interval.
+        has_intervals = isinstance(made, SegmentEstimator)
+        if options.precision and options.precision_of == "value" and not has_intervals:
             raise ValueError(
                 f"{type(made).__name__} has no intervals, so it cannot reach "
                 f"precision={options.precision}"
@@ -91,22 +46,11 @@ class Evaluator:
                 raise ValueError(
                     f"n_jobs={n_jobs} must merge the workers' data, but {error}"
                 ) from None
-        plan = Plan(
-            policy,
-            env,
-            options.n_steps,
-            options.deterministic,
-            options.state_fn,
-            options.cache_policy,
-            options.n_episodes,
-            needs_states=bool(made._settings.get("states")),
-            n_envs=options.n_envs,
-            n_jobs=n_jobs,
-        )
+        options = replace(options, needs_states=bool(made._settings.get("states")))
         self._options, self._precise = options, False
         names = Names(options.label_fn)
         self.measurement = Measurement(made, options.wanted, options.keep_steps, names)
-        self.run = Run(plan, [self.measurement, *listeners])
+        self.run = Run(policy, env, options, [self.measurement, *listeners])
 
     def evaluate(self, seed: Any) -> Evaluation:
         """Run until the budget is spent, or the value is known well enough."""
@@ -117,18 +61,16 @@ class Evaluator:
 
         def advance() -> list[Note]:
             for goal in itertools.count(longest, longest):
-                if self.run.advance(goal, self._options.n_episodes):
+                finished = self.run.advance(goal, self._options.n_episodes)
+                if finished or self.measurement.longest_unfinished() >= longest:
                     break
-                if self.measurement.longest_unfinished() >= longest:
-                    text = f"An episode was still running after {longest:,} steps."
-                    return [Note("long_episode", text)]
             return []
 
         return self.run.complete(seed, self.result, advance=advance)
 
     def result(self, notes: Iterable[Note] = ()) -> Evaluation:
         """Of the steps so far. ``notes`` say how the run ended."""
-        return self.measurement.result(self.run.notes(), list(notes), self._precise)
+        return self.measurement.result(self.run.noticed(), list(notes), self._precise)
 
     def _advance(self) -> list[Note]:
         precision, n_episodes = self._options.precision, self._options.n_episodes

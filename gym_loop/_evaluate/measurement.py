@@ -1,24 +1,24 @@
 """Consumes the steps of `evaluate`: it feeds the estimator, keeps them, and measures episodes."""
 
 from collections import Counter
-from dataclasses import fields, replace
+from dataclasses import fields
 
 import numpy as np
 
 from gym_loop._base.checks import Array, as_count
-from gym_loop._base.notes import EPISODES, START_VALUE, Note, has_code
+from gym_loop._base.notes import EPISODES, START_VALUE, Note
 from gym_loop._base.text import plural
 from gym_loop._estimators.base import Estimator
 from gym_loop._estimators.kinds import SegmentEstimator
 from gym_loop._evaluate.drivers import Driver
 from gym_loop._evaluate.episodes import EpisodeLog, Tally, concatenate_episodes
-from gym_loop._evaluate.evaluation import Evaluation, StartFromEpisodes
-from gym_loop._evaluate.rollout import Chunk, Listener, RunNotes
+from gym_loop._evaluate.evaluation import Evaluation
+from gym_loop._evaluate.rollout import Chunk, Listener, Noticed
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.ranges import RewardRange
-from gym_loop._intervals.results import NO_ESTIMATE, Estimate, StateValues
-from gym_loop._intervals.tails import heavy_tail
-from gym_loop._offline.checked import ON_THE_START, Checked
+from gym_loop._intervals.results import Estimate
+from gym_loop._offline.checked import Checked
+from gym_loop._offline.monte_carlo import WholeEpisodes
 from gym_loop._offline.trajectory import Trajectory
 from gym_loop._policies.base import Policy
 from gym_loop._recording.envs import refuse_double_feed
@@ -99,35 +99,35 @@ class Measurement(Listener):
     def rough_start(self) -> Estimate:
         """The start value, without the checks that `result` makes, which take longer."""
         if self._has_states and isinstance(self._estimator, SegmentEstimator):
-            return self._estimator._estimate_around((), self._interval, Names()).start
-        return self._from_episodes().estimate(self._interval)
+            estimator = self._estimator
+            return estimator._values_of(estimator._solve(), (), self._interval, Names()).start
+        return self._whole_episodes(ends_are_unclear=False).estimate(self._interval)
 
-    def result(self, run_notes: RunNotes, notes: list[Note], converged: bool) -> Evaluation:
-        """``notes`` say how the run ended."""
-        logs = self._logs.values()
+    def result(self, noticed: Noticed, notes: list[Note], converged: bool) -> Evaluation:
+        """The result of the steps so far. ``notes`` say how the run ended."""
+        logs, facts = self._logs.values(), noticed.facts
         episodes = concatenate_episodes([log.counted_games() for log in logs])
-        ends_unclear = has_code(run_notes.of_steps, "ends_unclear")
-        has_states = self._has_states and not has_code(run_notes.of_steps, "no_states")
-        has_states &= not ends_unclear
-        unlike = [_UNLIKE_NOTE] if has_states and any(log.unlike() for log in logs) else []
+        has_states = not (facts.why_no_states or facts.ends_are_unclear)
+        facts = facts._replace(envs_are_unlike=has_states and any(log.unlike() for log in logs))
         kept = self._buffer if has_states else None
         steps = (kept.steps() if kept else concatenate_steps([])).with_origin(
-            notes=(*run_notes.of_steps, *unlike), policy_notes=run_notes.of_policy
+            facts=facts,
+            notes=(*noticed.of_steps, *[_UNLIKE_NOTE] * facts.envs_are_unlike),
+            policy_notes=noticed.of_policy,
         )
         trajectory = Trajectory._of(steps, self._names) if kept else None
-        checked, source = Checked(self._estimator, trajectory._steps if trajectory else steps), None
-        if has_states:
-            values = checked.values(self._interval, self._names)
-        else:
-            values = self._without_states((*run_notes.of_steps, *run_notes.of_policy))
-        if not has_states or unlike or (not kept and has_code(values.notes, "policy_memory")):
-            source = self._from_episodes(ends_unclear)
-            values = self._with_start_of(source, values)
-        if not (kept or self._interval.return_range):
-            values = values._with_tail(heavy_tail("return", episodes.reward))
+        checked = Checked(
+            self._estimator,
+            trajectory._steps if trajectory else steps,
+            episodes=self._whole_episodes(facts.ends_are_unclear),
+        )
+        values, why_no_averages = checked.values(self._interval, self._names), None
         if any(log.left_a_long_one() for log in logs):
-            doubts = (START_VALUE, EPISODES) if source else None
-            notes = [*notes, Note("long_episode", _LONG, doubts)]
+            why_no_averages = Note("long_episode", _LONG)
+            if checked.choice.start_from_episodes:
+                why_no_averages = Note("long_episode", _LONG, (START_VALUE, EPISODES))
+                values = values._without_start(why_no_averages)
+            notes = [*notes, why_no_averages]
         monitor_differs = any(log.monitor_differs() for log in logs)
         if monitor_differs:
             saw_all = not np.isnan(episodes.monitor_length).any()
@@ -140,53 +140,23 @@ class Measurement(Listener):
             trajectory=trajectory,
             _episodes=episodes,
             _checked=checked,
+            _interval=self._interval,
             _monitor_differs=monitor_differs,
-            _start_from_episodes=source,
+            _why_no_averages=why_no_averages,
             _rewards=[] if kept else [np.concatenate(own) for own in self._rewards.values()],
             _unfinished=[length for log in logs for length in log.unfinished()],
             _n_envs=max(map(len, self._streams.values()), default=1),
         )
 
-    def _from_episodes(self, ends_unclear: bool = False) -> StartFromEpisodes:
+    def _whole_episodes(self, ends_are_unclear: bool) -> WholeEpisodes:
         episodes = concatenate_episodes([log.counted_episodes() for log in self._logs.values()])
-        rewards = self._reward_range
-        if ends_unclear:  # After the longest episodes there may be more rewards, or nothing.
-            episodes = episodes._replace(
-                terminated=episodes.length < episodes.length.max(initial=0)
-            )
+        rewards, terminated = self._reward_range, episodes.terminated.astype(bool)
+        if ends_are_unclear:  # After the longest episodes there may be more rewards, or nothing.
+            terminated = episodes.length < episodes.length.max(initial=0)
             extremes = min(rewards.least, 0.0), max(rewards.greatest, 0.0)
             rewards = RewardRange(*extremes, *extremes, terminates=True)
-        return StartFromEpisodes(episodes, self._estimator.gamma, rewards)
-
-    def _without_states(self, notes: tuple[Note, ...]) -> StateValues:
-        return StateValues(
-            start=NO_ESTIMATE,
-            gamma=self._estimator.gamma,
-            confidence=self._interval.confidence,
-            n_steps=self._n_steps,
-            n_episodes=self._n_ended,
-            notes=notes,
-            _reward_range=self._reward_range,
-            _has_states=False,
-        )
-
-    def _with_start_of(self, source: StartFromEpisodes, values: StateValues) -> StateValues:
-        """Whole episodes need no states, so what is wrong with those does not touch them."""
-        notes = [
-            Note(note.code, note, tuple(x for x in note.doubts if x != START_VALUE))
-            if note.code == "policy_memory"
-            else note
-            for note in values.notes
-            if note.code not in ON_THE_START
-        ]
-        start = source.estimate(self._interval)
-        return replace(
-            values,
-            start=values._tail.opened(start) if values._tail else start,
-            start_is_monte_carlo=True,
-            notes=tuple(source.notes(self._interval, list(self._steps_each.values()))),
-            _is_cut=not source.episodes.terminated.all(),
-        )._with_notes(*notes)
+        gamma, steps_each = self._estimator.gamma, tuple(self._steps_each.values())
+        return WholeEpisodes(episodes.totals, terminated, gamma, rewards, steps_each, self._n_ended)
 
     def _left_out(self) -> list[Note]:
         """Every episode that ended is counted, or is left out by a rule that this states."""

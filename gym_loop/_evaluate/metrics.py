@@ -3,13 +3,11 @@
 import numpy as np
 
 from gym_loop._base.checks import Array, check_choice
-from gym_loop._base.notes import EPISODES, START_VALUE, Note, doubting
+from gym_loop._base.notes import Note
 from gym_loop._evaluate.evaluation import Evaluation
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import Estimate
-from gym_loop._offline.average import ENDLESS, episode_rates
-
-STEPS_PER_TRIAL = 100
+from gym_loop._offline.average import episode_rates
 
 
 class Metric:
@@ -40,7 +38,7 @@ class Metric:
         raise NotImplementedError
 
     def doubts(self, run: Evaluation) -> list[Note]:
-        """The notes under which its interval cannot be relied on."""
+        """Why its interval cannot be relied on, in words for a note; empty if it can."""
         raise NotImplementedError
 
     def outcomes(self, run: Evaluation) -> Array:
@@ -55,9 +53,7 @@ class Metric:
         """The episodes that it rests on. One that seems endless counts by its steps."""
         if self.needs_whole_episodes(run):
             return len(self.outcomes(run))
-        n_ended = run._episodes.n
-        endless = [length for length in run._unfinished if length >= ENDLESS or not n_ended]
-        return n_ended + sum(endless) / STEPS_PER_TRIAL
+        return run._n_trials
 
     def is_bounded(self, interval: Interval) -> bool:
         """Whether its outcomes have a known range, all of which its intervals allow for."""
@@ -79,12 +75,10 @@ class StartValue(Metric):
         return run.start
 
     def estimate(self, run: Evaluation, interval: Interval) -> Estimate:
-        if run._start_from_episodes:
-            return run._start_from_episodes.estimate(interval)
         return run._values_with(interval).start
 
     def doubts(self, run: Evaluation) -> list[Note]:
-        return doubting(run.notes, START_VALUE)
+        return [run._why_no_start] if run._why_no_start else []
 
     def outcomes(self, run: Evaluation) -> Array:
         return run._episodes.discounted_reward
@@ -110,7 +104,7 @@ class EpisodeAverage(Metric):
         return run._average(self.name, interval)
 
     def doubts(self, run: Evaluation) -> list[Note]:
-        return doubting(run.notes, EPISODES)
+        return [run._why_no_averages] if run._why_no_averages else []
 
     def outcomes(self, run: Evaluation) -> Array:
         return run._sample(self.name)
@@ -137,9 +131,10 @@ class AverageReward(Metric):
         return run._average_reward(interval)[0]
 
     def doubts(self, run: Evaluation) -> list[Note]:
-        # What doubts all else is a fault of the steps themselves.
-        of_steps = doubting(doubting(run.notes, START_VALUE), EPISODES)
-        return [*of_steps, *run._average_reward(Interval(run.confidence))[1]]
+        reasons = run._average_reward(Interval(run.confidence))[1]
+        if run._why_no_averages and run._checked.choice.start_from_episodes:
+            return [run._why_no_averages, *reasons]  # It rests on those episodes too.
+        return reasons
 
     def outcomes(self, run: Evaluation) -> Array:
         return episode_rates(run._episodes.totals) if run._episodes.n else np.zeros(0)

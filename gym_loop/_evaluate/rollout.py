@@ -5,7 +5,6 @@ import math
 import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import gymnasium as gym
@@ -16,6 +15,7 @@ from gym_loop._base.checks import Array
 from gym_loop._base.interrupts import uninterrupted
 from gym_loop._base.notes import Note
 from gym_loop._evaluate.drivers import UNDER_WAY, Driver, EnvDriver, Report, VectorEnvDriver
+from gym_loop._evaluate.options import Options
 from gym_loop._evaluate.seeding import (
     SeedEachEpisode,
     borrowed_generators,
@@ -30,14 +30,8 @@ from gym_loop._recording.envs import check_observations, is_discrete, leaves, op
 from gym_loop._recording.recorder import Recorder, recorders_of
 from gym_loop._recording.views import EnvView, VectorView
 from gym_loop._steps.packed import n_packed_bytes
-from gym_loop._steps.states import StateFn
-from gym_loop._steps.steps import Steps
+from gym_loop._steps.steps import NO_FACTS, Facts, Steps
 
-_MEMORY_NOTE = Note(
-    "policy_memory",
-    "The policy has memory, so a state's value depends on the way there. Where the steps "
-    "are kept, values are means over those ways; else read episode_return or discounted_return.",
-)
 _NO_MASKS_NOTE = Note(
     "no_masks",
     "The policy takes action masks, but the environment gives none, so every action was allowed. "
@@ -64,15 +58,19 @@ class Chunk(NamedTuple):
     overruled: list[Any]
 
 
-class RunNotes(NamedTuple):
-    """What was noticed of a run's steps, whoever took them; and of the policy that did."""
+class Noticed(NamedTuple):
+    """What a run has noticed: the facts, and the notes on its steps and on its policy."""
 
+    facts: Facts = NO_FACTS
     of_steps: tuple[Note, ...] = ()
     of_policy: tuple[Note, ...] = ()
 
-    def joined(self, other: "RunNotes") -> "RunNotes":
-        both = zip(self, other, strict=True)
-        return RunNotes(*[tuple(dict.fromkeys(ours + theirs)) for ours, theirs in both])
+    def joined(self, other: "Noticed") -> "Noticed":
+        return Noticed(
+            self.facts.joined(other.facts),
+            tuple(dict.fromkeys(self.of_steps + other.of_steps)),
+            tuple(dict.fromkeys(self.of_policy + other.of_policy)),
+        )
 
 
 # Takes the number of a rollout, and a chunk for each of its environments.
@@ -94,37 +92,6 @@ class Listener:
         """The run stops for now, with these environments in mid-episode."""
 
 
-@dataclass(frozen=True)
-class Plan:
-    """What to run.
-
-    Attributes:
-        policy: As users give it.
-        n_steps: The whole budget.
-        n_episodes: Stop once this many have ended, spread evenly over the environments.
-        needs_states: Whether a run is of no use without them.
-        episode_seed: What each episode's own seed is made from, if they are to have one.
-        explore: The probability of a random action in place of the policy's, if it is to explore.
-        n_envs: The copies of ``env`` to step together.
-        n_jobs: The workers; 1 for none.
-        blind: Whether to make no states and keep no image, unless the policy goes by states.
-    """
-
-    policy: Any
-    env: Any
-    n_steps: int
-    deterministic: bool
-    state_fn: StateFn | None = None
-    cache_policy: bool | None = None
-    n_episodes: int | None = None
-    needs_states: bool = False
-    episode_seed: tuple[int, ...] | None = None
-    explore: float | None = None
-    n_envs: int = 1
-    n_jobs: int = 1
-    blind: bool = False
-
-
 def shares(total: int, n: int) -> list[int]:
     """``total`` in ``n`` nearly equal parts, the way SB3 shares out episodes."""
     return [(total + i) // n for i in range(n)]
@@ -138,7 +105,12 @@ class Rollout:
     """
 
     def __init__(
-        self, plan: Plan, driver: Driver, seeds: SeedSequence | None, listeners: list[Listener]
+        self,
+        policy: Any,
+        options: Options,
+        driver: Driver,
+        seeds: SeedSequence | None,
+        listeners: list[Listener],
     ) -> None:
         view, self._listeners = driver.view, listeners
         space = view.raw_space
@@ -146,46 +118,46 @@ class Rollout:
         setting = Setting(
             view.observation_space,
             view.action_space,
-            plan.deterministic,
-            plan.cache_policy,
-            state_fn=plan.state_fn,
+            options.deterministic,
+            options.cache_policy,
+            state_fn=options.state_fn,
             view=view,
             # A network's output depends on the size of its batch, in the last digits.
             repeats=is_discrete(space) is not False
-            and not (plan.blind and has_images)
-            and not (plan.n_episodes and isinstance(view.action_space, gym.spaces.Box)),
+            and not (options.blind and has_images)
+            and not (options.n_episodes and isinstance(view.action_space, gym.spaces.Box)),
             rng=random.Random(next_seed(seeds)) if seeds else random,
         )
-        self.n_steps, self._needs_states = 0, plan.needs_states
-        self._driver, self._policy = driver, make_policy(plan.policy, setting)
+        self.n_steps, self._needs_states = 0, options.needs_states
+        self._driver, self._policy = driver, make_policy(policy, setting)
         self._overruled: dict[int, list[Any]] = {}
         self._needs_masks = self._policy.wants_masks
         reads_observations = self._policy.reads_observations
-        if plan.explore is not None:
-            self._policy = Exploring(self._policy, plan.explore)
+        if options.explore is not None:
+            self._policy = Exploring(self._policy, options.explore)
             self._overruled = self._policy.overruled
-        optional = not (plan.needs_states or self._policy.reads_states)
-        if plan.state_fn is not None or not optional:
+        optional = not (options.needs_states or self._policy.reads_states)
+        if options.state_fn is not None or not optional:
             if view.no_raw:
                 raise ValueError(view.no_raw)
-            check_observations(space, plan.state_fn)
-        self._novelty = Novelty(plan.n_steps) if optional else None
-        origin = view.origin(plan.state_fn, by_state=not reads_observations)
+            check_observations(space, options.state_fn)
+        self._novelty = Novelty(options.n_steps) if optional else None
+        origin = view.origin(options.state_fn, by_state=not reads_observations)
         self._recorders = recorders_of(view.n_envs, origin, None, optional)
         self._why_no_states = "the observations are continuous"
         for recorder in self._recorders:
             recorder.hold()
-            if plan.blind and optional:
+            if options.blind and optional:
                 recorder.go_blind()
         self._quotas = [math.inf] * view.n_envs
         seed = next_seed(seeds) if seeds else None
-        if plan.episode_seed is not None and plan.n_envs == 1:
+        if options.episode_seed is not None and options.n_envs == 1:
             if view.n_envs > 1:
                 raise ValueError(
                     "paired=True must seed each episode, which a vector environment does not "
                     f"allow: pass one environment, or use n_envs. Got {view.n_envs} in env"
                 )
-            driver.seeds = episode_seeds(plan.episode_seed)
+            driver.seeds = episode_seeds(options.episode_seed)
             seed = next(driver.seeds)
         acting = self._policy
         for listener in listeners:
@@ -195,7 +167,12 @@ class Rollout:
     @classmethod
     @contextmanager
     def open(
-        cls, plan: Plan, seeds: SeedSequence | None, listeners: list[Listener]
+        cls,
+        policy: Any,
+        env: Any,
+        options: Options,
+        seeds: SeedSequence | None,
+        listeners: list[Listener],
     ) -> Iterator["Rollout"]:
         """A run that has been reset. On leaving, all that it borrowed is as it was.
 
@@ -203,14 +180,14 @@ class Rollout:
         """
         with ExitStack() as stack:
             if seeds:
-                own_space = getattr(plan.policy, "action_space", None)
+                own_space = getattr(policy, "action_space", None)
                 stack.enter_context(borrowed_generators(seeds, [own_space]))
-            env = stack.enter_context(opened(plan.env, plan.n_envs, _pairing(plan)))
+            env = stack.enter_context(opened(env, options.n_envs, _pairing(options)))
             driver = _driver(env)
             if seeds:
                 stack.enter_context(borrowed_generators(seeds, [driver.view.action_space]))
             driver.view.hold_still(stack)
-            yield cls(plan, driver, seeds, listeners)
+            yield cls(policy, options, driver, seeds, listeners)
 
     @property
     def finished(self) -> bool:
@@ -246,21 +223,22 @@ class Rollout:
         finally:
             self._pass_on(consume)
 
-    def notes(self) -> RunNotes:
-        of_steps, of_policy = list(dict.fromkeys(self._driver.notes)), list(self._policy.notes)
-        if self._driver.ends_are_unclear():
+    def noticed(self) -> Noticed:
+        driver, policy = self._driver, self._policy
+        is_blind = any(recorder.blind for recorder in self._recorders)
+        facts = Facts(
+            why_no_states=self._why_no_states if is_blind else "",
+            ends_are_unclear=driver.ends_are_unclear(),
+            rewards_are_scaled=driver.view.keeps_reward_scale,
+            has_memory=policy.has_memory,
+            masks_vary=policy.masks_vary,
+        )
+        of_steps, of_policy = list(dict.fromkeys(driver.notes)), list(policy.notes)
+        if facts.ends_are_unclear:
             of_steps.append(UNCLEAR_NOTE)
-        if self._policy.has_memory:
-            of_policy.append(_MEMORY_NOTE)
-        if self._needs_masks and not self._driver.has_masks:
+        if self._needs_masks and not driver.has_masks:
             of_policy.append(_NO_MASKS_NOTE)
-        if any(recorder.blind for recorder in self._recorders):
-            text = (
-                f"There are no per-state values, because {self._why_no_states}. For those, pass a "
-                "state_fn, a function from an observation to a discrete state."
-            )
-            of_steps.append(Note("no_states", text))
-        return RunNotes(tuple(of_steps), tuple(of_policy))
+        return Noticed(facts, tuple(of_steps), tuple(of_policy))
 
     def _want(self, n_episodes: int | None) -> None:
         driver, n_envs = self._driver, self._driver.view.n_envs
@@ -301,9 +279,9 @@ class Rollout:
             consume(0, chunks)
 
 
-def _pairing(plan: Plan) -> Callable[[Any], Any] | None:
+def _pairing(options: Options) -> Callable[[Any], Any] | None:
     """What gives each copy of the environment its own series of episode seeds."""
-    if (shared := plan.episode_seed) is None:
+    if (shared := options.episode_seed) is None:
         return None
     numbers = itertools.count()
     return lambda env: SeedEachEpisode(env, episode_seeds((*shared, next(numbers))))

@@ -10,7 +10,8 @@ from tqdm import tqdm
 from gym_loop._base.checks import as_seeds
 from gym_loop._base.interrupts import uninterrupted
 from gym_loop._base.notes import Note
-from gym_loop._evaluate.rollout import Chunk, Listener, Plan, Rollout, RunNotes
+from gym_loop._evaluate.options import Options
+from gym_loop._evaluate.rollout import Chunk, Listener, Noticed, Rollout
 from gym_loop._evaluate.seeding import PairedSeeds, run_seeds
 from gym_loop._evaluate.workers import Workers
 from gym_loop._steps.repeats import Openings
@@ -52,31 +53,35 @@ class Run:
         progress: Is told of steps as they are taken, by their number.
     """
 
-    def __init__(self, plan: Plan, listeners: Iterable[Listener]) -> None:
-        self.plan, self.listeners = plan, list(listeners)
+    def __init__(
+        self, policy: Any, env: Any, options: Options, listeners: Iterable[Listener]
+    ) -> None:
+        self.policy, self.env, self.options = policy, env, options
+        self.listeners = list(listeners)
         self.n_steps = 0
         self.progress: Callable[[int], object] = lambda n_steps: None
         self._source: Rollout | Workers | None = None
         self._n_rollouts = self._first_rollout = 0
-        self._earlier_notes, self._openings = RunNotes(), Openings()
+        self._noticed_earlier, self._openings = Noticed(), Openings()
 
     @contextmanager
     def open(self, seed: Any) -> Iterator[None]:
         """Reset the environment, or start the workers. On leaving, all is as it was."""
-        plan, self._first_rollout = self.plan, self._n_rollouts
+        options, self._first_rollout = self.options, self._n_rollouts
         if isinstance(seed, PairedSeeds):
-            plan, seed = replace(plan, episode_seed=seed.shared), seed.own
+            options, seed = replace(options, episode_seed=seed.shared), seed.own
         opening: Any
-        if plan.n_jobs == 1:
-            opening = Rollout.open(plan, None if seed is None else as_seeds(seed), self.listeners)
+        if options.n_jobs == 1:
+            seeds = None if seed is None else as_seeds(seed)
+            opening = Rollout.open(self.policy, self.env, options, seeds, self.listeners)
         else:
-            opening = Workers.open(plan, run_seeds(seed))
+            opening = Workers.open(self.policy, self.env, options, run_seeds(seed))
         with opening as source:
             self._source = source
             try:
                 yield
             finally:
-                self._earlier_notes = self._earlier_notes.joined(source.notes())
+                self._noticed_earlier = self._noticed_earlier.joined(source.noticed())
                 self._source = None
 
     def advance(self, n_steps: int, n_episodes: int | None = None) -> bool:
@@ -100,7 +105,7 @@ class Run:
             progress_bar: Whether to show one.
             advance: Takes the steps, and gives those notes. By default the whole budget is spent.
         """
-        budget, notes = self.plan.n_steps, []
+        budget, notes = self.options.n_steps, []
         with self.open(seed), tqdm(total=budget, unit="step", disable=not progress_bar) as bar:
             self.progress = bar.update
             try:
@@ -119,9 +124,9 @@ class Run:
         """Whether the policy gets action masks, in a run that is open in this process."""
         return isinstance(self._source, Rollout) and self._source.has_masks
 
-    def notes(self) -> RunNotes:
-        notes = self._earlier_notes
-        return notes if self._source is None else notes.joined(self._source.notes())
+    def noticed(self) -> Noticed:
+        earlier = self._noticed_earlier
+        return earlier if self._source is None else earlier.joined(self._source.noticed())
 
     def _pass_on(self, rollout: int, chunks: list[Chunk]) -> None:
         rollout += self._first_rollout

@@ -11,9 +11,9 @@ import gymnasium as gym
 import joblib
 from numpy.random import SeedSequence
 
-from gym_loop._base.checks import as_count, as_number
 from gym_loop._base.interrupts import uninterrupted
-from gym_loop._evaluate.rollout import Chunk, Consumer, Plan, Rollout, RunNotes, shares
+from gym_loop._evaluate.options import Options
+from gym_loop._evaluate.rollout import Chunk, Consumer, Noticed, Rollout, shares
 from gym_loop._evaluate.seeding import deserialize, serialize
 from gym_loop._policies import snapshot
 from gym_loop._recording.envs import is_env
@@ -31,7 +31,7 @@ class _Harvest(NamedTuple):
     """What a worker brings back. ``passes`` has the chunks of each call of a `Consumer`."""
 
     passes: list[list[Chunk]]
-    notes: RunNotes
+    noticed: Noticed
     n_steps: int
     finished: bool
 
@@ -39,31 +39,32 @@ class _Harvest(NamedTuple):
 class Workers:
     """The counterpart of `Rollout`, for a `Run` in several processes."""
 
-    def __init__(self, plan: Plan, seeds: SeedSequence, parallel: Any) -> None:
-        is_one = isinstance(plan.env, gym.Env) and not isinstance(plan.env, gym.vector.VectorEnv)
-        copyable = is_one or type(plan.env).__name__ in _IN_PROCESS
-        if is_env(plan.env) and not copyable:
+    def __init__(
+        self, policy: Any, env: Any, options: Options, seeds: SeedSequence, parallel: Any
+    ) -> None:
+        is_one = isinstance(env, gym.Env) and not isinstance(env, gym.vector.VectorEnv)
+        if is_env(env) and not (is_one or type(env).__name__ in _IN_PROCESS):
             raise ValueError(
-                f"n_jobs={plan.n_jobs} cannot copy env={plan.env!r} to its workers: pass a "
+                f"n_jobs={options.n_jobs} cannot copy env={env!r} to its workers: pass a "
                 "function that makes it"
             )
-        if isinstance(plan.env, str) and plan.env in gym.registry:
-            # Workers have their own registry.
-            plan = replace(
-                plan, env=partial(gym.make, gym.spec(plan.env), disable_env_checker=True)
-            )
-        plan = replace(plan, policy=snapshot(plan.policy))
-        self._job = serialize(plan)  # In one piece, since the policy may refer to the environment.
-        self._seeds, self._parallel, self._n_jobs = seeds, parallel, plan.n_jobs
-        self._notes, self._state_fn = RunNotes(), plan.state_fn
+        if isinstance(env, str) and env in gym.registry:  # Workers have their own registry.
+            env = partial(gym.make, gym.spec(env), disable_env_checker=True)
+        # Workers only take steps. The job is one piece, since the policy may refer to the env.
+        options = replace(options, estimator="loop", label_fn=None)
+        self._job = serialize((snapshot(policy), env, options))
+        self._seeds, self._parallel, self._n_jobs = seeds, parallel, options.n_jobs
+        self._noticed, self._state_fn = Noticed(), options.state_fn
         self._budget_spent = self._n_rollouts = 0
         self.finished = False
 
     @classmethod
     @contextmanager
-    def open(cls, plan: Plan, seeds: SeedSequence) -> Iterator["Workers"]:
-        with joblib.Parallel(plan.n_jobs) as parallel:
-            yield cls(plan, seeds, parallel)
+    def open(
+        cls, policy: Any, env: Any, options: Options, seeds: SeedSequence
+    ) -> Iterator["Workers"]:
+        with joblib.Parallel(options.n_jobs) as parallel:
+            yield cls(policy, env, options, seeds, parallel)
 
     def run_to(
         self,
@@ -92,7 +93,7 @@ class Workers:
                     progress(harvest.n_steps)
 
     def _take_in(self, harvest: _Harvest, consume: Consumer) -> None:
-        self._notes = self._notes.joined(harvest.notes)
+        self._noticed = self._noticed.joined(harvest.noticed)
         for chunks in harvest.passes:
             chunks = [
                 x._replace(steps=x.steps.with_origin(state_fn=self._state_fn)) for x in chunks
@@ -100,21 +101,16 @@ class Workers:
             consume(self._n_rollouts, chunks)
         self._n_rollouts += 1
 
-    def notes(self) -> RunNotes:
-        return self._notes
+    def noticed(self) -> Noticed:
+        return self._noticed
 
 
 def _work(
     job: bytes, number: int, seeds: SeedSequence, n_steps: int, n_episodes: int | None
 ) -> _Harvest:
-    plan, passes = deserialize(job, seeds), []
-    episode_seed = plan.episode_seed and (*plan.episode_seed, number)
-    plan = replace(plan, n_steps=n_steps, n_episodes=n_episodes, episode_seed=episode_seed)
-    with _ONE_AT_A_TIME, Rollout.open(plan, seeds, []) as rollout:
+    (policy, env, options), passes = deserialize(job, seeds), []
+    episode_seed = options.episode_seed and (*options.episode_seed, number)
+    options = replace(options, n_steps=n_steps, episode_seed=episode_seed)
+    with _ONE_AT_A_TIME, Rollout.open(policy, env, options, seeds, []) as rollout:
         rollout.run_to(n_steps, n_episodes, lambda _, chunks: passes.append(chunks), lambda _: None)
-    return _Harvest(passes, rollout.notes(), rollout.n_steps, rollout.finished)
-
-
-def as_workers(n_jobs: int) -> int:
-    negative = as_number("n_jobs", n_jobs) < 0
-    return as_count("n_jobs", joblib.effective_n_jobs(n_jobs) if negative else n_jobs, 1)
+    return _Harvest(passes, rollout.noticed(), rollout.n_steps, rollout.finished)

@@ -1,13 +1,15 @@
 """What the rewards that have been seen could add up to. See docs/method.md."""
 
 import math
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from gym_loop._base.checks import Array
 from gym_loop._solve.moments import Extremes
 
-_ENOUGH_FOR_EXTREMES = 8
+# The mean lies beyond all of this many draws about once in 2⁸ times, on each side.
+ENOUGH_DRAWS = 8
 
 
 class RewardRange(NamedTuple):
@@ -17,6 +19,7 @@ class RewardRange(NamedTuple):
         least, greatest: Of all steps.
         least_onward, greatest_onward: Of the steps that did not terminate.
         terminates: Whether an episode can.
+        last_rewards: Those of the first terminations, up to `ENOUGH_DRAWS` of them.
 
     >>> lake = RewardRange(0.0, 1.0, least_onward=0.0, greatest_onward=0.0, terminates=True)
     >>> lake.returns(gamma=0.99)
@@ -31,31 +34,32 @@ class RewardRange(NamedTuple):
     least_onward: float = math.inf
     greatest_onward: float = -math.inf
     terminates: bool = False
+    last_rewards: tuple[float, ...] = ()
 
     @classmethod
     def of(cls, rewards: Array, terminated: Array) -> "RewardRange":
-        return cls(*extremes(rewards), *extremes(rewards[~terminated]), bool(terminated.any()))
+        last = tuple(rewards[terminated][:ENOUGH_DRAWS].tolist())
+        return cls(*extremes(rewards), *extremes(rewards[~terminated]), bool(last), last)
 
     @classmethod
-    def of_segments(cls, seen: Extremes) -> "RewardRange":
-        onward = seen.least_onward, seen.greatest_onward
-        return cls(seen.least_reward, seen.greatest_reward, *onward, seen.terminated)
+    def of_segments(cls, seen: Extremes, last_rewards: Iterable[float]) -> "RewardRange":
+        both = seen.least_reward, seen.greatest_reward, seen.least_onward, seen.greatest_onward
+        return cls(*both, seen.terminated, tuple(last_rewards))
 
     @classmethod
     def union(cls, ranges: Iterable["RewardRange"]) -> "RewardRange":
-        least, greatest, least_onward, greatest_onward, ends = zip(cls(), *ranges, strict=True)
-        return cls(min(least), max(greatest), min(least_onward), max(greatest_onward), any(ends))
+        least, greatest, below, above, ends, last = zip(cls(), *ranges, strict=True)
+        first_ones = sum(last, ())[:ENOUGH_DRAWS]
+        return cls(min(least), max(greatest), min(below), max(above), any(ends), first_ones)
 
-    def means(self, n_episodes: int, gamma: float, horizon: float) -> tuple[float, float]:
-        """What a mean over episodes could be, by the rewards of these.
-
-        A few may not have shown an extreme that is no round number, and so likely a draw.
-        """
+    def means(self, returns: Array, gamma: float, horizon: float) -> tuple[float, float]:
+        """What the mean of some episodes' ``returns`` could be, by the rewards that they had."""
         least, greatest = self.or_ending().returns(gamma, horizon)
-        if n_episodes < _ENOUGH_FOR_EXTREMES:
-            least = least if _is_round(self.least) else -math.inf
-            greatest = greatest if _is_round(self.greatest) else math.inf
-        return least, greatest
+        draws = _draws_among(returns)
+        return (
+            -math.inf if returns.min(initial=math.inf) in draws else least,
+            math.inf if returns.max(initial=-math.inf) in draws else greatest,
+        )
 
     def or_ending(self) -> "RewardRange":
         """As if a termination could come, though none may have."""
@@ -70,7 +74,7 @@ class RewardRange(NamedTuple):
         if self.least > self.greatest:
             return -math.inf, math.inf
         onward = self.least_onward, self.greatest_onward
-        last = self._last_rewards() if self.terminates else onward
+        last = self._range_of_last() if self.terminates else onward
         totals = list(last) if self.terminates else []
         if self.least_onward <= self.greatest_onward:
             discount = gamma ** (horizon - 1)
@@ -79,10 +83,11 @@ class RewardRange(NamedTuple):
                 totals.append((each * n_steps if each else 0.0) + discount * final)
         return min(totals), max(totals)
 
-    def _last_rewards(self) -> tuple[float, float]:
-        """Where they look drawn, one that has not come yet may lie as far beyond again."""
-        width = self.greatest - self.least
-        below, above = (0.0 if _is_round(x) else width for x in (self.least, self.greatest))
+    def _range_of_last(self) -> tuple[float, float]:
+        """Where an extreme is one of a few draws, the next may lie as far beyond it again."""
+        draws = _draws_among(self.last_rewards) - {self.least_onward, self.greatest_onward}
+        width = self.greatest - self.least if len(draws) > 1 else 0.0
+        below, above = (width if x in draws else 0.0 for x in (self.least, self.greatest))
         return self.least - below, self.greatest + above
 
 
@@ -93,6 +98,13 @@ def extremes(rewards: Array) -> tuple[float, float]:
     return float(rewards.min(initial=math.inf)), float(rewards.max(initial=-math.inf))
 
 
-def _is_round(reward: float) -> bool:
-    """Whether it has two decimals at most, but for the rounding of a float32."""
-    return math.isclose(reward, round(reward, 2), rel_tol=1e-7)
+def _draws_among(sample: Collection[float]) -> set[float]:
+    """The numbers of a small sample that came only once, if several did.
+
+    Those may be draws from a continuum, whose extremes have not shown yet. A number that has come
+    twice is one of the task's own.
+    """
+    if len(sample) >= ENOUGH_DRAWS:
+        return set()
+    once = {number for number, count in Counter(sample).items() if count == 1}
+    return once if len(once) > 1 else set()

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from gym_loop._base.checks import Array, as_count, check_choice
-from gym_loop._base.notes import START_VALUE, STATE_VALUES, Note, doubting
+from gym_loop._base.notes import Note
 from gym_loop._base.text import Page, Printable, format_number, plural, table_resolution
 from gym_loop._intervals.plain import fields_as_json
 from gym_loop._intervals.ranges import NO_REWARDS, RewardRange
 from gym_loop._intervals.tails import Tail
 from gym_loop._steps.packed import unpack
 from gym_loop._steps.states import Names, State, to_state
+from gym_loop._steps.steps import NO_FACTS, Facts
 
 FIELDS = ("value", "stderr", "low", "high", "count")
 _ALL_SHOWN_UP_TO, _EXTREMES_SHOWN, _OFTEN_SHOWN = 24, 3, 4
@@ -152,6 +153,11 @@ class StateValues(Printable, Mapping[Any, Estimate]):
     _is_cut: bool = False  # Whether a time limit has ended an episode.
     _exact: bool = False
     _has_states: bool = True
+    _has_traps: bool = False  # Whether the policy can get stuck in a loop of states.
+    _facts: Facts = NO_FACTS
+    _start_notes: tuple[Note, ...] = ()  # Those of `notes` that speak of this very start value.
+    _beyond_cuts: Note | None = None  # Among those, the one on truncations that it rests on.
+    _why_no_start: Note | None = None  # Why the start value cannot be relied on, if it cannot.
 
     def __getitem__(self, observation: Any) -> Estimate:
         return self._estimates[self._position(observation)]
@@ -219,13 +225,29 @@ class StateValues(Printable, Mapping[Any, Estimate]):
         return fields_as_json(self, states=states, monte_carlo=self.monte_carlo)
 
     def _with_notes(self, *notes: Note) -> "StateValues":
-        """With these before its own, and with NaN for whatever they put in doubt."""
-        values = replace(self, notes=tuple(dict.fromkeys([*notes, *self.notes])))
-        if doubting(notes, START_VALUE):
-            values = replace(values, start=replace(NO_ESTIMATE, count=self.start.count))
-        if doubting(notes, STATE_VALUES):
-            values = replace(values, _estimates=self._estimates.withheld())
-        return values
+        """With these before its own."""
+        return replace(self, notes=tuple(dict.fromkeys([*notes, *self.notes])))
+
+    def _without_start(self, why: Note) -> "StateValues":
+        start = replace(NO_ESTIMATE, count=self.start.count)
+        return replace(self, start=start, _why_no_start=why)._with_notes(why)
+
+    def _without_states(self) -> "StateValues":
+        return replace(self, _estimates=self._estimates.withheld())
+
+    def _with_start(
+        self, start: Estimate, is_monte_carlo: bool, beyond_cuts: Note | None, *notes: Note
+    ) -> "StateValues":
+        """With another start value, whose notes take the place of those on the old one."""
+        new = (*notes, *filter(None, [beyond_cuts]))
+        return replace(
+            self,
+            start=start,
+            start_is_monte_carlo=is_monte_carlo,
+            notes=(*(note for note in self.notes if note not in self._start_notes), *new),
+            _start_notes=new,
+            _beyond_cuts=beyond_cuts,
+        )
 
     def _with_tail(self, tail: Tail | None) -> "StateValues":
         if tail is None:

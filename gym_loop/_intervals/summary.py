@@ -1,7 +1,7 @@
 """Turns solved `Equations` into estimates, intervals and notes, whoever set them up."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -121,7 +121,7 @@ class Summary:
             if self.endless.any():
                 text += " At gamma 1, what rests on a trap has no value: lower gamma."
             notes.append(Note("trap", text))
-        if self._gamma == 1 and len(endless := visited[equations.circling()[visited]]):
+        if len(endless := self.never_terminating(shown)):
             text = (
                 f"No value for {plural(len(endless), 'state')} ({those(endless)}): gamma is 1, and "
                 "the data shows no way from there to a termination. Lower gamma, or take more "
@@ -139,8 +139,8 @@ class Summary:
         if not self.allowance.span and self.known.any():
             text = (
                 "The rewards seen do not vary, so the data says nothing about its own noise and "
-                "there are no intervals. Run longer, or give evaluate or estimate a "
-                "return_range=(low, high) that holds every possible discounted return."
+                "there are no intervals. Take more steps. For state values, evaluate and estimate "
+                "also take a return_range that holds every possible discounted return."
             )
             notes.append(Note("constant_rewards", text))
         if self.is_short:
@@ -153,6 +153,11 @@ class Summary:
             notes.append(Note("short_run", text))
         return notes
 
+    def never_terminating(self, shown: Array) -> Array:
+        """Those of the positions ``shown`` that have no value at gamma 1, for want of an end."""
+        visited = shown[np.append(self.equations.count, 0)[shown] > 0]
+        return visited[self.equations.circling()[visited]] if self._gamma == 1 else visited[:0]
+
     @property
     def is_short(self) -> bool:
         """Whether the data spans only a few effective horizons, 1/(1 − gamma)."""
@@ -160,17 +165,28 @@ class Summary:
         return not self._rewards.terminates and 0 < n_horizons < _FEW_HORIZONS
 
 
-def gaps_note(n_gaps: int, n_ended: int, starts_vary: bool) -> Note:
-    """With many gaps, the row after an episode's end may be the middle of another."""
-    text = (
-        f"The data has {plural(n_gaps, 'gap')}, where a step did not start from the last step's "
-        "next state. Each was treated as a truncation. If trajectories take turns, give each its "
-        "own stream=, or sort the rows by episode."
-    )
-    if starts_vary and 0 < n_ended < 100 * n_gaps:
-        unclear = "There is no start value, since it is unclear where episodes begin."
-        return Note("gaps", f"{text} {unclear}", (START_VALUE,))
-    return Note("gaps", text)
+class Gaps(NamedTuple):
+    """The places where a step did not start from the last step's next state."""
+
+    n_gaps: int
+    n_episodes: int
+    starts_vary: bool
+
+    @property
+    def hide_the_starts(self) -> bool:
+        """With many gaps, the row after an episode's end may be the middle of another."""
+        return self.starts_vary and 0 < self.n_episodes < 100 * self.n_gaps
+
+    def note(self) -> Note:
+        text = (
+            f"The data has {plural(self.n_gaps, 'gap')}, where a step did not start from the last "
+            "step's next state. Each was treated as a truncation. If several trajectories take "
+            "turns, keep the steps of each apart from the others."
+        )
+        if self.hide_the_starts:
+            unclear = "There is no start value, since it is unclear where episodes begin."
+            return Note("gaps", f"{text} {unclear}", (START_VALUE,))
+        return Note("gaps", text)
 
 
 def beyond_note(code: str, share: float, why: str) -> Note:

@@ -16,8 +16,8 @@ _FALSE_ALARMS = 0.01
 _MANY_VALUES = 20
 _SAFE_INDEX = 1.6
 _REMEDY = (
-    "Clip the rewards, or give evaluate or estimate a return_range=(low, high) that holds every "
-    "possible discounted return."
+    "Clip the rewards. For state values, evaluate and estimate also take a return_range that holds "
+    "every possible discounted return."
 )
 
 

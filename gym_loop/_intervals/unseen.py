@@ -1,4 +1,4 @@
-"""What a comparison allows for outcomes that a policy has not met yet. See docs/method.md.
+"""What estimates allow for outcomes that a policy has not met yet. See docs/method.md.
 
 Each episode is a *trial*: one chance for such an outcome to show. If it is like one that other
 policies have met, the intervals allow for it. If not, only enough trials can rule it out.
@@ -13,6 +13,7 @@ from gym_loop._base.checks import Array
 from gym_loop._intervals.interval import z_score
 from gym_loop._intervals.results import Estimate
 
+STEPS_PER_TRIAL = 100  # Where episodes do not end.
 RARE = 0.05  # A race rules out any outcome, however large, that has this share of the trials.
 
 

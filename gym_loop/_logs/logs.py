@@ -223,7 +223,7 @@ def _steps(columns: _Columns, order: _Order, all_ended: bool | None) -> Steps:
     if "episode" in columns or not next_state[-1]:
         cut |= order.lasts & ~ended
     return Steps(
-        origin=Origin(notes=order.notes),
+        origin=Origin(discount_notes=order.notes),
         state_names=states,
         action_names=actions,
         state=state,

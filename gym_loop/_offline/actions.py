@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from gym_loop._base.notes import STATE_VALUES, doubting, has_code
 from gym_loop._intervals.allowance import widened
 from gym_loop._intervals.interval import z_score
 from gym_loop._intervals.results import NO_ESTIMATE, NO_ESTIMATES, StateValues
@@ -43,13 +42,17 @@ def action_values(valuation: Valuation, policy: Any, fitted: bool = False) -> Ac
         )
 
     findings = Findings(valuation, fitted)
-    values = findings.state_values()._with_notes(*notes, *valuation.notes(), *valuation.doubts())
+    support = valuation.support
+    values = findings.state_values()._with_notes(*notes, *valuation.notes(), *support.notes)
+    if support.why_no_start:
+        values = values._without_start(support.why_no_start)
     q, advantages, found = findings.q, findings.advantages, findings.mistakes()
     missed = findings.missed()
-    if doubting(values.notes, STATE_VALUES):
+    if support.why_no_values:
+        values = values._without_states()
         q, advantages, found = q.withheld(), advantages.withheld(), []
         missed = NO_MISTAKES_SHOWN
-    if has_code(notes, "masks_vary"):  # A better action is not allowed at every visit.
+    if origin.facts.masks_vary:  # A better action is not allowed at every visit.
         found = [(pair, math.nan) for pair, _ in found]
     table = table.in_real_actions()
     mistakes = []
@@ -177,5 +180,6 @@ class Findings:
             _names=model.origin.names,
             _start_states=starts if len(starts) == 1 else (),
             _reward_range=model.rewards,
+            _facts=model.origin.facts,
             _aliased=model.origin.state_fn is not None,
         )

@@ -12,7 +12,7 @@ from scipy.special import ndtr
 
 from gym_loop._base.arrays import strong_components
 from gym_loop._base.checks import Array
-from gym_loop._base.notes import Note, has_code
+from gym_loop._base.notes import Note
 from gym_loop._base.text import plural
 from gym_loop._estimators.segments import SegmentKernel
 from gym_loop._estimators.values import Solution
@@ -51,7 +51,9 @@ def average_reward(
             "So nothing tells what would have followed the cuts, and there is no average reward. "
             "Lift the time limit, or go by the episodes' returns."
         )
-        return NO_ESTIMATE, [check._note(steps.origin.names, text)]
+        found = check._diagnosis(steps.origin.names)
+        code = "drift" if found.drift else "not_markov"
+        return NO_ESTIMATE, [Note(code, f"{found.drift or found.hidden_state}. {text}")]
     runs = run_totals(steps.reward, steps.starts_run, gamma=1)
     whole = steps.begins[steps.starts_run] & steps.terminated[steps.ends_run]
     streams = np.split(steps.reward, np.flatnonzero(steps.starts_run)[1:])
@@ -71,7 +73,7 @@ def _by_loops(steps: Steps, confidence: float) -> Estimate:
     length, lengths = loop_total(np.ones(len(steps)))
     apart, visits = np.flatnonzero(np.isnan(lengths._estimates.value)), lengths._estimates.count
     never_back = visits[apart].sum() > SMALL_SHARE * len(steps) and length.value > 0
-    if has_code(lengths.notes, "trap") or never_back:
+    if lengths._has_traps or never_back:
         often = [lengths._states[i] for i in apart[np.argsort(-visits[apart], kind="stable")]]
         goal = "a termination" if home is None else f"state {names(steps.state_names[home])}"
         raise ValueError(

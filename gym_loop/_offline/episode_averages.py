@@ -1,23 +1,23 @@
-"""What `Trajectory.episode_averages` returns, and the same from real episodes."""
+"""What `Trajectory.episode_averages` returns, and the same as plain means of the episodes."""
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from gym_loop._base.notes import Note
 from gym_loop._base.text import Page, Printable, plural
-from gym_loop._intervals.means import mean_estimate, rate_estimate, run_totals, within
+from gym_loop._intervals.means import mean_estimate, rate_estimate, within
 from gym_loop._intervals.plain import fields_as_json
 from gym_loop._intervals.ranges import RewardRange
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate
-from gym_loop._intervals.summary import SMALL_SHARE
 from gym_loop._intervals.tails import heavy_rewards
-from gym_loop._offline.monte_carlo import far_from_the_end
+from gym_loop._offline.survival import Survival
 from gym_loop._steps.steps import Steps
 
 FIGURES = ("episode_return", "episode_length", "success_rate")
-_NO_OBSTACLE_TO_MEANS = ("not_markov", "drift", "policy_memory", "time_limit_unknown")
+_MOST_LEFT_OUT = 0.1  # Of a mean length: the steps so far of episodes that outlast all others.
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -52,43 +52,42 @@ class EpisodeAverages(Printable):
         return Page([*lines, f"{limit}{self.confidence * 100:g}% intervals"], [[]], [], self.notes)
 
 
-def or_real_episodes(withheld: EpisodeAverages, steps: Steps) -> EpisodeAverages:
-    """Plain means need no Markov state and no one time limit. They stand in where those lack."""
-    horizon, confidence = withheld.horizon, withheld.confidence
-    if withheld.episode_return.count or withheld.notes[0].code not in _NO_OBSTACLE_TO_MEANS:
-        return withheld
-    longest = horizon or np.inf
-    # Of the episodes that began late, only the short ones have ended.
-    in_time = steps.begins & far_from_the_end(steps, min(longest, steps.age.max() + 1))
-    if horizon:
-        age = steps.age
-        steps = replace(steps, truncated=steps.truncated | (age == horizon - 1))[age < horizon]
-        in_time = in_time[age < horizon]
-    starts, last = steps.starts_run, steps[steps.ends_run]
-    totals, whole = run_totals(steps.reward, starts, 1), in_time[starts] & last.ended
+def plain_means(
+    steps: Steps, horizon: int | None, confidence: float, why: tuple[Note, ...]
+) -> EpisodeAverages | None:
+    """The means of the episodes themselves, which need no Markov state and no one time limit.
+
+    They are None if episodes were not followed far enough. ``why`` says why they are wanted.
+    """
+    if not steps.begins.any():
+        return None
+    longest = horizon or math.inf
     # Where an environment cuts its episodes is part of its task. Where a log stops is not.
-    too_soon = whole & ~last.terminated & (totals.length != horizon)
-    if not whole.any() or (too_soon.any() and (horizon or steps.origin.is_log)):
-        return withheld
-    unfinished = totals.length[~last.ended]
-    outlasts = not horizon and unfinished.max(initial=0) > totals.length[whole].max()
-    if whole.sum() < (1 - SMALL_SHARE) * in_time.sum() or (
-        outlasts and unfinished.sum() > len(steps) / 10
-    ):
-        return withheld  # Those that have not ended are the long ones.
-    possible = RewardRange.of(steps.reward, steps.terminated).means(whole.sum(), 1, longest)
-    returns = within(mean_estimate(totals.reward[whole], confidence), *possible)
-    notes = withheld.notes
+    ends = steps.terminated if horizon or steps.origin.is_log else steps.ended
+    survival = Survival(steps, ends, longest)
+    if not survival.reach:
+        return None
+    lengths = survival.sample(np.ones(len(steps)))
+    if survival.beyond * survival.reach > _MOST_LEFT_OUT * lengths.mean() * (not horizon):
+        return None  # The episodes that have not ended are the long ones.
+    sample = survival.sample(steps.reward)
+    possible = RewardRange.of(steps.reward, steps.terminated).means(sample, 1, longest)
+    returns = within(mean_estimate(sample, confidence), *possible)
+    notes = (*steps.origin.notes_at(1), *why)
     if tail := heavy_rewards(steps):
         returns, notes = tail.opened(returns), (*notes, tail.note("Clip the rewards."))
     success = NO_ESTIMATE
-    if last.success is not None:
-        success = rate_estimate(np.nan_to_num(last.success[whole]).astype(float), confidence)
-    text = f"These are the plain means of {plural(int(whole.sum()), 'real episode')} instead."
-    return replace(
-        withheld,
+    if steps.success is not None:
+        success = rate_estimate(survival.sample(np.nan_to_num(steps.success)), confidence)
+        success = (
+            within(success, 0, 1) if np.nanmax(np.abs(steps.success - 0.5)) <= 0.5 else success
+        )
+    text = f"These are the means of the {plural(survival.n_episodes, 'episode')} themselves."
+    return EpisodeAverages(
         episode_return=returns,
-        episode_length=within(mean_estimate(totals.length[whole], confidence), 1, longest),
+        episode_length=within(mean_estimate(lengths, confidence), 1, longest),
         success_rate=success,
+        horizon=horizon,
+        confidence=confidence,
         notes=(*notes, Note("real_episodes", text)),
     )

@@ -9,22 +9,24 @@ from scipy import sparse
 
 from gym_loop._base.arrays import strong_components
 from gym_loop._base.checks import Array
-from gym_loop._base.notes import START_VALUE, Note, doubting
-from gym_loop._base.text import plural
+from gym_loop._base.notes import Note
 from gym_loop._intervals.allowance import widened
 from gym_loop._intervals.interval import z_score
 from gym_loop._intervals.ranges import RewardRange
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate
 from gym_loop._intervals.summary import NO_STEPS_NOTE, SMALL_SHARE
+from gym_loop._offline.diagnosis import Support, memory_note, support_for
 from gym_loop._offline.episode_averages import FIGURES, EpisodeAverages
 from gym_loop._offline.model import UNDECIDED_SUCCESS, Cells, Model
 from gym_loop._offline.noise import Influence, Noise, choice_variances, start_variance
 from gym_loop._offline.optimism import lucky_actions, practised_starts
+from gym_loop._offline.survival import beyond_episodes_note
 from gym_loop._policies.base import OWN_CHOICE, PolicyTable
 from gym_loop._solve.equations import MOSTLY_UNKNOWN
 from gym_loop._solve.horizon import LONGEST_HORIZON, Chain, Course, follow
 
 _STEPS_IN_A_TRAP = 20
+_GIVE_A_HORIZON = "Give the environment one time limit, or give episode_averages a horizon."
 _CALL_OF_A_SWEEP = 8000  # What it costs before its first transition, in transitions.
 
 
@@ -125,23 +127,36 @@ class EpisodeModel:
         if not model.n_steps:
             return NO_STEPS_NOTE
         if self._why_no_limit:
-            text = f"The time limit is unknown or varies: {self._why_no_limit}. Give a horizon."
+            text = f"The time limit is unknown or varies: {self._why_no_limit}. {_GIVE_A_HORIZON}"
             return Note("time_limit_unknown", text)
         if self._never_ends:
             text = (
                 "There is no time limit, and the steps show no end to some of this policy's "
-                "episodes, so those have no return or length. Give a horizon, or add a limit."
+                f"episodes, so those have no return or length. {_GIVE_A_HORIZON}"
             )
             return Note("no_termination", text)
         if self._followed is None:
             text = (
                 f"Episodes may last over {LONGEST_HORIZON:,} steps, which is too many to follow. "
-                f"Give a horizon below that, not {self.horizon:,}."
+                f"The limit is {self.horizon:,}. {_GIVE_A_HORIZON}"
             )
             return Note("no_termination", text)
-        if doubts := doubting(self._notes_of_steps, START_VALUE):
-            return doubts[0]
+        if self.support.why_no_start:
+            return self.support.why_no_start
         return self._unresolved_note() if self.unresolved >= MOSTLY_UNKNOWN else None
+
+    @property
+    def time_limit_is_unknown(self) -> bool:
+        return bool(self._why_no_limit)
+
+    @cached_property
+    def support(self) -> Support:
+        """Whether the diagnosis of the steps leaves this policy its averages."""
+        model = self._model
+        rests_on_suspects = bool(model.diagnosis.suspects) and (
+            not self.can_be_followed or self._course.visits[model.unsound].sum() > SMALL_SHARE
+        )
+        return support_for(model.diagnosis, self._table.has_memory, bool(rests_on_suspects))
 
     @property
     def can_be_followed(self) -> bool:
@@ -174,30 +189,40 @@ class EpisodeModel:
     def notes(self) -> list[Note]:
         if self.obstacle:
             return list(dict.fromkeys([self.obstacle, *self._model.origin.notes_at(1)]))
-        notes, longest = list(self._notes_of_steps), self._model.ages.longest
+        model = self._model
+        notes = [*model.origin.notes_at(1), *self._table.notes, *self.support.notes]
         if self.unresolved >= 0.001:
             notes.append(self._unresolved_note())
-        outlasting = self._course.alive[longest : longest + 1].sum()
-        if (self.horizon or 0) > longest and (self._was_given or outlasting > SMALL_SHARE):
-            text = (
-                f"The horizon of {plural(self.horizon or 0, 'step')} goes beyond every episode "
-                f"seen: the longest has {longest:,}. Later steps are taken to go as the earlier "
-                "ones did from the same state."
-            )
-            notes.append(Note("beyond_episodes", text))
+        notes += self._extrapolation_notes()
         if not self._influences["episode_return"].span:
             text = "Every reward seen is 0, so the return has no interval. Take more steps."
             notes.append(Note("constant_rewards", text))
         return notes
 
-    @cached_property
-    def _notes_of_steps(self) -> list[Note]:
-        """Without the Markov check's, if few episodes come to the states that fail it."""
-        model = self._model
-        notes = [*model.origin.notes_at(1), *self._table.notes, *model.notes]
-        if model.suspects and self._course.visits[model.unsound].sum() <= SMALL_SHARE:
-            return [note for note in notes if note.code != "not_markov"]
-        return notes
+    def why_plain_means(self) -> tuple[Note, ...]:
+        """The findings that speak against the empirical MDP, where plain means take its place."""
+        found = self._model.diagnosis
+        notes = [memory_note(())] if self._table.has_memory else []
+        for code, finding in (("not_markov", found.hidden_state), ("drift", found.drift)):
+            if finding:
+                notes.append(Note(code, f"{finding}.", ()))
+        if self._why_no_limit:
+            text = f"The time limit is unknown or varies: {self._why_no_limit}."
+            notes.append(Note("time_limit_unknown", text))
+        return tuple(notes)
+
+    def _extrapolation_notes(self) -> list[Note]:
+        """A note on how much of the return comes after the longest episode seen."""
+        longest = self._model.ages.longest
+        if not longest or (self.horizon or math.inf) <= longest:
+            return []
+        within = EpisodeModel(self._model, self._table, longest)
+        if within.influence("episode_return") is None:
+            return []
+        if within._course.at_limit.sum() <= SMALL_SHARE and not self._was_given:
+            return []
+        whole, part = (x._influences["episode_return"].value for x in (self, within))
+        return [beyond_episodes_note("return", whole, part, longest)]
 
     def _unresolved_note(self) -> Note:
         text = (

@@ -9,16 +9,16 @@ from dataclasses import replace
 import numpy as np
 
 from gym_loop._base.checks import Array
-from gym_loop._base.notes import VALUES, Note, has_code
-from gym_loop._intervals.summary import gaps_note
+from gym_loop._intervals.summary import Gaps
 from gym_loop._intervals.tails import heavy_rewards
-from gym_loop._offline.ages import Ages
 from gym_loop._offline.changes import changed_rows, has_other_time_limit
+from gym_loop._offline.diagnosis import Diagnosis
 from gym_loop._offline.markov import RISK, RISK_IF_REPEATED, check_markov, thinned
 from gym_loop._offline.model import Model
+from gym_loop._recording.episodes import Ages
 from gym_loop._steps.buffer import StepBuffer
 from gym_loop._steps.repeats import Replays
-from gym_loop._steps.states import State, StateIndex
+from gym_loop._steps.states import StateIndex
 from gym_loop._steps.steps import Steps, concatenate_steps
 
 _CHECKED_STEPS = 100_000
@@ -35,8 +35,7 @@ class Experience:
             that lies inside one. Whoever sees all of an environment knows better.
 
     Attributes:
-        notes: What the checks have found. A failure of the Markov check stays.
-        suspects: The states that have failed it.
+        diagnosis: What the checks have found. A failure of the Markov check stays.
         replays: How far these steps repeat those of the sums that were restored.
         contradiction: How new steps have differed from the restored sums, which were then dropped.
     """
@@ -53,8 +52,7 @@ class Experience:
         self._restored = self._before_check = self._since_check = self._nothing
         self._total: Model | None = None
         self.contradiction = ""
-        self.notes: list[Note] = []
-        self.suspects: tuple[State, ...] = ()
+        self.diagnosis = Diagnosis()
         self.replays = Replays()
 
     @property
@@ -92,14 +90,14 @@ class Experience:
         self._restored, self._total = sums, None
         # Each check risks a false alarm, so they must come no more often for being resumed.
         self._next_check = 2 ** sums.n_steps.bit_length() - 1
-        self.notes, self.suspects = list(sums.notes), sums.suspects
+        self.diagnosis = sums.diagnosis
 
     def sums(self) -> Model:
         """Of all steps, with what the checks have found so far."""
         self._sum_up()
         if self._total is None:
             self._total = _joined(self._restored, self._new_sums())
-        return replace(self._total, notes=tuple(self.notes), suspects=self.suspects)
+        return replace(self._total, diagnosis=self.diagnosis)
 
     def model(self) -> Model:
         """`sums`, after the checks that are due: the Markov check, when the steps have doubled."""
@@ -107,18 +105,20 @@ class Experience:
         sums = self.sums()
         rows = changed_rows(self._before_check, self._since_check)
         # Hidden state looks like a change once the policy has changed, so its check goes first.
-        if sums.n_steps > self._next_check or (len(rows) and not has_code(self.notes, "drift")):
+        if sums.n_steps > self._next_check or (len(rows) and not self.diagnosis.drift):
             self._next_check = 2 * sums.n_steps - 1
             self._before_check, self._since_check = self._new_sums(), self._nothing
-            notes, suspects = _check(self._latest.steps(), self.gamma, RISK_IF_REPEATED)
-            self.suspects = tuple(dict.fromkeys([*self.suspects, *suspects]))
-            self.notes = [note for note in self.notes if note.code != "heavy_tails"]
-            for note in notes:
-                if note.code != "gaps":  # A step that the callback missed is no fault of the data.
-                    self._keep(note)
-        if len(rows):
+            old, new = self.diagnosis, _diagnose(self._latest.steps(), self.gamma, RISK_IF_REPEATED)
+            # The gaps are left out: a step that the callback missed is no fault of the data.
+            self.diagnosis = Diagnosis(
+                hidden_state=old.hidden_state or new.hidden_state,
+                drift=old.drift or new.drift,
+                suspects=tuple(dict.fromkeys([*old.suspects, *new.suspects])),
+                tail=new.tail,
+            )
+        if len(rows) and not self.diagnosis.drift:
             why = "the states hide something, such as the time, or else the task changes"
-            self._keep(Note("drift", f"{_what_changed(sums, rows)}: {why}."))
+            self.diagnosis = replace(self.diagnosis, drift=f"{_what_changed(sums, rows)}: {why}")
         return self.sums()
 
     def _new_sums(self) -> Model:
@@ -137,11 +137,7 @@ class Experience:
         else:
             return
         self._restored, self._total, self._next_check = self._nothing, None, 0
-        self.notes, self.suspects, self.replays = [], (), Replays()
-
-    def _keep(self, note: Note) -> None:
-        if all(note.code != own.code for own in self.notes):
-            self.notes.append(note)
+        self.diagnosis, self.replays = Diagnosis(), Replays()
 
     def _sum_up(self) -> None:
         if self._pending:
@@ -166,21 +162,14 @@ def _what_changed(model: Model, rows: Array) -> str:
 
 def checked_model(steps: Steps, gamma: float) -> Model:
     """The model of some steps, with what their order shows."""
-    notes, suspects = _check(steps, gamma, RISK)
-    return replace(Model.of(steps), notes=tuple(notes), suspects=suspects)
+    return replace(Model.of(steps), diagnosis=_diagnose(steps, gamma, RISK))
 
 
-def _check(steps: Steps, gamma: float, risk: float) -> tuple[list[Note], tuple[State, ...]]:
-    notes = []
-    if tail := heavy_rewards(steps):  # Any action's value may lack what is missing.
-        notes.append(
-            Note("heavy_tails", f"{tail.finding}, so there are no values. Clip them.", VALUES)
-        )
+def _diagnose(steps: Steps, gamma: float, risk: float) -> Diagnosis:
+    """The Markov check goes by action, so a change of the behaviour policy does not fail it."""
+    gaps = None
     if n_gaps := steps.n_gaps:
         starts_vary = len(np.unique(steps.state[steps.begins])) > 1
-        notes.append(gaps_note(n_gaps, int(steps.ended.sum()), starts_vary))
+        gaps = Gaps(n_gaps, int(steps.ended.sum()), starts_vary)
     check = check_markov(thinned(steps), gamma, by_action=True, risk=risk)
-    if not check.passed:
-        consequence = "What rests on them has no value: add what is missing to the state."
-        notes.append(check._note(steps.origin.names, consequence))
-    return notes, tuple(sorted(check._suspects, key=repr))
+    return replace(check._diagnosis(steps.origin.names), tail=heavy_rewards(steps), gaps=gaps)

@@ -3,6 +3,7 @@
 Each test is a G-test of one event of a step against one context, with Bonferroni's correction.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from gym_loop._base.text import Page, Printable, plural
 from gym_loop._estimators.segments import SegmentKernel
 from gym_loop._intervals.plain import fields_as_json
 from gym_loop._offline.changes import binomial_fit
+from gym_loop._offline.diagnosis import Diagnosis
 from gym_loop._steps.packed import unpack
 from gym_loop._steps.states import Names, State
 from gym_loop._steps.steps import Steps
@@ -50,6 +52,7 @@ class MarkovCheck(Printable):
     n_steps: int
     # Once one state has failed, something is hidden. Then those that nearly do are suspects too.
     _suspects: frozenset[State] = frozenset()
+    _is_drift: tuple[bool, ...] = ()  # For each of the states, whether it fails by drift.
 
     @property
     def passed(self) -> bool:
@@ -60,17 +63,24 @@ class MarkovCheck(Printable):
         """Plain JSON data, with lists for tuples."""
         return fields_as_json(self, passed=self.passed)
 
-    def _finding(self, code: str) -> Note:
-        """The clearest of that kind."""
-        return next(note for note in self.notes if note.code == code)
+    @property
+    def _any_drift(self) -> str:
+        """The clearest finding of drift; empty if there is none."""
+        finding = next(itertools.compress(self.notes, self._is_drift), "")
+        return finding[:1].upper() + finding[1:]
 
-    def _note(self, names: Names, consequence: str, doubts: tuple[str, ...] | None = None) -> Note:
-        """One note for a result whose steps have failed the check."""
-        text = (
+    def _diagnosis(self, names: Names) -> Diagnosis:
+        """The clearest failure says whether it is hidden state or drift."""
+        if self.passed:
+            return Diagnosis()
+        finding = (
             f"The Markov check fails for {plural(len(self.states), 'state')} "
-            f"({names.some(self.states)}): {self.notes[0]}. {consequence}"
+            f"({names.some(self.states)}): {self.notes[0]}"
         )
-        return Note(self.notes[0].code, text, doubts)
+        suspects = tuple(sorted(self._suspects, key=repr))
+        if self._is_drift[0]:
+            return Diagnosis(drift=finding, suspects=suspects)
+        return Diagnosis(hidden_state=finding, suspects=suspects)
 
     def _page(self) -> Page:
         verdict = "passed" if self.passed else f"failed for {plural(len(self.states), 'state')}"
@@ -134,17 +144,20 @@ def check_markov(
             vague, finding = context.vague, context.finding
             if context.spells is not None and not drift:
                 vague, finding = True, "comes in spells"
-            code = "drift" if drift else "not_markov"
-            failures.append((vague, -ratio, row, outcome.name, finding, code))
+            failures.append((vague, -ratio, row, outcome.name, finding, bool(drift)))
     if rows := _paid_by_age(steps, outcomes[-1]):
-        failures.append((False, -threshold, rows[0], outcomes[-1].name, _BY_AGE, "not_markov"))
+        failures.append((False, -threshold, rows[0], outcomes[-1].name, _BY_AGE, False))
         suspects.update(rows)
     notes: dict[State, Note] = {}
-    for _, _, row, name, finding, code in sorted(failures):
+    is_drift = []
+    for _, _, row, name, finding, drift in sorted(failures):
         if (state := steps.state_names[row]) not in notes:
+            code = "drift" if drift else "not_markov"
             notes[state] = Note(code, f"{name} state {steps.origin.names(state)} {finding}")
+            is_drift.append(drift)
     named = frozenset(steps.state_names[row] for row in suspects if notes)
-    return MarkovCheck(tuple(map(unpack, notes)), tuple(notes.values()), len(steps), named)
+    states = tuple(map(unpack, notes))
+    return MarkovCheck(states, tuple(notes.values()), len(steps), named, tuple(is_drift))
 
 
 def thinned(steps: Steps) -> Steps:

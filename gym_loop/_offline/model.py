@@ -3,7 +3,7 @@
 `Valuation` values a policy on it.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,10 +12,10 @@ from scipy import sparse
 
 from gym_loop._base.arrays import can_reach, factorize
 from gym_loop._base.checks import ROUNDING, Array
-from gym_loop._base.notes import Note
-from gym_loop._intervals.ranges import RewardRange
-from gym_loop._offline.ages import Ages
+from gym_loop._intervals.ranges import ENOUGH_DRAWS, RewardRange
+from gym_loop._offline.diagnosis import Diagnosis
 from gym_loop._policies.base import PolicyTable
+from gym_loop._recording.episodes import Ages
 from gym_loop._steps.states import State
 from gym_loop._steps.steps import Origin, Steps
 
@@ -88,8 +88,7 @@ class Model:
         first_state: The row of the very first state, which stands in if none is; 0 without steps.
         ends: The steps that ended an episode, with their success in place of their reward.
         tells_success: Whether any of those had one. The others count as 0.
-        notes: What the order of the steps has shown, which their sums cannot.
-        suspects: The states that have failed the Markov check.
+        diagnosis: What the order of the steps has shown, which their sums cannot.
     """
 
     origin: Origin
@@ -102,8 +101,7 @@ class Model:
     ages: Ages
     ends: Cells
     tells_success: bool
-    notes: tuple[Note, ...] = ()
-    suspects: tuple[State, ...] = ()
+    diagnosis: Diagnosis = field(default_factory=Diagnosis)
 
     @classmethod
     def of(cls, steps: Steps, ages: Ages | None = None) -> "Model":
@@ -158,7 +156,14 @@ class Model:
     @cached_property
     def rewards(self) -> RewardRange:
         cells = self.cells
-        return RewardRange.of(np.append(cells.least, cells.greatest), np.tile(cells.terminated, 2))
+        seen = RewardRange.of(np.append(cells.least, cells.greatest), np.tile(cells.terminated, 2))
+        # A cell keeps its extremes and its mean, and the mean stands in for the rewards between.
+        ends = np.flatnonzero(cells.terminated)[:ENOUGH_DRAWS]
+        last: list[float] = []
+        for i in ends.tolist():
+            size = int(min(cells.size[i], ENOUGH_DRAWS))
+            last += [cells.least[i], cells.greatest[i], *[cells.reward[i]] * size][:size]
+        return seen._replace(last_rewards=tuple(last[:ENOUGH_DRAWS]))
 
     @cached_property
     def decides_success(self) -> bool:
@@ -233,8 +238,8 @@ class Model:
 
     @cached_property
     def unsound(self) -> Array:
-        """The mask of the rows of `suspects`."""
-        suspects = set(self.suspects)
+        """The mask of the rows of the diagnosis's suspects."""
+        suspects = set(self.diagnosis.suspects)
         return np.array([state in suspects for state in self.state_names])
 
     def left_states(self) -> list[State]:

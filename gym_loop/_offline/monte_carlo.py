@@ -4,25 +4,29 @@ An observation that is not Markov still has a value: the mean return after a vis
 Jaakkola and Jordan, 1994).
 """
 
+import itertools
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from gym_loop._base.arrays import factorize
 from gym_loop._base.checks import Array
+from gym_loop._base.notes import Note
 from gym_loop._estimators.kinds import LoopEstimator
 from gym_loop._intervals.allowance import widened
 from gym_loop._intervals.interval import Interval, t_score, z_score
-from gym_loop._intervals.means import mean_estimate, returns_to_go, varies
-from gym_loop._intervals.ranges import extremes
-from gym_loop._intervals.results import Estimate, Estimates
+from gym_loop._intervals.means import Totals, mean_estimate, returns_to_go, varies
+from gym_loop._intervals.ranges import RewardRange, extremes
+from gym_loop._intervals.results import NO_ESTIMATE, Estimate, Estimates, StateValues
+from gym_loop._intervals.summary import SMALL_SHARE, beyond_note
 from gym_loop._solve.equations import MOSTLY_UNKNOWN
 from gym_loop._steps.steps import Steps
 
 _BATCHES = 20
 _HORIZONS_LEFT_OUT = 7
+_RETURNS_PER_BLOCK = 2**17
 
 
 class Rests(NamedTuple):
@@ -34,124 +38,134 @@ class Rests(NamedTuple):
 
     @classmethod
     def unknown(cls, n: int, possible: tuple[float, float]) -> "Rests":
-        return cls(np.full(n, np.nan), *(np.full(n, bound) for bound in possible))
+        return cls(np.full(n, np.nan), *(np.full(n, float(bound)) for bound in possible))
 
 
 @dataclass(frozen=True)
-class Returns:
-    """Those of whole episodes, as far as the steps go. Past a cut they can only be bounded.
+class MonteCarlo:
+    """The means of some discounted returns, as far as the steps go. Past a cut they are bounded.
 
     Attributes:
-        reward: The discounted reward up to there.
-        discount: On what follows; 0 after a termination.
-        group: The mean that each counts towards.
+        reward: Each return's discounted reward up to where its fragment stops.
+        discount: The discount on what follows; 0 after a termination.
+        fragment: Which fragment it is of, and so which of the `Rests` follows it.
+        group: The mean that it counts towards.
+        batch: Returns of different batches are independent: whole episodes, or long stretches of a
+            fragment that never ends. None if all returns are independent.
+        stretch: Returns of one stretch, which is an effective horizon long, share their outcomes.
     """
 
     reward: Array
     discount: Array
+    fragment: Array
     group: Array
+    batch: Array | None = None
+    stretch: Array | None = None
+
+    @classmethod
+    def of_episodes(cls, reward: Array, discount: Array) -> "MonteCarlo":
+        """One mean, of the returns from the starts of whole episodes."""
+        return cls(reward, discount, np.arange(len(reward)), np.zeros(len(reward), dtype=int))
+
+    @classmethod
+    def of_visits(cls, steps: Steps, gamma: float) -> tuple["MonteCarlo", Array]:
+        """A mean for each row, of the returns after its visits. Also each fragment's last step."""
+        starts = steps.starts_run
+        firsts = np.flatnonzero(starts)
+        lengths = np.diff(firsts, append=len(steps))
+        lasts = firsts + lengths - 1
+        fragment = np.repeat(np.arange(len(firsts), dtype=np.intc), lengths)
+        age = steps.age
+        powers = gamma ** np.arange(lengths.max() + 1.0)
+        discount = powers[lengths.astype(np.intc)[fragment] - age]
+        discount[steps.terminated[lasts][fragment]] = 0
+        horizon = min(1 / (1 - gamma) if gamma < 1 else math.inf, len(steps))
+        batch = stretch = fragment
+        if not steps.ended.any() and (pieces := _BATCHES // len(firsts)) > 1:
+            batch = fragment * pieces + age.astype(int) * pieces // lengths[fragment]
+        if lengths.max() > horizon:
+            stretch = np.cumsum(age % math.ceil(horizon) == 0)
+        reward = returns_to_go(steps.reward, starts, gamma)
+        columns = reward, discount, fragment, steps.state, batch, stretch
+        counted = far_from_the_end(steps, min(_HORIZONS_LEFT_OUT * horizon, lengths.max()))
+        return cls(*(columns if counted.all() else [x[counted] for x in columns])), lasts
 
     def estimates(
         self, rests: Rests, interval: Interval, possible: tuple[float, float]
-    ) -> Estimates:
-        """Each group's mean. Its interval holds whatever the ``rests`` are, within their bounds."""
-        middle, low, high = (
-            self._means(self._totals(rest), interval)
-            for rest in (self._likely(rests), rests.low, rests.high)
-        )
+    ) -> tuple[Estimates, Array]:
+        """Each group's mean, and the standard deviation of its returns.
+
+        The interval holds whatever the ``rests`` are, within their bounds.
+        """
+        totals = self._with_likely(rests)
+        middle = low = high = self._means(totals, interval)
+        totals -= middle.value[self.group]
+        stds = np.sqrt(self._average(np.square(totals, out=totals)))
+        del totals
+        if self.discount.any():
+            low = self._means(self._totals(rests.low[self.fragment]), interval)
+            high = self._means(self._totals(rests.high[self.fragment]), interval)
         # A constant sample has no interval of its own, but the rests may give it one.
         by_rests = high.value > low.value + 1e-9 * np.abs(middle.value)
         least = np.where(by_rests, np.fmin(low.low, low.value), middle.low)
         greatest = np.where(by_rests, np.fmax(high.high, high.value), middle.high)
         least[by_rests & (middle.count < 2)], greatest[by_rests & (middle.count < 2)] = possible
         known = self.unknown_share(rests) < MOSTLY_UNKNOWN
-        return replace(
+        estimates = replace(
             middle,
             value=np.where(known, middle.value, np.nan),
             stderr=np.where(known, middle.stderr, np.nan),
             low=np.minimum(np.maximum(least, possible[0]), middle.value),
             high=np.maximum(np.minimum(greatest, possible[1]), middle.value),
         )
+        return estimates, stds
 
     def unknown_share(self, rests: Rests) -> Array:
         """How much of each group's mean lies past cuts where only bounds are known."""
-        return self._average(self.discount * (np.isnan(rests.value) & (rests.low < rests.high)))
+        is_unknown = np.isnan(rests.value) & (rests.low < rests.high)
+        return self._average(self.discount * is_unknown[self.fragment])
 
-    def stds(self, rests: Rests) -> Array:
-        totals = self._totals(self._likely(rests))
-        return np.sqrt(self._average(np.square(totals - self._average(totals)[self.group])))
-
-    def _likely(self, rests: Rests) -> Array:
-        """Where a rest is unknown, the group's own value stands in for it."""
-        known_part = self._average(self._totals(np.nan_to_num(rests.value)))
-        decay = 1 - self._average(self.discount * np.isnan(rests.value))
-        own = known_part / np.where(decay > 0, decay, 1)
-        stand_in = np.clip(own[self.group], rests.low, rests.high)
-        return np.where(
-            np.isnan(rests.value), np.nan_to_num(stand_in, posinf=0, neginf=0), rests.value
+    def _with_likely(self, rests: Rests) -> Array:
+        """The whole returns. Where a rest is unknown, the group's own value stands in for it."""
+        is_unknown = np.isnan(rests.value)[self.fragment] & (self.discount > 0)
+        totals = self._totals(np.nan_to_num(rests.value)[self.fragment])
+        decay = 1 - self._average(self.discount * is_unknown)
+        own = self._average(totals) / np.where(decay > 0, decay, 1)
+        fragment = self.fragment[is_unknown]
+        stand_in = np.clip(own[self.group[is_unknown]], rests.low[fragment], rests.high[fragment])
+        totals[is_unknown] += self.discount[is_unknown] * np.nan_to_num(
+            stand_in, posinf=0, neginf=0
         )
+        return totals
 
     def _totals(self, rests: Array) -> Array:
-        return np.asarray(self.reward + self.discount * np.where(self.discount > 0, rests, 0))
+        """The returns with these ``rests``, which are overwritten."""
+        rests[self.discount == 0] = 0
+        rests *= self.discount
+        rests += self.reward
+        return rests
+
+    @cached_property
+    def _count(self) -> Array:
+        return np.bincount(self.group)
 
     def _average(self, sample: Array) -> Array:
-        return np.asarray(np.bincount(self.group, sample) / np.bincount(self.group).clip(1))
-
-    def _means(self, sample: Array, interval: Interval) -> Estimates:
-        if not np.isfinite(sample).all():
-            return Estimates.bare([sample.sum()], [len(sample)])
-        found: Estimate = mean_estimate(sample, interval.confidence)
-        if interval.return_range:  # As episodes of one step, they get what a declared range allows.
-            estimator, zeros = LoopEstimator(0), np.zeros(len(sample), dtype=int)
-            estimator.update_batch(zeros, sample, zeros, zeros + 1)
-            found = estimator._estimate(interval)[0]
-        return Estimates.of(found)
-
-
-@dataclass(frozen=True)
-class Visits(Returns):
-    """The returns after every visit to each state, grouped by its row. They overlap.
-
-    Attributes:
-        end: The step at which each stops.
-        batch: Those of different batches are independent: whole episodes, or long stretches of a
-            run that never ends.
-        stretch: Those of one stretch, which is an effective horizon long, share their outcomes.
-    """
-
-    end: Array
-    batch: Array
-    stretch: Array
-
-    @classmethod
-    def of(cls, steps: Steps, gamma: float) -> "Visits":
-        starts, age = steps.starts_run, steps.age
-        run = np.cumsum(starts) - 1
-        end = np.flatnonzero(steps.ends_run)[run]
-        length = age[end] + 1
-        horizon = min(1 / (1 - gamma) if gamma < 1 else math.inf, len(steps))
-        pieces = 1 if steps.ended.any() else max(_BATCHES // int(starts.sum()), 1)
-        visits = (
-            returns_to_go(steps.reward, starts, gamma),
-            np.where(steps.terminated[end], 0, gamma ** (length - age)),
-            steps.state,
-            end,
-            run * pieces + age * pieces // length,
-            np.cumsum(age % math.ceil(horizon) == 0),
-        )
-        counted = far_from_the_end(steps, min(_HORIZONS_LEFT_OUT * horizon, length.max()))
-        return cls(*[column[counted] for column in visits])
+        return np.asarray(np.bincount(self.group, sample) / self._count.clip(1))
 
     def _means(self, sample: Array, interval: Interval) -> Estimates:
         """Student's interval over the batches, widened for an unseen outcome in one stretch."""
-        count, mean = np.bincount(self.group), self._average(sample)
+        if self.batch is None:
+            return _mean_of_episodes(sample, interval)
+        count, mean = self._count, self._average(sample)
         with np.errstate(divide="ignore", invalid="ignore"):
-            n_batches = count**2 / self._squared_sums(self.batch, np.ones(len(sample)))
-            n_stretches = count**2 / self._squared_sums(self.stretch, np.ones(len(sample)))
-            squares = self._squared_sums(self.batch, sample - mean[self.group])
+            batches, _ = self._cells
+            n_batches, n_stretches = (count**2 / x.squared_sizes for x in self._cells)
+            squares = batches.squared_sums(sample, mean)
             stderr = np.sqrt(squares * n_batches / (n_batches - 1)) / count
-            finite = sample[np.isfinite(sample)]
-            seen = interval.return_range or extremes(finite)
+            is_finite = np.isfinite(sample)
+            seen = interval.return_range or extremes(
+                sample if is_finite.all() else sample[is_finite]
+            )
             reach = np.abs(mean - np.reshape(seen, (2, 1)))
             z, t = z_score(interval.confidence), t_score(interval.confidence, n_batches)
             halves = widened(z, stderr, reach / n_stretches, t)
@@ -160,11 +174,130 @@ class Visits(Returns):
                 halves[:] = np.nan
             return Estimates(mean, stderr, mean - halves[0], mean + halves[1], count)
 
-    def _squared_sums(self, part: Array, numbers: Array) -> Array:
-        """By group, the sum of the squares of its total in each part."""
-        n_parts = int(part.max(initial=0)) + 1
-        cells, cell = factorize(self.group.astype(np.int64) * n_parts + part)
-        return np.bincount(cells // n_parts, np.square(np.bincount(cell, numbers)))
+    @cached_property
+    def _cells(self) -> tuple["_Cells", "_Cells"]:
+        assert self.batch is not None and self.stretch is not None
+        batches = _Cells(self.group, self.batch)
+        are_alike = np.array_equal(self.batch, self.stretch)
+        return batches, batches if are_alike else _Cells(self.group, self.stretch)
+
+
+class _Cells:
+    """The returns of each group in each part, where the parts follow each other in time.
+
+    They are sorted a block of whole parts at a time, which takes less time and memory.
+
+    Attributes:
+        squared_sizes: By group, the sum of the squares of its counts in the parts.
+    """
+
+    def __init__(self, group: Array, part: Array) -> None:
+        self._n_groups = int(group.max()) + 1
+        self._blocks: list[tuple[slice, Array, Array, Array]] = []
+        self.squared_sizes = np.zeros(self._n_groups)
+        size = max(_RETURNS_PER_BLOCK, self._n_groups)
+        bounds = np.unique([*np.searchsorted(part, part[::size]), len(part)])
+        for block in itertools.starmap(slice, itertools.pairwise(bounds)):
+            keys = part[block].astype(np.int64) * self._n_groups + group[block]
+            order = np.argsort(keys, kind="stable").astype(np.intc)
+            firsts = np.flatnonzero(np.diff(keys[order], prepend=-1)).astype(np.intc)
+            groups, sizes = group[block][order[firsts]], np.diff(firsts, append=len(keys))
+            self._blocks.append((block, order, firsts, groups))
+            self.squared_sizes += np.bincount(groups, sizes.astype(float) ** 2, self._n_groups)
+
+    def squared_sums(self, sample: Array, mean: Array) -> Array:
+        """By group, the sum over the parts of the squared total deviation from its ``mean``."""
+        squares = np.zeros(self._n_groups)
+        for block, order, firsts, groups in self._blocks:
+            sizes = np.diff(firsts, append=len(order))
+            totals = np.add.reduceat(sample[block][order], firsts) - sizes * mean[groups]
+            squares += np.bincount(groups, totals**2, self._n_groups)
+        return squares
+
+
+def _mean_of_episodes(sample: Array, interval: Interval) -> Estimates:
+    if not np.isfinite(sample).all():
+        return Estimates.bare([sample.sum()], [len(sample)])
+    found: Estimate = mean_estimate(sample, interval.confidence)
+    if interval.return_range:  # As episodes of one step, they get what a declared range allows.
+        estimator, zeros = LoopEstimator(0), np.zeros(len(sample), dtype=int)
+        estimator.update_batch(zeros, sample, zeros, zeros + 1)
+        found = estimator._estimate(interval)[0]
+    return Estimates.of(found)
+
+
+@dataclass(frozen=True)
+class WholeEpisodes:
+    """The episodes that `evaluate` has counted, whose mean needs no states to be a start value.
+
+    With no state to bootstrap from after a truncation, its interval spans all that the rewards
+    could add up to there.
+
+    Attributes:
+        totals, terminated: Of each episode.
+        rewards: The range of all rewards.
+        steps_each: The steps that each environment took.
+        n_ended: All episodes that ended, counted or not.
+    """
+
+    totals: Totals
+    terminated: Array
+    gamma: float
+    rewards: RewardRange
+    steps_each: tuple[int, ...]
+    n_ended: int
+
+    @property
+    def returns(self) -> Array:
+        return self.totals.reward
+
+    def estimate(self, interval: Interval) -> Estimate:
+        if not len(self.terminated):
+            return NO_ESTIMATE
+        possible = interval.return_range or self.rewards.or_ending().returns(self.gamma)
+        return self._monte_carlo.estimates(self._rests(interval), interval, possible)[0][0]
+
+    def empty_values(self, interval: Interval) -> StateValues:
+        """A result that has no states."""
+        return StateValues(
+            start=NO_ESTIMATE,
+            gamma=self.gamma,
+            confidence=interval.confidence,
+            n_steps=sum(self.steps_each),
+            n_episodes=self.n_ended,
+            notes=(),
+            _reward_range=self.rewards,
+            _has_states=False,
+        )
+
+    def as_start_of(self, values: StateValues, interval: Interval) -> StateValues:
+        values = replace(values, _why_no_start=None, _is_cut=not self.terminated.all())
+        if not len(self.terminated):
+            return values._with_start(NO_ESTIMATE, True, None, self._no_episodes_note())
+        share, beyond_cuts = self._monte_carlo.unknown_share(self._rests(interval))[0], None
+        if share > (0 if self.gamma == 1 else SMALL_SHARE):
+            why = "no state's value tells what follows"
+            beyond_cuts = beyond_note("beyond_time_limit", share, why)
+        return values._with_start(self.estimate(interval), True, beyond_cuts)
+
+    @property
+    def _monte_carlo(self) -> MonteCarlo:
+        discount = np.where(self.terminated, 0, self.gamma**self.totals.length)
+        return MonteCarlo.of_episodes(self.totals.discounted_reward, discount)
+
+    def _rests(self, interval: Interval) -> Rests:
+        possible = interval.return_range or self.rewards.returns(self.gamma)
+        return Rests.unknown(len(self.terminated), possible)
+
+    def _no_episodes_note(self) -> Note:
+        text = "No episode has ended, so there is no start value. Raise n_steps"
+        if len(self.steps_each) > 1:
+            text = (
+                f"Each of the {len(self.steps_each)} environments took {max(self.steps_each):,} "
+                "steps at most, and not all have ended an episode, so there is no start value. "
+                "Lower n_envs, raise n_steps"
+            )
+        return Note("no_episodes", f"{text}, or add a time limit.")
 
 
 def far_from_the_end(steps: Steps, margin: float) -> Array:
@@ -175,7 +308,10 @@ def far_from_the_end(steps: Steps, margin: float) -> Array:
     """
     counted, episodic = [], steps.ended.any()
     for stream in steps.streams():
-        n_left_out = 0 if stream.ended[-1] else min(margin, len(stream) // 2)
+        if stream.ended[-1]:
+            counted.append(np.ones(len(stream), dtype=bool))
+            continue
+        n_left_out = min(margin, len(stream) // 2)
         time = np.arange(len(stream)) - stream.age * episodic
         counted.append(time < len(stream) - n_left_out)
     return np.concatenate(counted)

@@ -18,7 +18,7 @@ from gym_loop._offline.action_values import ActionValues
 from gym_loop._offline.actions import action_values
 from gym_loop._offline.average import average_reward
 from gym_loop._offline.checked import Checked
-from gym_loop._offline.episode_averages import EpisodeAverages, or_real_episodes
+from gym_loop._offline.episode_averages import EpisodeAverages, plain_means
 from gym_loop._offline.episodes import EpisodeModel
 from gym_loop._offline.experience import checked_model
 from gym_loop._offline.markov import MarkovCheck, check_markov, thinned
@@ -146,7 +146,8 @@ class Trajectory:
 
         Args:
             policy: Any policy, as for `action_values`. By default the one that took the steps,
-                which needs no actions, and gets its real episodes' means if the model is unsound.
+                which needs no actions. Within the episode lengths that were seen, it needs no
+                Markov states either.
             horizon: The most steps of an episode, which may be more than any here has had. By
                 default the time limit: the one age at which episodes were cut, else the one that
                 the environment declares, else none.
@@ -168,10 +169,14 @@ class Trajectory:
         else:
             self._check_actions()
         model = checked_model(steps, 1)
-        averages = EpisodeModel(model, table_of(model, policy), horizon).averages(
-            confidence, fitted
-        )
-        return or_real_episodes(averages, steps) if policy is None else averages
+        episodes, found = EpisodeModel(model, table_of(model, policy), horizon), model.diagnosis
+        # The empirical MDP gives narrower intervals, but the episodes need no assumption.
+        is_in_doubt = found.no_state_is_markov or steps.origin.facts.has_memory
+        if policy is None and (is_in_doubt or episodes.time_limit_is_unknown):
+            means = plain_means(steps, episodes.horizon, confidence, episodes.why_plain_means())
+            if means is not None:
+                return means
+        return episodes.averages(confidence, fitted)
 
     def _check_actions(self) -> None:
         if not self._steps.action.all():

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from gym_loop._base.checks import Array
-from gym_loop._base.notes import Note, has_code
+from gym_loop._base.notes import Note
 from gym_loop._base.text import plural, some
 from gym_loop._intervals.allowance import Allowance, widened
 from gym_loop._intervals.interval import Interval, z_score
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate
 from gym_loop._intervals.summary import SMALL_SHARE, Summary
+from gym_loop._offline.diagnosis import Support, support_for
 from gym_loop._offline.episodes import EpisodeModel
 from gym_loop._offline.model import Model
 from gym_loop._offline.model_errors import ModelErrors
@@ -100,21 +101,24 @@ class Valuation:
             np.full(2, equations.unresolved[START] * max(allowance.unresolved or [0])),
         )
 
-    def doubts(self) -> list[Note]:
-        """The model's notes. The intervals allow for a little that rests on unsound states."""
+    @cached_property
+    def support(self) -> Support:
+        """Whether the diagnosis of the steps leaves this policy its values."""
         unsound = self.solved.unsound
-        if unsound.any() and self.solved.equations.weight_on(unsound)[START] > SMALL_SHARE:
-            return list(self.model.notes)
-        return [Note(x.code, x, ()) if x.code == "not_markov" else x for x in self.model.notes]
+        rests_on_suspects = (
+            unsound.any() and self.solved.equations.weight_on(unsound)[START] > SMALL_SHARE
+        )
+        return support_for(self.model.diagnosis, self.table.has_memory, bool(rests_on_suspects))
 
     def notes(self) -> list[Note]:
         """Those on what the steps leave open of the values."""
         equations, summary = self.solved.equations, self.summary
         if self.solved.unsound.any():  # The Markov check's note says why values are missing.
             return []
-        notes = summary.notes(summary.shown()[1], self.model.origin.names)
+        shown = summary.shown()[1]
+        notes = summary.notes(shown, self.model.origin.names)
         share = equations.unresolved[START] if equations.known[START] else 1
-        explained = not equations.known[START] and has_code(notes, "no_termination")
+        explained = not equations.known[START] and len(summary.never_terminating(shown))
         if share >= 0.001 and not explained:
             text = (
                 f"{min(share, 1):.1%} of the start value is unresolved: it rests on actions that "
@@ -186,7 +190,9 @@ def table_of(model: Model, policy: Any) -> PolicyTable:
     """What a user's policy does in the model's states; for None, what the steps did."""
     origin, tried, taken = model.origin, model.tried(), set(model.action_names)
     if policy is None:
-        table = PolicyTable.from_counts(tried)._replace(notes=origin.policy_notes)
+        table = PolicyTable.from_counts(tried)._replace(
+            notes=origin.policy_notes, has_memory=origin.facts.has_memory
+        )
     else:
         table = policy_table(policy, origin, tried)
     if tried and all(map(taken.isdisjoint, table.probabilities.values())):

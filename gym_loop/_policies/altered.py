@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from gym_loop._base.checks import Array
-from gym_loop._base.notes import Note, has_code
+from gym_loop._base.notes import Note
 from gym_loop._policies.base import Batch, Policy
 from gym_loop._steps.states import short_name, to_state
 
@@ -77,7 +77,8 @@ class Exploring(Altered):
         return self._space.sample() if mask is None else self._by_parts(mask)
 
     def _watch_mask(self, state: Any, mask: bytes) -> None:
-        if self._masks.setdefault(state, mask) != mask and not has_code(self.notes, "masks_vary"):
+        if self._masks.setdefault(state, mask) != mask and not self.masks_vary:
+            self.masks_vary = True
             text = (
                 f"The state {short_name(state)} has more than one action mask, so a better action "
                 "is not always allowed there, and gains are unknown. Add what decides the mask "

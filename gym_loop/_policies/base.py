@@ -88,12 +88,14 @@ class PolicyTable(NamedTuple):
     Attributes:
         n_samples: The draws behind a state's probabilities, unless those are exact.
         choices: In states whose action is `OWN_CHOICE`, the probabilities of what that came to.
+        has_memory: Whether the table is only an average, over what the policy remembers.
     """
 
     probabilities: Mapping[State, Probabilities]
     n_samples: Mapping[State, float]
     notes: tuple[Note, ...] = ()
     choices: Mapping[State, Probabilities] = {}
+    has_memory: bool = False
 
     @classmethod
     def from_counts(cls, counts: Mapping[State, Mapping[State, float]]) -> "PolicyTable":
@@ -127,11 +129,12 @@ class Policy:
         wants_masks: Whether it takes action masks.
         reads_states, reads_observations: What it goes by.
         has_memory: Whether it has been seen to carry a hidden state.
+        masks_vary: Whether it has been given several action masks in one state.
         known: For some int observations, the one action that `act` would give without a mask.
         notes: What a reader of its values must know.
     """
 
-    wants_masks = has_memory = reads_states = False
+    wants_masks = has_memory = masks_vary = reads_states = False
     reads_observations = True
     notes: tuple[Note, ...] = ()
 

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-import numpy as np
-
 from gym_loop._base.notes import Note
+from gym_loop._recording.episodes import Ages, EpisodeCounter
 
 _CAUSE = (
     "The VecEnv does not say whether episodes were truncated, and some end at an age that none has "
@@ -31,31 +30,28 @@ class Ends:
     """
 
     def __init__(self, n_envs: int) -> None:
-        self._are_told = False
-        self._ages = np.zeros(n_envs, dtype=int)
-        self._oldest = self._n_ends = self._n_unclear = 0
+        self._n_envs, self._are_told = n_envs, False
+        self._ages = Ages()  # In which every end counts as a cut.
+        self.reset()
 
     @property
     def many_are_unclear(self) -> bool:
-        return not self._are_told and self._n_unclear > _HARMLESS
+        return not self._are_told and self._ages.n_cut_at_longest > _HARMLESS
 
     @property
     def are_unclear(self) -> bool:
         """Whether many are, or most of a few."""
-        most = not self._are_told and 2 * self._n_unclear > self._n_ends
+        most = not self._are_told and 2 * self._ages.n_cut_at_longest > self._ages.n_ended
         return self.many_are_unclear or most
 
     def reset(self) -> None:
-        self._ages[:] = 0
+        self._episodes = EpisodeCounter(self._n_envs)
 
-    def step(self, dones: list[bool], infos: Any) -> None:
+    def step(self, rewards: list[float], dones: list[bool], infos: Any) -> None:
         self._are_told = self._are_told or any("TimeLimit.truncated" in info for info in infos)
         if self._are_told:
             return
-        done, ages = np.array(dones, dtype=bool), self._ages + 1
-        self._ages = np.where(done, 0, ages)
-        self._n_ends += int(done.sum())
-        # An episode that goes on will reach the next age.
-        if (oldest := int((ages + ~done).max())) > self._oldest:
-            self._oldest, self._n_unclear = oldest, 0
-        self._n_unclear += int(np.count_nonzero(done & (ages == self._oldest)))
+        for episode in self._episodes.step(rewards, dones):
+            self._ages = self._ages.joined(Ages(episode.length, 1, 1, 1))
+        if oldest := self._episodes.oldest:  # An episode that goes on will reach the next age.
+            self._ages = self._ages.joined(Ages(longest=oldest + 1))

@@ -15,7 +15,7 @@ from gymnasium import spaces
 from gym_loop._base.checks import as_flag, as_reward
 from gym_loop._estimators.base import Estimator
 from gym_loop._recording.envs import is_discrete, not_discrete, success_of
-from gym_loop._recording.overwrites import Overwrites
+from gym_loop._recording.overwrites import Overwrites, buffers_of
 from gym_loop._steps.buffer import StepBuffer
 from gym_loop._steps.states import fingerprint, has_fraction, to_state
 from gym_loop._steps.steps import Origin, Steps
@@ -184,12 +184,14 @@ class Recorder:
     ) -> None:
         """Report an episode's last step, which came together with the next one's reset."""
         if not (terminated or self.overwrites.ruled_out or self.blind or last is UNKNOWN):
+            states = self.state, self.peek(last), self.peek(first)
             if not isinstance(last, int | str):
-                if self.overwrites.doubts(self.state, self.peek(last), self.peek(first)):
+                parts = buffers_of(last, states) if self.state_fn is None else []
+                if self.overwrites.doubts(parts or [states]):
                     last = UNKNOWN
             elif self.state_fn is not None and last != first:
                 # The observation is whole, but a state_fn may ask the environment, now reset.
-                self.overwrites.doubts(self.state, self.peek(last), self.peek(first))
+                self.overwrites.doubts([states])
         self.step(action, last, reward, terminated, truncated, info)
         self.reset(first)
 

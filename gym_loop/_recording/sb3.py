@@ -1,8 +1,7 @@
 """Views and records an SB3 ``VecEnv``, undoing what its wrappers do to observations and rewards."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from fractions import Fraction
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +21,7 @@ from stable_baselines3.common.vec_env import (
 from gym_loop._recording.ends import Ends, unclear_ends
 from gym_loop._recording.envs import as_batched, layers, unbatch
 from gym_loop._recording.recorder import UNKNOWN, Recorder
+from gym_loop._recording.tap import Tap, tapped
 from gym_loop._recording.vector import actions_for
 from gym_loop._recording.views import EnvView
 from gym_loop._recording.wrappers import borrow
@@ -30,6 +30,11 @@ from gym_loop._recording.wrappers import borrow
 def normalizers(env: Any) -> list[Any]:
     """Each ``VecNormalize`` in ``env``, from the outside in."""
     return [layer for layer in layers(env) if isinstance(layer, VecNormalize)]
+
+
+def tap_beneath(env: Any) -> AbstractContextManager[Tap]:
+    """A tap on the first layer that is no ``VecNormalize``, whose ``save`` would pickle it."""
+    return tapped(next(layer for layer in layers(env) if not isinstance(layer, VecNormalize)))
 
 
 def normalize_raw(normalizer: Any, observation: Any) -> Any:
@@ -61,6 +66,7 @@ class VecEnvView(EnvView):
 
     def hold_still(self, stack: ExitStack) -> None:
         super().hold_still(stack)
+        self.raw.listen(stack)
         self.paused = [normalizer for normalizer in self.normalizers if normalizer.training]
         for normalizer in self.paused:
             borrow(stack, normalizer, training=False)
@@ -120,7 +126,7 @@ class VecEnvRecorder:
         for normalizer in self._innermost:
             rewards = normalizer.get_original_reward()
         dones, rewards, lasts = dones.tolist(), rewards.tolist(), {}
-        self.ends.step(dones, infos)
+        self.ends.step(rewards, dones, infos)
         if not self._owner_minds_ends and self.ends.many_are_unclear:
             raise unclear_ends()
         if True in dones:  # Only a cut needs the last observation, unless steps are kept.
@@ -155,6 +161,7 @@ class RawObservations:
         scalers = [layer for layer in normalizers(env) if layer.norm_obs]
         self.space = env.observation_space
         self._undone: list[Any] = []
+        self._taps: dict[int, Tap] = {}
         self.obstacle, stack = "", None
         for layer in layers(env)[:-1]:
             inner, shown = layer.venv.observation_space, layer.observation_space
@@ -192,6 +199,12 @@ class RawObservations:
             self._stack = StackedObservations(env.num_envs, stack.n_stack, self.space, order)
             self.space = self._stack.stacked_observation_space
 
+    def listen(self, stack: ExitStack) -> None:
+        """Until ``stack`` closes, hear the last observations that each normaliser is given."""
+        for layer in self._undone:
+            if isinstance(layer, VecNormalize):
+                self._taps[id(layer)] = stack.enter_context(tap_beneath(layer))
+
     def reset(self, observations: Any) -> Any:
         observations = self._frames(observations)
         return self._stack.reset(observations) if self._stack else observations
@@ -199,7 +212,7 @@ class RawObservations:
     def step(self, observations: Any, dones: Any, lasts: dict[int, Any]) -> Any:
         """The raw batch. ``lasts``, the last observations of some episodes, become raw too."""
         for i, last in lasts.items():
-            lasts[i] = self._last_frame(last)
+            lasts[i] = self._last_frame(i, last)
         observations = self._frames(observations)
         if self._stack:
             known = {i: last for i, last in lasts.items() if last is not UNKNOWN}
@@ -218,7 +231,7 @@ class RawObservations:
                 observations = _replace(observations, layer, _transposed, observations)
         return observations
 
-    def _last_frame(self, last: Any) -> Any:
+    def _last_frame(self, env: int, last: Any) -> Any:
         """SB3 keeps only the outermost form of an episode's last observation."""
         for layer in self._undone:
             if last is UNKNOWN:
@@ -226,11 +239,12 @@ class RawObservations:
             if isinstance(layer, VecFrameStack):
                 stack = layer.stacked_obs
                 last = np.split(last, stack.n_stack, axis=0 if stack.channels_first else -1)[-1]
+            elif isinstance(layer, VecTransposeImage):
+                last = _replace(last, layer, _transposed, last)
+            elif (raw := self._taps[id(layer)].lasts.get(env)) is not None:
+                last = _replace(last, layer, lambda x, *_: x, raw)
             else:
-                undo = _unnormalized if isinstance(layer, VecNormalize) else _transposed
-                last = _replace(last, layer, undo, last)
-                if isinstance(last, dict) and any(part is UNKNOWN for part in last.values()):
-                    last = UNKNOWN
+                last = UNKNOWN
         return last if last is UNKNOWN else as_batched(self._frame, last)
 
 
@@ -265,18 +279,3 @@ def _channels_last(space: Any, *_: Any) -> Any:
 
 def _transposed(image: Any, *_: Any) -> Any:
     return np.moveaxis(image, -3, -1)
-
-
-def _unnormalized(scaled: Any, layer: Any, key: str | None) -> Any:
-    if not np.abs(scaled).max() < np.float32(layer.clip_obs):
-        return UNKNOWN
-    statistics, like = (x if key is None else x[key] for x in (layer.obs_rms, layer.old_obs))
-    shift = scaled * np.sqrt(statistics.var + layer.epsilon)
-    raw = shift + statistics.mean
-    if like.dtype.kind != "f":
-        return raw.round().astype(like.dtype)
-    # Floats that stand for discrete states, such as 3 or 2/5, must come back exactly too.
-    fractions = [float(Fraction(float(x)).limit_denominator(1000)) for x in raw.flat]
-    simple = np.reshape(fractions, raw.shape)
-    close = np.abs(raw - simple) <= 2e-7 * (np.abs(shift) + np.abs(raw))
-    return np.where(close, simple, raw).astype(like.dtype)

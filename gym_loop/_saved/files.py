@@ -1,10 +1,13 @@
-"""Which files hold policies, and what those are called. Nothing here unpickles."""
+"""Which files hold policies, and what those are called. Nothing here runs a file's code."""
 
 import base64
+import io
 import json
 import os
+import pickle
 import zipfile
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,14 +27,25 @@ class Header(NamedTuple):
     Attributes:
         networks: The module of its policy's class.
         start_time: When that call began.
-        first_timestep: The model's timestep then.
-        last_observation: The pickle of what it saw last.
+        last_observation: What it saw last; None if that is not plain arrays.
     """
 
     networks: str
     start_time: float
-    first_timestep: int
-    last_observation: bytes
+    last_observation: Any
+
+
+class _ArraysOnly(pickle.Unpickler):
+    """Runs no code from a file, which may be one that the user has not asked to load."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        is_numpy = module.partition(".")[0] == "numpy"
+        if (is_numpy and name in ("_frombuffer", "_reconstruct", "ndarray", "dtype")) or (
+            module,
+            name,
+        ) == ("collections", "OrderedDict"):
+            return super().find_class(module, name)
+        raise pickle.UnpicklingError(f"{module}.{name} is no array")
 
 
 def header_of(file: Path) -> Header | None:
@@ -44,9 +58,11 @@ def _header(file: Path, _changed: int) -> Header | None:
     try:
         with zipfile.ZipFile(file) as archive:
             data = json.loads(archive.read("data"))
-        seen = base64.b64decode((data.get("_last_obs") or {}).get(":serialized:", ""))
-        first = data.get("_num_timesteps_at_start", 0)
-        return Header(data["policy_class"].get("__module__"), data["start_time"], first, seen)
+        seen = None
+        with suppress(pickle.UnpicklingError, KeyError, TypeError):
+            pickled = base64.b64decode(data["_last_obs"][":serialized:"])
+            seen = _ArraysOnly(io.BytesIO(pickled)).load()
+        return Header(data["policy_class"].get("__module__"), data["start_time"], seen)
     except Exception:  # Damage surfaces as nearly any type.
         return None
 

@@ -52,11 +52,13 @@ def load_policy(
         path: The model's ``.zip``.
         algo: A name such as ``"ppo"``, or a class of your own. By default the file tells.
         vec_normalize: A ``VecNormalize``, its file, or False for none. By default it is the model's
-            own, as ``CheckpointCallback`` or our callbacks saved it. Failing that it is the
-            run's, with a warning and a note if that was saved at another time.
+            own, as ``CheckpointCallback`` or our callbacks saved it. Failing that it is one
+            beside it that can be shown to be its run's, with a warning and a note if that was saved
+            at another time.
 
     Raises:
-        ValueError: If the model's RL Zoo run had wrappers or a frame stack.
+        ValueError: If the model's RL Zoo run had wrappers or a frame stack, or if the statistics
+            beside it may be another run's.
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be that of a saved model, got {path!r}")
@@ -95,10 +97,11 @@ def open_model(file: Path, run: ZooRun | None, algo: str | type | None, vec_norm
         )
     if belong is None:
         raise ValueError(
-            f"{source} may be another run's than that of {file}: give that model's statistics to "
-            "load_policy as vec_normalize (--vec-normalize), or False if it had none"
+            f"{source} may be another run's than that of {file}, whose last observation it does "
+            "not reproduce: give that model's statistics to load_policy as vec_normalize "
+            "(--vec-normalize), or False if it had none"
         )
-    borrowed = scaler.norm_obs and not (own or saved_together(scaler, file, model))
+    borrowed = scaler.norm_obs and not (own or saved_together(scaler, model))
     return as_loaded(model, statistics, (_BORROWED_NOTE,) if borrowed else ())
 
 

@@ -16,12 +16,11 @@ from gym_loop._policies.sb3 import (
     parts_of,
     saw_unscaled,
 )
-from gym_loop._saved.files import Header, header_of, models_in
+from gym_loop._saved.files import header_of, models_in
 from gym_loop._saved.zoo import ZooRun
 
 INSIDE = "vecnormalize.pkl"
 _SHARED_NAMES = (INSIDE, "vec_normalize.pkl")
-_DRIFT = 0.1  # In standard deviations: how far a few more steps may have moved the statistics.
 
 
 def statistics_in(path: Path) -> bytes | None:
@@ -66,43 +65,45 @@ def find_statistics(file: Path, run: ZooRun | None, model: Any) -> tuple[Path | 
 def are_its_runs(normalizer: Any, file: Path, model: Any) -> bool | None:
     """Whether a folder's statistics are of this model's run. None where the files cannot tell.
 
-    They belong to the run of the model that they were saved with, if that is in the folder.
+    They belong to the call of ``learn`` whose last observation they reproduce.
     """
-    lost = lost_observation_normalizer if normalizer.norm_obs else lost_normalizer
-    headers = filter(None, map(header_of, models_in(file.parent)))
-    owners = [header for header in headers if _ended_alike(normalizer, header)]
     if saw_unscaled(model) == normalizer.norm_obs:
         return False
-    if any(owner.start_time == model.start_time for owner in owners):
+    headers = filter(None, map(header_of, models_in(file.parent)))
+    owners = [header for header in headers if _gave_last(normalizer, header.last_observation)]
+    if _reproduces(normalizer, model) or any(x.start_time == model.start_time for x in owners):
         return True
-    if owners and all(owner.networks != model.policy_class.__module__ for owner in owners):
-        return None if lost(model) else False
-    if owners and all(owner.first_timestep < model.num_timesteps for owner in owners):
-        return None  # Their run did not go on from this model, unless it counted from 0 again.
-    shows = lost(model) or not model.num_timesteps or _explains(normalizer, model, _DRIFT)
-    return True if shows else None
+    lost = lost_observation_normalizer if normalizer.norm_obs else lost_normalizer
+    of_another_kind = owners and all(x.networks != model.policy_class.__module__ for x in owners)
+    return False if of_another_kind and not lost(model) else None
 
 
-def saved_together(normalizer: Any, file: Path, model: Any) -> bool:
+def saved_together(normalizer: Any, model: Any) -> bool:
     """In a callback, the model's last observation is a step old, and only the count can tell."""
-    same_count = round(normalizer.ret_rms.count) == model.num_timesteps
-    return same_count or _ended_alike(normalizer, header_of(file)) or _explains(normalizer, model)
+    return round(normalizer.ret_rms.count) == model.num_timesteps or _reproduces(normalizer, model)
 
 
-def _ended_alike(normalizer: Any, header: Header | None) -> bool:
-    """Whether the last observation that it gave is the last that a model saw."""
-    if header is None or not len(last := vars(normalizer).get("old_obs", ())):
-        return False
-    given = parts_of(normalizer.normalize_obs(last))
-    return all(part.tobytes("A") in header.last_observation for part in given)
-
-
-def _explains(normalizer: Any, model: Any, tolerance: float = 0) -> bool:
+def _reproduces(normalizer: Any, model: Any) -> bool:
     """An off-policy model keeps its last observation both as it was and as it was shown."""
-    if saw_unscaled(model) is None or not fits(
-        model.observation_space, normalizer.observation_space
-    ):
+    if _gave_last(normalizer, model._last_obs):
+        return True
+    if saw_unscaled(model) is None:
         return False
-    given = parts_of(normalizer.normalize_obs(model._last_original_obs))
-    pairs = zip(given, parts_of(model._last_obs), strict=True)
-    return all(np.allclose(ours, shown, rtol=0, atol=tolerance) for ours, shown in pairs)
+    return fits(model.observation_space, normalizer.observation_space) and _are_equal(
+        normalizer.normalize_obs(model._last_original_obs), model._last_obs
+    )
+
+
+def _gave_last(normalizer: Any, seen: Any) -> bool:
+    """Whether the last observation that it gave is the one that a model has ``seen``."""
+    last = vars(normalizer).get("old_obs", ())
+    return bool(len(last)) and _are_equal(normalizer.normalize_obs(last), seen)
+
+
+def _are_equal(given: Any, seen: Any) -> bool:
+    """SB3 may have transposed an image between the normaliser and the model."""
+    ours, theirs = parts_of(given), parts_of(seen)
+    return len(ours) == len(theirs) and all(
+        np.array_equal(x, y) or (x.ndim == 4 and np.array_equal(np.moveaxis(x, -1, 1), y))
+        for x, y in zip(ours, theirs, strict=True)
+    )

@@ -1,7 +1,8 @@
 """What the wrappers and the training callback share: an estimator that is fed as steps come."""
 
+from dataclasses import replace
+
 from gym_loop._base.checks import as_count
-from gym_loop._base.notes import Note
 from gym_loop._estimators.base import Estimator
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import StateValues
@@ -45,11 +46,13 @@ class LiveRun:
         self._buffer = StepBuffer(capacity, most_bytes, listener)
         self._check, self._n_markov_checked = MarkovCheck((), (), 0), 0
         self._tail: Tail | None = None
+        self._origin = Origin()
         self._n_rollouts = self._n_envs = self._n_checked = self.work = 0
 
     def recorders(self, origin: Origin, n_envs: int) -> list[Recorder]:
         """One for each of some environments that are new to this run."""
-        recorders = recorders_of(n_envs, origin, self.estimator)
+        recorders, self._origin = recorders_of(n_envs, origin, self.estimator), origin
+        self._buffer.origin = origin
         if self._buffer.capacity or self._buffer.listener:
             for env, recorder in enumerate(recorders):
                 recorder.hold(self._buffer, self._buffer.stream_of(self._n_rollouts, env))
@@ -68,10 +71,10 @@ class LiveRun:
         with self.estimator._kernel.lock:
             self._buffer.flush()
 
-    def trajectory(self, notes: tuple[Note, ...] = ()) -> Trajectory | None:
+    def trajectory(self) -> Trajectory | None:
         if not self._buffer.capacity:
             return None
-        return Trajectory._of(self._kept().with_origin(notes=notes))
+        return Trajectory._of(self._kept())
 
     def estimate(self, interval: Interval) -> StateValues:
         with self.estimator._kernel.lock:
@@ -88,10 +91,12 @@ class LiveRun:
             steps = self._kept()
             check = check_markov(steps, estimator.gamma, by_action=True, risk=RISK_IF_REPEATED)
             self._n_markov_checked, self._tail = estimator.n_steps, heavy_rewards(steps)
-            if not (check.passed or check.notes[0].code == "drift"):
+            if not (check.passed or check._is_drift[0]):
                 self._check = check
         if self._check.passed and not estimator._kernel.history.aliased:
-            values = estimator._estimate(interval)
+            origin = self._origin
+            values = replace(estimator._estimate(interval), _facts=origin.facts)
+            values = values._with_notes(*origin.notes)
             return values if interval.return_range else values._with_tail(self._tail)
         self.work = _WORK_OF_A_STEP * len(steps := steps or self._kept())
         return Checked(estimator, steps, self._check).values(interval, Names())

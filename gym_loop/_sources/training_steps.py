@@ -4,14 +4,13 @@ This is the estimating part of `Progress` and of ``StateValueCallback`` alike.
 """
 
 import math
-from dataclasses import replace
 from functools import cached_property
 
-from gym_loop._base.notes import START_VALUE, Note, doubting
+from gym_loop._base.notes import Note
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate
 from gym_loop._intervals.unseen import trials_worth
-from gym_loop._offline.episode_averages import FIGURES, EpisodeAverages
+from gym_loop._offline.episode_averages import EpisodeAverages
 from gym_loop._offline.experience import Experience
 from gym_loop._offline.model import Model
 from gym_loop._offline.valuation import Valuation
@@ -60,12 +59,11 @@ class StepEstimates:
 
     def averages(self) -> EpisodeAverages:
         """The averages over an episode, with the notes that explain them."""
-        found = self.valuation.episodes.averages(0.95, fitted=True)
-        if not self.why_withheld or self.valuation.episodes.obstacle:
-            return found
-        notes = [note for note in found.notes if note.code != "unresolved"]
+        episodes = self.valuation.episodes
+        if not self.why_withheld or episodes.obstacle:
+            return episodes.averages(0.95, fitted=True)
         withheld = Note("unresolved", self.why_withheld)
-        return replace(found, notes=(withheld, *notes), **dict.fromkeys(FIGURES, NO_ESTIMATE))  # type: ignore[arg-type]
+        return EpisodeAverages(horizon=episodes.horizon, confidence=0.95, notes=(withheld,))
 
     @cached_property
     def why_withheld(self) -> str:
@@ -110,11 +108,11 @@ class StepEstimates:
         """The finding of a check that rules out the empirical MDP for good; else empty."""
         if not self.valuation.model.n_steps:
             return ""
-        notes = [*self.valuation.doubts(), *filter(None, [self.valuation.episodes.obstacle])]
-        for note in doubting(notes, START_VALUE):
-            if note.code != "heavy_tails":  # That finding alone may pass, as more steps come.
-                return note
-        return ""
+        supports = [self.valuation.support]
+        if self.valuation.episodes.can_be_followed:
+            supports.append(self.valuation.episodes.support)
+        # A heavy tail alone is not among them, since it may pass as more steps come.
+        return next((str(own.why_no_values) for own in supports if own.is_not_markov), "")
 
     @property
     def n_episodes(self) -> float:
@@ -131,7 +129,7 @@ class StepEstimates:
     @cached_property
     def _has_value(self) -> bool:
         valuation = self.valuation
-        if valuation.summary.is_short or doubting(valuation.doubts(), START_VALUE):
+        if valuation.summary.is_short or valuation.support.why_no_start:
             return False
         if self._has_run:
             return True

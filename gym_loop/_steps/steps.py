@@ -28,6 +28,32 @@ def lost_state_fn(observation: Any) -> NoReturn:
     )
 
 
+class Facts(NamedTuple):
+    """What was noticed while some steps were taken, and decides how they can be valued.
+
+    Attributes:
+        why_no_states: Why the observations gave no states; empty if they did.
+        ends_are_unclear: Whether ends that were taken for terminations may well be truncations.
+        envs_are_unlike: Whether the sub-environments differ in the lengths of their episodes.
+        rewards_are_scaled: Whether the rewards are those of Gymnasium's ``NormalizeReward``.
+        has_memory: Whether the behaviour policy carries a hidden state.
+        masks_vary: Whether one state has had several action masks.
+    """
+
+    why_no_states: str = ""
+    ends_are_unclear: bool = False
+    envs_are_unlike: bool = False
+    rewards_are_scaled: bool = False
+    has_memory: bool = False
+    masks_vary: bool = False
+
+    def joined(self, other: "Facts") -> "Facts":
+        return Facts._make(ours or theirs for ours, theirs in zip(self, other, strict=True))
+
+
+NO_FACTS = Facts()
+
+
 @dataclass(frozen=True, eq=False)
 class Origin:
     """Where some steps came from. A log has no spaces.
@@ -36,9 +62,12 @@ class Origin:
         observation_space, action_space: Those of one environment, before any normalising.
         state_fn: What made states of the observations, if anything did.
         names: What the states are called.
-        notes: What was noticed of the steps as they were taken.
-        policy_notes: What was noticed of the behaviour policy, which took them.
-        by_state: Whether it is known to have gone by the state alone.
+        facts: What was noticed as the steps were taken.
+        notes: What a reader must know of the steps.
+        discount_notes: The same, if gamma is below 1.
+        policy_notes: The same, of the behaviour policy, which took them.
+        is_live: Whether they were recorded here as they were taken, and not handed over later.
+        by_state: Whether that policy is known to have gone by the state alone.
         time_limit: The least ``TimeLimit`` that could be seen, if all environments have the same.
             Real cuts may come sooner: by a limit outside our wrapper, or a user's frame skip.
     """
@@ -47,8 +76,11 @@ class Origin:
     action_space: Any = None
     state_fn: StateFn | None = None
     names: Names = field(default_factory=Names)
+    facts: Facts = NO_FACTS
     notes: tuple[Note, ...] = ()
+    discount_notes: tuple[Note, ...] = ()
     policy_notes: tuple[Note, ...] = ()
+    is_live: bool = False
     by_state: bool = False
     time_limit: int | None = None
 
@@ -57,8 +89,8 @@ class Origin:
         return self.observation_space is None
 
     def notes_at(self, gamma: float) -> tuple[Note, ...]:
-        """Those of ``notes`` that bear on values at this gamma."""
-        return tuple(note for note in self.notes if gamma < 1 or note.code != "uneven_times")
+        """The notes on the steps that bear on values at this gamma."""
+        return self.notes + (self.discount_notes if gamma < 1 else ())
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"state_fn": None if self.state_fn is None else lost_state_fn}

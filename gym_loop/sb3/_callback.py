@@ -100,6 +100,10 @@ class EvaluatingCallback(EventCallback):
         if self._run_folder:
             _clock.tick(self.model)
             self._training_episodes.step(self.model.num_timesteps, locals_)
+            if "replay_buffer" in locals_ and "dones" in locals_:
+                # A saved model tells by this whether its episodes have just begun. SB3's
+                # off-policy algorithms set it at a reset, and never read or update it.
+                self.model._last_episode_starts = locals_["dones"]
         super().update_locals(locals_)
 
     def on_step(self) -> bool:

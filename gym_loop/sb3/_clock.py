@@ -5,8 +5,6 @@ file opens without gym_loop.
 """
 
 import hashlib
-import sys
-import traceback
 import uuid
 import weakref
 from collections.abc import Mapping
@@ -50,13 +48,6 @@ def has_trained(model: Any) -> bool:
 def is_fresh_from_file(model: Any) -> bool:
     """Whether it was saved in a run, and has taken no step since it was loaded."""
     return model not in _stepped and model._gym_loop_last_step == now(model)
-
-
-def is_learning(model: Any) -> bool:
-    """Whether any thread is in its ``learn``. SB3 does not tell callbacks of an exception."""
-    stacks = map(traceback.walk_stack, sys._current_frames().values())
-    calls = (frame for stack in stacks for frame, _ in stack if frame.f_code.co_name == "learn")
-    return any(call.f_locals.get("self") is model for call in calls)
 
 
 def _new_name(model: Any) -> str:

@@ -3,6 +3,8 @@
 import warnings
 import weakref
 from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
@@ -13,10 +15,10 @@ from gym_loop._estimators.base import Estimator
 from gym_loop._offline.trajectory import Trajectory
 from gym_loop._recording.envs import check_observations
 from gym_loop._recording.recorder import Recorder
-from gym_loop._recording.sb3 import VecEnvRecorder, VecEnvView
+from gym_loop._recording.sb3 import VecEnvRecorder, VecEnvView, tap_beneath
 from gym_loop._sources.live import LiveRun
 from gym_loop._steps.states import StateFn
-from gym_loop._steps.steps import Origin
+from gym_loop._steps.steps import Facts, Origin
 from gym_loop.sb3 import _clock
 from gym_loop.sb3._greedy import Greedy
 
@@ -55,30 +57,29 @@ def origin_of(model: Any, state_fn: StateFn | None) -> Origin:
     if view.no_raw:
         raise ValueError(view.no_raw)
     check_observations(view.raw_space, state_fn)
-    return view.origin(state_fn)
+    if not view.reward_scalers:
+        return view.origin(state_fn)
+    facts = Facts(rewards_are_scaled=True)
+    return replace(view.origin(state_fn), facts=facts, notes=(_SCALED_NOTE,))
 
 
 class Follower:
-    """Passes one model's steps to the estimator, the kept steps and the greedy policy's sums.
-
-    Attributes:
-        notes: What has been noticed of the steps.
-    """
+    """Passes one model's steps to the estimator, the kept steps and the greedy policy's sums."""
 
     def __init__(
         self, estimator: Estimator, keep_steps: int | None, greedy: Greedy | None = None
     ) -> None:
         self.estimator, self.greedy = estimator, greedy
         self.origin = Origin()
-        self.notes: list[Note] = []
         self.run = LiveRun(estimator, keep_steps, greedy.add if greedy else None)
         self._recorders: list[Recorder] = []
         self._env: Any = None
         self._stop: _Stop | None = None
+        self._listening = ExitStack()
 
     @property
     def trajectory(self) -> Trajectory | None:
-        return self.run.trajectory(tuple(self.notes))
+        return self.run.trajectory()
 
     @property
     def n_states(self) -> int:
@@ -89,11 +90,14 @@ class Follower:
         env, was_reset, stop = model.get_env(), _was_reset(model), _stops.get(model)
         goes_on = env is self._env and (was_reset or (self._stop and self._stop.holds(model)))
         if not goes_on:
-            self._env, self._source, self.origin = env, VecEnvRecorder(env), origin
-            if self._source.view.reward_scalers and _SCALED_NOTE not in self.notes:
-                self.notes.append(_SCALED_NOTE)
+            if origin.facts.rewards_are_scaled and not self.origin.facts.rewards_are_scaled:
                 warnings.warn(_SCALED_NOTE, stacklevel=2)  # The logger cannot show it.
+            self._env, self._source, self.origin = env, VecEnvRecorder(env), origin
             self._recorders = self._source.recorders = self.run.recorders(origin, env.num_envs)
+        self._listening.close()
+        self._source.raw.listen(self._listening)
+        self._tap = self._listening.enter_context(tap_beneath(env))
+        self._n_seen = self._tap.n_steps
         with self.estimator._kernel.lock:
             if was_reset:
                 self._source.reset(model._last_obs)
@@ -111,9 +115,12 @@ class Follower:
                 step.get("actions"), step["new_obs"], step["rewards"], step["dones"], step["infos"]
             )
         self._show_observations()
+        self._n_seen = self._tap.n_steps
 
     def stop(self, model: Any) -> None:
-        if _clock.is_learning(model):  # After an exception, a step may have gone unseen.
+        """Stop listening, and note where the environments were left."""
+        self._listening.close()
+        if self._n_seen == self._tap.n_steps:  # After an exception, a step may have gone unseen.
             begin = [recorder.fresh for recorder in self._recorders]
             places = list(zip(self._source.observations, begin, strict=False))
             stop = _Stop(model.num_timesteps, model._last_episode_starts, places)
@@ -141,5 +148,4 @@ def _was_reset(model: Any) -> bool:
         return True
     if stop and stop.timestep == model.num_timesteps:
         return starts is not stop.starts and bool(starts.all())
-    # Under force_reset=False the array is still the one from the file, a view of its bytes.
-    return _clock.is_fresh_from_file(model) and bool(starts.all() and starts.flags.owndata)
+    return _clock.is_fresh_from_file(model) and bool(starts.all())

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from gym_loop._base.notes import Note
 from gym_loop._evaluate.drivers import Driver
 from gym_loop._evaluate.rollout import Chunk, Listener
 from gym_loop._intervals.interval import Interval
@@ -130,10 +129,9 @@ class Greedy:
         valuations, self._valuations = self._valuations, []
         return sum(valuation.work for valuation in valuations)
 
-    def action_values(self, known_notes: list[Note]) -> ActionValues:
+    def action_values(self) -> ActionValues:
         model = self.experience.model()
         table = self._table(model.left_states(), model.origin)
-        model = replace(model, notes=(*known_notes, *model.notes))
         interval = Interval(self.experience.replays.raised(0.95))
         valuation = Valuation(model, table, self.experience.gamma, interval)
         found = action_values(valuation, self._model, fitted=True)

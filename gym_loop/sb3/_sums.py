@@ -12,14 +12,16 @@ import numpy as np
 
 from gym_loop._base.checks import MAX_REWARD, Bounds, as_count, as_flag, as_table
 from gym_loop._base.files import is_present, set_aside, signature
-from gym_loop._base.notes import Note
+from gym_loop._base.notes import VALUES
 from gym_loop._estimators.base import Estimator
 from gym_loop._estimators.files import read_archive, write_archive
 from gym_loop._estimators.kinds import load
-from gym_loop._offline.ages import Ages
+from gym_loop._intervals.tails import Tail
+from gym_loop._offline.diagnosis import Diagnosis
 from gym_loop._offline.experience import Experience
 from gym_loop._offline.model import TERMINATED, Cells, Model
 from gym_loop._policies.base import observation_of
+from gym_loop._recording.episodes import Ages
 from gym_loop._steps.repeats import Replays
 from gym_loop._steps.states import State, to_state
 from gym_loop._steps.steps import Origin
@@ -87,8 +89,8 @@ def _snapshot(follower: Follower, timestep: int) -> dict[str, Any]:
         "n_episodes": sums.n_episodes,
         "ages": sums.ages._asdict(),
         "tells_success": sums.tells_success,
-        "notes": [(note.code, note, note.doubts) for note in sums.notes],
-        "suspects": sums.suspects,
+        "notes": _findings_in(sums.diagnosis),
+        "suspects": sums.diagnosis.suspects,
         "replays": greedy.experience.replays.sample(),
         "observations": list(greedy.observations.items()),
         "masks": [(state, list(mask)) for state, mask in greedy.masks.items()],
@@ -170,8 +172,25 @@ def _sums(saved: dict[str, Any], origin: Origin) -> Model:
         Ages(*[as_count(name, training["ages"][name]) for name in Ages._fields]),
         ends,
         as_flag("tells_success", training["tells_success"]),
-        tuple(Note(code, text, tuple(doubts)) for code, text, doubts in training["notes"]),
-        tuple(map(to_state, training["suspects"])),
+        _diagnosis(training["notes"], training["suspects"]),
+    )
+
+
+def _findings_in(diagnosis: Diagnosis) -> list[tuple[str, str, tuple[str, ...]]]:
+    """The file has each finding under the code of its note."""
+    findings = {"not_markov": diagnosis.hidden_state, "drift": diagnosis.drift}
+    findings["heavy_tails"] = diagnosis.tail.finding if diagnosis.tail else ""
+    return [(code, text, VALUES) for code, text in findings.items() if text]
+
+
+def _diagnosis(saved_findings: Any, suspects: Any) -> Diagnosis:
+    findings = {code: str(text).removesuffix(".") for code, text, _ in saved_findings}
+    return Diagnosis(
+        hidden_state=findings.get("not_markov", ""),
+        drift=findings.get("drift", ""),
+        suspects=tuple(map(to_state, suspects)),
+        # An empirical MDP has no values with a heavy tail on either side.
+        tail=Tail(True, findings["heavy_tails"]) if "heavy_tails" in findings else None,
     )
 
 

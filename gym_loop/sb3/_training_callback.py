@@ -13,12 +13,11 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from gym_loop._base.checks import as_count, as_flag
 from gym_loop._estimators.arguments import EstimatorLike, make_estimator
 from gym_loop._estimators.base import Estimator
-from gym_loop._evaluate.evaluator import Options
+from gym_loop._evaluate.options import Options
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import StateValues
 from gym_loop._offline.action_values import ActionValues
 from gym_loop._offline.trajectory import Trajectory
-from gym_loop._recording import view_of
 from gym_loop._recording.envs import is_env, refuse_double_feed
 from gym_loop._sources.progress import with_bounds
 from gym_loop._steps.states import StateFn, to_states
@@ -198,7 +197,7 @@ class StateValueCallback(ValueCallback):
         if greedy is None or greedy.obstacle or self._no_steps:
             raise _no_greedy_error(self._why_not_by_steps())
         self._follower.run.flush()
-        return greedy.action_values(self._follower.notes)
+        return greedy.action_values()
 
     def estimate(
         self,
@@ -212,7 +211,7 @@ class StateValueCallback(ValueCallback):
         wanted, greedy = Interval.parse(confidence, interval, return_range), self._follower.greedy
         raised = greedy.experience.replays.raised(wanted.confidence) if greedy else confidence
         values = self._follower.run.estimate_blend(replace(wanted, confidence=raised))
-        return replace(values, confidence=wanted.confidence)._with_notes(*self._follower.notes)
+        return replace(values, confidence=wanted.confidence)
 
     # The start of training.
 
@@ -229,8 +228,9 @@ class StateValueCallback(ValueCallback):
         super()._init_callback()
         if not self._pools:
             return
-        training = view_of(self.training_env)
-        if training.reward_scalers:
+        training = self._origin
+        assert training is not None
+        if training.facts.rewards_are_scaled:
             raise ValueError(
                 "pool=True needs the task's own rewards, but NormalizeReward scales those of "
                 "training: use VecNormalize instead, or leave pool out"
@@ -441,6 +441,7 @@ class StateValueCallback(ValueCallback):
         self._best_so_far.is_protected = True
         if self._origin and not self._gives_estimator:
             estimator = self._new_estimator(model_gamma=self._follower.estimator.gamma)
+            self._follower.stop(self.model)
             self._follower = Follower(estimator, self._keep_steps, greedy)
             self._follower.start(self.model, self._origin)
 

@@ -1,14 +1,13 @@
 """Follows the returns and lengths of the training episodes."""
 
-import itertools
 import math
-import operator
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from gym_loop._recording.episodes import EpisodeCounter
 from gym_loop._recording.sb3 import normalizers
 from gym_loop.sb3._scores import Outcomes
 
@@ -30,27 +29,25 @@ class TrainingEpisodes:
         """Begin a call of ``learn``. An episode that is already under way has no known total."""
         env = model.get_env()
         self._normalizers, self._timestep = normalizers(env), model.num_timesteps
-        unknown = math.nan if model.num_timesteps else 0.0
-        self._returns, self._first_calls = [unknown] * env.num_envs, [unknown] * env.num_envs
-        self._n_calls = 0
+        self._episodes = EpisodeCounter(env.num_envs)
+        self._under_way = set(range(env.num_envs)) if model.num_timesteps else set()
 
     def step(self, timestep: int, names: Mapping[str, Any]) -> None:
         """Note a step from SB3's local ``names``, which it shows again at the end of a rollout."""
         if timestep == self._timestep or "dones" not in names:
             return
-        self._timestep, self._n_calls = timestep, self._n_calls + 1
-        inner = self._normalizers
+        self._timestep, inner = timestep, self._normalizers
         rewards = inner[-1].get_original_reward() if inner else names["rewards"]
-        # For the few environments that SB3 trains in, lists are quicker than arrays.
-        self._returns = list(map(operator.add, self._returns, rewards.tolist()))
-        for env in itertools.compress(itertools.count(), names["dones"].tolist()):
-            total, length = self._returns[env], self._n_calls - self._first_calls[env]
-            self._returns[env], self._first_calls[env] = 0, self._n_calls
-            monitor = names["infos"][env].get("episode", {})
-            self._outcomes.add("episode_return", [monitor.get("r", total)])
-            self._outcomes.add("episode_length", [monitor.get("l", length)])
-            if not math.isnan(total):
+        for env, total, length in self._episodes.step(rewards.tolist(), names["dones"].tolist()):
+            own = {"r": total, "l": length}
+            if env in self._under_way:
+                self._under_way.remove(env)
+                own = {"r": math.nan, "l": math.nan}
+            else:
                 self._latest.append(total)
+            totals = own | names["infos"][env].get("episode", {})
+            self._outcomes.add("episode_return", [totals["r"]])
+            self._outcomes.add("episode_length", [totals["l"]])
 
     def latest_mean(self) -> float:
         """The mean return of the latest episodes; NaN if none has ended."""

@@ -15,8 +15,9 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from gym_loop._base.checks import as_seeds
-from gym_loop._evaluate.evaluation import AVERAGES, Evaluation
-from gym_loop._evaluate.evaluator import Evaluator, Options
+from gym_loop._evaluate.evaluation import Evaluation
+from gym_loop._evaluate.evaluator import Evaluator
+from gym_loop._evaluate.options import AVERAGES, Options
 from gym_loop._evaluate.rollout import Listener
 from gym_loop._evaluate.seeding import borrowed_generators
 from gym_loop._policies.sb3 import normalizers_of

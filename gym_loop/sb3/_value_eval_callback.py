@@ -19,7 +19,7 @@ from gym_loop._estimators.arguments import (
     refuse_instance,
 )
 from gym_loop._evaluate.evaluation import Evaluation
-from gym_loop._evaluate.evaluator import Options
+from gym_loop._evaluate.options import Options
 from gym_loop._evaluate.seeding import borrowed_generators
 from gym_loop._policies import model_gamma
 from gym_loop._policies.sb3 import lost_normalizer

@@ -7,8 +7,6 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from benchmarks import actions as exact
-from benchmarks import zoo
 from gym_loop import (
     Interrupted,
     Trajectory,
@@ -18,19 +16,10 @@ from gym_loop import (
     exact_values,
 )
 from gym_loop._cli import main
-from tests.support import (
-    LAKE,
-    RIGHT,
-    RIVER,
-    SURE,
-    TAXI,
-    Chain,
-    Rule,
-    Z,
-    assert_covers,
-    assert_rate_at_most,
-    optimal,
-)
+from testbed import actions as exact
+from testbed import zoo
+from testbed.envs import LAKE, RIGHT, RIVER, TAXI, Rule, optimal
+from tests.support import SURE, Chain, Z, assert_covers, assert_rate_at_most
 
 BEST = optimal(LAKE).argmax(1).tolist()
 WRONG = [*BEST[:4], 2, *BEST[5:]]

@@ -7,7 +7,6 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from benchmarks import actions, inventory, learners, zoo
 from gym_loop import (
     MarkovRewardProcess,
     Trajectory,
@@ -22,14 +21,9 @@ from gym_loop._intervals.ranges import RewardRange
 from gym_loop._offline.model import Model
 from gym_loop._solve.equations import Equations
 from gym_loop._solve.moments import Moments, concatenate_moments
-from tests.support import (
-    LAKE,
-    SURE,
-    Rule,
-    assert_covers,
-    assert_rate_at_most,
-    codes,
-)
+from testbed import actions, inventory, learners, zoo
+from testbed.envs import LAKE, Rule
+from tests.support import SURE, assert_covers, assert_rate_at_most, codes
 
 
 def rngs(n):
@@ -92,7 +86,7 @@ def test_a_fitted_policy_is_covered_where_it_was_chosen_for_its_luck():
         run = Trajectory([0] * 200, rewards, [None] * 200, [True] * 200, actions=arms)
         best = [int(np.bincount(arms, rewards).argmax())]
         starts = [run.action_values(1, best, confidence=0.6, fitted=x).values.start for x in (0, 1)]
-        misses += [start.low > 0 for start in starts]
+        misses += [not start.low <= 0 for start in starts]
     assert_rate_at_most(misses[1], 100, 0.2)
     assert misses[0] > 60
 
@@ -104,7 +98,8 @@ def test_a_fitted_policy_is_covered_where_it_has_learnt_only_the_starts_that_cam
         starts = rng.integers(100, size=200)
         learnt = np.bincount(starts, minlength=100) >= 2
         run = Trajectory(starts, 1.0 * learnt[starts], [None] * 200, [1] * 200, actions=[0] * 200)
-        misses += run.action_values(1, [0] * 100, fitted=True).values.start.low > learnt.mean()
+        start = run.action_values(1, [0] * 100, fitted=True).values.start
+        misses += not start.low <= learnt.mean()
     assert_rate_at_most(misses, 50, 0.05)
 
 
@@ -160,9 +155,9 @@ def test_an_improved_policy_tells_a_tuple_from_a_batch():
 
 def test_no_bound_lies_beyond_what_the_rewards_could_add_up_to():
     balanced = evaluate(lambda x: int(x[2] + x[3] > 0), "CartPole-v1", n_episodes=10, seed=0)
-    assert balanced.start.high <= 100 + 1e-9 and not balanced.episode_return.high > 500
+    assert balanced.start.high <= 100 + 1e-9 and balanced.episode_return.high <= 500
     lost = evaluate("random", LAKE, n_episodes=100, seed=0)
-    assert not (lost.discounted_return.low < 0 or lost.episode_return.low < 0)
+    assert lost.discounted_return.low >= 0 and lost.episode_return.low >= 0
 
 
 def test_the_spread_of_returns_is_not_inflated_by_censoring():
@@ -179,7 +174,7 @@ def test_heavy_tails_are_told_of_and_light_or_rare_rewards_are_not():
 
     heavy = results(lambda rng, n: np.minimum(rng.pareto(1.1, n), 1e4))
     mean = (1 - (1 + 1e4) ** -0.1) / 0.1
-    silent = [x.start.high < mean and "heavy_tails" not in codes(x) for x in heavy]
+    silent = [not x.start.high >= mean and "heavy_tails" not in codes(x) for x in heavy]
     assert_rate_at_most(sum(silent), 100, 0.06)
     for draw in (lambda rng, n: rng.exponential(size=n), lambda rng, n: rng.random(n) < 0.004):
         assert_rate_at_most(sum("heavy_tails" in codes(x) for x in results(draw)), 100, 0.01)
@@ -190,7 +185,7 @@ def test_the_average_reward_of_a_few_episodes_is_covered():
     process = MarkovRewardProcess(np.array([[0.99, 0.01], [0, 0.99]]), [0, 1])
     runs = [Trajectory(*process.sample(1000, seed=seed)) for seed in range(300)]
     found = [run.average_reward() for run in runs if run.columns()["terminated"].sum() >= 2]
-    assert_rate_at_most(sum(x.low > 0.5 or x.high < 0.5 for x in found), len(found), 0.05)
+    assert_rate_at_most(sum(not x.low <= 0.5 <= x.high for x in found), len(found), 0.05)
 
 
 @pytest.mark.parametrize("n_steps", [1500, 5000])
@@ -199,8 +194,10 @@ def test_the_average_reward_of_parts_that_rarely_meet_is_covered(n_steps):
     for rng in map(np.random.default_rng, range(60)):
         part = np.cumsum(rng.random(n_steps + 1) < 0.001) % 2
         path = 2 * part + rng.integers(2, size=n_steps + 1)
+        if not part.any():  # The rewards do not vary, so there is no interval.
+            continue
         with contextlib.suppress(ValueError):  # They never met.
             found = Trajectory(path[:-1], part[:-1], path[1:]).average_reward()
-            missed.append(found.low > 0.5 or found.high < 0.5)
+            missed.append(not found.low <= 0.5 <= found.high)
     assert len(missed) > 30
     assert_rate_at_most(sum(missed), len(missed), 0.05)

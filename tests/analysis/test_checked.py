@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 from gymnasium.wrappers import TimeLimit, TransformObservation
 
-from benchmarks import hidden, zoo
-from benchmarks.problems import Problem
 from gym_loop import (
     LoopEstimator,
     ModelBasedEstimator,
@@ -23,18 +21,10 @@ from gym_loop import (
     read_log,
     vector,
 )
-from tests.support import (
-    LAKE,
-    RIGHT,
-    RIVER,
-    SURE,
-    Rule,
-    Z,
-    assert_covers,
-    assert_rate_at_most,
-    codes,
-    optimal,
-)
+from testbed import merged, zoo
+from testbed.envs import LAKE, RIGHT, RIVER, Rule, optimal
+from testbed.problems import Problem
+from tests.support import SURE, Z, assert_covers, assert_rate_at_most, codes
 
 KINDS = ["loop", "model"]
 RICH = 0.81 / (1 - 0.81**2)  # At gamma 0.9.
@@ -114,7 +104,7 @@ def test_monte_carlo_intervals_cover_in_a_run_that_never_ends(gamma):
     problem = Problem(RIVER, gamma=gamma)
     moves = np.linalg.matrix_power(problem.process.transitions.toarray(), 10_000)[0]
     truth = moves[3:] @ problem.values[3:] / moves[3:].sum()
-    make = zoo.merged(problem, hidden.half_of)
+    make = zoo.merged(problem, merged.half_of)
     found = [make(np.random.default_rng(seed)).estimate(gamma)[1] for seed in range(60)]
     assert_rate_at_most(sum(not x.low <= truth <= x.high for x in found), len(found), 0.05)
     errors = [(x.value - truth) / x.stderr for x in found]
@@ -125,11 +115,11 @@ def test_monte_carlo_intervals_cover_in_a_run_that_never_ends(gamma):
 @pytest.mark.parametrize("limit", [None, 20])
 @pytest.mark.parametrize("options", [{}, {"n_envs": 3}, {"n_jobs": 2}])
 def test_cuts_under_a_state_fn_are_bridged_on_the_observations(kind, limit, options):
-    start, values = hidden.merged_river(limit)
+    start, values = merged.merged_river(limit)
     result = evaluate(
         [1, 1],
         lambda: gym.make(RIVER, max_episode_steps=limit),
-        state_fn=hidden.half_of,
+        state_fn=merged.half_of,
         estimator=kind,
         n_steps=40_000,
         confidence=SURE,
@@ -177,7 +167,7 @@ def test_a_guaranteed_interval_claims_nothing_of_a_state_that_is_not_markov():
 def test_policies_are_ranked_by_the_values_that_hold():
     env, policies = gym.make(RIVER, max_episode_steps=20), {"up": [1, 1], "down": [0, 0]}
     for how in ({"n_steps": 20_000}, {"tolerance": 1}):
-        found = compare(policies, env, state_fn=hidden.half_of, confidence=SURE, seed=0, **how)
+        found = compare(policies, env, state_fn=merged.half_of, confidence=SURE, seed=0, **how)
         assert found.best == "up"
         assert_covers(found.estimates["up"], exact_values(RIGHT, RIVER).start.value)
 
@@ -190,8 +180,11 @@ def test_after_a_change_the_values_are_the_latest_ones(kind, share_before):
     parts = zip(before.sample(n, 0), after.sample(40_000 - n, 1), strict=True)
     columns = [np.concatenate(both) for both in parts]
     columns[4][n - 1] = True
-    result = Trajectory(*columns).estimate(0.99, estimator=kind, confidence=SURE)
+    log = Trajectory(*columns)
+    live = Trajectory._of(log._steps.with_origin(is_live=True))
+    result, whole = (x.estimate(0.99, estimator=kind, confidence=SURE) for x in (live, log))
     assert_covers(result.start, after.start_value)
+    assert whole.start.high < after.start_value and "drift" in codes(whole)  # A log stays whole.
     assert "drift" in codes(result) and result.n_steps == 40_000
 
 
@@ -329,10 +322,10 @@ def test_the_order_of_a_logs_episodes_does_not_change_the_correction():
 def test_a_stop_waits_for_states_that_are_still_being_found():
     """Random play seldom comes to RiverSwim's large reward, and seems precise until it does."""
     truth, missed = exact_values("random", RIVER).start.value, 0
-    for seed in range(15):
+    for seed in range(24):
         found = evaluate("random", RIVER, precision=0.02, min_steps=1000, n_steps=20_000, seed=seed)
         missed += not found.start.low <= truth <= found.start.high
-    assert_rate_at_most(missed, 15, 0.05)
+    assert_rate_at_most(missed, 24, 0.05)
     assert evaluate(optimal(LAKE), LAKE, precision=0.2, min_steps=1000, seed=0).n_steps < 10_000
 
 

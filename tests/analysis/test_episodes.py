@@ -13,30 +13,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import sparse
 
-from benchmarks import actions
 from gym_loop import RecordStateValues, Trajectory, evaluate, exact_values, read_log
 from gym_loop._offline.episodes import EpisodeModel
 from gym_loop._offline.experience import Experience
 from gym_loop._offline.model import Model
 from gym_loop._offline.valuation import Valuation, difference, table_of
 from gym_loop._solve.horizon import Chain, follow
-from tests.support import (
-    CLIFF,
-    EVENTS,
-    LAKE,
-    RIGHT,
-    RIVER,
-    SURE,
-    TAXI,
-    Rule,
-    Z,
-    act_randomly,
-    assert_covers,
-    assert_rate_at_most,
-    codes,
-    dense_model,
-    optimal,
-)
+from testbed import actions
+from testbed.envs import CLIFF, LAKE, RIGHT, RIVER, TAXI, Rule, dense_model, optimal
+from tests.support import EVENTS, SURE, Z, act_randomly, assert_covers, assert_rate_at_most, codes
 
 BEST_ON_THE_LAKE = optimal(LAKE).argmax(axis=1).tolist()
 
@@ -198,7 +183,7 @@ def test_a_fitted_policy_is_covered_where_it_was_chosen_for_its_luck():
         run._steps = replace(run._steps, success=wins)
         best = [int(np.bincount(arms, wins).argmax())]
         plain, fitted = (run.episode_averages(best, confidence=0.6, fitted=x) for x in (0, 1))
-        misses += [x.episode_return.low > 0.5 for x in (plain, fitted)]
+        misses += [not x.episode_return.low <= 0.5 for x in (plain, fitted)]
         assert fitted.success_rate.low == pytest.approx(fitted.episode_return.low)
     assert_rate_at_most(misses[1], 100, 0.2)
     assert misses[0] > 60
@@ -319,7 +304,9 @@ def test_a_limit_that_varies_is_not_guessed():
     result = evaluate("random", CutsItself(limited(coin, 30), [4, 8]), n_steps=3000, seed=0)
     other, own = (result.trajectory.episode_averages(x) for x in ([0] * 4, None))
     assert math.isnan(other.episode_return.value) and codes(other) == ["time_limit_unknown"]
-    assert own.episode_return.value == result.episode_return.value and "real_episodes" in codes(own)
+    # It counts the unfinished episode too, which has at most 8 of the steps.
+    assert own.episode_return.value == pytest.approx(result.episode_return.value, rel=8 / 500)
+    assert "real_episodes" in codes(own)
     given = result.trajectory.episode_averages([0] * 4, horizon=6, confidence=SURE)
     assert_covers(given.episode_length, (1 - 0.95**6) / 0.05)
 

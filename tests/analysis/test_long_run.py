@@ -5,22 +5,13 @@ import math
 import numpy as np
 import pytest
 
-from benchmarks import zoo
-from benchmarks.problems import Problem
 from gym_loop import Trajectory, evaluate, exact_values, read_log
 from gym_loop._intervals.means import Totals
 from gym_loop._offline.average import reward_per_step
-from tests.support import (
-    LAKE,
-    RIVER,
-    SURE,
-    Chain,
-    Z,
-    assert_covers,
-    assert_rate_at_most,
-    dense_model,
-    optimal,
-)
+from testbed import zoo
+from testbed.envs import LAKE, RIVER, dense_model, optimal
+from testbed.problems import Problem
+from tests.support import SURE, Chain, Z, assert_covers, assert_rate_at_most
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from benchmarks import zoo
 from gym_loop import Trajectory
+from testbed import zoo
 from tests.support import assert_rate_at_most
 
 FAULTS, SOUND = zoo.planted_faults(), zoo.markov_problems()

@@ -8,7 +8,8 @@ import pytest
 
 from gym_loop import LoopEstimator, ModelBasedEstimator, Trajectory, evaluate, load
 from gym_loop._intervals.ranges import RewardRange
-from tests.support import LAKE, assert_rate_at_most, optimal
+from testbed.envs import LAKE, optimal
+from tests.support import assert_rate_at_most
 
 
 @pytest.mark.parametrize("gamma", [0, 0.5, 1])
@@ -22,7 +23,7 @@ def test_the_range_is_that_of_every_episode_that_the_rewards_allow(gamma, horizo
             for n in lengths
             for episode in product(*[rewards[~terminated]] * (n - 1), rewards)
         ]
-        found = RewardRange.of(rewards, terminated).returns(gamma, horizon)
+        found = RewardRange.of(rewards.repeat(2), terminated.repeat(2)).returns(gamma, horizon)
         assert found == pytest.approx((min(returns), max(returns)))
 
 

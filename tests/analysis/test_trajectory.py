@@ -12,15 +12,12 @@ from hypothesis import strategies as st
 
 import gym_loop
 from gym_loop import RecordStateValues, Trajectory, evaluate
+from testbed.envs import LAKE, RIGHT, RIVER, Spy
 from tests.support import (
     CLONES,
     ESTIMATORS,
     GAMMAS,
-    LAKE,
-    RIGHT,
-    RIVER,
     Chain,
-    Spy,
     act_randomly,
     assert_same,
     random_events,

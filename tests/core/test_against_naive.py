@@ -9,17 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gym_loop import LoopEstimator, MarkovRewardProcess, ModelBasedEstimator, TDEstimator
+from testbed.envs import RIGHT, RIVER
 from tests import naive
-from tests.support import (
-    ESTIMATORS,
-    EVENTS,
-    GAMMAS,
-    RIGHT,
-    RIVER,
-    assert_same,
-    play,
-    random_events,
-)
+from tests.support import ESTIMATORS, EVENTS, GAMMAS, assert_same, play, random_events
 
 CHOSEN = st.sampled_from([None, None, [0], [2, 1]])
 WINDOWS = st.sampled_from([None, None, 1, 20, 100])

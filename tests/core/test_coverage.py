@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from gym_loop import MarkovRewardProcess
-from tests.support import CLIFF, ESTIMATORS, RIVER, TAXI, Z, assert_rate_at_most, optimal
+from testbed.envs import CLIFF, RIVER, TAXI, optimal
+from tests.support import ESTIMATORS, Z, assert_rate_at_most
 
 RUNS = 300
 PROBLEMS = {

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from gym_loop import LoopEstimator, MarkovRewardProcess, ModelBasedEstimator
-from tests.support import RIGHT, RIVER, SURE, assert_covers, assert_same, codes
+from testbed.envs import RIGHT, RIVER
+from tests.support import SURE, assert_covers, assert_same, codes
 
 pytestmark = pytest.mark.parametrize("kind", [LoopEstimator, ModelBasedEstimator])
 RIVER_PROCESS = MarkovRewardProcess.from_env(RIVER, RIGHT)

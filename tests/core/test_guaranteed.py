@@ -1,10 +1,12 @@
 import copy
+import math
 
 import numpy as np
 import pytest
 
 from gym_loop import LoopEstimator, MarkovRewardProcess, ModelBasedEstimator, bounds, evaluate
-from tests.support import RIGHT, RIVER, assert_covers, assert_rate_at_most, optimal
+from testbed.envs import RIGHT, RIVER, optimal
+from tests.support import assert_covers, assert_rate_at_most
 
 
 @pytest.mark.parametrize("kind", [LoopEstimator, ModelBasedEstimator])
@@ -26,7 +28,9 @@ def test_it_holds_at_every_look_with_cuts_streams_and_workers(kind, env_id, gamm
             first, merged = last, copy.deepcopy(workers[0])
             merged.merge(workers[1])
             result = merged.estimate(interval="guaranteed", return_range=return_range)
-            missed |= any(e.low > truth[s] or e.high < truth[s] for s, e in result.items())
+            given = {s: x for s, x in result.items() if not math.isnan(x.value)}
+            missed |= any(not x.low <= truth[s] <= x.high for s, x in given.items())
+        assert len(given) == len(result) > 0  # Only the first few steps may leave a state no value.
         failures += missed
         if kind is LoopEstimator and env_id == RIVER:
             assert result[4].half_width < return_range[1] / 4  # It says something.

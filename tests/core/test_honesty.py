@@ -5,10 +5,11 @@ import math
 import numpy as np
 import pytest
 
-from benchmarks import costs, zoo
 from gym_loop import LoopEstimator, ModelBasedEstimator, Trajectory, compare, evaluate
 from gym_loop._solve.equations import equations_of
-from tests.support import CLIFF, RIGHT, RIVER, SURE, assert_covers, assert_rate_at_most
+from testbed import walks, zoo
+from testbed.envs import CLIFF, RIGHT, RIVER
+from tests.support import SURE, assert_covers, assert_rate_at_most
 
 each_kind = pytest.mark.parametrize("kind", ["loop", "model"])
 FIVE = np.full((5, 5), 0.2 * (1 - 1e-3))
@@ -58,7 +59,7 @@ def test_a_stuck_taxi_is_told_of(kind):
 
 def test_rows_that_take_turns_give_no_start_value():
     result = zoo.taking_turns().run(np.random.default_rng(0)).estimate(1)
-    assert math.isnan(result.start.value) and "stream=" in result.notes[0]
+    assert math.isnan(result.start.value) and "take turns" in result.notes[0]
 
 
 def test_the_start_value_comes_from_whole_episodes():
@@ -90,7 +91,7 @@ def many_small_loops():
 @pytest.mark.parametrize("kind", [LoopEstimator, ModelBasedEstimator])
 @pytest.mark.parametrize("gamma", [0.9, 0.999])
 @pytest.mark.parametrize(
-    "data", [costs.random_walk(20_000, 500, 10), costs.ring(20_000, 500, 7), many_small_loops()]
+    "data", [walks.random_walk(20_000, 500, 10), walks.ring(20_000, 500, 7), many_small_loops()]
 )
 def test_the_stand_in_for_large_systems_is_near_the_exact_leverage(kind, gamma, data):
     estimator = kind(gamma)

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from gym_loop import LoopEstimator, evaluate, exact_values
-from tests.support import RIGHT, RIVER, SURE, TAXI, assert_covers, optimal
+from testbed.envs import RIGHT, RIVER, TAXI, optimal
+from tests.support import SURE, assert_covers
 
 
 def test_without_a_known_beginning_it_is_the_first_states():

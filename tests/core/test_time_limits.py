@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from gym_loop import MarkovRewardProcess, evaluate
-from tests.support import ESTIMATORS, RIGHT, RIVER, SURE, Z, assert_covers, optimal
+from testbed.envs import RIGHT, RIVER, optimal
+from tests.support import ESTIMATORS, SURE, Z, assert_covers
 
 pytestmark = pytest.mark.parametrize("estimator", ["loop", "model"])
 

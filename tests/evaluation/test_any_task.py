@@ -11,18 +11,8 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from gym_loop import LoopEstimator, RecordStateValues, compare, evaluate, load, vector
-from tests.support import (
-    CHAIN_VALUES,
-    LAKE,
-    RIGHT,
-    RIVER,
-    SURE,
-    Chain,
-    Rule,
-    act_randomly,
-    assert_covers,
-    values_of,
-)
+from testbed.envs import LAKE, RIGHT, RIVER, Rule
+from tests.support import CHAIN_VALUES, SURE, Chain, act_randomly, assert_covers, values_of
 
 
 def lean(observation):

@@ -15,7 +15,8 @@ from scipy import stats
 from gym_loop import Interrupted, LoopEstimator, Seeds, compare, exact_values
 from gym_loop._compare import ranking
 from gym_loop.plotting import plot_comparison
-from tests.support import RIGHT, RIVER, SURE, Bandit, Rule, Spy, assert_covers, assert_rate_at_most
+from testbed.envs import RIGHT, RIVER, Bandit, Rule, Spy
+from tests.support import SURE, assert_covers, assert_rate_at_most
 
 
 def arms(rates, **options):

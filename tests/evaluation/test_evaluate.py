@@ -8,22 +8,16 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from gym_loop import Interrupted, LoopEstimator, RecordStateValues, evaluate, exact_values
+from testbed.envs import CLIFF, LAKE, RIGHT, RIVER, Bandit, Spy, optimal
 from tests.support import (
     CHAIN_VALUES,
-    CLIFF,
     ESTIMATORS,
-    LAKE,
-    RIGHT,
-    RIVER,
     SURE,
-    Bandit,
     Chain,
     Frugal,
-    Spy,
     Z,
     assert_covers,
     assert_same,
-    optimal,
     replay,
 )
 

@@ -8,20 +8,9 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import TimeLimit, TransformObservation
 
 from gym_loop import Interrupted, check_critic, evaluate, evaluate_critic, exact_values
-from tests.critics import Linear, OneHot, Visits
-from tests.support import (
-    LAKE,
-    RIGHT,
-    RIVER,
-    SURE,
-    Chain,
-    Frugal,
-    Rule,
-    assert_covers,
-    assert_rate_at_most,
-    codes,
-    optimal,
-)
+from testbed.critics import Linear, OneHot, Visits
+from testbed.envs import LAKE, RIGHT, RIVER, Rule, optimal
+from tests.support import SURE, Chain, Frugal, assert_covers, assert_rate_at_most, codes
 
 GAMMA = 0.9
 CRITICS = {

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from gym_loop import LoopEstimator, evaluate
-from tests.support import RIGHT, RIVER, SURE, Bandit, assert_covers, assert_same
+from testbed.envs import RIGHT, RIVER, Bandit
+from tests.support import SURE, assert_covers, assert_same
 
 
 def run(policy=RIGHT, env=RIVER, **options):

@@ -9,27 +9,14 @@ import joblib
 import numpy as np
 import pytest
 
-from benchmarks import actions, choosing
 from gym_loop import Interrupted, LoopEstimator, Seeds, compare, evaluate, exact_values
 from gym_loop._offline.model import Model
 from gym_loop._offline.valuation import Valuation, difference
 from gym_loop._policies.base import PolicyTable
-from tests.support import (
-    LAKE,
-    RIGHT,
-    RIVER,
-    SURE,
-    TAXI,
-    Bandit,
-    Rule,
-    Spy,
-    Z,
-    assert_covers,
-    assert_rate_at_most,
-    assert_same,
-    codes,
-    optimal,
-)
+from testbed import actions
+from testbed.envs import LAKE, RIGHT, RIVER, TAXI, Bandit, Rule, Spy, optimal
+from testbed.races import WAYS, balancer, gamble, outcome
+from tests.support import SURE, Z, assert_covers, assert_rate_at_most, assert_same, codes
 
 POLE = "CartPole-v1"
 ARMS = {i: [i] for i in range(4)}
@@ -86,7 +73,7 @@ def test_a_leader_that_is_seldom_stuck_may_be_as_stuck_as_the_worst():
     policies, options = {0: [0] * 51, 1: [1] * 51}, {"tolerance": 1, "gamma": 0.95}
     races = [compare(policies, env, seed=x, **options) for x in range(40)]
     exact = 0.98 * (-1 + 0.95 * 0.5) - 0.02 * 20
-    assert_rate_at_most(sum(race.estimates[0].low > exact for race in races), 40, 0.025)
+    assert_rate_at_most(sum(not race.estimates[0].low <= exact for race in races), 40, 0.025)
 
 
 @pytest.mark.parametrize("pool", [False, True])
@@ -97,7 +84,7 @@ def test_on_an_endless_task_a_noisy_policy_is_not_out_for_trailing(pool):
     options = {"tolerance": 0.5, "n_steps": 1200, "pool": pool}
     races = [compare({0: [0], 1: [1]}, Rule(rule, 1), seed=x, **options) for x in range(40)]
     assert_rate_at_most(sum(race.best == 1 for race in races), 40, 0.05)
-    assert_rate_at_most(sum(race.estimates[0].high < 50 for race in races), 40, 0.025)
+    assert_rate_at_most(sum(not race.estimates[0].high >= 50 for race in races), 40, 0.025)
 
 
 def test_how_bad_the_worst_entrant_is_costs_the_others_nothing():
@@ -120,20 +107,20 @@ def test_a_rare_second_start_leaves_every_interval_bounded():
 
 
 def test_a_rival_that_can_be_no_better_leaves_the_steps_to_the_leader():
-    policies = {"steady": choosing.balancer(0.008), "near": choosing.balancer(0.019)}
-    policies["poor"] = choosing.balancer(0.12)
+    policies = {"steady": balancer(0.008), "near": balancer(0.019)}
+    policies["poor"] = balancer(0.12)
     found = compare(policies, POLE, by="episode_return", tolerance=15, seed=0)
     steps = {name: run.n_steps for name, run in found.results.items()}
     assert found.best != "poor" and 2 * steps.pop(found.best) > 3 * max(steps.values())
 
 
 @pytest.mark.parametrize("rare", ["crash", "jackpot"])
-@pytest.mark.parametrize("way", choosing.WAYS)
+@pytest.mark.parametrize("way", WAYS)
 def test_a_rare_outcome_that_no_policy_has_met_does_not_decide_a_race(rare, way):
-    races = [choosing.gamble(rare, 0.1, way, rng) for rng in map(np.random.default_rng, range(8))]
+    races = [gamble(rare, 0.1, way, rng) for rng in map(np.random.default_rng, range(24))]
     _, wrong, undecided, *_ = np.sum(races, axis=0)
     assert not undecided
-    assert_rate_at_most(wrong, 8, 0.05)
+    assert_rate_at_most(wrong, 24, 0.05)
 
 
 def test_the_leader_needs_more_episodes_in_a_larger_field_and_the_result_says_what_is_left():
@@ -250,7 +237,7 @@ def test_a_wrong_pick_is_rare_and_the_winners_interval_covers():
     for rng in map(np.random.default_rng, range(40)):
         rates = rng.permutation([0.65, 0.349, 0.349, 0.349])
         options = {"by": "success_rate", "tolerance": 0.3, "keep_steps": 0}
-        runs.append(choosing.outcome(ARMS, Bandit(rates), rates, rng, **options))
+        runs.append(outcome(ARMS, Bandit(rates), rates, rng, **options))
     _, wrong, undecided, missed, *_ = np.sum(runs, axis=0)
     assert not undecided
     assert_rate_at_most(wrong, 40, 0.05)
@@ -264,7 +251,7 @@ def test_a_winner_that_seldom_fails_may_fail_as_badly_as_the_others():
 
     options = {"by": "episode_return", "tolerance": 20}
     races = [compare({0: [0], 1: [1]}, Rule(rule, 1), seed=x, **options) for x in range(30)]
-    assert_rate_at_most(sum(race.estimates[0].low > 97.8 for race in races), 30, 0.025)
+    assert_rate_at_most(sum(not race.estimates[0].low <= 97.8 for race in races), 30, 0.025)
 
 
 def test_the_leaders_interval_reaches_lower_only_if_it_may_have_been_lucky():

@@ -17,21 +17,8 @@ from gymnasium.wrappers.vector import DictInfoToList
 
 import gym_loop
 from gym_loop import compare, evaluate
-from tests.support import (
-    CHAIN_VALUES,
-    CLIFF,
-    LAKE,
-    RIVER,
-    SURE,
-    TAXI,
-    Bandit,
-    Chain,
-    Rule,
-    assert_covers,
-    assert_same,
-    codes,
-    optimal,
-)
+from testbed.envs import CLIFF, LAKE, RIVER, TAXI, Bandit, Rule, optimal
+from tests.support import CHAIN_VALUES, SURE, Chain, assert_covers, assert_same, codes
 
 POLE = "CartPole-v1"
 

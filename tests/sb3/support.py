@@ -8,7 +8,7 @@ from stable_baselines3 import A2C, DQN, PPO
 from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from tests.support import Spy
+from testbed.envs import Spy
 
 _ROLLOUTS = {"n_steps": 32, "batch_size": 32}
 ALGORITHMS = {

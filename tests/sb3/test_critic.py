@@ -9,8 +9,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from gym_loop import evaluate, evaluate_actions, evaluate_critic, exact_values
 from gym_loop.plotting import plot_values
 from gym_loop.sb3 import StateValueCallback, StateValueEvalCallback, check_critic
+from testbed.envs import LAKE
 from tests.sb3.support import boxed_pond, make_model, pond, watch_logs
-from tests.support import CHAIN_VALUES, LAKE, SURE, Chain
+from tests.support import CHAIN_VALUES, SURE, Chain
 
 
 def with_critic(values, env):

@@ -24,10 +24,11 @@ from stable_baselines3.common.vec_env import (
 from gym_loop import evaluate
 from gym_loop._cli import main
 from gym_loop.sb3 import StateValueCallback, StateValueEvalCallback, check_critic
+from testbed.envs import LAKE
 from tests.sb3.support import boxed_pond, events_of, make_model, watch_logs
 from tests.sb3.test_evaluating_models import Actions, opinionated
 from tests.sb3.test_value_eval_callback import Scripted, judge
-from tests.support import CHAIN_VALUES, LAKE, Chain, Z, assert_same, replay, values_of
+from tests.support import CHAIN_VALUES, Chain, Z, assert_same, replay, values_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Evaluation environment")
 

@@ -8,8 +8,9 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
 from gym_loop import compare, evaluate, exact_values
+from testbed.envs import RIVER, TAXI
 from tests.sb3.support import ALGORITHMS, boxed_pond, events_of, make_model, pond, ponds
-from tests.support import RIVER, SURE, TAXI, Chain, Z, assert_covers, assert_same, replay
+from tests.support import SURE, Chain, Z, assert_covers, assert_same, replay
 
 
 class Actions(gym.Wrapper):

@@ -19,9 +19,10 @@ from stable_baselines3.common.vec_env import (
 )
 
 from gym_loop.sb3 import StateValueCallback, StateValueEvalCallback
-from tests.sb3.runs import Each, callback_for, envs, leaning, saved_action, turn
+from testbed.envs import LAKE, Rule
+from testbed.runs import Each, callback_for, envs, leaning, saved_action, turn
 from tests.sb3.support import make_model, watch_logs
-from tests.support import LAKE, Chain, Rule, assert_rate_at_most
+from tests.support import Chain, assert_rate_at_most
 
 
 class Shaping(gym.Wrapper):
@@ -181,9 +182,9 @@ def test_a_crash_that_has_not_come_yet_does_not_let_a_noisy_return_stop_it():
         return Rule(lambda s, a, rng: (0, -100 if rng.random() < 0.1 else rng.normal(20, 0.01), 1))
 
     options = {"eval_freq": 1, "n_eval_episodes": 5, "reward_threshold": 15, "verbose": 0}
-    judges = [StateValueEvalCallback(make, seed=seed, **options) for seed in range(10)]
+    judges = [StateValueEvalCallback(make, seed=seed, **options) for seed in range(30)]
     n_stops = sum(leaning(0, two(make)).learn(8, judge).num_timesteps < 8 for judge in judges)
-    assert_rate_at_most(n_stops, 10, 0.05)
+    assert_rate_at_most(n_stops, 30, 0.05)
 
 
 def test_an_evaluation_in_which_no_episode_fails_is_the_best(tmp_path):

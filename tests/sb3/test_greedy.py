@@ -13,14 +13,15 @@ from sb3_contrib.common.wrappers import ActionMasker
 from stable_baselines3 import A2C, DQN, PPO, SAC
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
-from benchmarks.learners import q_learning
 from gym_loop import compare, exact_values
 from gym_loop._offline.changes import changed_rows
 from gym_loop._offline.model import Model
 from gym_loop.plotting import plot_history
 from gym_loop.sb3 import StateValueCallback, StateValueEvalCallback
+from testbed.envs import LAKE, Rule, optimal
+from testbed.learners import q_learning
 from tests.sb3.support import ALGORITHMS, boxed_pond, make_model, ponds, watch_logs
-from tests.support import LAKE, Rule, Z, assert_rate_at_most, codes, optimal
+from tests.support import Z, assert_rate_at_most, codes
 
 FEED_FORWARD = [algorithm for algorithm in ALGORITHMS if algorithm is not RecurrentPPO]
 KEY = "state_value/greedy"

@@ -15,9 +15,10 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
 from gym_loop import Trajectory
 from gym_loop.sb3 import StateValueCallback
-from tests.sb3.runs import Each, envs, leaning, levers, turn
+from testbed.envs import LAKE, Rule
+from testbed.runs import Each, envs, leaning, levers, turn
 from tests.sb3.support import make_model, watch_logs
-from tests.support import LAKE, Chain, Rule, Z
+from tests.support import Chain, Z
 
 RETURN = "state_value/episode_return"
 

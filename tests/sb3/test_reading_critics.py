@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFram
 
 from gym_loop import evaluate_critic
 from gym_loop.sb3 import StateValueEvalCallback, load_policy
-from tests.critics import Linear
+from testbed.critics import Linear
 from tests.sb3.support import make_model, watch_logs
 from tests.support import CHAIN_VALUES, SURE, Chain, assert_covers, codes
 

@@ -23,18 +23,10 @@ import gym_loop
 from gym_loop._estimators.files import read_archive, write_archive
 from gym_loop._offline import experience
 from gym_loop.sb3 import StateValueCallback
-from tests.sb3.runs import (
-    HISTORY,
-    Each,
-    callback_for,
-    envs,
-    leaning,
-    saved_action,
-    timesteps,
-    turn,
-)
+from testbed.envs import Rule
+from testbed.runs import HISTORY, Each, callback_for, envs, leaning, saved_action, timesteps, turn
 from tests.sb3.support import events_of, make_model, ponds
-from tests.support import Rule, Z
+from tests.support import Z
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SUMS = "training_sums.npz"
@@ -113,7 +105,11 @@ def test_stopped_anywhere_it_has_the_sums_and_history_of_one_callback_that_saw_a
         ours, theirs = (dict(np.load(folder / x / "training.npz")) for x in ("resumed", "witness"))
 
     # The two check different steps, and either may have a false alarm.
-    assume(not any(x._follower.greedy.experience.notes for x in (witness, resumed)))
+    assume(
+        not any(
+            x._follower.greedy.experience.diagnosis.no_state_is_markov for x in (witness, resumed)
+        )
+    )
     assert ours["timesteps"].tolist() == sorted({*stops, *range(16, stops[-1], 16)})
     # A new callback cannot close the loops that were open when it came, unless a reset cut them.
     cut = all(how != "as it is" for _, how in legs[1:])

@@ -21,9 +21,10 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from gym_loop import check_critic, evaluate
 from gym_loop.plotting import plot_history
 from gym_loop.sb3 import EvalCallback, StateValueCallback, StateValueEvalCallback
-from tests.sb3.runs import HISTORY, Each, callback_for, envs, leaning, levers, saved_action, turn
+from testbed.envs import LAKE, RIVER, Rule
+from testbed.runs import HISTORY, Each, callback_for, envs, leaning, levers, saved_action, turn
 from tests.sb3.support import make_model, watch_logs
-from tests.support import LAKE, RIVER, Chain, Rule, Z
+from tests.support import Chain, Z
 
 RETURN = "state_value/episode_return"
 

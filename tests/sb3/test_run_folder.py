@@ -20,7 +20,8 @@ from stable_baselines3.common import callbacks
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from gym_loop.sb3 import EvalCallback, StateValueCallback, StateValueEvalCallback
-from tests.sb3.runs import (
+from testbed.envs import Bandit, Rule
+from testbed.runs import (
     HISTORY,
     Each,
     callback_for,
@@ -33,7 +34,7 @@ from tests.sb3.runs import (
 )
 from tests.sb3.support import make_model, watch_logs
 from tests.sb3.test_resuming import FIXTURES, SUMS, each_kind, n_summed
-from tests.support import Bandit, Chain, Rule, Z
+from tests.support import Chain, Z
 
 
 def two(make):
@@ -104,9 +105,7 @@ def test_sums_of_another_task_are_never_used(second, truth, tmp_path):
     key = "state_value/episode_return"
     assert [row[key] for row in rows.having(key)] == pytest.approx([truth] * len(rows.having(key)))
     # The steps that were under way when the old sums were dropped are passed over.
-    assert (
-        rows.having(key) and n_summed(watch) == 600 - 2 and (tmp_path / "previous" / SUMS).exists()
-    )
+    assert rows.having(key) and n_summed(watch) == 600 and (tmp_path / "previous" / SUMS).exists()
 
 
 def test_restored_sums_wait_for_new_steps_to_test_them(tmp_path):

@@ -29,12 +29,13 @@ from stable_baselines3.common.vec_env import (
 
 from gym_loop.plotting import plot_history
 from gym_loop.sb3 import EvalCallback, StateValueCallback, StateValueEvalCallback, evaluate_policy
+from testbed.envs import LAKE, TAXI, Bandit
+from testbed.runs import leaning, levers
 from testbed.tabular import AsPairs, random_mdp, workshop
-from tests.sb3.runs import leaning, levers
 from tests.sb3.support import boxed_pond, make_model, watch_logs
 from tests.sb3.test_drop_in import Lives
 from tests.sb3.test_evaluating_models import opinionated
-from tests.support import LAKE, TAXI, Bandit, Chain, Frugal
+from tests.support import Chain, Frugal
 
 pytestmark = pytest.mark.filterwarnings("ignore:Evaluation environment", "ignore:Training and eval")
 

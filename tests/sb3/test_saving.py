@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from gym_loop import evaluate, evaluate_actions
 from gym_loop.sb3 import StateValueCallback, load_policy
 from gym_loop.sb3._scores import Score
-from tests.sb3.runs import (
+from testbed.runs import (
     Each,
     callback_for,
     envs,

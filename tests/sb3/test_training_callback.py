@@ -23,15 +23,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from gym_loop import LoopEstimator, RecordStateValues, exact_values
 from gym_loop.sb3 import StateValueCallback, StateValueEvalCallback, check_critic
+from testbed.envs import RIVER, Rule
 from tests.sb3.support import ALGORITHMS, boxed_pond, events_of, make_model, pond, ponds, watch_logs
 from tests.support import (
     CHAIN_VALUES,
     ESTIMATORS,
-    RIVER,
     SURE,
     Chain,
     Frugal,
-    Rule,
     assert_same,
     replay,
     values_of,
@@ -112,7 +111,7 @@ def test_vec_normalize_on_some_keys_of_a_dict():
     assert len(check_critic(model, result).values) == 3
 
 
-def test_a_clipped_last_observation_is_not_mistaken_for_another():
+def test_a_clipped_last_observation_is_recorded_as_it_was():
     def make(limit):
         space = gym.spaces.Box(0, 999, (1,), np.int64)
         return gym.wrappers.TimeLimit(Chain(space, lambda s: np.array([s**6])), limit)
@@ -120,7 +119,10 @@ def test_a_clipped_last_observation_is_not_mistaken_for_another():
     env = VecNormalize(DummyVecEnv([lambda: make(2), lambda: make(9)]), clip_obs=1)
     make_model(PPO, env, gamma=0.5).learn(64, callback := StateValueCallback())
     start = callback.estimate().start
-    assert set(callback.estimate()) == {(0,), (1,), (64,)} and start.low < 1.75 < start.high
+    assert set(callback.estimate()) == {(0,), (1,), (64,)} and start.value == 1.75
+    steps = callback.trajectory.columns()
+    assert {tuple(x) for x in steps["next_state"][steps["truncated"]]} == {(64,)}
+    assert "step_wait" not in vars(env.venv)
 
 
 def test_frames_may_be_stacked_inside_or_outside_vec_normalize():

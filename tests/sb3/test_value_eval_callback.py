@@ -14,8 +14,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from gym_loop import LoopEstimator
 from gym_loop.plotting import plot_history
 from gym_loop.sb3 import StateValueEvalCallback
+from testbed.envs import RIVER
 from tests.sb3.support import boxed_pond, make_model, watch_logs
-from tests.support import ESTIMATORS, RIVER, Chain, assert_same
+from tests.support import ESTIMATORS, Chain, assert_same
 
 
 class Scripted(Chain):

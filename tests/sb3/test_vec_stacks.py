@@ -22,10 +22,11 @@ from stable_baselines3.common.vec_env import (
 
 from gym_loop import compare, evaluate, evaluate_actions, evaluate_critic
 from gym_loop.sb3 import StateValueCallback, load_policy
+from testbed.envs import Rule, Spy
 from tests.evaluation.test_stacks import LIMITS, POLE, OneSeed, Pool
 from tests.sb3.support import make_model
 from tests.sb3.test_drop_in import Lives
-from tests.support import SURE, Rule, Spy, assert_covers, codes
+from tests.support import SURE, assert_covers, codes
 
 HOLDERS = {
     "one": lambda make: make(),

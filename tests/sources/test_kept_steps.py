@@ -14,7 +14,8 @@ from gymnasium.vector import SyncVectorEnv
 from gym_loop import LoopEstimator, RecordStateValues, vector
 from gym_loop._sources import live
 from gym_loop._steps.steps import Origin
-from tests.support import CLONES, LAKE, Chain, act_randomly, assert_same
+from testbed.envs import LAKE
+from tests.support import CLONES, Chain, act_randomly, assert_same
 
 
 class Counting(gym.Env):

@@ -10,17 +10,9 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gym_loop import LoopEstimator, Trajectory, evaluate, exact_values
 from gym_loop._recording.recorder import UNKNOWN
 from gym_loop.vector import RecordStateValues
+from testbed.envs import RIGHT, RIVER
 from tests.sources.test_vector import run
-from tests.support import (
-    CHAIN_VALUES,
-    RIGHT,
-    RIVER,
-    SURE,
-    Chain,
-    Frugal,
-    assert_covers,
-    assert_same,
-)
+from tests.support import CHAIN_VALUES, SURE, Chain, Frugal, assert_covers, assert_same
 
 
 def river(limit, reuse=True):

@@ -7,16 +7,8 @@ from gymnasium.wrappers.vector import DictInfoToList
 
 import gym_loop
 from gym_loop.vector import RecordStateValues
-from tests.support import (
-    CHAIN_VALUES,
-    CLONES,
-    ESTIMATORS,
-    Chain,
-    Spy,
-    assert_same,
-    replay,
-    values_of,
-)
+from testbed.envs import Spy
+from tests.support import CHAIN_VALUES, CLONES, ESTIMATORS, Chain, assert_same, replay, values_of
 
 each_mode = pytest.mark.parametrize("mode", AutoresetMode)
 

@@ -6,15 +6,13 @@ import pytest
 from gymnasium.utils.env_checker import data_equivalence
 
 from gym_loop import LoopEstimator, ModelBasedEstimator, RecordStateValues, TDEstimator, vector
+from testbed.envs import RIVER, TAXI, Spy
 from tests.support import (
     CHAIN_VALUES,
     CLONES,
     ESTIMATORS,
-    RIVER,
-    TAXI,
     Chain,
     Frugal,
-    Spy,
     act_randomly,
     assert_same,
     replay,

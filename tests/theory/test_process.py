@@ -4,7 +4,8 @@ import pytest
 from scipy import sparse
 
 from gym_loop import LoopEstimator, MarkovRewardProcess, RecordStateValues, exact_values
-from tests.support import CLIFF, RIGHT, RIVER, SURE, TAXI, Z, assert_covers, dense_model, optimal
+from testbed.envs import CLIFF, RIGHT, RIVER, TAXI, dense_model, optimal
+from tests.support import SURE, Z, assert_covers
 
 RIVER_PROCESS = MarkovRewardProcess.from_env(RIVER, RIGHT)
 

@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from gym_loop._base.extras import missing_extra
@@ -16,7 +17,7 @@ except ImportError as error:
 
 from gym_loop._logs.formats.delimited import read_delimited
 from gym_loop._logs.formats.json_lines import read_json_lines
-from gym_loop._logs.formats.parquet import read_parquet
+from gym_loop._logs.formats.parquet import dataset_files, read_parquet
 
 READERS = {
     **dict.fromkeys([".csv", ".tsv", ".tab", ".txt"], read_delimited),
@@ -26,7 +27,9 @@ READERS = {
 
 
 def read_files(pattern: str, wanted: list[Wanted], encoding: str) -> list[Table]:
-    """The files of a path or a glob, in the order of their names."""
+    """The files of a path, a glob or a Parquet dataset's folder, in the order of their names."""
+    if os.path.isdir(pattern):
+        return _read_all(read_parquet, dataset_files(pattern), wanted, encoding)
     paths = [pattern] if os.path.isfile(pattern) else glob.glob(pattern, recursive=True)
     if not (paths := sorted(filter(os.path.isfile, paths), key=natural_order)):
         raise FileNotFoundError(f"no such file: {pattern}")
@@ -37,6 +40,12 @@ def read_files(pattern: str, wanted: list[Wanted], encoding: str) -> list[Table]
             f"cannot read {pattern}: files must be of one kind among {' '.join(READERS)}, got "
             f"{' and '.join(map(repr, sorted(endings)))}"
         )
+    return _read_all(read, paths, wanted, encoding)
+
+
+def _read_all(
+    read: Callable[..., Table], paths: list[str], wanted: list[Wanted], encoding: str
+) -> list[Table]:
     tables = []
     for path in paths:
         try:

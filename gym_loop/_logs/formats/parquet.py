@@ -1,11 +1,14 @@
 """Parquet files."""
 
+import os
 from pathlib import Path
 from urllib.parse import unquote
 
 import pyarrow
+import pyarrow.dataset
 import pyarrow.parquet
 
+from gym_loop._base.text import natural_order
 from gym_loop._logs.tables import Table, Wanted, lacking, positions
 
 _HIVE_NULLS = ("__HIVE_DEFAULT_PARTITION__", "NULL")
@@ -26,3 +29,11 @@ def read_parquet(path: str, wanted: list[Wanted], encoding: str) -> Table:
         cell = "" if value in _HIVE_NULLS else value
         table = table.append_column(name, pyarrow.repeat(cell, file.metadata.num_rows))
     return Table(table.column_names, table.columns, path, untyped=folders)
+
+
+def dataset_files(folder: str) -> list[str]:
+    """Those that pyarrow takes for the dataset: all but markers such as ``_SUCCESS``."""
+    dataset = pyarrow.dataset.dataset(os.path.abspath(folder), pyarrow.schema([]))
+    if not dataset.files:
+        raise FileNotFoundError(f"{folder} is a folder with no Parquet files")
+    return sorted(dataset.files, key=natural_order)

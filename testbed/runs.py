@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from gym_loop._recording.sb3 import normalizers
 from gym_loop.sb3 import EvalCallback, StateValueCallback, StateValueEvalCallback, load_policy
 from gym_loop.sb3._scores import Score
-from tests.support import Rule, Spy
+from testbed.envs import Rule, Spy
 
 HISTORY = {"training": "training.npz", "eval": "evaluations.npz", "swap": "evaluations.npz"}
 

@@ -1,5 +1,8 @@
-"""The time limit of some steps, from what their environment declares and where they were cut."""
+"""Counts episodes and how they ended, and reads the time limit from that."""
 
+import itertools
+import operator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -72,3 +75,34 @@ class Ages(NamedTuple):
                 f"{self.longest:,}"
             )
         return declared
+
+
+class EndedEpisode(NamedTuple):
+    """One that has just ended in the sub-environment ``env``."""
+
+    env: int
+    total: float
+    length: int
+
+
+class EpisodeCounter:
+    """Adds up the episodes of a vector environment as its steps come, from a reset on."""
+
+    def __init__(self, n_envs: int) -> None:
+        self._totals, self._firsts, self._n_calls = [0.0] * n_envs, [0] * n_envs, 0
+
+    @property
+    def oldest(self) -> int:
+        """The most steps that an episode under way has had."""
+        return self._n_calls - min(self._firsts)
+
+    def step(self, rewards: Sequence[float], dones: Sequence[bool]) -> list[EndedEpisode]:
+        """The episodes that this step ends."""
+        # For the few environments of an SB3 ``VecEnv``, lists are quicker than arrays.
+        self._totals = list(map(operator.add, self._totals, rewards))
+        self._n_calls += 1
+        ended = []
+        for env in itertools.compress(itertools.count(), dones):
+            ended.append(EndedEpisode(env, self._totals[env], self._n_calls - self._firsts[env]))
+            self._totals[env], self._firsts[env] = 0.0, self._n_calls
+        return ended

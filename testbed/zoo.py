@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from benchmarks.problems import Problem
 from gym_loop import MarkovRewardProcess, Trajectory, evaluate, exact_values
-from tests.support import CLIFF, LAKE, RIVER, TAXI, optimal
+from testbed.envs import CLIFF, LAKE, RIVER, TAXI, optimal
+from testbed.problems import Problem
 
 
 @dataclass

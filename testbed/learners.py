@@ -3,9 +3,9 @@
 import gymnasium as gym
 import numpy as np
 
-from benchmarks.actions import GAMMA, RANDOM_MDP, tables
 from gym_loop import Trajectory
-from tests.support import LAKE, TAXI
+from testbed.actions import GAMMA, RANDOM_MDP, tables
+from testbed.envs import LAKE, TAXI
 
 RAINY_TAXI, SLIPPERY_CLIFF, BIG_LAKE = "RainyTaxi-v0", "SlipperyCliff-v0", "FrozenLake8x8-v1"
 if RAINY_TAXI not in gym.registry:
