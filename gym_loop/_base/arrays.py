@@ -1,5 +1,7 @@
 """Array routines that the estimators and the exact solves share."""
 
+from itertools import pairwise, starmap
+
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import breadth_first_order, connected_components
@@ -13,6 +15,13 @@ _SAMPLED_EDGES_PER_NODE = 8
 def pieces(length: int) -> list[slice]:
     """Of long arrays. Several passes over each piece in turn wait far less for memory."""
     return [slice(i, i + _FIT_IN_THE_CACHE) for i in range(0, length, _FIT_IN_THE_CACHE)]
+
+
+def blocks_at(firsts: Array, length: int, least: int = 0) -> list[slice]:
+    """Like `pieces`, but each begins at one of the sorted ``firsts``, and has about ``least``."""
+    size = max(4 * _FIT_IN_THE_CACHE, least)
+    later = np.append(firsts, length)[np.searchsorted(firsts, np.arange(size, length, size))]
+    return list(starmap(slice, pairwise(sorted({0, *later.tolist(), length}))))
 
 
 def factorize(keys: Array) -> tuple[Array, Array]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gym_loop._base.arrays import blocks_at
 from gym_loop._base.checks import Array
 from gym_loop._intervals.allowance import widened
 from gym_loop._intervals.interval import t_score, z_score
@@ -54,12 +55,14 @@ def returns_to_go(rewards: Array, begins: Array, gamma: float) -> Array:
     >>> returns_to_go(np.ones(5), np.array([1, 0, 0, 1, 0], bool), 0.5).tolist()
     [1.75, 1.5, 1.0, 1.5, 1.0]
     """
-    totals, discounts, n = rewards.copy(), gamma * ~np.append(begins[1:], True), 1
-    while discounts.any():
-        totals[:-n] += discounts[:-n] * totals[n:]
-        discounts[:-n] = discounts[:-n] * discounts[n:]
-        n *= 2
-    return totals
+    result, lasts = rewards.copy(), np.append(begins[1:], True)
+    for block in blocks_at(np.flatnonzero(begins), len(rewards)):
+        totals, discounts, n = result[block], gamma * ~lasts[block], 1
+        while discounts.any():
+            totals[:-n] += discounts[:-n] * totals[n:]
+            discounts[:-n] = discounts[:-n] * discounts[n:]
+            n *= 2
+    return result
 
 
 def whole_episodes(steps: Steps, gamma: float) -> dict[str, Array]:

@@ -164,7 +164,7 @@ def is_arrow(cells: Any) -> bool:
 
 
 def unique(array: Array) -> tuple[Array, Array]:
-    if array.dtype.kind in "bi":
+    if array.dtype.kind in "biu" and int(array.max(initial=0)) < 2**63:
         return factorize(array.astype(np.int64, copy=False))
     return np.unique(array, return_inverse=True)
 

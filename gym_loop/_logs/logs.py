@@ -167,6 +167,9 @@ def _episodes(columns: _Columns) -> Array:
     """The rank of each row's episode by name, so that the order of the rows changes nothing."""
     if "episode" not in columns:
         return np.zeros(len(columns["state"][0].cells), np.intc)
+    ids, codes = columns["episode"][0].distinct
+    if len(columns["episode"]) == 1 and set(map(type, ids)) == {int}:  # They need no naming.
+        return np.asarray(np.argsort(sort_order(ids)).astype(np.intc)[codes])
     names, (rows,) = rows_of([columns["episode"]])
     ranks: Array = np.argsort(sort_order(names[1:])).astype(np.intc)[rows - 1]
     return ranks

@@ -4,7 +4,6 @@ An observation that is not Markov still has a value: the mean return after a vis
 Jaakkola and Jordan, 1994).
 """
 
-import itertools
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gym_loop._base.arrays import blocks_at
 from gym_loop._base.checks import Array
 from gym_loop._base.notes import Note
 from gym_loop._estimators.kinds import LoopEstimator
@@ -26,7 +26,6 @@ from gym_loop._steps.steps import Steps
 
 _BATCHES = 20
 _HORIZONS_LEFT_OUT = 7
-_RETURNS_PER_BLOCK = 2**17
 
 
 class Rests(NamedTuple):
@@ -195,9 +194,8 @@ class _Cells:
         self._n_groups = int(group.max()) + 1
         self._blocks: list[tuple[slice, Array, Array, Array]] = []
         self.squared_sizes = np.zeros(self._n_groups)
-        size = max(_RETURNS_PER_BLOCK, self._n_groups)
-        bounds = np.unique([*np.searchsorted(part, part[::size]), len(part)])
-        for block in itertools.starmap(slice, itertools.pairwise(bounds)):
+        part_firsts = np.flatnonzero(part[1:] != part[:-1]) + 1
+        for block in blocks_at(part_firsts, len(part), self._n_groups):
             keys = part[block].astype(np.int64) * self._n_groups + group[block]
             order = np.argsort(keys, kind="stable").astype(np.intc)
             firsts = np.flatnonzero(np.diff(keys[order], prepend=-1)).astype(np.intc)

@@ -171,8 +171,9 @@ class Steps:
     def age(self) -> Array:
         """How many steps of its run came before each."""
         time = np.arange(len(self))
-        age: Array = time - np.maximum.accumulate(time * self.starts_run)
-        return age
+        firsts = np.flatnonzero(self.starts_run)
+        time -= np.repeat(firsts, np.diff(firsts, append=len(self)))
+        return time
 
     @property
     def n_gaps(self) -> int:
@@ -200,19 +201,20 @@ class Steps:
         censored, n_states, n_actions = self.censored, len(self.state_names), len(self.action_names)
         if not censored.any():
             return self, Successors(*np.zeros((3, 0), dtype=int))
-        pair = self.state.astype(np.int64) * n_actions + self.action
+        pairs, pair = factorize(self.state.astype(np.int64) * n_actions + self.action)
         censored_pairs, which = factorize(pair[censored])
         added = [
             (AFTER, self.state_names[x // n_actions], self.action_names[x % n_actions] or 0)
-            for x in censored_pairs.tolist()
+            for x in pairs[censored_pairs].tolist()
         ]
         next_state = self.next_state.copy()
         next_state[censored] = n_states + which
 
-        known = ~self.terminated & ~censored & np.isin(pair, censored_pairs)
-        links, link = factorize(
-            np.searchsorted(censored_pairs, pair[known]) * n_states + self.next_state[known]
-        )
+        place = np.full(len(pairs), -1)  # Of each pair among the censored ones.
+        place[censored_pairs] = np.arange(len(censored_pairs))
+        pair = place.take(pair)
+        known = ~self.terminated & ~censored & (pair >= 0)
+        links, link = factorize(pair[known] * n_states + self.next_state[known])
         return (
             replace(self, state_names=[*self.state_names, *added], next_state=next_state),
             Successors(n_states + links // n_states, links % n_states, np.bincount(link)),
