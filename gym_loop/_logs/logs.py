@@ -226,7 +226,7 @@ def _steps(columns: _Columns, order: _Order, all_ended: bool | None) -> Steps:
     if "episode" in columns or not next_state[-1]:
         cut |= order.lasts & ~ended
     return Steps(
-        origin=Origin(discount_notes=order.notes),
+        origin=Origin(discount_notes=order.notes, is_valued_whole=True),
         state_names=states,
         action_names=actions,
         state=state,

@@ -41,7 +41,8 @@ def read_minari(dataset_or_id: Any, *, state_fn: StateFn | None = None) -> Traje
             "jpeg_encoding=False, or pass a state_fn that bears the changes.",
             stacklevel=2,
         )
-    recorder = Recorder(Origin(dataset.observation_space, dataset.action_space, state_fn), None)
+    origin = Origin(dataset.observation_space, dataset.action_space, state_fn, is_valued_whole=True)
+    recorder = Recorder(origin, None)
     recorder.hold()
     indices = StateIndex(), StateIndex()
     episodes = (_steps(recorder, dataset, episode) for episode in dataset.iterate_episodes())

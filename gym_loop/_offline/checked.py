@@ -56,7 +56,8 @@ class Checked:
             self._steps = _latest(steps, window / len(steps))
         has_intervals = isinstance(estimator, SegmentEstimator)
         self.diagnosis = self._diagnose(check or self._check_now())
-        self.choice = choose(self.diagnosis, has_intervals, steps.origin.is_live and check is None)
+        may_drop_steps = check is None and not steps.origin.is_valued_whole
+        self.choice = choose(self.diagnosis, has_intervals, may_drop_steps)
         if self.choice.states is Method.LATEST_STEPS:
             self._dropped_for = self.diagnosis.drift
             self.diagnosis = self._diagnose(self._drop_the_past())
@@ -230,7 +231,7 @@ class Checked:
         facts = Facts(has_memory=steps.origin.facts.has_memory)
         fine = replace(
             steps,
-            origin=Origin(facts=facts, is_live=steps.origin.is_live),
+            origin=Origin(facts=facts, is_valued_whole=steps.origin.is_valued_whole),
             state_names=[None, *range(1, len(pairs) + 1)],
             state=state,
             next_state=next_state,

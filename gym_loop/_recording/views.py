@@ -99,9 +99,7 @@ class EnvView:
     def origin(self, state_fn: StateFn | None, by_state: bool = False) -> Origin:
         """That of the steps which are taken here."""
         both_spaces = self.raw_space, self.action_space
-        return Origin(
-            *both_spaces, state_fn, is_live=True, by_state=by_state, time_limit=self.time_limit
-        )
+        return Origin(*both_spaces, state_fn, by_state=by_state, time_limit=self.time_limit)
 
     def hold_still(self, stack: ExitStack) -> None:
         """Until ``stack`` closes: statistics that moved would change the policy meanwhile."""

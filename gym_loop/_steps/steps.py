@@ -66,7 +66,8 @@ class Origin:
         notes: What a reader must know of the steps.
         discount_notes: The same, if gamma is below 1.
         policy_notes: The same, of the behaviour policy, which took them.
-        is_live: Whether they were recorded here as they were taken, and not handed over later.
+        is_valued_whole: Whether they are a dataset's episodes, of which the latest are no fair
+            sample. Otherwise they are a run in the order taken.
         by_state: Whether that policy is known to have gone by the state alone.
         time_limit: The least ``TimeLimit`` that could be seen, if all environments have the same.
             Real cuts may come sooner: by a limit outside our wrapper, or a user's frame skip.
@@ -80,7 +81,7 @@ class Origin:
     notes: tuple[Note, ...] = ()
     discount_notes: tuple[Note, ...] = ()
     policy_notes: tuple[Note, ...] = ()
-    is_live: bool = False
+    is_valued_whole: bool = False
     by_state: bool = False
     time_limit: int | None = None
 

@@ -180,9 +180,9 @@ def test_after_a_change_the_values_are_the_latest_ones(kind, share_before):
     parts = zip(before.sample(n, 0), after.sample(40_000 - n, 1), strict=True)
     columns = [np.concatenate(both) for both in parts]
     columns[4][n - 1] = True
-    log = Trajectory(*columns)
-    live = Trajectory._of(log._steps.with_origin(is_live=True))
-    result, whole = (x.estimate(0.99, estimator=kind, confidence=SURE) for x in (live, log))
+    result = Trajectory(*columns).estimate(0.99, estimator=kind, confidence=SURE)
+    names = ("state", "reward", "next_state", "terminated", "truncated")
+    whole = read_log(dict(zip(names, columns, strict=True))).estimate(0.99, estimator=kind)
     assert_covers(result.start, after.start_value)
     assert whole.start.high < after.start_value and "drift" in codes(whole)  # A log stays whole.
     assert "drift" in codes(result) and result.n_steps == 40_000
