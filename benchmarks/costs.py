@@ -8,7 +8,6 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector.utils import batch_space
 
 import gym_loop
 from testbed.walks import random_walk
@@ -112,32 +111,6 @@ def many_actions():
     actions = np.random.default_rng(1).integers(4, size=10**6)
     run = gym_loop.Trajectory(states, rewards + 0.1 * actions, *rest, actions=actions)
     return timed(lambda: run.action_values(0.99, [0] * 10_000)), process_megabytes()
-
-
-class Walkers(gym.vector.VectorEnv):
-    """Random walks on a ring, all stepped at once, so that they cost next to nothing."""
-
-    def __init__(self, num_envs, n_states=50):
-        self.num_envs, self.n_states = num_envs, n_states
-        self.metadata = {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}
-        self.single_observation_space = gym.spaces.Discrete(n_states)
-        self.single_action_space = gym.spaces.Discrete(2)
-        self.observation_space = batch_space(self.single_observation_space, num_envs)
-        self.action_space = batch_space(self.single_action_space, num_envs)
-
-    def reset(self, *, seed=None, options=None):
-        self.states = np.zeros(self.num_envs, dtype=int)
-        return self.states, {}
-
-    def step(self, actions):
-        self.states = (self.states + 2 * actions - 1) % self.n_states
-        never = np.zeros(self.num_envs, dtype=bool)
-        return self.states, self.states / self.n_states, never, never, {}
-
-
-def many_envs(keep_steps):
-    options = {"n_steps": 20_000, "keep_steps": keep_steps, "seed": 0}
-    return timed(lambda: gym_loop.evaluate("random", Walkers(4096), **options))
 
 
 def with_mistakes(n_mistakes, n_states=3000):

@@ -15,6 +15,7 @@ import joblib
 import numpy as np
 import pandas as pd
 import torch
+from gymnasium.vector import AutoresetMode
 from joblib.externals.loky import ProcessPoolExecutor
 from pyarrow.csv import read_csv
 from pyarrow.json import read_json
@@ -22,7 +23,7 @@ from stable_baselines3 import PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from benchmarks import costs
+from benchmarks import costs, vectors
 from benchmarks.costs import peak_bytes, river, timed
 from gym_loop import (
     LoopEstimator,
@@ -85,6 +86,52 @@ def wrappers():
         runs = [run_in(form, costs.step_costs, env_id) for _ in range(3)]
         for name in list(runs[0])[1:]:
             report(f"{env_id}, {form}: {name} / bare step", [(x[name], x["bare"]) for x in runs])
+
+
+def vector_wrapper():
+    """Over Gymnasium's RecordEpisodeStatistics, on environments that cost next to nothing."""
+    cases = [("ours", {"shows": x}) for x in ("cell", "position", "picture", "tuple", "floats")]
+    cases += [("ours", {"shows": "dict", "limit": 50}), ("state_fn", {}), ("window", {})]
+    cases += [("ours", {"mode": AutoresetMode.SAME_STEP, "limit": 50})]
+    for n_envs, n_steps in ((16, 48_000), (1024, 512_000)):
+        for wrapper, options in cases:
+            sides = (
+                partial(run_in, "compiled", vectors.wrapped, x, n_envs, n_steps, options)
+                for x in (wrapper, "theirs")
+            )
+            name = ", ".join(str(x) for x in (wrapper, *options.values()))
+            ratio(f"{n_envs} Walkers: {name}", *sides, 5)
+    for name, options in (("every state", {}), ("states=[0]", {"states": [0]})):
+        for n_calls in (500, 2000):
+            with process("compiled") as fresh:
+                megabytes = fresh.submit(vectors.megabytes, 4096, 1000, n_calls, **options).result()
+            figure(f"4,096 Walkers, 10⁶ states, {name}, {n_calls} calls: MB", megabytes)
+
+
+def vector_evaluation():
+    compiled = partial(partial, run_in, "compiled")
+    theirs = compiled(vectors.wrapped, "theirs", 1024, 10**6, {})
+    table = compiled(vectors.table_on_walkers, 10**6)
+    ratio("1,024 Walkers: evaluate a table / RecordEpisodeStatistics", table, theirs, 5)
+    sides = (compiled(vectors.cartpoles, evaluates, 10**6) for evaluates in (True, False))
+    ratio('1,024 native CartPoles: evaluate("random") / bare steps', *sides, 5)
+
+
+def observations():
+    for name in vectors.SINGLES:
+        pairs = [run_in("compiled", vectors.single, name, 40) for _ in range(5)]
+        report(f"{name}: RecordStateValues / bare step", pairs)
+
+
+def training():
+    vectors.ppo(True, 4096)  # This loads what the first run would otherwise wait for.
+    sides = (partial(vectors.ppo, watched) for watched in (True, False))
+    ratio("PPO on 900 states, with StateValueCallback / alone", *sides, 5)
+
+
+def importing():
+    sides = (partial(vectors.importing, f"import {x}") for x in ("gym_loop", "gymnasium"))
+    ratio("import gym_loop / import gymnasium", *sides, 11, "s")
 
 
 def sb3_cost(model, env_id, deterministic=True, n_envs=1):
@@ -218,7 +265,7 @@ def estimator():
 def growth():
     """Work that must not grow with the product of two sizes, over the same job without it."""
     for name, cost, more, usual in (
-        ("4,096 sub-environments: evaluate / with keep_steps=0", costs.many_envs, 10**6, 0),
+        ("4,096 sub-environments: evaluate / with keep_steps=0", vectors.many_envs, 10**6, 0),
         ("action_values: 3,000 mistakes / none", costs.with_mistakes, 3000, 0),
         ('3,000 states and actions: "random" / policy=None', costs.wide_actions, "random", None),
     ):
@@ -332,7 +379,12 @@ def parallel():
 
 
 ROWS = [
+    importing,
     wrappers,
+    observations,
+    vector_wrapper,
+    vector_evaluation,
+    training,
     evaluation,
     against_sb3,
     swap,

@@ -8,7 +8,7 @@ derives these constants. ``tau`` is a state's maximal expected hitting time τ, 
 import math as _math
 from collections.abc import Iterable as _Iterable
 
-from scipy.special import lambertw as _lambertw
+import scipy
 
 from gym_loop._base import checks as _checks
 
@@ -55,7 +55,7 @@ def visits_after_steps(n_steps: int, tau: float, *, delta: float = 0.05) -> int:
     delta = _checks.as_probability("delta", delta)
     if steps <= _math.e * delta * tau:
         return 0
-    return int(steps / (_math.e * tau * _lambertw(steps / (delta * tau)).real))
+    return int(steps / (_math.e * tau * scipy.special.lambertw(steps / (delta * tau)).real))
 
 
 def error_after_steps(

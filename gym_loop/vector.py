@@ -59,7 +59,8 @@ class RecordStateValues(VectorWrapper, Recording):
             keep_steps=keep_steps,
         )
         VectorWrapper.__init__(self, envs)
-        self._recorder = VectorRecorder(VectorView(envs), self._recorders)
+        self._recorder = VectorRecorder(self._recorders, VectorView(envs).autoreset_mode)
+        self._everywhere = np.ones(len(self._recorders), dtype=bool)
 
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
@@ -69,8 +70,8 @@ class RecordStateValues(VectorWrapper, Recording):
         observations, infos = self.env.reset(seed=seed, options=options)
         with self.estimator._kernel.lock:
             mask = self._recorder.reset(observations, mask)
-        self._check_key(infos if isinstance(infos, dict) else infos[0])
-        return observations, self._with_values(infos, mask)
+            self._check_key(infos if isinstance(infos, dict) else infos[0])
+            return observations, self._with_values(infos, mask)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """Step all sub-environments, and learn from their transitions."""
@@ -78,25 +79,20 @@ class RecordStateValues(VectorWrapper, Recording):
             observations, rewards, terminated, truncated, infos = self.env.step(actions)
             with self.estimator._kernel.lock:
                 self._recorder.step(actions, observations, rewards, terminated, truncated, infos)
+                infos = self._with_values(infos, self._everywhere)
         except BaseException:
             for recorder in self._recorders:  # Some have moved, and we cannot tell which.
                 recorder.state, recorder.over = None, False
             raise
-        return observations, rewards, terminated, truncated, self._with_values(infos, None)
+        return observations, rewards, terminated, truncated, infos
 
     def _with_values(self, infos: Any, mask: Any) -> Any:
-        with self.estimator._kernel.lock:
-            readings = [recorder.reading() for recorder in self._recorders]
-        mask = np.ones(self.num_envs, dtype=bool) if mask is None else mask
+        values, counts = self._recorder.readings()
         if not isinstance(infos, dict):
+            each = zip(infos, values.tolist(), counts.tolist(), mask, strict=True)
             return [
-                {**info, self._stats_key: reading} if is_new else info
-                for info, reading, is_new in zip(infos, readings, mask, strict=True)
+                {**info, self._stats_key: {"value": value, "count": count}} if is_new else info
+                for info, value, count, is_new in each
             ]
-        stats = {
-            "value": np.array([reading["value"] for reading in readings]),
-            "_value": mask.copy(),
-            "count": np.array([reading["count"] for reading in readings]),
-            "_count": mask.copy(),
-        }
-        return {**infos, self._stats_key: stats, f"_{self._stats_key}": mask.copy()}
+        stats = {"value": values, "_value": mask.copy(), "count": counts, "_count": mask.copy()}
+        return {**infos, self._stats_key: stats, "_" + self._stats_key: mask.copy()}

@@ -71,8 +71,9 @@ def test_large_integers_stay_apart_in_columns_of_mixed_type():
     [spaces.Box(0, 1), spaces.Dict(a=spaces.Discrete(2), b=spaces.Tuple([spaces.Box(0, 1)]))],
 )
 def test_a_continuous_space_needs_state_fn(space):
-    with pytest.raises(ValueError, match="state_fn"):
-        RecordStateValues(Chain(space))
+    space.seed(0)
+    with pytest.raises(ValueError, match="state_fn=tuple"):
+        RecordStateValues(Chain(space, lambda _: space.sample())).reset()
 
 
 def test_state_fn_makes_a_continuous_space_discrete():

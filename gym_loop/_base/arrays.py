@@ -3,8 +3,7 @@
 from itertools import pairwise, starmap
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse.csgraph import breadth_first_order, connected_components
+import scipy
 
 from gym_loop._base.checks import Array
 
@@ -49,8 +48,10 @@ def strong_components(n_nodes: int, sources: Array, targets: Array) -> Array:
         between = sources != targets
         n_nodes, sources, targets = merged.max() + 1, sources[between], targets[between]
     edges = (np.ones(len(sources), dtype=bool), (sources, targets))
-    graph = sparse.csr_matrix(edges, shape=(n_nodes, n_nodes))
-    return np.asarray(connected_components(graph, connection="strong")[1][merged])
+    graph = scipy.sparse.csr_matrix(edges, shape=(n_nodes, n_nodes))
+    return np.asarray(
+        scipy.sparse.csgraph.connected_components(graph, connection="strong")[1][merged]
+    )
 
 
 def can_reach(goals: Array, sources: Array, targets: Array) -> Array:
@@ -58,7 +59,11 @@ def can_reach(goals: Array, sources: Array, targets: Array) -> Array:
     root = len(goals)
     heads = np.concatenate([targets, np.full(np.count_nonzero(goals), root)])
     tails = np.concatenate([sources, np.flatnonzero(goals)])
-    backwards = sparse.csr_matrix((np.ones(len(heads)), (heads, tails)), shape=(root + 1,) * 2)
+    backwards = scipy.sparse.csr_matrix(
+        (np.ones(len(heads)), (heads, tails)), shape=(root + 1,) * 2
+    )
     reached = np.zeros(root + 1, dtype=bool)
-    reached[breadth_first_order(backwards, root, return_predecessors=False)] = True
+    reached[
+        scipy.sparse.csgraph.breadth_first_order(backwards, root, return_predecessors=False)
+    ] = True
     return reached[:root]

@@ -185,9 +185,9 @@ class Contribution(Listener):
     def __init__(self, pool: Pool, name: Any) -> None:
         self._pool, self._name = pool, name
 
-    def add(self, rollout: int, chunks: list[Chunk]) -> None:
-        for env, chunk in enumerate(chunks):
-            self._pool.add(self._name, rollout, env, chunk.steps)
+    def add(self, rollout: int, chunk: Chunk) -> None:
+        for env, steps in chunk.by_env():
+            self._pool.add(self._name, rollout, env, steps)
 
 
 class PooledJudge(Judge):

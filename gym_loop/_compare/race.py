@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from numpy.random import SeedSequence
-from tqdm import tqdm
 
 from gym_loop._base.notes import Note
 from gym_loop._compare.comparison import Comparison
@@ -181,6 +180,8 @@ class Race:
         return despite_ctrl_c(self._ranked)
 
     def _run(self) -> None:
+        from tqdm import tqdm
+
         entrants, options = list(self._entrants.values()), self._options
         total = len(entrants) * options.n_steps
         # A round of episodes stops at an end, and so loses nothing by a reset.

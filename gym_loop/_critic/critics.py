@@ -48,10 +48,13 @@ class Critic:
     notes: tuple[Note, ...] = ()
 
     def check_units(self, values: Array, measured: Array, weights: Array) -> None:
-        """Raises if its ``values`` lie clearly nearer the ``measured`` ones in the other units."""
-        errors = np.abs(np.outer([1, self.other_scale], values) - measured)
-        as_read, otherwise = np.nansum(errors * weights, axis=1)
-        if otherwise < _CLEARLY_NEARER * as_read:
+        """Raises if its ``values`` lie clearly nearer the ``measured`` ones in the other units.
+
+        They must also do better there than zeros would, since any bad critic gains by shrinking.
+        """
+        errors = np.abs(np.outer([1, 0, self.other_scale], values) - measured)
+        as_read, of_zeros, otherwise = np.nansum(errors * weights, axis=1)
+        if otherwise < _CLEARLY_NEARER * min(as_read, of_zeros):
             raise Unreadable(
                 "norm_reward is off, but its values fit better in units of "
                 f"{self.other_scale:.3g}, as if that had been on in training. Say which it was: "

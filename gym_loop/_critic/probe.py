@@ -65,8 +65,8 @@ class Probe(Listener):
             self._answers.append((np.array(envs), np.array(is_last), value, bonus))
             self._waiting.clear()
 
-    def add(self, rollout: int, chunks: list[Chunk]) -> None:
-        for env, steps in enumerate(chunk.steps for chunk in chunks):
+    def add(self, rollout: int, chunk: Chunk) -> None:
+        for env, steps in chunk.by_env():
             self._outcomes[env].append((steps.reward, steps.terminated, steps.ended, steps.begins))
 
     def pause(self, observations: dict[int, Any]) -> None:

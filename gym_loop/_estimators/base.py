@@ -78,7 +78,7 @@ class Estimator(abc.ABC):
             terminated=terminated,
             truncated=truncated,
         ):
-            self._kernel.feed(stream, steps)
+            self._kernel.feed([stream], steps)
 
     def begin_episode(self, stream: Any = 0) -> None:
         """The environment was reset: cut what is open. The next transition starts an episode."""

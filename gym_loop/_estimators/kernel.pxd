@@ -5,7 +5,7 @@ from gym_loop._base.checks cimport as_flag, as_reward
 
 @cython.final
 cdef class RunningValue:
-    cdef public long long row, count
+    cdef public long long row, count, cell, serial
     cdef public double numerator, denominator, unresolved
 
     @cython.locals(weight=double)
@@ -58,10 +58,12 @@ cdef class Kernel:
         t=Py_ssize_t, names=list, own=list, reward="const double[:]", state="const int[:]",
         next_state="const int[:]", begins="const unsigned char[:]",
         terminated="const unsigned char[:]", truncated="const unsigned char[:]",
+        paused="const unsigned char[:]", stream=Stream,
     )
-    cpdef take_each(self, Stream stream, steps)
+    cpdef take_each(self, list streams, Py_ssize_t n_passed, steps)
     @cython.locals(value=RunningValue)
     cpdef tuple read(self, state)
+    cpdef RunningValue running_value(self, state)
     @cython.locals(stream=Stream)
     cpdef Stream stream(self, name)
     cpdef RunningValue find(self, state)

@@ -59,13 +59,15 @@ Snapshot = dict[str, Any]
 class RunningValue:
     """A row's value as steps come, ``numerator / denominator``, from ``count`` finished segments.
 
-    ``unresolved / denominator`` of it rests on ends that have no value.
+    ``unresolved / denominator`` of it rests on ends that have no value. To save a look-up, it
+    remembers the ``cell`` of its loops in the table of moments with that ``serial``.
     """
 
-    __slots__ = ("count", "denominator", "numerator", "row", "unresolved")
+    __slots__ = ("cell", "count", "denominator", "numerator", "row", "serial", "unresolved")
 
     def __init__(self, row: int) -> None:
-        self.row, self.count = row, 0
+        self.row = row
+        self.count = self.cell = self.serial = 0
         self.numerator = self.denominator = self.unresolved = 0.0
 
     def add(self, end: "RunningValue | None", reward: float, decay: float) -> None:
@@ -86,6 +88,9 @@ class RunningValue:
         if self.count and self.unresolved < self.denominator:
             return self.numerator / self.denominator
         return math.nan
+
+
+_UNTRACKED_VALUE = RunningValue(UNTRACKED)
 
 
 class Stream:
@@ -290,22 +295,27 @@ class Kernel:
         finally:
             self.release()
 
-    def feed(self, name: Any, steps: Steps) -> None:
-        """`step` for each of some steps of one stream. Ctrl-C waits for the end of a chunk."""
-        size = max(_STEPS_AT_ONCE, 4 * len(steps.state_names))
+    def feed(self, names: list[Any], steps: Steps) -> None:
+        """`step` for each of some steps of the streams ``names``, which lie end to end.
+
+        Ctrl-C waits for the end of a chunk.
+        """
+        size, n_passed = max(_STEPS_AT_ONCE, 4 * len(steps.state_names)), 0
         for first in range(0, len(steps), size):
             chunk = steps[first : first + size] if len(steps) > size else steps
             with self.lock, uninterrupted(), self.bulk():
                 self.history.aliased |= steps.origin.state_fn is not None
-                self.take_each(self.stream(name), chunk)
+                n_passed = self.take_each(names, n_passed, chunk)
 
-    def take_each(self, stream: Stream, steps: Any) -> None:
+    def take_each(self, streams: list[Any], n_passed: int, steps: Any) -> int:
+        """Returns how many of the ``streams`` have been passed by the end of these steps."""
+        stream = self.stream(streams[n_passed])
         stream.given = None
         own = self.index.states  # A dict finds the very object that it holds much faster.
         names = [own[self.rows[x]] if x in self.rows else x for x in steps.state_names]
         state, reward, next_state = steps.state.data, steps.reward.data, steps.next_state.data
         begins, terminated = steps.begins.data, steps.terminated.data
-        truncated = steps.truncated.data
+        truncated, paused = steps.truncated.data, steps.paused.data
         for t in range(len(reward)):
             if begins[t]:
                 self.begin_episode(stream)
@@ -317,6 +327,10 @@ class Kernel:
                 terminated[t],
                 truncated[t],
             )
+            if paused[t] and n_passed + 1 < len(streams):
+                n_passed += 1
+                stream = self.stream(streams[n_passed])
+        return n_passed
 
     def feed_run(self, steps: Steps, terminal: int | None = None) -> None:
         """`feed` all streams of a kept run or a log.
@@ -331,17 +345,21 @@ class Kernel:
             steps = replace(steps, begins=never, terminated=arrives)
             successors.next_state[successors.next_state == terminal] = 0
         with self.lock:
-            for own in steps.streams():
-                self.feed(self.new_stream(), own)
+            n_streams = np.count_nonzero(steps.paused[: len(steps) - 1]) + 1
+            self.feed([self.new_stream() for _ in range(n_streams)], steps)
             if len(successors.state):
                 self.add_successors(steps.state_names, successors)
 
     def read(self, state: State) -> tuple[float, int]:
         """The running value of a state, and its count."""
+        value = self.running_value(state)
+        return value.estimate(), value.count
+
+    def running_value(self, state: State) -> RunningValue:
+        """An empty one, if the state is not tracked."""
         if self.stale:
             self.refresh()
-        value = self.find(state)
-        return (math.nan, 0) if value is None else (value.estimate(), value.count)
+        return self.find(state) or _UNTRACKED_VALUE
 
     def stream(self, name: Any) -> Stream:
         if type(name) is not int:

@@ -13,7 +13,7 @@ import numpy as np
 
 from gym_loop._base.checks import Bounds, as_table
 from gym_loop._base.interrupts import uninterrupted
-from gym_loop._estimators.kernel import Snapshot
+from gym_loop._estimators.kernel import Snapshot, row_of
 from gym_loop._estimators.segments import FINITE, ROUNDING, SegmentKernel
 from gym_loop._solve.moments import Extremes, Moments, MomentTable
 from gym_loop._steps.states import START, UNTRACKED
@@ -81,13 +81,8 @@ class ScheduledKernel(SegmentKernel):
             *[x.end for x in cells],
         ]
         for stream in self.streams.values():
-            for mark in stream.open:
-                mark.listed = mark.step >= self.window_start
-            stream.open = [mark for mark in stream.open if mark.listed]
-            self.drop_spare_marks(stream)
-            used.append(
-                np.array([x.value.row for x in (*stream.open, stream.mark) if x], dtype=int)
-            )
+            stream.set_open([mark for mark in stream.open if mark.step >= self.window_start])
+            used.append(np.array([row_of(stream.value), *[mark.row for mark in stream.open]]))
         kept = np.unique(np.concatenate(used).clip(START))
         if len(kept) == len(self.values):
             return
@@ -97,6 +92,10 @@ class ScheduledKernel(SegmentKernel):
         self.values = [self.values[row] for row in kept.tolist()]
         for row, value in enumerate(self.values):
             value.row = row
+        for stream in self.streams.values():
+            for mark in stream.open:
+                mark.row = int(rows[mark.row])
+            stream.set_open(stream.open)
         for position, moments in enumerate(cells):
             extremes, table = Extremes.of([self.tables[position]]), MomentTable()
             extremes.write(table)

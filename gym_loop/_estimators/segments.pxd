@@ -4,25 +4,29 @@ from gym_loop._estimators.kernel cimport Kernel, RunningValue, Stream, row_of
 from gym_loop._solve.moments cimport MomentTable
 
 cdef double _DWARFED
-cdef Py_ssize_t _SPARE_MARKS
 
 
 @cython.final
 cdef class Mark:
-    cdef readonly RunningValue value
+    cdef public int row, position, next_in_slot
     cdef public double total, discount
-    cdef public long long clock, step, serial
-    cdef public Py_ssize_t cell
-    cdef public bint listed
+    cdef public long long clock, step
 
 
 @cython.final
 cdef class SegmentStream(Stream):
     cdef public double total, discount
     cdef public long long clock
-    cdef public dict marks
-    cdef public list open
+    cdef int n_slots
+    cdef readonly list open, slots
     cdef public Mark mark
+
+    @cython.locals(mark=Mark)
+    cpdef set_open(self, list marks)
+    @cython.locals(mark=Mark)
+    cpdef Mark new_mark(self, int row)
+    @cython.locals(first=Mark, slot=Py_ssize_t)
+    cdef inline int link(self, Mark mark) except -1
 
 
 cdef class SegmentKernel(Kernel):
@@ -37,7 +41,7 @@ cdef class SegmentKernel(Kernel):
     @cython.locals(own=SegmentStream, table=MomentTable)
     cpdef advance(self, stream, double reward, next_state, bint terminated)
     @cython.final
-    @cython.locals(mark=Mark, value=RunningValue)
+    @cython.locals(row=Py_ssize_t, mark=Mark, value=RunningValue)
     cdef inline int arrive(self, SegmentStream stream, state) except -1
     @cython.final
     @cython.locals(table=MomentTable)
@@ -56,7 +60,7 @@ cdef class SegmentKernel(Kernel):
     cdef inline int begin(self, SegmentStream stream, Mark mark) except -1
     @cython.locals(mark=Mark)
     cdef finish_all(self, SegmentStream stream, RunningValue end)
-    @cython.locals(mark=Mark, marks=list, total=double, discount=double)
+    @cython.locals(mark=Mark, kept=list, total=double, discount=double)
     cdef restart(self, SegmentStream stream, long long faded_by)
     @cython.locals(table=MomentTable, stream=SegmentStream, mark=Mark, end=RunningValue)
     cpdef MomentTable open_segments(self)

@@ -34,8 +34,6 @@ from gym_loop._steps.steps import Successors
 BLOCKS_PER_WINDOW = 8
 # A reward this many times smaller than the running sum would lose its digits in it.
 _DWARFED = 2.0**30
-# A stream keeps up to this many marks for use again, which is faster than making them.
-_SPARE_MARKS = 8192
 FINITE, ROUNDING = Bounds(-1e300, 1e300), 1e-9
 
 
@@ -47,39 +45,67 @@ class Mark:
     """An open segment: its stream's total, discount and clock, and the kernel's step, at its start.
 
     Its G is (stream.total − total)/discount, and its Γ is stream.discount/discount. The step is −1
-    while no segment is open. ``listed`` says whether it is in its stream's ``open``. Its state's
-    loops go to ``cell`` in the table with that ``serial``.
+    from the end of one loop to the step that begins the next.
+
+    A mark holds nothing but numbers, so that the garbage collector need not follow millions.
+
+    Attributes:
+        row: That of its state.
+        position: Where it is in its stream's ``open``.
+        next_in_slot: The position of the next mark in the same slot; −1 if there is none.
     """
 
-    __slots__ = ("cell", "clock", "discount", "listed", "serial", "step", "total", "value")
+    __slots__ = ("clock", "discount", "next_in_slot", "position", "row", "step", "total")
+    row: int
+    position: int
+    next_in_slot: int
     total: float
     discount: float
     clock: int
-
-    def __init__(self, value: RunningValue) -> None:
-        self.value = value
-        self.step, self.listed = -1, False
-        self.cell = self.serial = 0
+    step: int
 
 
 class SegmentStream(Stream):
-    """A stream, and the segments that are open in it.
+    """A stream, and the segments that are open in it. Its memory does not grow with the states.
 
     Attributes:
         total: The discounted reward since this sum last restarted.
         discount: The discount since then.
         clock: The steps that this stream has taken.
-        marks: Marks by state, and under None that of the episode.
-        open: Those that have begun.
-        mark: The one that the next step begins; None if its state is not tracked.
+        open: The marks, in the order in which their states first came.
+        slots: The same marks as a chained hash table, by the row of their state. With thousands
+            of streams, a dict for each would not fit the processor's cache.
+        mark: That of the present state, if it has one.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.total, self.discount, self.clock = 0.0, 1.0, 0
-        self.marks: dict[Any, Mark] = {}
+        self.set_open([])
+
+    def set_open(self, marks: list[Mark]) -> None:
+        """Make these the open segments. The present state must not be among them."""
         self.open: list[Mark] = []
+        self.n_slots = 4 * len(marks) + 7
+        self.slots: list[Mark | None] = [None] * self.n_slots
         self.mark: Mark | None = None
+        for mark in marks:
+            self.link(mark)
+
+    def new_mark(self, row: int) -> Mark:
+        if len(self.open) >= self.n_slots:
+            self.set_open(self.open)
+        mark = Mark()
+        mark.row = row
+        self.link(mark)
+        return mark
+
+    def link(self, mark: Mark) -> None:
+        slot = mark.row % self.n_slots
+        first, self.slots[slot] = self.slots[slot], mark
+        mark.next_in_slot = -1 if first is None else first.position
+        mark.position = len(self.open)
+        self.open.append(mark)
 
 
 class SegmentKernel(Kernel):
@@ -131,8 +157,8 @@ class SegmentKernel(Kernel):
             table.see_reward(reward, terminated)
         if reward and abs(own.total) > _DWARFED * own.discount * abs(reward) > 0.0:
             self.restart(own, -1)  # Or this reward would be lost in the running sum.
-        if own.mark is not None:  # We leave a tracked state: its next loop begins.
-            self.begin(own, own.mark)
+        if own.value is not None:  # We leave a tracked state: its next loop begins.
+            self.begin(own, own.new_mark(own.value.row) if own.mark is None else own.mark)
         own.total += own.discount * reward  # G grows in every open loop,
         own.discount *= self.gamma  # and Γ shrinks.
         own.clock += 1
@@ -149,18 +175,21 @@ class SegmentKernel(Kernel):
                 self.restart(own, own.clock - self.lifetime)
 
     def arrive(self, stream: SegmentStream, state: State) -> None:
-        mark = stream.marks.get(state)
-        if mark is None:
-            value = self.find(state) if self.n_chosen else self.track(state)
-            if value is not None:
-                mark = stream.marks[state] = Mark(value)
-        if mark is not None:
-            if not self.loops:
-                self.finish_all(stream, mark.value)
-            elif mark.step >= 0:  # The state has come again: its loop is complete.
-                self.finish(stream, mark, mark.value)
-        stream.mark = mark
-        stream.value = None if mark is None else mark.value
+        row, value, mark = self.rows.get(state, 0), None, None
+        if row:
+            value = self.values[row]
+        elif not self.n_chosen:
+            value = self.track(state)
+        if value is not None:
+            if self.loops:
+                mark = stream.slots[value.row % stream.n_slots]
+                while mark is not None and mark.row != value.row:
+                    mark = None if mark.next_in_slot < 0 else stream.open[mark.next_in_slot]
+                if mark is not None:  # The state has come again: its loop is complete.
+                    self.finish(stream, mark, value)
+            else:
+                self.finish_all(stream, value)
+        stream.value, stream.mark = value, mark
 
     def finish(self, stream: SegmentStream, mark: Mark, end: RunningValue | None) -> None:
         """File a segment under the block in which it began, unless that has left the window."""
@@ -180,13 +209,13 @@ class SegmentKernel(Kernel):
         running: bool,
     ) -> None:
         """Add a segment's G and U = 1 − Γ to its state's sums, and maybe to its running value."""
-        value = mark.value
+        value = self.values[mark.row]
         reward = (stream.total - mark.total) / mark.discount
         decay = 1.0 - stream.discount / mark.discount
         if end is value or decay == 1.0:
-            if mark.serial != table.serial:
-                mark.cell, mark.serial = table.cell(value.row, value.row), table.serial
-            table.add_loop(mark.cell, reward, decay)
+            if value.serial != table.serial:
+                value.cell, value.serial = table.cell(value.row, value.row), table.serial
+            table.add_loop(value.cell, reward, decay)
         else:
             table.add(table.cell(value.row, row_of(end)), 1.0, reward, decay)
         if running:
@@ -195,9 +224,7 @@ class SegmentKernel(Kernel):
     def start_run(self, stream: SegmentStream, state: State) -> None:
         own = stream
         if own.at_reset:
-            if None not in own.marks:
-                own.marks[None] = Mark(self.values[START])
-            self.begin(own, own.marks[None])
+            self.begin(own, own.new_mark(START))
         self.arrive(own, state)
 
     def cut(self, stream: SegmentStream) -> None:
@@ -214,41 +241,32 @@ class SegmentKernel(Kernel):
         mark.discount = stream.discount
         mark.clock = stream.clock
         mark.step = self.n_steps
-        if not mark.listed:
-            mark.listed = True
-            stream.open.append(mark)
 
     def finish_all(self, stream: SegmentStream, end: RunningValue | None) -> None:
         if end is not None:
             for mark in stream.open:
-                self.table.expect(mark.value.row, end.row)
+                self.table.expect(mark.row, end.row)
             self.table.prefetch()
         while stream.open:
             mark = stream.open.pop()
-            mark.listed = False
+            stream.slots[mark.row % stream.n_slots] = None
             self.finish(stream, mark, end)
-        if len(stream.marks) > _SPARE_MARKS:
-            stream.marks.clear()
-        stream.mark, stream.total, stream.discount = None, 0.0, 1.0
+        stream.value = stream.mark = None
+        stream.total, stream.discount = 0.0, 1.0
 
     def restart(self, stream: SegmentStream, faded_by: int) -> None:
         """Begin the running sum afresh, and finish the segments that began by ``faded_by``."""
-        total, discount, marks = stream.total, stream.discount, stream.open
-        stream.discount, stream.open = 0.0, []
-        for mark in marks:
+        total, discount, kept = stream.total, stream.discount, []
+        stream.discount = 0.0
+        for mark in stream.open:
             if mark.step >= 0 and mark.clock > faded_by:
                 mark.total = (mark.total - total) / discount
                 mark.discount /= discount
-                stream.open.append(mark)
+                kept.append(mark)
             else:
-                mark.listed = False
                 self.finish(stream, mark, None)
+        stream.set_open(kept)
         stream.total, stream.discount = 0.0, 1.0
-        if len(stream.marks) > 2 * len(marks) + _SPARE_MARKS:
-            self.drop_spare_marks(stream)
-
-    def drop_spare_marks(self, stream: SegmentStream) -> None:
-        stream.marks = {s: x for s, x in stream.marks.items() if x.listed or x is stream.mark}
 
     def open_segments(self) -> MomentTable:
         """Each open segment as if cut now. To drop those would favour short ones."""
@@ -324,9 +342,9 @@ class SegmentKernel(Kernel):
     def snapshot(self) -> Snapshot:
         saved, streams = super().snapshot(), self.streams.values()
         for entry, stream in zip(saved["streams"], streams, strict=True):
-            entry["row"] = UNTRACKED if stream.mark is None else stream.mark.value.row
+            entry["row"] = row_of(stream.value)
         marks = [
-            (position, mark.value.row, mark.total, mark.discount, mark.clock, mark.step)
+            (position, mark.row, mark.total, mark.discount, mark.clock, mark.step)
             for position, stream in enumerate(streams)
             for mark in stream.open
             if mark.step >= 0
@@ -398,6 +416,7 @@ class SegmentKernel(Kernel):
             raise ValueError(f"tracks has {len(tracks)} lines for {len(streams)} streams")
         for stream, (total, discount, clock) in zip(streams, tracks.tolist(), strict=True):
             stream.total, stream.discount, stream.clock = total, discount, int(clock)
+        marked = set()
         for position, row, total, discount, clock, began in as_table(
             "marks",
             saved["marks"],
@@ -408,17 +427,16 @@ class SegmentKernel(Kernel):
             clock=steps,
             step=steps,
         ).tolist():
-            stream, mark = streams[int(position)], Mark(self.values[int(row)])
+            stream = streams[int(position)]
             if stream.state is None or discount < stream.discount * (1 - ROUNDING):
                 raise ValueError(f"marks has a segment of row {row:g} that cannot be open")
             if abs(stream.total - total) > ANY_RETURN.high * discount:
                 raise ValueError(f"marks has the total {total:g}, which no rewards could give")
-            if stream.marks.setdefault(self.index.states[int(row)], mark) is not mark:
+            if (position, row) in marked:
                 raise ValueError(f"marks has the row {row:g} twice in one stream")
+            marked.add((position, row))
+            mark = stream.new_mark(int(row))
             mark.total, mark.discount = total, discount
-            mark.clock, mark.step, mark.listed = int(clock), int(began), True
-            stream.open.append(mark)
+            mark.clock, mark.step = int(clock), int(began)
         for stream, entry in zip(streams, saved["streams"], strict=True):
-            value = self.value_at(stream, entry["row"])
-            if value is not None:
-                stream.mark = stream.marks[stream.state] = Mark(value)
+            stream.value = self.value_at(stream, entry["row"])

@@ -93,10 +93,10 @@ class _Explored(Listener):
         self._buffer = StepBuffer(n_steps)
         self._overruled: dict[tuple[int, int], list[Any]] = {}
 
-    def add(self, rollout: int, chunks: list[Chunk]) -> None:
-        for env, chunk in enumerate(chunks):
-            self._buffer.add(rollout, env, chunk.steps)
-            self._overruled.setdefault((rollout, env), []).extend(chunk.overruled)
+    def add(self, rollout: int, chunk: Chunk) -> None:
+        self._buffer.add(rollout, chunk.envs, chunk.steps)
+        for env, overruled in enumerate(chunk.overruled):
+            self._overruled.setdefault((rollout, env), []).extend(overruled)
 
     def steps(self) -> Steps:
         return self._buffer.steps()

@@ -10,10 +10,11 @@ from gymnasium.vector import AutoresetMode
 
 from gym_loop._base.notes import Note
 from gym_loop._policies.base import Batch, Policy
-from gym_loop._recording.envs import batch, unbatch
+from gym_loop._recording.envs import as_batched, batch, unbatch
 from gym_loop._recording.recorder import UNKNOWN, Recorder
 from gym_loop._recording.vector import VectorRecorder, info_of, last_info
 from gym_loop._recording.views import EnvView, VectorView
+from gym_loop._steps.cache import row_of
 
 _SCALED_NOTE = Note(
     "scaled_rewards",
@@ -40,7 +41,7 @@ class Driver:
 
     Attributes:
         has_masks: Whether the policy takes action masks, and gets them. Known after `start`.
-        reports: For each environment, those that have not been passed on.
+        reports: For each environment, the numbers of each `Report` that has not been passed on.
         games: The number of the game that each environment is in.
         wanted: How many more games each environment is to finish.
         seeds: A seed for each game, if they are to have one.
@@ -56,7 +57,7 @@ class Driver:
 
     def __init__(self, view: EnvView) -> None:
         self.view, self.env, n_envs = view, view.env, view.n_envs
-        self.reports: list[list[Report]] = [[] for _ in range(n_envs)]
+        self.reports: list[list[tuple[float, float, int]]] = [[] for _ in range(n_envs)]
         self.games = [UNDER_WAY + 1] * n_envs
         self.wanted: list[float] = [math.inf] * n_envs
         self.notes = [_SCALED_NOTE] if view.keeps_reward_scale else []
@@ -88,13 +89,16 @@ class Driver:
         return False
 
     def _note_end(self, env: int, info: Any) -> None:
-        monitor = info.get("episode", {}) if self.view.monitored else {}
-        reward, length = (float(monitor.get(key, math.nan)) for key in "rl")
-        self.reports[env].append(Report(reward, length, self.games[env]))
-        if monitor or not self.view.monitored:
+        if not self.view.monitored:
+            self.reports[env].append((math.nan, math.nan, self.games[env]))
             self._next_game(env)
-        if self.view.monitored:
-            self._awaiting_reset[env] = bool(monitor)
+            return
+        monitor = info.get("episode", {})
+        reward, length = (float(monitor.get(key, math.nan)) for key in "rl")
+        self.reports[env].append((reward, length, self.games[env]))
+        if monitor:
+            self._next_game(env)
+        self._awaiting_reset[env] = bool(monitor)
 
     def _note_reset(self, env: int) -> None:
         """An end that the Monitor did not see was a life's, unless the reset has restarted it."""
@@ -168,22 +172,23 @@ class BatchDriver(Driver):
     """What Gymnasium's and SB3's vector environments have in common."""
 
     _observations: Any
+    _vector: VectorRecorder
 
     def start(self, recorders: list[Recorder], policy: Policy, seed: int | None) -> None:
-        self._idle = copy.deepcopy(self.view.action_space).sample()
+        self._idle = as_batched(
+            self.view.action_space, copy.deepcopy(self.view.action_space).sample()
+        )
         super().start(recorders, policy, seed)
 
     def run(self, n_calls: int) -> None:
+        observations = raw = [None] * self.view.n_envs
         for _ in range(n_calls):
-            observations = self.observations()
-            shown = Batch(
-                self._observations,
-                observations,
-                self._raw(observations),
-                [None if recorder.over else recorder.state for recorder in self._recorders],
-                self.view.masks(self._infos) if self.has_masks else None,
-                [recorder.fresh for recorder in self._recorders],
-            )
+            if self._policy.reads_observations:
+                observations = self.observations()
+                raw = self._raw(observations)
+            states, fresh = self._vector.present()
+            masks = self.view.masks(self._infos) if self.has_masks else None
+            shown = Batch(self._observations, observations, raw, states, masks, fresh)
             actions = [self._idle if a is None else a for a in self._policy.act_all(shown)]
             self._observations = self._step(batch(self.view.action_space, actions))
             for env in [env for env in self._awaiting_reset if not self._recorders[env].over]:
@@ -210,23 +215,21 @@ class VectorEnvDriver(BatchDriver):
     _takes_reset_masks = True
 
     def _reset(self, seed: int | None) -> None:
-        self._recorder = VectorRecorder(self.view, self._recorders)
+        self._vector = VectorRecorder(self._recorders, self.view.autoreset_mode)
         self._observations, self._infos = self.env.reset(seed=seed)
-        self._recorder.reset(self._observations)
+        self._vector.reset(self._observations)
 
     def _step(self, actions: Any) -> Any:
-        idle = [recorder.over for recorder in self._recorders]
         observations, rewards, terminated, truncated, infos = self.env.step(actions)
-        self._recorder.step(actions, observations, rewards, terminated, truncated, infos)
-        self._infos, mode = infos, self._recorder.mode
-        for i in np.flatnonzero(np.logical_or(terminated, truncated)).tolist():
-            if not idle[i]:
-                self._note_end(i, last_info(infos, i))
-                if self.on_cut and not np.ravel(terminated)[i]:
-                    if mode is not AutoresetMode.SAME_STEP:
-                        self.on_cut(i, unbatch(self.view.observation_space, observations)[i])
-                    elif (last := self._recorder._last(infos, i)) is not UNKNOWN:
-                        self.on_cut(i, last)
+        self._vector.step(actions, observations, rewards, terminated, truncated, infos)
+        self._infos, mode, monitored = infos, self._vector.mode, self.view.monitored
+        for i in self._vector.ended:
+            self._note_end(i, last_info(infos, i) if monitored else None)
+            if self.on_cut and not np.ravel(terminated)[i]:
+                if mode is not AutoresetMode.SAME_STEP:
+                    self.on_cut(i, row_of(self.view.observation_space, observations, i))
+                elif (last := self._vector.last_in(infos, i)) is not UNKNOWN:
+                    self.on_cut(i, last)
         if mode is AutoresetMode.DISABLED:
             return self._reset_those_over(observations)
         return observations
@@ -246,7 +249,7 @@ class VectorEnvDriver(BatchDriver):
                 raise
             self._takes_reset_masks = False
             return observations
-        if self._recorder.reset(after, over).all():
+        if self._vector.reset(after, over).all():
             self._takes_reset_masks, over = False, over | True
         if self.has_masks:
             self._infos = [info_of(infos if new else self._infos, i) for i, new in enumerate(over)]

@@ -11,6 +11,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 
 from gym_loop._base.checks import Array
 from gym_loop._evaluate.drivers import UNDER_WAY
@@ -24,7 +25,8 @@ class Episodes(NamedTuple):
     """Episodes as columns: their `Totals`, their ends, their `Report`, and where they came from.
 
     Attributes:
-        rollout, place: Which rollout's, and a number for its environment and its turn there.
+        rollout, env: Where they were played.
+        place: A number for its environment and its turn there.
     """
 
     reward: Array
@@ -36,6 +38,7 @@ class Episodes(NamedTuple):
     monitor_length: Array
     game: Array
     rollout: Array
+    env: Array
     place: Array
 
     def select(self, which: Array | slice) -> "Episodes":
@@ -57,58 +60,6 @@ def concatenate_episodes(parts: list[Episodes]) -> Episodes:
     return Episodes(*[np.concatenate(column) for column in zip(NO_EPISODES, *parts, strict=True)])
 
 
-class _EnvLog:
-    """The episodes of one environment.
-
-    Attributes:
-        open: The totals of the episode that is under way.
-    """
-
-    def __init__(self, rollout: int, gamma: float) -> None:
-        self._rollout, self._gamma = rollout, gamma
-        self._parts = [NO_EPISODES]
-        self.open: tuple[float, float, int] = (0.0, 0.0, 0)
-        self.quota, self.current_game = math.inf, UNDER_WAY
-
-    def add(self, chunk: Chunk) -> None:
-        steps, self.quota, self.current_game = chunk.steps, chunk.quota, chunk.current_game
-        if not len(steps):
-            return
-        before = (0.0, 0.0, 0) if steps.begins[0] else self.open  # A reset drops what did not end.
-        totals = run_totals(steps.reward, steps.begins, self._gamma, before)
-        ended = steps.ended[np.append(steps.begins[1:], True)]
-        self.open = (0.0, 0.0, 0)
-        if not ended[-1]:
-            self.open = totals.reward[-1], totals.discounted_reward[-1], totals.length[-1]
-        if n := len(chunk.reports):
-            last = steps[steps.ended]
-            success = np.full(n, np.nan) if last.success is None else last.success
-            columns = [*(x[ended] for x in totals), last.terminated, success, *chunk.reports.T]
-            self._parts.append(Episodes._make([*columns, np.full(n, self._rollout), np.zeros(n)]))
-
-    def episodes(self) -> Episodes:
-        """As the agent met them."""
-        if len(self._parts) > 1:
-            self._parts = [concatenate_episodes(self._parts)]
-        return self._parts[0]
-
-    def games(self) -> Episodes:
-        """Those that both began and ended in the rollout, with the agent's totals."""
-        lives = self.episodes()
-        lives = lives.select((lives.game != UNDER_WAY) & (lives.game < self.current_game))
-        _, firsts, game = np.unique(lives.game, return_index=True, return_inverse=True)
-        if len(firsts) == lives.n:
-            return lives
-        start = np.cumsum(lives.length) - lives.length
-        discount = self._gamma ** (start - start[firsts][game])
-        last_lives = lives.select(np.append(firsts[1:], lives.n) - 1)
-        return last_lives._replace(
-            reward=np.bincount(game, lives.reward),
-            discounted_reward=np.bincount(game, discount * lives.discounted_reward),
-            length=np.bincount(game, lives.length),
-        )
-
-
 class Tally(NamedTuple):
     """What became of the agent's episodes that ended: counted, or left out by one of three rules.
 
@@ -125,86 +76,143 @@ class Tally(NamedTuple):
 
 
 class EpisodeLog:
-    """Those of one rollout."""
+    """Those of one rollout. Every table here has each environment's after those of the last."""
 
     def __init__(self, rollout: int, n_envs: int, gamma: float) -> None:
-        self._envs = [_EnvLog(rollout, gamma) for _ in range(n_envs)]
+        self._rollout, self._n_envs, self._gamma = rollout, n_envs, gamma
+        self._parts = [NO_EPISODES]
+        self._open = Totals(np.zeros(n_envs), np.zeros(n_envs), np.zeros(n_envs, dtype=int))
+        self._quotas: Array = np.full(n_envs, math.inf)
+        self._current_games: Array = np.full(n_envs, UNDER_WAY)
 
-    def add(self, env: int, chunk: Chunk) -> None:
-        self._envs[env].add(chunk)
+    def add(self, chunk: Chunk) -> None:
+        steps, self._quotas, self._current_games = chunk.steps, chunk.quotas, chunk.current_games
+        if not len(steps):
+            return
+        envs = chunk.envs
+        starts = steps.begins | _changes(envs)
+        env, resumes = envs[starts], ~steps.begins[starts]  # A reset drops what did not end.
+        before = Totals(*[np.where(resumes, column[env], 0) for column in self._open])
+        totals = run_totals(steps.reward, starts, self._gamma, before)
+        ended, is_latest = steps.ended[np.roll(starts, -1)], np.roll(_changes(env), -1)
+        for column, total in zip(self._open, totals, strict=True):
+            column[env[is_latest]] = np.where(ended, 0, total)[is_latest]
+        if n := len(chunk.reports):
+            last = steps[np.flatnonzero(steps.ended)]
+            success = np.full(n, np.nan) if last.success is None else last.success
+            columns = [*(x[ended] for x in totals), last.terminated, success, *chunk.reports.T]
+            origin = np.full(n, self._rollout), env[ended], np.zeros(n)
+            self._parts.append(Episodes._make([*columns, *origin]))
 
     def counted_games(self) -> Episodes:
         """With the Monitor's returns and lengths, if it has given them for all."""
-        games = self._first_of_each([env.games() for env in self._envs], by_quota=True)
+        games = self._first_of_each(self._games()[0], by_quota=True)
         if np.isnan(games.monitor_length).any():
             return games
         return games._replace(reward=games.monitor_reward, length=games.monitor_length)
 
-    def tally(self) -> Tally:
-        all_games, total = [env.games() for env in self._envs], np.zeros(4, dtype=int)
-        counts = self._counts(all_games, by_quota=True)
-        for env, games, n in zip(self._envs, all_games, counts, strict=True):
-            game = env.episodes().game
-            kinds = Tally(
-                counted=np.isin(game, games.game[:n]).sum(),
-                under_way=(game == UNDER_WAY).sum(),
-                unfinished=((game != UNDER_WAY) & (game >= env.current_game)).sum(),
-                surplus=np.isin(game, games.game[n:]).sum(),
-            )
-            total += kinds
-        return Tally(*total.tolist())
-
     def counted_episodes(self) -> Episodes:
         """As the agent met them."""
-        episodes = [env.episodes() for env in self._envs]
-        each_is_a_game = all(len(np.unique(own.game)) == own.n for own in episodes)
-        return self._first_of_each(episodes, by_quota=each_is_a_game)
+        episodes = self._episodes()
+        return self._first_of_each(episodes, by_quota=bool(_begins_game(episodes).all()))
 
-    def _counts(self, by_env: list[Episodes], by_quota: bool) -> list[int]:
-        pairs = zip(by_env, self._envs, strict=True)
-        if by_quota and all(own.n >= env.quota for own, env in pairs):
-            return [int(env.quota) for env in self._envs]
-        return [min(own.n for own in by_env)] * len(by_env)
-
-    def _first_of_each(self, by_env: list[Episodes], by_quota: bool) -> Episodes:
-        """In the order of their ends."""
-        counts = self._counts(by_env, by_quota)
-        firsts = [
-            own.select(slice(n))._replace(place=np.arange(n) * len(by_env) + env)
-            for env, (own, n) in enumerate(zip(by_env, counts, strict=True))
-        ]
-        ends = np.concatenate([np.cumsum(own.length) for own in firsts])
-        return concatenate_episodes(firsts).select(np.argsort(ends, kind="stable"))
+    def tally(self) -> Tally:
+        (games, n_lives), episodes = self._games(), self._episodes()
+        n_counted = int(n_lives[self._is_counted(games, by_quota=True)].sum())
+        n_under_way = int(np.count_nonzero(episodes.game == UNDER_WAY))
+        n_whole = int(n_lives.sum())
+        return Tally(
+            n_counted, n_under_way, episodes.n - n_under_way - n_whole, n_whole - n_counted
+        )
 
     def monitor_differs(self) -> bool:
         """Whether a Monitor's totals are not the agent's. SB3 adds rewards up in float32."""
-        episodes = concatenate_episodes([env.episodes() for env in self._envs])
+        episodes = self._episodes()
         own = episodes.select(~np.isnan(episodes.monitor_length))
         ours, theirs = (own.reward, own.length), (own.monitor_reward, own.monitor_length)
         return not np.allclose(ours, theirs, rtol=1e-4, atol=1e-3)
 
     def unlike(self) -> bool:
-        """Whether the environments' episodes differ in length, by the Kruskal-Wallis test."""
-        lengths = [env.episodes().length for env in self._envs]
-        if len(lengths) < 2 or not all(map(len, lengths)) or not np.ptp(np.concatenate(lengths)):
-            return False
-        from scipy.stats import kruskal  # scipy.stats takes half a second to import.
+        """Whether the environments' episodes differ in length, by the Kruskal-Wallis test.
 
-        return bool(kruskal(*lengths).pvalue < _UNLIKE)
+        That of ``scipy.stats`` takes half a second to import, and a Python call for each group.
+        """
+        episodes = self._episodes()
+        sizes = self._count(episodes)
+        if self._n_envs < 2 or not sizes.all() or not np.ptp(episodes.length):
+            return False
+        _, which, ties = np.unique(episodes.length, return_inverse=True, return_counts=True)
+        ranks = (np.cumsum(ties) - ties / 2)[which] - episodes.n / 2  # Their mean is 0.
+        between = (self._count(episodes, ranks) ** 2 / sizes).sum()
+        statistic = (episodes.n - 1) * between / (ranks @ ranks)
+        return bool(scipy.special.chdtrc(self._n_envs - 1, statistic) < _UNLIKE)
 
     def unfinished(self) -> list[int]:
         """The length of the episode that is under way in each environment."""
-        return [length for _, _, length in (env.open for env in self._envs)]
+        return list(self._open.length.tolist())
 
     def left_a_long_one(self) -> bool:
         """Whether an episode that was wanted is still under way, and has outlasted all others."""
-        lengths = [env.episodes().length for env in self._envs]
-        longest = max(own.max(initial=0) for own in lengths)
-        waited_for = [env for env in self._envs if env.games().n < env.quota]
-        if not (waited_for and longest):
+        episodes, running = self._episodes(), self._open.length
+        longest = episodes.length.max(initial=0)
+        is_waited_for = self._count(self._games()[0]) < self._quotas
+        if not (is_waited_for.any() and longest):
             return False
-        for env in waited_for:
-            _, _, running = env.open
-            if running > max(longest, (env.episodes().length.sum() + running) / 10):
-                return True
-        return not self.counted_games().n
+        n_steps = self._count(episodes, episodes.length) + running
+        is_long = running > np.maximum(longest, n_steps / 10)
+        return bool((is_waited_for & is_long).any()) or not self.counted_games().n
+
+    def _episodes(self) -> Episodes:
+        """As the agent met them."""
+        if len(self._parts) > 1:
+            episodes = concatenate_episodes(self._parts)
+            self._parts = [episodes.select(np.argsort(episodes.env, kind="stable"))]
+        return self._parts[0]
+
+    def _games(self) -> tuple[Episodes, Array]:
+        """Those that both began and ended in the rollout, and the agent's episodes in each."""
+        lives = self._episodes()
+        current = self._current_games[lives.env.astype(int)]
+        lives = lives.select((lives.game != UNDER_WAY) & (lives.game < current))
+        begins = _begins_game(lives)
+        game, firsts = np.cumsum(begins) - 1, np.flatnonzero(begins)
+        n_lives = np.diff(firsts, append=lives.n)
+        if len(firsts) == lives.n:
+            return lives, n_lives
+        start = np.cumsum(lives.length) - lives.length
+        discount = self._gamma ** (start - start[firsts][game])
+        games = lives.select(firsts + n_lives - 1)._replace(
+            reward=np.bincount(game, lives.reward),
+            discounted_reward=np.bincount(game, discount * lives.discounted_reward),
+            length=np.bincount(game, lives.length),
+        )
+        return games, n_lives
+
+    def _count(self, episodes: Episodes, weights: Array | None = None) -> Array:
+        """By environment."""
+        return np.bincount(episodes.env.astype(int), weights, self._n_envs)
+
+    def _is_counted(self, episodes: Episodes, by_quota: bool) -> Array:
+        """Whether each is among the first ones of its environment, of which all have as many."""
+        sizes = self._count(episodes)
+        wanted = self._quotas if by_quota and (sizes >= self._quotas).all() else sizes.min()
+        turn = np.arange(episodes.n) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+        return np.asarray(turn < np.repeat(np.broadcast_to(wanted, sizes.shape), sizes))
+
+    def _first_of_each(self, episodes: Episodes, by_quota: bool) -> Episodes:
+        """In the order of their ends."""
+        firsts = episodes.select(self._is_counted(episodes, by_quota))
+        sizes, steps = self._count(firsts), self._count(firsts, firsts.length)
+        turn = np.arange(firsts.n) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+        ends = np.cumsum(firsts.length) - np.repeat(np.cumsum(steps) - steps, sizes)
+        placed = firsts._replace(place=turn * self._n_envs + firsts.env)
+        return placed.select(np.argsort(ends, kind="stable"))
+
+
+def _changes(column: Array) -> Array:
+    """Whether each entry is the first, or differs from the one before."""
+    return np.append(True, column[1:] != column[:-1])[: len(column)]
+
+
+def _begins_game(episodes: Episodes) -> Array:
+    return np.asarray(_changes(episodes.env) | _changes(episodes.game))

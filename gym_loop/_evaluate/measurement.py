@@ -1,7 +1,8 @@
 """Consumes the steps of `evaluate`: it feeds the estimator, keeps them, and measures episodes."""
 
+import itertools
 from collections import Counter
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import numpy as np
 
@@ -67,26 +68,27 @@ class Measurement(Listener):
         refuse_double_feed(driver.env, self._estimator)
         return policy
 
-    def add(self, rollout: int, chunks: list[Chunk]) -> None:
-        self._estimator._kernel.history.aliased |= chunks[0].steps.origin.state_fn is not None
+    def add(self, rollout: int, chunk: Chunk) -> None:
+        steps, sizes, kernel = chunk.steps, chunk.sizes, self._estimator._kernel
+        kernel.history.aliased |= steps.origin.state_fn is not None
         if rollout not in self._logs:
-            self._streams[rollout] = [self._estimator.new_stream() for _ in chunks]
-            self._logs[rollout] = EpisodeLog(rollout, len(chunks), self._estimator.gamma)
-        for env, chunk in enumerate(chunks):
-            steps = chunk.steps
-            self._logs[rollout].add(env, chunk)
-            seen = RewardRange.of(steps.reward, steps.terminated)
-            self._reward_range = RewardRange.union([self._reward_range, seen])
-            if self._n_steps < self._keep_steps:  # The run may yet give up on states.
-                self._rewards.setdefault((rollout, env), []).append(steps.reward)
-            self._n_steps += len(steps)
-            self._steps_each[env] += len(steps)
-            self._n_ended += int(np.count_nonzero(steps.ended))
-            self._has_states &= bool(steps.state.all())
-            if self._has_states:
-                self._estimator._kernel.feed(self._streams[rollout][env], steps)
-                if self._buffer:
-                    self._buffer.add(rollout, env, steps)
+            self._streams[rollout] = [self._estimator.new_stream() for _ in sizes]
+            self._logs[rollout] = EpisodeLog(rollout, len(sizes), self._estimator.gamma)
+        self._logs[rollout].add(chunk)
+        seen = RewardRange.of(steps.reward, steps.terminated)
+        self._reward_range = RewardRange.union([self._reward_range, seen])
+        if self._n_steps < self._keep_steps:  # The run may yet give up on states.
+            for env, rewards in enumerate(np.split(steps.reward, np.cumsum(sizes)[:-1])):
+                self._rewards.setdefault((rollout, env), []).append(rewards)
+        self._n_steps += len(steps)
+        self._steps_each.update(dict(enumerate(sizes.tolist())))
+        self._n_ended += int(np.count_nonzero(steps.ended))
+        self._has_states &= bool(steps.state.all())
+        if self._has_states and len(steps):
+            envs, streams = chunk.envs, list(itertools.compress(self._streams[rollout], sizes))
+            kernel.feed(streams, replace(steps, paused=np.append(envs[1:] != envs[:-1], False)))
+            if self._buffer:
+                self._buffer.add(rollout, envs, steps)
 
     def n_counted(self) -> int:
         """The episodes that count so far."""

@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import joblib
-
 from gym_loop._base.checks import as_count, as_flag, as_number, as_positive, check_choice
 from gym_loop._estimators.arguments import EstimatorLike
 from gym_loop._intervals.interval import Interval
@@ -75,5 +73,8 @@ class Options:
 
 
 def _as_workers(n_jobs: int) -> int:
-    negative = as_number("n_jobs", n_jobs) < 0
-    return as_count("n_jobs", joblib.effective_n_jobs(n_jobs) if negative else n_jobs, 1)
+    if as_number("n_jobs", n_jobs) < 0:
+        import joblib
+
+        n_jobs = joblib.effective_n_jobs(n_jobs)
+    return as_count("n_jobs", n_jobs, 1)

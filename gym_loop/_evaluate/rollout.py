@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
@@ -26,10 +26,12 @@ from gym_loop._policies import make_policy
 from gym_loop._policies.altered import Exploring
 from gym_loop._policies.base import Policy, Setting
 from gym_loop._recording.ends import UNCLEAR_NOTE, unclear_ends
-from gym_loop._recording.envs import check_observations, is_discrete, leaves, opened
-from gym_loop._recording.recorder import Recorder, recorders_of
+from gym_loop._recording.envs import check_state_fn, has_floats, leaves, opened
+from gym_loop._recording.recorder import recorders_of
 from gym_loop._recording.views import EnvView, VectorView
+from gym_loop._steps.buffer import StepBuffer
 from gym_loop._steps.packed import n_packed_bytes
+from gym_loop._steps.states import State
 from gym_loop._steps.steps import NO_FACTS, Facts, Steps
 
 _NO_MASKS_NOTE = Note(
@@ -42,20 +44,32 @@ _STEPS_PER_PASS = 16_000
 
 
 class Chunk(NamedTuple):
-    """The next steps of one environment. Where there are no states, their rows are 0.
+    """The next steps of all environments of a rollout, those of each after those of the last.
 
     Attributes:
+        steps: Where there are no states, their rows are 0.
+        sizes: How many of them each environment took.
         reports: The numbers of a `Report` for each episode that they end.
-        current_game: The game that is under way after them.
-        quota: The games that this environment was asked for, if any number was.
-        overruled: Those of `Exploring`, in these steps; empty if the run does not explore.
+        current_games: The game that is under way in each environment after them.
+        quotas: The games that each environment was asked for, if any number was.
+        overruled: For each environment, those of `Exploring`; empty if the run does not explore.
     """
 
     steps: Steps
+    sizes: Array
     reports: Array
-    current_game: int
-    quota: float
-    overruled: list[Any]
+    current_games: Array
+    quotas: Array
+    overruled: list[list[Any]]
+
+    @property
+    def envs(self) -> Array:
+        """The environment of each step."""
+        return np.repeat(np.arange(len(self.sizes)), self.sizes)
+
+    def by_env(self) -> Iterator[tuple[int, Steps]]:
+        bounds = itertools.pairwise([0, *np.cumsum(self.sizes).tolist()])
+        return ((env, self.steps[first:last]) for env, (first, last) in enumerate(bounds))
 
 
 class Noticed(NamedTuple):
@@ -73,8 +87,8 @@ class Noticed(NamedTuple):
         )
 
 
-# Takes the number of a rollout, and a chunk for each of its environments.
-Consumer: TypeAlias = Callable[[int, list[Chunk]], None]
+# Takes the number of a rollout, and a chunk of it.
+Consumer: TypeAlias = Callable[[int, Chunk], None]
 
 
 class Listener:
@@ -84,7 +98,7 @@ class Listener:
         """The environment is open. Returns the policy that is to act in it."""
         return policy
 
-    def add(self, rollout: int, chunks: list[Chunk]) -> None:
+    def add(self, rollout: int, chunk: Chunk) -> None:
         """The next steps of each of a rollout's environments."""
         raise NotImplementedError
 
@@ -123,7 +137,7 @@ class Rollout:
             state_fn=options.state_fn,
             view=view,
             # A network's output depends on the size of its batch, in the last digits.
-            repeats=is_discrete(space) is not False
+            repeats=not has_floats(space)
             and not (options.blind and has_images)
             and not (options.n_episodes and isinstance(view.action_space, gym.spaces.Box)),
             rng=random.Random(next_seed(seeds)) if seeds else random,
@@ -140,15 +154,16 @@ class Rollout:
         if options.state_fn is not None or not optional:
             if view.no_raw:
                 raise ValueError(view.no_raw)
-            check_observations(space, options.state_fn)
+            check_state_fn(options.state_fn)
         self._novelty = Novelty(options.n_steps) if optional else None
         origin = view.origin(options.state_fn, by_state=not reads_observations)
         self._recorders = recorders_of(view.n_envs, origin, None, optional)
         self._why_no_states = "the observations are continuous"
-        for recorder in self._recorders:
-            recorder.hold()
-            if options.blind and optional:
-                recorder.go_blind()
+        self._held = StepBuffer()
+        for env, recorder in enumerate(self._recorders):
+            recorder.hold(self._held, self._held.stream_of(0, env))
+        if options.blind and optional:
+            self._recorders[0].go_blind()
         self._quotas = [math.inf] * view.n_envs
         seed = next_seed(seeds) if seeds else None
         if options.episode_seed is not None and options.n_envs == 1:
@@ -211,7 +226,7 @@ class Rollout:
         try:
             while (n_calls := (n_steps - self.n_steps - held) // n_envs) and not self.finished:
                 self._driver.run(min(n_calls, -(-_STEPS_PER_TICK // n_envs)))
-                before, held = held, sum(recorder.n_held for recorder in self._recorders)
+                before, held = held, self._held.n_steps
                 progress(held - before)
                 self._watch_states(self.n_steps + held)
                 if held >= max(_STEPS_PER_PASS, _STEPS_PER_TICK * n_envs):
@@ -225,7 +240,7 @@ class Rollout:
 
     def noticed(self) -> Noticed:
         driver, policy = self._driver, self._policy
-        is_blind = any(recorder.blind for recorder in self._recorders)
+        is_blind = self._recorders[0].blind
         facts = Facts(
             why_no_states=self._why_no_states if is_blind else "",
             ends_are_unclear=driver.ends_are_unclear(),
@@ -255,28 +270,27 @@ class Rollout:
             listener.pause(midway)
 
     def _watch_states(self, n_steps: int) -> None:
-        if self._novelty and self._novelty.is_endless(self._recorders, n_steps):
+        if self._novelty and self._novelty.is_endless(self._held.states.rows, n_steps):
             self._why_no_states = "nearly every observation was new"
-        elif not any(recorder.blind for recorder in self._recorders):
-            return
-        self._novelty = None
-        for recorder in self._recorders:
-            recorder.go_blind()
+            self._recorders[0].go_blind()
+        if self._recorders[0].blind:
+            self._novelty = None
 
     def _pass_on(self, consume: Consumer) -> None:
         with uninterrupted():
-            chunks, driver = [], self._driver
-            for env, recorder in enumerate(self._recorders):
-                steps, reports = recorder.take(), driver.reports[env]
-                self.n_steps += len(steps)
+            driver, sizes, steps = self._driver, self._held.sizes(), self._held.take()
+            self.n_steps += len(steps)
+            envs = np.searchsorted(np.cumsum(sizes), np.flatnonzero(steps.ended), side="right")
+            reports, overruled = [], []
+            for env, n_ended in enumerate(np.bincount(envs, minlength=len(sizes)).tolist()):
+                own = driver.reports[env]
                 # Ctrl-C can fall between an episode's last step and its report.
-                if len(reports) < np.count_nonzero(steps.ended):
-                    reports.append(Report(math.nan, math.nan, driver.games[env]))
-                table = np.reshape(reports, (-1, len(Report._fields)))
-                overruled = self._overruled.pop(env, [])[: len(steps)]
-                chunks.append(Chunk(steps, table, driver.games[env], self._quotas[env], overruled))
-                reports.clear()
-            consume(0, chunks)
+                reports += own + [(math.nan, math.nan, driver.games[env])] * (n_ended - len(own))
+                own.clear()
+                overruled.append(self._overruled.pop(env, [])[: sizes[env]])
+            table = np.reshape(reports, (-1, len(Report._fields)))
+            games, quotas = np.array(driver.games), np.array(self._quotas)
+            consume(0, Chunk(steps, sizes, table, games, quotas, overruled))
 
 
 def _pairing(options: Options) -> Callable[[Any], Any] | None:
@@ -313,11 +327,11 @@ class Novelty:
         self._seen: set[int] | None = set()
         self._bytes = 0
 
-    def is_endless(self, recorders: list[Recorder], n_steps: int) -> bool:
-        """Call it before the recorders' steps are taken."""
+    def is_endless(self, states: Iterable[State], n_steps: int) -> bool:
+        """``states`` must have all that have come since the last call."""
         if self._seen is None or n_steps < _LEAST_STEPS:
             return False
-        for state in (state for recorder in recorders for state in recorder.index.rows):
+        for state in states:
             if (key := hash(state)) not in self._seen:
                 self._seen.add(key)
                 self._bytes += n_packed_bytes(state)

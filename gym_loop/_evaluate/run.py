@@ -5,8 +5,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from tqdm import tqdm
-
 from gym_loop._base.checks import as_seeds
 from gym_loop._base.interrupts import uninterrupted
 from gym_loop._base.notes import Note
@@ -105,6 +103,8 @@ class Run:
             progress_bar: Whether to show one.
             advance: Takes the steps, and gives those notes. By default the whole budget is spent.
         """
+        from tqdm import tqdm
+
         budget, notes = self.options.n_steps, []
         with self.open(seed), tqdm(total=budget, unit="step", disable=not progress_bar) as bar:
             self.progress = bar.update
@@ -128,12 +128,12 @@ class Run:
         earlier = self._noticed_earlier
         return earlier if self._source is None else earlier.joined(self._source.noticed())
 
-    def _pass_on(self, rollout: int, chunks: list[Chunk]) -> None:
+    def _pass_on(self, rollout: int, chunk: Chunk) -> None:
         rollout += self._first_rollout
         self._n_rollouts = max(self._n_rollouts, rollout + 1)
-        for env, chunk in enumerate(chunks):
-            self.n_steps += len(chunk.steps)
-            self._openings.add(rollout, env, chunk.steps)
+        self.n_steps += len(chunk.steps)
+        for env, steps in chunk.by_env():
+            self._openings.add(rollout, env, steps)
         for listener in self.listeners:
-            listener.add(rollout, chunks)
+            listener.add(rollout, chunk)
         self._openings.refuse_repeats()

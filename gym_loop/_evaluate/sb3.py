@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from gym_loop._base.notes import Note
@@ -37,7 +36,8 @@ class VecEnvDriver(BatchDriver):
     def _reset(self, seed: int | None) -> None:
         if seed is not None and not self.view.seed(seed):
             self.notes.append(_UNSEEDED_NOTE)
-        self._recorder.recorders = self._recorders
+        self._recorder.use(self._recorders)
+        self._vector = self._recorder.vector
         self._observations = self.env.reset()
         self._recorder.reset(self._observations)
         self._infos = self.view.reset_infos()
@@ -46,7 +46,7 @@ class VecEnvDriver(BatchDriver):
         observations, rewards, dones, infos = self.env.step(actions)
         self._recorder.step(actions, observations, rewards, dones, infos)
         self._infos = list(infos)
-        for i in np.flatnonzero(dones).tolist():
+        for i in self._vector.ended:
             self._note_end(i, infos[i])
             if self.has_masks:
                 self._infos[i] = self.view.reset_infos(infos)[i]

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium as gym
-import joblib
 from numpy.random import SeedSequence
 
 from gym_loop._base.interrupts import uninterrupted
@@ -28,9 +27,9 @@ _ONE_AT_A_TIME = threading.Lock()
 
 
 class _Harvest(NamedTuple):
-    """What a worker brings back. ``passes`` has the chunks of each call of a `Consumer`."""
+    """What a worker brings back."""
 
-    passes: list[list[Chunk]]
+    chunks: list[Chunk]
     noticed: Noticed
     n_steps: int
     finished: bool
@@ -63,6 +62,8 @@ class Workers:
     def open(
         cls, policy: Any, env: Any, options: Options, seeds: SeedSequence
     ) -> Iterator["Workers"]:
+        import joblib
+
         with joblib.Parallel(options.n_jobs) as parallel:
             yield cls(policy, env, options, seeds, parallel)
 
@@ -73,6 +74,8 @@ class Workers:
         consume: Consumer,
         progress: Callable[[int], object],
     ) -> None:
+        import joblib
+
         total, self._budget_spent = n_steps - self._budget_spent, n_steps
         each = total // self._n_jobs
         n_rounds = max(min(each // _SHORTEST_ROUND, _USUAL_ROUNDS), each // _LONGEST_ROUND, 1)
@@ -94,11 +97,9 @@ class Workers:
 
     def _take_in(self, harvest: _Harvest, consume: Consumer) -> None:
         self._noticed = self._noticed.joined(harvest.noticed)
-        for chunks in harvest.passes:
-            chunks = [
-                x._replace(steps=x.steps.with_origin(state_fn=self._state_fn)) for x in chunks
-            ]
-            consume(self._n_rollouts, chunks)
+        for chunk in harvest.chunks:
+            steps = chunk.steps.with_origin(state_fn=self._state_fn)
+            consume(self._n_rollouts, chunk._replace(steps=steps))
         self._n_rollouts += 1
 
     def noticed(self) -> Noticed:
@@ -108,9 +109,9 @@ class Workers:
 def _work(
     job: bytes, number: int, seeds: SeedSequence, n_steps: int, n_episodes: int | None
 ) -> _Harvest:
-    (policy, env, options), passes = deserialize(job, seeds), []
+    (policy, env, options), chunks = deserialize(job, seeds), []
     episode_seed = options.episode_seed and (*options.episode_seed, number)
     options = replace(options, n_steps=n_steps, episode_seed=episode_seed)
     with _ONE_AT_A_TIME, Rollout.open(policy, env, options, seeds, []) as rollout:
-        rollout.run_to(n_steps, n_episodes, lambda _, chunks: passes.append(chunks), lambda _: None)
-    return _Harvest(passes, rollout.noticed(), rollout.n_steps, rollout.finished)
+        rollout.run_to(n_steps, n_episodes, lambda _, chunk: chunks.append(chunk), lambda _: None)
+    return _Harvest(chunks, rollout.noticed(), rollout.n_steps, rollout.finished)

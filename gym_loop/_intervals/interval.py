@@ -5,7 +5,7 @@ from statistics import NormalDist
 from typing import Any
 
 import numpy as np
-from scipy.special import stdtrit
+import scipy
 
 from gym_loop._base.checks import Array, as_probability, as_range, check_choice
 from gym_loop._solve.equations import Equations
@@ -42,7 +42,7 @@ def z_score(confidence: float) -> float:
 
 def t_score(confidence: float, n: Any) -> Any:
     """Student's counterpart of `z_score`, for the mean of ``n`` independent samples."""
-    return stdtrit(n - 1, (1 + confidence) / 2)
+    return scipy.special.stdtrit(n - 1, (1 + confidence) / 2)
 
 
 def guaranteed_bounds(equations: Equations, interval: Interval, n_rows: int) -> tuple[Array, Array]:

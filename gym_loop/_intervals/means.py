@@ -31,22 +31,21 @@ class Totals(NamedTuple):
         }
 
 
-def run_totals(
-    rewards: Array, starts: Array, gamma: float, before: tuple[float, float, int] = (0, 0, 0)
-) -> Totals:
+def run_totals(rewards: Array, starts: Array, gamma: float, before: Totals | None = None) -> Totals:
     """Of the runs whose first steps the mask ``starts`` marks, adding in order as SB3 does.
 
-    ``before`` has the three totals that the first run had already.
+    ``before`` has the totals that each run had already.
     """
-    reward_before, discounted_before, length_before = before
-    run = np.cumsum(starts) - starts[0]
-    age = np.arange(len(run)) - np.append(0, np.flatnonzero(starts[1:]) + 1)[run]
-    discounted = np.bincount(run, rewards * (gamma ** np.arange(age.max() + 1.0))[age])
-    discounted[0] = discounted_before + gamma**length_before * discounted[0]
-    lengths = np.bincount(run)
-    lengths[0] += length_before
-    undiscounted = np.bincount(np.append(0, run), np.append(reward_before, rewards))
-    return Totals(undiscounted, discounted, lengths)
+    firsts = np.append(0, np.flatnonzero(starts[1:]) + 1)
+    runs, lengths = np.arange(len(firsts)), np.diff(firsts, append=len(rewards))
+    before = before or Totals(*np.zeros((3, len(firsts)), dtype=int))
+    run, age = np.repeat(runs, lengths), np.arange(len(rewards)) - np.repeat(firsts, lengths)
+    discounted = np.bincount(run, rewards * (gamma ** np.arange(age.max() + 1.0)).take(age))
+    return Totals(
+        np.bincount(np.append(runs, run), np.append(before.reward, rewards)),
+        before.discounted_reward + float(gamma) ** before.length * discounted,
+        before.length + lengths,
+    )
 
 
 def returns_to_go(rewards: Array, begins: Array, gamma: float) -> Array:

@@ -11,7 +11,7 @@ from gym_loop._base.extras import missing_extra
 from gym_loop._estimators.arguments import EstimatorLike, make_estimator
 from gym_loop._estimators.base import Estimator
 from gym_loop._offline.trajectory import Trajectory
-from gym_loop._recording.envs import check_observations, unbatch
+from gym_loop._recording.envs import check_state_fn, unbatch
 from gym_loop._recording.recorder import Recorder
 from gym_loop._steps.states import StateFn, StateIndex
 from gym_loop._steps.steps import Origin, Steps, concatenate_steps
@@ -33,7 +33,7 @@ def read_minari(dataset_or_id: Any, *, state_fn: StateFn | None = None) -> Traje
         dataset = minari.load_dataset(dataset)
     if not hasattr(dataset, "iterate_episodes"):
         raise TypeError(f"dataset_or_id must be a Minari dataset or its id, got {dataset!r}")
-    check_observations(dataset.observation_space, state_fn)
+    check_state_fn(state_fn)
     if _has_image(dataset.observation_space) and getattr(dataset.storage, "jpeg_encoding", True):
         warnings.warn(
             "The dataset stores its images as JPEG, which changes them a little. They will not "

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import ndtr
+import scipy
 
 from gym_loop._base.arrays import strong_components
 from gym_loop._base.checks import Array
@@ -89,7 +89,7 @@ def _by_loops(steps: Steps, confidence: float) -> Estimate:
     n_episodes = int(steps.terminated.sum())
     if n_episodes > 1:  # Student's t, and Bessel's correction, in place of the normal quantile.
         t = t_score(confidence, n_episodes) * math.sqrt(n_episodes / (n_episodes - 1))
-        confidence = min(2 * ndtr(t) - 1, 1 - 1e-15)
+        confidence = min(2 * scipy.special.ndtr(t) - 1, 1 - 1e-15)
     excess, _ = loop_total(steps.reward - rate)
     low, high = np.clip(rate + np.array([excess.low, excess.high]) / length.value, least, greatest)
     stderr = excess.stderr / length.value

@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from scipy.special import betaln, xlogy
+import scipy
 
 from gym_loop._base.arrays import factorize
 from gym_loop._base.checks import ROUNDING, Array
@@ -47,7 +47,7 @@ def changed_rows(earlier: Model, later: Model) -> Array:
     # By chance, all of m rewards lie below all of n others once in C(m + n, m) orders.
     least, greatest = by_period(old.least, new.least), by_period(old.greatest, new.greatest)
     apart = least.max(axis=0) - greatest.min(axis=0) > ROUNDING * np.abs(greatest).max(axis=0)
-    log_orders = -np.log1p(sizes.sum(axis=0)) - betaln(sizes[0] + 1, sizes[1] + 1)
+    log_orders = -np.log1p(sizes.sum(axis=0)) - scipy.special.betaln(sizes[0] + 1, sizes[1] + 1)
     evidence = np.maximum(evidence, np.where(apart, log_orders, 0))
 
     starts = np.zeros((2, len(later.start_counts)))
@@ -75,5 +75,7 @@ def log_likelihood_ratio(k: Array, n: Array) -> Array:
 
 def binomial_fit(k: Array, n: Array) -> Array:
     """The greatest log likelihood of k events in n steps."""
-    fit: Array = xlogy(k, k / n.clip(1)) + xlogy(n - k, 1 - k / n.clip(1))
+    fit: Array = scipy.special.xlogy(k, k / n.clip(1)) + scipy.special.xlogy(
+        n - k, 1 - k / n.clip(1)
+    )
     return fit

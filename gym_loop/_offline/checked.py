@@ -21,6 +21,7 @@ from gym_loop._offline.jackknife import debiased
 from gym_loop._offline.markov import MarkovCheck, check_markov, progress, thinned
 from gym_loop._offline.monte_carlo import MonteCarlo, Rests, WholeEpisodes
 from gym_loop._offline.survival import extrapolation_notes
+from gym_loop._recording.envs import STATE_FN_ADVICE
 from gym_loop._steps.states import Names, State
 from gym_loop._steps.steps import Facts, Origin, Steps
 
@@ -250,7 +251,7 @@ class Checked:
         if found.facts.why_no_states:
             text = (
                 f"There are no per-state values, because {found.facts.why_no_states}. For those, "
-                "pass a state_fn, a function from an observation to a discrete state."
+                f"{STATE_FN_ADVICE}."
             )
             notes.append(Note("no_states", text))
         if found.facts.has_memory:

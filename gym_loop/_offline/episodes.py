@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from gym_loop._base.arrays import strong_components
 from gym_loop._base.checks import Array
@@ -253,7 +253,7 @@ class EpisodeModel:
     def _chain(self) -> Chain:
         model, taken, totals = self._model, self._probabilities, self._totals.values()
         n_rows, pairs = len(model.state_names), np.flatnonzero(taken)
-        choices = sparse.csr_matrix(
+        choices = scipy.sparse.csr_matrix(
             (taken[pairs], (model.state[pairs], pairs)), shape=(n_rows, len(taken))
         )
         means = np.column_stack([model.total(x.cells.reward) / model.count for x in totals])

@@ -74,7 +74,7 @@ class Experience:
         if not len(steps):
             return
         steps = steps.renumbered(*self._indices)
-        self._latest.add(rollout, env, steps)
+        self._latest.add(rollout, np.full(len(steps), env), steps)
         self.replays.add((rollout, env), steps)
         self._pending.append(steps)
         before = self._under_way.get((rollout, env), 0)

@@ -203,7 +203,7 @@ def _values(steps: Steps, gamma: float) -> Array:
     rows = list(range(n + 1))
     model = SegmentKernel(gamma, len(rows), loops=False)
     state, next_state = merged[steps.state], merged[steps.next_state]
-    model.feed(0, replace(steps, state_names=rows, state=state, next_state=next_state))
+    model.feed([0], replace(steps, state_names=rows, state=state, next_state=next_state))
     values: Array = np.nan_to_num([model.read(row)[0] for row in rows])[merged]
     return values
 

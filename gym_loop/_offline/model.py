@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from gym_loop._base.arrays import can_reach, factorize
 from gym_loop._base.checks import ROUNDING, Array
@@ -231,7 +231,7 @@ class Model:
         only_censored = (cells.next_state == CENSORED) & (self.total(cells.known) == 0)[pair]
         goes_on = cells.known | only_censored
         shares = cells.size * self.stands_for / self.count[pair]
-        return sparse.csr_matrix(
+        return scipy.sparse.csr_matrix(
             (shares[goes_on], (pair[goes_on], cells.next_state[goes_on])),
             shape=(len(self.state), len(self.state_names)),
         )

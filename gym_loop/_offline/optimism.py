@@ -1,7 +1,7 @@
 """How far the steps that a policy was learnt from flatter it. See docs/method.md."""
 
 import numpy as np
-from scipy.special import erfcx
+import scipy
 
 from gym_loop._base.checks import Array
 from gym_loop._offline.model import Model
@@ -47,7 +47,9 @@ def _luck_of_first(q: Array, stderr: Array, draws: Array) -> Array:
     rival = np.arange(len(q)), 1 + q[:, 1:].argmax(axis=1)
     own, spread = stderr[:, 0], np.hypot(stderr[:, 0], to_beat.std(axis=1))
     hurdle = (to_beat.mean(axis=1) - q[rival]) / spread
-    mean_beyond = np.sqrt(2 / np.pi) / erfcx(hurdle / np.sqrt(2))  # Of a standard normal.
+    mean_beyond = np.sqrt(2 / np.pi) / scipy.special.erfcx(
+        hurdle / np.sqrt(2)
+    )  # Of a standard normal.
     of_lead = (q[:, 0] - q[rival]).clip(0) * (own / np.hypot(own, stderr[rival])) ** 2
     return np.asarray(np.minimum(of_any, own * (own / spread) * mean_beyond + of_lead).clip(0))
 

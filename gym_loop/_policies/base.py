@@ -61,6 +61,11 @@ class Setting:
         is_discrete = isinstance(space, spaces.Discrete)
         return range(int(space.start), int(space.start) + int(space.n)) if is_discrete else None
 
+    @cached_property
+    def generator(self) -> np.random.Generator:
+        """NumPy's generator, seeded from ``rng``, which draws for a whole batch at once."""
+        return np.random.default_rng(self.rng.getrandbits(128))
+
     def clean_action(self, action: Any) -> Any:
         """An int for a Discrete space, since the toy-text environments take no arrays."""
         if self.actions is None or (type(action) is int and action in self.actions):

@@ -14,6 +14,7 @@ from gymnasium import spaces
 from gym_loop._base.checks import Array
 from gym_loop._policies.base import Batch, Policy, Probabilities, Setting
 from gym_loop._policies.tables import thresholds
+from gym_loop._steps.cache import StateCache
 from gym_loop._steps.states import to_state
 
 
@@ -127,10 +128,10 @@ class Cache(Policy):
         self.wants_masks = policy.wants_masks
         self._policy = policy
         self._answers: dict[Any, Any] = {}
-        self._room = _BUDGET
+        self._room, self._states = _BUDGET, StateCache()
 
     def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
-        key = _key_of(observation, mask)
+        key = self._key_of(observation, mask)
         answer = self._answers.get(key)
         if answer is None:
             answer = self._ask(observation, state, mask, fresh)
@@ -143,7 +144,7 @@ class Cache(Policy):
         if self.has_memory:
             return self._policy.act_all(batch)
         masks = [None] * len(batch.states) if batch.masks is None else batch.masks
-        keys = list(map(_key_of, batch.observations, masks))
+        keys = list(map(self._key_of, batch.observations, masks))
         if all(key in self._answers for key in keys):
             return [self._action(self._answers[key]) for key in keys]
         # A network answers for the whole batch in about the time that it takes for one observation.
@@ -170,10 +171,11 @@ class Cache(Policy):
         """A copy, since an environment may change its action in place."""
         return answer if type(answer) is int else copy.deepcopy(answer)
 
-
-def _key_of(observation: Any, mask: Any) -> Any:
-    key = observation if type(observation) is int else to_state(observation)
-    return key if mask is None else (key, np.asarray(mask, dtype=bool).tobytes())
+    def _key_of(self, observation: Any, mask: Any) -> Any:
+        key = observation if type(observation) is int else self._states.find(observation)
+        if key is None:
+            key = to_state(observation)
+        return key if mask is None else (key, np.asarray(mask, dtype=bool).tobytes())
 
 
 class DistributionCache(Cache):

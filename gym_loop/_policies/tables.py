@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import spaces
 
 from gym_loop._base.checks import Array, as_numbers, check_distributions
-from gym_loop._policies.base import MissingAction, Policy, Probabilities, Setting
+from gym_loop._policies.base import Batch, MissingAction, Policy, Probabilities, Setting
 from gym_loop._recording.envs import leaves
 from gym_loop._steps.states import State, short_name, to_state
 
@@ -35,6 +35,12 @@ class RandomPolicy(Policy):
 
     def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
         return self.setting.rng.choice(self._actions) if self._actions else self._space.sample()
+
+    def act_all(self, batch: Batch) -> list[Any]:
+        if not isinstance(self._actions, range):
+            return super().act_all(batch)
+        first, stop = self._actions.start, self._actions.stop
+        return list(self.setting.generator.integers(first, stop, len(batch.states)).tolist())
 
     def probabilities(self, observation: Any, state: Any, mask: Any) -> Probabilities:
         return self._uniform
@@ -82,12 +88,39 @@ class DictPolicy(Policy):
         actions, bounds = self.mixtures[state]
         return actions[bisect_right(bounds, self.setting.rng.random())]
 
+    def act_all(self, batch: Batch) -> list[Any]:
+        actions = list(map(self.actions.get, batch.states))
+        for i in [i for i, action in enumerate(actions) if action is None]:
+            if (state := batch.states[i]) is not None:
+                actions[i] = self.act(None, state, None, False)
+        return actions
+
     def probabilities(self, observation: Any, state: Any, mask: Any) -> Probabilities:
         if state not in self.mixtures:
             return {to_state(self.act(observation, state, mask, True)): 1.0}
         actions, bounds = self.mixtures[state]
         pairs = zip(actions, [0.0, *bounds], bounds, strict=False)
         return {to_state(action): high - low for action, low, high in pairs if high > low}
+
+
+class MatrixPolicy(DictPolicy):
+    """A row of probabilities for each state from ``first`` on. A batch acts by one look-up."""
+
+    def __init__(self, table: Array, first: int, actions: range, setting: Setting) -> None:
+        super().__init__({}, setting)
+        bounds = thresholds(table)
+        self.mixtures = {state: (actions, row) for state, row in enumerate(bounds, first)}
+        self._bounds, self._first_action = np.array(bounds), actions.start
+        self._rows: dict[Any, int] = {state: row for row, state in enumerate(self.mixtures)}
+        self._rows[None] = 0  # Where an episode is over the action is ignored, so any row will do.
+
+    def act_all(self, batch: Batch) -> list[Any]:
+        try:
+            rows = np.fromiter(map(self._rows.__getitem__, batch.states), np.intp)
+        except KeyError as error:
+            raise MissingAction.at(error.args[0]) from None
+        passed = self._bounds.take(rows, axis=0) <= self.setting.generator.random((len(rows), 1))
+        return list((self._first_action + passed.argmin(axis=1)).tolist())
 
 
 def array_policy(policy: Any, setting: Setting) -> Policy:
@@ -110,6 +143,4 @@ def array_policy(policy: Any, setting: Setting) -> Policy:
             f"probabilities, got the shape {table.shape}"
         )
     check_distributions("policy (for a Q-table, pass its argmax(1))", table)
-    mixed = DictPolicy({}, setting)
-    mixed.mixtures = {state: (actions, row) for state, row in enumerate(thresholds(table), first)}
-    return mixed
+    return MatrixPolicy(table, first, actions, setting)

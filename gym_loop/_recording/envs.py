@@ -1,6 +1,7 @@
 """Makes environments, refuses those that cannot be recorded, and batches their observations."""
 
 import math
+import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
@@ -12,6 +13,11 @@ from gymnasium import spaces
 from gym_loop._base.extras import is_from_sb3
 from gym_loop._recording.overwrites import CopyAtCuts
 from gym_loop._steps.states import StateFn
+
+STATE_FN_ADVICE = (
+    "pass a state_fn, a function from an observation to a discrete state, such as the cell of a "
+    "grid. For an array whose floats repeat exactly, state_fn=tuple will do"
+)
 
 
 def is_env(thing: object) -> bool:
@@ -109,28 +115,27 @@ def leaves(space: Any) -> list[Any]:
     return [leaf for part in parts for leaf in leaves(part)]
 
 
-def is_discrete(space: spaces.Space[Any]) -> bool | None:
-    """None if only its observations can tell."""
+def is_discrete(space: spaces.Space[Any]) -> bool:
+    """Whether the space itself says so. In any other, the observations may still be states."""
     if isinstance(space, _ARRAYS):
         return np.dtype(space.dtype).kind in "iub"
     if isinstance(space, spaces.Dict | spaces.Tuple | spaces.OneOf):
         parts = space.values() if isinstance(space, spaces.Dict) else space.spaces
-        answers = set(map(is_discrete, parts))
-        return False if False in answers else None if None in answers else True
-    return isinstance(space, spaces.Text) or None
+        return all(map(is_discrete, parts))
+    return isinstance(space, spaces.Text)
 
 
-def not_discrete(what: str) -> ValueError:
+def has_floats(space: spaces.Space[Any]) -> bool:
+    return any(isinstance(leaf, spaces.Box) and not is_discrete(leaf) for leaf in leaves(space))
+
+
+def not_discrete(observation: Any) -> ValueError:
     return ValueError(
-        f"{what} is not discrete: pass state_fn, a function from an observation to a discrete "
-        "state, such as the cell of a grid"
+        f"the observation {reprlib.repr(observation)} is not discrete: {STATE_FN_ADVICE}"
     )
 
 
-def check_observations(space: spaces.Space[Any], state_fn: StateFn | None) -> None:
-    """Refuse a space whose observations are not states, unless ``state_fn`` makes them so."""
-    if state_fn is None and is_discrete(space) is False:
-        raise not_discrete(f"the observation space {space}")
+def check_state_fn(state_fn: StateFn | None) -> None:
     if state_fn is not None and not callable(state_fn):
         raise TypeError(f"state_fn must be a function of the observation, got {state_fn!r}")
 
@@ -165,13 +170,21 @@ def batch(space: Any, parts: list[Any]) -> Any:
         return tuple(batch(own, [part[i] for part in parts]) for i, own in enumerate(space))
     if not isinstance(space, _ARRAYS):
         return tuple(parts)
-    given = np.array([np.reshape(part, space.shape or ()) for part in parts])
+    try:
+        given = np.array(parts).reshape(len(parts), *space.shape or ())
+    except ValueError:  # They differ in shape, as a bare number and an array of one do.
+        given = np.array([np.reshape(part, space.shape or ()) for part in parts])
     cast = given.astype(space.dtype)
     return cast if cast.dtype.kind == "f" or (cast == given).all() else given
 
 
 def as_batched(space: Any, observation: Any) -> Any:
     """An episode's last observation comes as the environment made it, and the others batched."""
+    if isinstance(space, spaces.Dict):
+        return {key: as_batched(part, observation[key]) for key, part in space.items()}
+    is_array = type(observation) is np.ndarray and observation.ndim and isinstance(space, _ARRAYS)
+    if is_array and (observation.dtype, observation.shape) == (space.dtype, space.shape):
+        return observation
     return unbatch(space, batch(space, [observation]))[0]
 
 

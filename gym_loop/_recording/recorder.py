@@ -3,9 +3,7 @@
 Cython compiles this file, with the types in recorder.pxd.
 """
 
-import reprlib
 import warnings
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,8 +14,9 @@ from gym_loop._base.checks import as_flag, as_reward
 from gym_loop._estimators.base import Estimator
 from gym_loop._recording.envs import is_discrete, not_discrete, success_of
 from gym_loop._recording.overwrites import Overwrites, buffers_of
-from gym_loop._steps.buffer import StepBuffer
-from gym_loop._steps.states import fingerprint, has_fraction, to_state
+from gym_loop._steps.buffer import Cursor, StepBuffer
+from gym_loop._steps.cache import StateCache
+from gym_loop._steps.states import fingerprint, to_state
 from gym_loop._steps.steps import Origin, Steps
 
 # Stands for a last observation that could not be recovered. It is never left, so it has no value.
@@ -27,7 +26,7 @@ _IGNORED = "Steps between an episode's end and a reset are ignored."
 _PICKLED = (
     *("origin", "state_fn", "estimator", "name", "state", "over", "fresh"),
     *("judging", "optional", "blind", "seen", "last_seen"),
-    *("buffer", "buffer_stream", "with_actions", "overwrites"),
+    *("buffer", "cursor", "with_actions", "overwrites", "cache"),
 )
 
 
@@ -43,44 +42,33 @@ class Recorder:
         judging: Whether only the observations can tell if they are states.
         optional: Whether, if they are not, it goes `blind` instead of raising.
         blind: Whether it makes no states. Its `state` is then 0, and its steps have the row 0.
-        overwrites: What `roll_over` has learnt. Sub-environments share it.
+        overwrites: What `doubts` has learnt. Sub-environments share it, and the ``cache``.
+        fellows: The recorders of all sub-environments, this one included.
         as_it_is: Whether an observation that is an integer is the state.
         seen, last_seen: Under a ``state_fn``, the fingerprints of the latest two observations.
-        buffer: Where its steps are written, as the stream ``buffer_stream``; None if nowhere.
+        buffer: Where its steps are written, at its ``cursor``; None if nowhere.
     """
 
     def __init__(self, origin: Origin, estimator: Estimator | None, optional: bool = False) -> None:
-        discrete = origin.state_fn is not None or is_discrete(origin.observation_space)
-        self.judging, self.blind, self.optional = discrete is None, discrete is False, optional
+        self.judging = origin.state_fn is None and not is_discrete(origin.observation_space)
+        self.blind, self.optional = False, optional
         self.origin, self.state_fn, self.estimator = origin, origin.state_fn, estimator
         self.name = None if estimator is None else estimator.new_stream()
         self.state: Any = None
         self.over = self.fresh = False
-        self.overwrites = Overwrites()
+        self.overwrites, self.cache = Overwrites(), StateCache()
+        self.fellows = [self]
         self.seen = self.last_seen = 0
         self.buffer: Any = None
-        self.buffer_stream, self.with_actions = 0, False
+        self.cursor, self.with_actions = Cursor(0), False
         self.connect()
 
     def hold(self, buffer: StepBuffer | None = None, stream: int = 0) -> None:
         """Write steps from now on, with discrete actions: to ``buffer``, or else for `take`."""
         space = self.origin.action_space
-        self.with_actions = bool(is_discrete(space)) and not isinstance(space, spaces.Box)
-        self.buffer, self.buffer_stream = buffer or StepBuffer(), stream
+        self.with_actions = is_discrete(space) and not isinstance(space, spaces.Box)
+        self.buffer, self.cursor = buffer or StepBuffer(), Cursor(stream)
         self.buffer.origin = self.origin
-
-    @property
-    def holding(self) -> bool:
-        return self.buffer is not None
-
-    @property
-    def n_held(self) -> int:
-        return int(self.buffer.n_steps)
-
-    @property
-    def index(self) -> Any:
-        """The `StateIndex` of the held steps."""
-        return self.buffer.states
 
     def take(self) -> Steps:
         """The steps held so far, which are then held no longer."""
@@ -96,10 +84,14 @@ class Recorder:
             self.stream = self.kernel.stream(self.name)
 
     def reset(self, observation: Any) -> None:
+        self.begin(observation, None)
+
+    def begin(self, observation: Any, state: Any) -> None:
+        """Report a reset. A caller that has found the ``state`` need give no observation."""
         if self.kernel is not None:
             self.kernel.begin_episode(self.stream)
         self.state, self.over, self.fresh = None, False, True
-        self.state = self.to_state(observation)
+        self.state = self.to_state(observation) if state is None else state
 
     def step(
         self,
@@ -114,27 +106,38 @@ class Recorder:
 
         Only an episode's last step needs its ``info``.
         """
+        self.record(action, observation, None, reward, terminated, truncated, info)
+
+    def record(
+        self,
+        action: Any,
+        observation: Any,
+        next_state: Any,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        info: Any,
+    ) -> None:
+        """`step`, for a caller that may have found the ``next_state`` already."""
         state, self.state = self.state, None  # It stays unknown if anything below raises.
         begins, self.fresh = self.fresh, False
         checked = as_reward(reward)
         ended = terminated is not False and as_flag("terminated", terminated)
         cut = truncated is not False and as_flag("truncated", truncated)
-        if ended:
-            next_state = self.final_state(observation)
-        elif type(observation) is int and self.as_it_is:
-            next_state = observation
-        else:
-            next_state = self.to_state(observation)
+        if next_state is None:
+            if type(observation) is int and self.as_it_is:
+                next_state = observation
+            else:
+                next_state = self.final_state(observation) if ended else self.to_state(observation)
         if state is not None:
             if self.kernel is not None:
                 self.kernel.step(self.stream, state, checked, next_state, ended, cut)
             if self.buffer is not None:
                 if type(action) is not int or not self.with_actions:
                     action = self.action_of(action)
-                before, after = (None, None) if self.blind else (state, next_state)
-                self.buffer.write(
-                    self.buffer_stream, before, action, checked, after, ended, cut, begins
-                )
+                before = None if self.blind else state
+                after = None if self.blind else next_state
+                self.buffer.write(self.cursor, before, action, checked, after, ended, cut, begins)
                 if (ended or cut) and info is not None and "is_success" in info:
                     self.buffer.tell_success(success_of(info))
                 if self.state_fn is not None:
@@ -153,7 +156,7 @@ class Recorder:
         acquire()
         try:
             if not self.over:
-                self.step(action, observation, reward, terminated, truncated, info)
+                self.record(action, observation, None, reward, terminated, truncated, info)
             elif resets_itself:
                 self.reset(observation)
             else:
@@ -172,28 +175,22 @@ class Recorder:
         finally:
             self.kernel.release()
 
-    def roll_over(
-        self,
-        action: Any,
-        last: Any,
-        reward: Any,
-        terminated: Any,
-        truncated: Any,
-        first: Any,
-        info: Any = None,
-    ) -> None:
-        """Report an episode's last step, which came together with the next one's reset."""
-        if not (terminated or self.overwrites.ruled_out or self.blind or last is UNKNOWN):
-            states = self.state, self.peek(last), self.peek(first)
-            if not isinstance(last, int | str):
-                parts = buffers_of(last, states) if self.state_fn is None else []
-                if self.overwrites.doubts(parts or [states]):
-                    last = UNKNOWN
-            elif self.state_fn is not None and last != first:
-                # The observation is whole, but a state_fn may ask the environment, now reset.
-                self.overwrites.doubts([states])
-        self.step(action, last, reward, terminated, truncated, info)
-        self.reset(first)
+    def needs_last(self, terminated: Any) -> bool:
+        """Only a truncation needs an episode's last observation, unless steps are kept."""
+        return not self.blind and (self.buffer is not None or not terminated)
+
+    def doubts(self, last: Any, first: Any) -> bool:
+        """Whether the reset to ``first`` may have overwritten a truncated episode's ``last``."""
+        if self.overwrites.ruled_out or self.blind or last is UNKNOWN:
+            return False
+        states = self.state, self.peek(last), self.peek(first)
+        if not isinstance(last, int | str):
+            parts = buffers_of(last, states) if self.state_fn is None else []
+            return bool(self.overwrites.doubts(parts or [states]))
+        if self.state_fn is not None and last != first:
+            # The observation is whole, but a state_fn may ask the environment, now reset.
+            self.overwrites.doubts([states])
+        return False
 
     def peek(self, observation: Any) -> Any:
         """Its state, with nothing recorded; None if it has none, which `step` then deals with."""
@@ -204,13 +201,19 @@ class Recorder:
 
     def reading(self) -> dict[str, Any]:
         """The running value and count of the current state; 0 once terminated."""
+        known = self.running_value()
+        if known is None:
+            return {"value": 0.0, "count": 0}
+        return {"value": known.estimate(), "count": known.count}
+
+    def running_value(self) -> Any:
+        """That of the current state; None once terminated."""
         state, known = self.state, self.stream.value
         if state is None:
-            return {"value": 0.0, "count": 0}
+            return None
         if state is self.stream.state and known is not None and not self.kernel.stale:
-            return {"value": known.estimate(), "count": known.count}
-        value, count = self.kernel.read(state)
-        return {"value": value, "count": count}
+            return known
+        return self.kernel.running_value(state)
 
     def action_of(self, action: Any) -> Any:
         """None if it is not to be kept, or has no name: the environment has taken it already."""
@@ -237,7 +240,9 @@ class Recorder:
         return self.state is not None and bool(self.state != self.to_state(observation))
 
     def go_blind(self) -> None:
-        self.blind, self.as_it_is = True, False
+        """Its fellows do too: what some sub-environments show are no states for the others."""
+        for recorder in self.fellows:
+            recorder.blind, recorder.as_it_is = True, False
         if self.buffer is not None:
             self.buffer.forget_states()
 
@@ -246,11 +251,11 @@ class Recorder:
             return 0
         if not self.judging:
             return self.state_of(observation)
-        with suppress(TypeError):
-            if not has_fraction(state := to_state(observation)):
-                return state
+        state = self.cache.find(observation)
+        if state is not None:
+            return state
         if not self.optional:
-            raise not_discrete(f"the observation {reprlib.repr(observation)}")
+            raise not_discrete(observation)
         self.go_blind()
         return 0
 
@@ -260,7 +265,10 @@ class Recorder:
                 self.last_seen, self.seen = self.seen, fingerprint(observation)
             if observation is not UNKNOWN:
                 observation = self.state_fn(observation)
-        return observation if type(observation) is int else to_state(observation)
+        if type(observation) is int:
+            return observation
+        state = None if type(observation) is tuple else self.cache.find(observation)
+        return to_state(observation) if state is None else state
 
     def __reduce__(self) -> Any:
         return Recorder, (Origin(), None), [getattr(self, name) for name in _PICKLED]
@@ -280,5 +288,6 @@ def recorders_of(
     """For the sub-environments of one vector environment, which are taken to be of a kind."""
     recorders = [Recorder(origin, estimator, optional) for _ in range(n_envs)]
     for recorder in recorders:
-        recorder.overwrites = recorders[0].overwrites
+        recorder.overwrites, recorder.cache = recorders[0].overwrites, recorders[0].cache
+        recorder.fellows = recorders
     return recorders

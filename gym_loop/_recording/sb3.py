@@ -1,5 +1,6 @@
 """Views and records an SB3 ``VecEnv``, undoing what its wrappers do to observations and rewards."""
 
+import itertools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import cached_property
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import (
     StackedObservations,
@@ -22,7 +24,7 @@ from gym_loop._recording.ends import Ends, unclear_ends
 from gym_loop._recording.envs import as_batched, layers, unbatch
 from gym_loop._recording.recorder import UNKNOWN, Recorder
 from gym_loop._recording.tap import Tap, tapped
-from gym_loop._recording.vector import actions_for
+from gym_loop._recording.vector import VectorRecorder
 from gym_loop._recording.views import EnvView
 from gym_loop._recording.wrappers import borrow
 
@@ -103,50 +105,51 @@ class VecEnvView(EnvView):
 
 
 class VecEnvRecorder:
-    """Reports a ``VecEnv`` to a recorder for each environment, which the owner sets.
+    """Reports a ``VecEnv`` to a recorder for each environment, which the owner gives to `use`.
 
     It raises once many ends may be cuts, unless the owner ``minds_ends`` itself.
+
+    Attributes:
+        batch: The latest raw observations; None until there are any.
     """
+
+    vector: VectorRecorder
 
     def __init__(self, env: VecEnv, minds_ends: bool = False) -> None:
         self.ends, self._owner_minds_ends = Ends(env.num_envs), minds_ends
-        self.recorders: list[Recorder] = []
         self.view = VecEnvView(env)
-        self.raw, self._action_space = self.view.raw, env.action_space
-        self.observations: list[Any] = []  # The latest raw one of each environment.
+        self.raw = self.view.raw
+        self.batch: Any = None
         self._innermost = self.view.normalizers[-1:]
+
+    def use(self, recorders: list[Recorder]) -> None:
+        self.vector = VectorRecorder(recorders, AutoresetMode.SAME_STEP)
+
+    @property
+    def observations(self) -> list[Any]:
+        """The latest raw one of each environment."""
+        return [] if self.batch is None else unbatch(self.raw.space, self.batch)
 
     def reset(self, observations: Any) -> None:
         self.ends.reset()
-        self.observations = unbatch(self.raw.space, self.raw.reset(observations))
-        for recorder, observation in zip(self.recorders, self.observations, strict=True):
-            recorder.reset(observation)
+        self.batch = self.raw.reset(observations)
+        self.vector.reset(self.batch)
 
     def step(self, actions: Any, observations: Any, rewards: Any, dones: Any, infos: Any) -> None:
         for normalizer in self._innermost:
             rewards = normalizer.get_original_reward()
-        dones, rewards, lasts = dones.tolist(), rewards.tolist(), {}
+        dones, rewards = dones.tolist(), rewards.tolist()
         self.ends.step(rewards, dones, infos)
         if not self._owner_minds_ends and self.ends.many_are_unclear:
             raise unclear_ends()
-        if True in dones:  # Only a cut needs the last observation, unless steps are kept.
-            lasts = {
-                i: info.get("terminal_observation", UNKNOWN)
-                for i, (info, recorder) in enumerate(zip(infos, self.recorders, strict=True))
-                if dones[i] and not recorder.blind
-                if recorder.holding or info.get("TimeLimit.truncated")
-            }
-        observations = unbatch(self.raw.space, self.raw.step(observations, dones, lasts))
-        self.observations = observations
-        taken = actions_for(self.recorders, self._action_space, actions)
-        for i, recorder in enumerate(self.recorders):
-            if dones[i]:
-                cut = bool(infos[i].get("TimeLimit.truncated"))
-                recorder.roll_over(
-                    taken[i], lasts.get(i), rewards[i], not cut, cut, observations[i], infos[i]
-                )
-            else:
-                recorder.step(taken[i], observations[i], rewards[i], False, False)
+        terminated, truncated, lasts = list(dones), [False] * len(dones), {}
+        for i in itertools.compress(itertools.count(), dones):
+            if infos[i].get("TimeLimit.truncated"):
+                terminated[i], truncated[i] = False, True
+            if self.vector.recorders[i].needs_last(terminated[i]):
+                lasts[i] = infos[i].get("terminal_observation", UNKNOWN)
+        self.batch = self.raw.step(observations, dones, lasts)
+        self.vector.step(actions, self.batch, rewards, terminated, truncated, infos, lasts)
 
 
 class RawObservations:

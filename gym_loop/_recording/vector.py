@@ -1,4 +1,7 @@
-"""Records Gymnasium's vector environments, in any autoreset mode."""
+"""Records vector environments, in any autoreset mode.
+
+Cython compiles this file, with the types in vector.pxd.
+"""
 
 from typing import Any
 
@@ -7,23 +10,11 @@ from gymnasium.vector import AutoresetMode
 
 from gym_loop._recording.envs import as_batched, unbatch
 from gym_loop._recording.recorder import UNKNOWN, Recorder
-from gym_loop._recording.views import VectorView
+from gym_loop._steps.cache import row_of
 
 _LAST_KEYS = ("final_obs", "final_observation", "terminal_observation")
-_READ_AT_AN_END = [
-    mask + key for key in ("final_info", "is_success", "episode") for mask in ("", "_")
-]
-
-
-def actions_for(recorders: list[Recorder], space: Any, actions: Any) -> list[Any]:
-    """Each sub-environment's action, if it is to be kept and can be told from the others."""
-    if recorders[0].with_actions:
-        try:
-            if len(taken := unbatch(space, actions)) == len(recorders):
-                return taken
-        except (TypeError, ValueError):  # A native environment may take them in any form.
-            pass
-    return [None] * len(recorders)
+_READ_AT_AN_END = frozenset(["final_info", "is_success", "episode"])
+_NEXT_STEP, _SAME_STEP, _ARRAY = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, np.ndarray
 
 
 def info_of(infos: Any, env: int) -> dict[str, Any]:
@@ -40,29 +31,50 @@ def info_of(infos: Any, env: int) -> dict[str, Any]:
 def last_info(infos: Any, env: int) -> dict[str, Any]:
     """What is read of the info of an episode's last step, in any autoreset mode."""
     if isinstance(infos, dict):
-        infos = {key: infos[key] for key in _READ_AT_AN_END if key in infos}
+        if _READ_AT_AN_END.isdisjoint(infos):
+            return {}
+        infos = {
+            key: x for key, x in infos.items() if str(key).removeprefix("_") in _READ_AT_AN_END
+        }
     info = info_of(infos, env)
     return info.get("final_info") or info
 
 
 class VectorRecorder:
-    def __init__(self, view: VectorView, recorders: list[Recorder]) -> None:
-        self.recorders = recorders
-        self._space, self._action_space = view.observation_space, view.action_space
-        mode = view.autoreset_mode
-        self._mode_is_guessed = mode is None
-        self.mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+    """Takes a step of all sub-environments in one call, and passes each to its `Recorder`.
+
+    Args:
+        recorders: One for each sub-environment, from `recorders_of`.
+        mode: How the environment resets. If it does not say, its first episode's end tells.
+
+    Attributes:
+        ended: The sub-environments whose episodes the latest step has ended.
+    """
+
+    def __init__(self, recorders: list[Recorder], mode: Any) -> None:
+        self.recorders, origin = recorders, recorders[0].origin
+        self.space, self.action_space = origin.observation_space, origin.action_space
+        self.mode_is_guessed = mode is None
+        self.mode = AutoresetMode(mode or _NEXT_STEP)
+        self.ended: list[int] = []
+        self.values, self.counts = np.zeros(len(recorders)), np.zeros(len(recorders), np.int64)
+        self.value_of: Any = self.values.data
+        self.count_of: Any = self.counts.data
 
     def reset(self, observations: Any, mask: Any = None) -> Any:
         """Returns the mask of what was really reset: a native environment may ignore ``mask``."""
-        pairs = list(zip(self.recorders, unbatch(self._space, observations), strict=True))
-        if mask is None or any(
-            r.has_moved(x) for (r, x), m in zip(pairs, mask, strict=True) if not m
-        ):
-            mask = np.ones(len(pairs), dtype=bool)
-        for i in np.flatnonzero(mask).tolist():
-            self.recorders[i].reset(pairs[i][1])
-        return mask
+        n, states = len(self.recorders), self.states_in(observations)
+        resets = [True] * n if mask is None else np.ravel(mask).tolist()
+        for i in range(n):
+            recorder = self.recorders[i]
+            if resets[i] or (states[i] is not None and states[i] == recorder.state):
+                continue
+            if recorder.has_moved(row_of(self.space, observations, i)):
+                resets = [True] * n
+        for i in range(n):
+            if resets[i]:
+                self.begin(self.recorders[i], observations, i, states[i])
+        return np.array(resets, dtype=bool)
 
     def step(
         self,
@@ -72,37 +84,110 @@ class VectorRecorder:
         terminated: Any,
         truncated: Any,
         infos: Any,
+        lasts: dict[int, Any] | None = None,
     ) -> None:
-        columns = (np.ravel(column).tolist() for column in (rewards, terminated, truncated))
-        taken = actions_for(self.recorders, self._action_space, actions)
-        steps = zip(
-            self.recorders, taken, unbatch(self._space, observations), *columns, strict=True
-        )
-        for i, (recorder, action, observation, reward, ended, cut) in enumerate(steps):
-            if self._mode_is_guessed and (ended or cut):
-                self._mode_is_guessed = False
-                if self._last(infos, i) is not UNKNOWN:  # So the observation is the next one's.
-                    self.mode = AutoresetMode.SAME_STEP
+        """``lasts`` has the last observations of episodes, if ``infos`` are not to be read."""
+        recorders, n = self.recorders, len(self.recorders)
+        paid, ends, cuts = _listed(rewards, n), _listed(terminated, n), _listed(truncated, n)
+        taken, states = self.actions_in(actions), self.states_in(observations)
+        self.ended = []
+        each = unbatch(self.space, observations) if states[0] is None else None
+        for i in range(n):
+            recorder, state, ended, cut = recorders[i], states[i], ends[i], cuts[i]
+            observation = None
+            if state is None:
+                observation = row_of(self.space, observations, i) if each is None else each[i]
             if recorder.over:  # NEXT_STEP: this call was a reset, not a transition.
-                if self.mode is AutoresetMode.NEXT_STEP:
-                    recorder.reset(observation)
-            elif not (ended or cut):
-                recorder.step(action, observation, reward, ended, cut)
-            elif self.mode is AutoresetMode.SAME_STEP:
-                last, info = self._last(infos, i), last_info(infos, i)
-                recorder.roll_over(action, last, reward, ended, cut, observation, info)
-            else:
-                recorder.step(action, observation, reward, ended, cut, last_info(infos, i))
+                if self.mode is _NEXT_STEP:
+                    recorder.begin(observation, state)
+                continue
+            if not (ended or cut):
+                recorder.record(taken[i], observation, state, paid[i], ended, cut, None)
+                continue
+            self.ended.append(i)
+            if self.mode_is_guessed:
+                self.mode_is_guessed = False
+                if self.last_in(infos, i) is not UNKNOWN:  # So the observation is the next one's.
+                    self.mode = _SAME_STEP
+            info = last_info(infos, i) if recorder.buffer is not None else None
+            if self.mode is not _SAME_STEP:
+                recorder.record(taken[i], observation, state, paid[i], ended, cut, info)
+                continue
+            last = UNKNOWN
+            if recorder.needs_last(ended):
+                last = self.last_in(infos, i) if lasts is None else lasts[i]
+            if not ended and recorder.doubts(last, observation if state is None else state):
+                last = UNKNOWN
+            recorder.record(taken[i], last, None, paid[i], ended, cut, info)
+            recorder.begin(observation, state)
 
-    def _last(self, infos: Any, env: int) -> Any:
+    def readings(self) -> tuple[Any, Any]:
+        """The running value and the count of each current state; 0 once terminated."""
+        for i in range(len(self.recorders)):
+            recorder = self.recorders[i]
+            known = recorder.running_value()
+            if known is None:
+                self.value_of[i], self.count_of[i] = 0.0, 0
+            else:
+                self.value_of[i], self.count_of[i] = known.estimate(), known.count
+        return self.values.copy(), self.counts.copy()
+
+    def present(self) -> tuple[list[Any], list[bool]]:
+        """Each state, or None where the episode is over; and whether an episode begins there."""
+        states, fresh = [], []
+        for recorder in self.recorders:
+            states.append(None if recorder.over else recorder.state)
+            fresh.append(recorder.fresh)
+        return states, fresh
+
+    def begin(self, recorder: Recorder, observations: Any, env: int, state: Any) -> None:
+        recorder.begin(row_of(self.space, observations, env) if state is None else None, state)
+
+    def states_in(self, observations: Any) -> list[Any]:
+        """None for each that its recorder must make of the observation."""
+        recorder, n = self.recorders[0], len(self.recorders)
+        if recorder.blind:
+            return [0] * n
+        if recorder.state_fn is not None:
+            return [None] * n
+        return _listed(recorder.cache.find_all(self.space, observations, n), n)
+
+    def actions_in(self, actions: Any) -> list[Any]:
+        """Each sub-environment's action, if it is to be kept and can be told from the others."""
+        recorder, n = self.recorders[0], len(self.recorders)
+        if recorder.with_actions:
+            try:
+                taken = unbatch(self.action_space, actions)
+                if len(taken) == n:
+                    return taken
+            except (TypeError, ValueError):  # A native environment may take them in any form.
+                pass
+        return [None] * n
+
+    def last_in(self, infos: Any, env: int) -> Any:
         """The last observation of an episode, where ``infos`` has it."""
         listed = not isinstance(infos, dict)
         holder = infos[env] if listed else infos
-        lasts = next((holder[key] for key in _LAST_KEYS if key in holder), None)
-        if lasts is None:
-            return UNKNOWN
-        if listed:
-            return as_batched(self._space, lasts)
-        if isinstance(lasts, dict | tuple):
-            return unbatch(self._space, lasts)[env]
-        return as_batched(self._space, lasts[env])
+        for key in _LAST_KEYS:
+            lasts = holder.get(key)
+            if lasts is None:
+                continue
+            if not listed and isinstance(lasts, dict | tuple):
+                return row_of(self.space, lasts, env)
+            return as_batched(self.space, lasts if listed else lasts[env])
+        return UNKNOWN
+
+    def __reduce__(self) -> Any:
+        return VectorRecorder, (self.recorders, None if self.mode_is_guessed else self.mode)
+
+
+def _listed(column: Any, n: int) -> list[Any]:
+    """Python's own numbers are quicker than NumPy's."""
+    if type(column) is not list:
+        column = (
+            column if type(column) is _ARRAY and column.ndim == 1 else np.ravel(column)
+        ).tolist()
+    if len(column) != n:
+        raise ValueError(f"a step of {n} sub-environments gave {len(column)} entries: {column!r}")
+    listed: list[Any] = column
+    return listed

@@ -5,9 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy import linalg, sparse
-from scipy.sparse.csgraph import reverse_cuthill_mckee
-from scipy.sparse.linalg import LinearOperator, bicgstab, splu
+import scipy
 
 from gym_loop._base.checks import Array
 
@@ -39,20 +37,20 @@ class Solver:
         weights, (rows, columns) = self._entries
         links = np.bincount(rows * self._size + columns, weights, self._size**2)
         matrix = np.eye(self._size) - links.reshape(self._size, self._size)
-        return np.asarray(linalg.inv(matrix, overwrite_a=True, check_finite=False))
+        return np.asarray(scipy.linalg.inv(matrix, overwrite_a=True, check_finite=False))
 
     @cached_property
     def _links(self) -> Any:
         """P, fit only for products: to sort its rows and add up repeats costs more than a solve."""
-        links = sparse.coo_matrix(self._entries, shape=(self._size, self._size))
+        links = scipy.sparse.coo_matrix(self._entries, shape=(self._size, self._size))
         links.has_canonical_format = True  # Then SciPy does neither.
         return links.tocsr()
 
     @cached_property
     def _matrix(self) -> Any:
         """I − P."""
-        links = sparse.csr_matrix(self._entries, shape=(self._size, self._size))
-        return sparse.identity(self._size, format="csr") - links
+        links = scipy.sparse.csr_matrix(self._entries, shape=(self._size, self._size))
+        return scipy.sparse.identity(self._size, format="csr") - links
 
     def solve(self, rhs: Array, *, transposed: bool = False) -> Array:
         scale = np.abs(rhs).max(initial=0)
@@ -63,7 +61,9 @@ class Solver:
             return solution
         rhs = rhs / scale  # BiCGSTAB's tests for breakdown are absolute.
         links = self._links.T if transposed else self._links
-        matrix = LinearOperator(links.shape, lambda x: x - links @ x, dtype=float)
+        matrix = scipy.sparse.linalg.LinearOperator(
+            links.shape, lambda x: x - links @ x, dtype=float
+        )
 
         def quickly() -> Any:
             return None if self._factors else _iterate(matrix, rhs, _QUICK_ITERATIONS)
@@ -75,7 +75,7 @@ class Solver:
             return _iterate(matrix, rhs, _PATIENT_ITERATIONS, sweeps)
 
         def directly() -> Any:
-            self._factors = self._factors or splu(self._matrix.tocsc())
+            self._factors = self._factors or scipy.sparse.linalg.splu(self._matrix.tocsc())
             return self._factors.solve(rhs, "T" if transposed else "N")
 
         methods: tuple[Callable[[], Any], ...] = (quickly, patiently, directly)
@@ -93,7 +93,7 @@ class Solver:
         if not banded and n <= min(10 * len(wanted), _INVERTIBLE_UP_TO):
             inverse = self.inverse if n <= _WHOLE_UP_TO else _inverse_by_halves(self._matrix)
             return np.asarray(inverse[rows, columns])
-        factors = splu(self._matrix.tocsc()) if banded else None
+        factors = scipy.sparse.linalg.splu(self._matrix.tocsc()) if banded else None
         entries = np.empty(len(rows))
         for first in range(0, len(wanted), _COLUMNS_AT_ONCE):
             some = wanted[first : first + _COLUMNS_AT_ONCE]
@@ -109,9 +109,9 @@ def _inverse_by_halves(matrix: Any) -> Array:
     half = matrix.shape[0] // 2
     a, b = matrix[:half, :half], matrix[:half, half:]
     c, d = matrix[half:, :half], matrix[half:, half:]
-    of_a = linalg.inv(a.toarray(), check_finite=False)
+    of_a = scipy.linalg.inv(a.toarray(), check_finite=False)
     onward = of_a @ -b
-    of_schur = linalg.inv(d.toarray() + c @ onward, check_finite=False)
+    of_schur = scipy.linalg.inv(d.toarray() + c @ onward, check_finite=False)
     back = of_schur @ (-c @ of_a)
     return np.block([[of_a + onward @ back, onward @ of_schur], [back, of_schur]])
 
@@ -126,7 +126,7 @@ def _iterate(matrix: Any, rhs: Array, iterations: int, preconditioner: Any = Non
     # A sparse right-hand side makes BiCGSTAB break down, unless it starts from a dense guess.
     guess = np.linspace(0, _TOLERANCE**0.25, len(rhs))
     with np.errstate(all="ignore"):
-        return bicgstab(
+        return scipy.sparse.linalg.bicgstab(
             matrix, rhs, x0=guess, rtol=0, atol=_TOLERANCE / 2, maxiter=iterations, M=preconditioner
         )[0]
 
@@ -134,15 +134,17 @@ def _iterate(matrix: Any, rhs: Array, iterations: int, preconditioner: Any = Non
 def _gauss_seidel(matrix: Any) -> Any:
     """A forward and a backward sweep, which follow a one-way chain to its end in one go."""
     lower, upper = (
-        splu(half(matrix, format="csc"), permc_spec="NATURAL", diag_pivot_thresh=0)
-        for half in (sparse.tril, sparse.triu)
+        scipy.sparse.linalg.splu(
+            half(matrix, format="csc"), permc_spec="NATURAL", diag_pivot_thresh=0
+        )
+        for half in (scipy.sparse.tril, scipy.sparse.triu)
     )
-    return LinearOperator(matrix.shape, lambda x: upper.solve(lower.solve(x)))
+    return scipy.sparse.linalg.LinearOperator(matrix.shape, lambda x: upper.solve(lower.solve(x)))
 
 
 def _elimination_flops(matrix: Any) -> float:
     """The cost of an LU factorisation, estimated from the band that the entries can be put in."""
-    pattern = (abs(matrix) + abs(matrix.T) + sparse.identity(matrix.shape[0])).tocsr()
-    position = np.argsort(reverse_cuthill_mckee(pattern, symmetric_mode=True))
+    pattern = (abs(matrix) + abs(matrix.T) + scipy.sparse.identity(matrix.shape[0])).tocsr()
+    position = np.argsort(scipy.sparse.csgraph.reverse_cuthill_mckee(pattern, symmetric_mode=True))
     widths = position - np.minimum.reduceat(position[pattern.indices], pattern.indptr[:-1])
     return float(np.square(widths, dtype=float).sum())

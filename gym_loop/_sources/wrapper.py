@@ -12,7 +12,7 @@ from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import StateValues
 from gym_loop._offline.trajectory import Trajectory
 from gym_loop._recording import view_of
-from gym_loop._recording.envs import check_observations, layers, refuse_double_feed
+from gym_loop._recording.envs import check_state_fn, layers, refuse_double_feed
 from gym_loop._sources.live import LiveRun
 from gym_loop._steps.states import StateFn, to_states
 
@@ -27,7 +27,7 @@ class Recording(gym.utils.RecordConstructorArgs):
             options["states"] = list(to_states(options["states"]))
         state_fn, stats_key = options["state_fn"], options["stats_key"]
         view = view_of(env)
-        check_observations(view.raw_space, state_fn)
+        check_state_fn(state_fn)
         if not isinstance(stats_key, str):
             raise TypeError(f"stats_key must be a string, got {stats_key!r}")
         self._stats_key = stats_key

@@ -28,12 +28,26 @@ _COLUMNS = {
 }
 _BYTES_IN_AN_INDEX = 100  # Of a state's entries in a `StateIndex`.
 _SPARE_STEPS, _STEPS_PER_HEARING = 1024, 16_384
-# A run may have a buffer for each of thousands of environments, so a new one costs little.
 _NO_COLUMNS = {name: np.zeros(0, kind) for name, kind in _COLUMNS.items()}
 _NO_ORIGIN = Origin()
 
 # Takes the rollout, the environment, and some of its steps.
 Listener = Callable[[int, int, Steps], None]
+
+
+class Cursor:
+    """Where a stream's last step led, which is mostly where its next one leaves.
+
+    That ``state`` has the ``row`` for as long as the buffer keeps to the same ``index``.
+    """
+
+    def __init__(self, stream: int) -> None:
+        self.stream, self.row = stream, 0
+        self.state: Any = None
+        self.index: StateIndex | None = None
+
+    def __reduce__(self) -> Any:
+        return Cursor, (self.stream,)
 
 
 class StepBuffer:
@@ -51,7 +65,6 @@ class StepBuffer:
 
     Attributes:
         n_steps: The rows of the columns that are in use. ``n_heard`` have been to the listener.
-        last_state, last_row: Where the last step led, which is mostly where the next one leaves.
         streams: The number of each stream, by its rollout and environment.
     """
 
@@ -64,8 +77,7 @@ class StepBuffer:
         self.capacity, self.most_bytes = min(capacity, ALL_STEPS), most_bytes
         self.listener, self.origin = listener, _NO_ORIGIN
         self.streams: dict[tuple[int, int], int] = {}
-        self.n_steps = self.n_heard = self.n_bytes = self.last_row = 0
-        self.last_state: Any = None
+        self.n_steps = self.n_heard = self.n_bytes = 0
         self.columns, self.room = _NO_COLUMNS, 0
         self.use_indices(StateIndex(), StateIndex())
 
@@ -74,7 +86,7 @@ class StepBuffer:
 
     def write(
         self,
-        stream: int,
+        cursor: Cursor,
         state: Any,
         action: Any,
         reward: float,
@@ -87,12 +99,13 @@ class StepBuffer:
         if self.n_steps == self.room or self.n_bytes > self.most_bytes:
             self.make_room(1)
         at = self.n_steps
-        if state is not self.last_state:
-            self.last_row = self.state_rows.get(state) or self.new_row(self.states, state)
-        self.stream[at], self.state[at], self.reward[at] = stream, self.last_row, reward
+        if state is not cursor.state or cursor.index is not self.states:
+            cursor.row = self.state_rows.get(state) or self.new_row(self.states, state)
+            cursor.index = self.states
+        self.stream[at], self.state[at], self.reward[at] = cursor.stream, cursor.row, reward
         self.action[at] = self.action_rows.get(action) or self.new_row(self.actions, action)
-        self.last_row = self.state_rows.get(next_state) or self.new_row(self.states, next_state)
-        self.next_state[at], self.last_state = self.last_row, next_state
+        cursor.row = self.state_rows.get(next_state) or self.new_row(self.states, next_state)
+        self.next_state[at], cursor.state = cursor.row, next_state
         if terminated or truncated or begins:  # Rows that are not in use hold zeros.
             self.terminated[at], self.truncated[at], self.begins[at] = terminated, truncated, begins
         self.n_steps = at + 1
@@ -105,7 +118,7 @@ class StepBuffer:
 
     def observe(self, before: int, after: int) -> None:
         """The fingerprints of the observations that the last step's states were made from."""
-        self.columns["observed"][self.n_steps - 1] = before, after
+        self.observed[2 * self.n_steps - 2], self.observed[2 * self.n_steps - 1] = before, after
 
     def new_row(self, index: StateIndex, name: Any) -> int:
         if name is None:
@@ -114,15 +127,16 @@ class StepBuffer:
             self.n_bytes += _bytes_in_index(name)
         return index.add(name)
 
-    def add(self, rollout: int, env: int, steps: Steps) -> None:
-        """Many steps of one stream, which were taken elsewhere. ``most_bytes`` does not apply."""
+    def add(self, rollout: int, envs: Array, steps: Steps) -> None:
+        """Steps that the ``envs``, one for each, took elsewhere. ``most_bytes`` does not apply."""
         if not len(steps):
             return
         if self.n_steps + len(steps) > self.room:
             self.make_room(len(steps))
-        steps, stream = steps.renumbered(self.states, self.actions), self.stream_of(rollout, env)
+        steps = steps.renumbered(self.states, self.actions)
+        streams = np.array([self.stream_of(rollout, env) for env in range(envs.max() + 1)], np.intc)
         rows = slice(self.n_steps, self.n_steps + len(steps))
-        self.columns["stream"][rows] = stream
+        self.columns["stream"][rows] = streams.take(envs)
         for name in STEP_COLUMNS:
             self.columns[name][rows] = getattr(steps, name)
         if steps.success is not None:
@@ -143,9 +157,13 @@ class StepBuffer:
         cut_by_reset = reset_follows & ~steps.ended & ~paused
         return replace(steps, truncated=steps.truncated | cut_by_reset, paused=paused)
 
+    def sizes(self) -> Array:
+        """How many steps each stream has."""
+        return np.bincount(self.columns["stream"][: self.n_steps], minlength=len(self.streams))
+
     def take(self) -> Steps:
-        """All steps as they were written, which are then kept no longer."""
-        steps = self.select(slice(self.n_steps))
+        """All steps as they were written, by stream. They are then kept no longer."""
+        steps = self.select(self.by_stream(0)[0] if len(self.streams) > 1 else slice(self.n_steps))
         self.columns, self.room, self.n_steps, self.n_heard = _NO_COLUMNS, 0, 0, 0
         self.use_indices(StateIndex(), StateIndex())
         return steps
@@ -165,12 +183,14 @@ class StepBuffer:
 
     def forget_states(self) -> None:
         """Make the states of all steps so far unknown."""
-        self.columns["state"][:] = self.columns["next_state"][:] = 0
-        self.use_indices(StateIndex(), self.actions)
+        if self.state_rows:
+            self.columns["state"][:] = self.columns["next_state"][:] = 0
+            self.use_indices(StateIndex(), self.actions)
 
     def by_stream(self, first: int) -> tuple[Array, Array]:
         """The rows from ``first`` on, by stream; and whether another stream follows each."""
         ranks = np.argsort([self.streams[name] for name in sorted(self.streams)])
+        ranks = ranks.astype(np.min_scalar_type(len(ranks)))  # Small types get a radix sort.
         rank = ranks[self.columns["stream"][first : self.n_steps]]
         order = np.argsort(rank, kind="stable")
         rank = rank[order]
@@ -234,12 +254,12 @@ class StepBuffer:
         views = [column.data for column in columns.values()]
         self.stream, self.state, self.action, self.next_state, self.reward = views[:5]
         self.terminated, self.truncated, self.begins = views[5:8]
+        self.observed = columns["observed"].reshape(-1).data
         self.columns, self.room = columns, len(columns["reward"])
 
     def use_indices(self, states: StateIndex, actions: StateIndex) -> None:
         self.states, self.state_rows = states, states.rows
         self.actions, self.action_rows = actions, actions.rows
-        self.last_state, self.last_row = None, 0
         counted = [*states.rows, *actions.rows] if self.most_bytes < math.inf else []
         self.n_bytes = sum(map(_bytes_in_index, counted))
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtr, ndtri
+import scipy
 
 from gym_loop._base.checks import Array
 from gym_loop._steps.steps import Steps, concatenate_steps
@@ -133,5 +133,5 @@ class Replays:
         copies = np.array([n for _, n in self.sample()] if self.legs else [1])
         if copies.max() == 1:
             return confidence
-        z = ndtri((1 + confidence) / 2) * math.sqrt(copies @ copies / copies.sum())
-        return min(2 * float(ndtr(z)) - 1, 1 - 1e-15)
+        z = scipy.special.ndtri((1 + confidence) / 2) * math.sqrt(copies @ copies / copies.sum())
+        return min(2 * float(scipy.special.ndtr(z)) - 1, 1 - 1e-15)

@@ -4,8 +4,7 @@ from bisect import bisect_right
 from typing import Any
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse.csgraph import connected_components
+import scipy
 
 from gym_loop._base.arrays import can_reach
 from gym_loop._base.checks import Array, as_count, as_gamma, as_numbers, check_distributions
@@ -39,13 +38,13 @@ class MarkovRewardProcess:
     def __init__(self, transitions: Any, rewards: Any, start: Any = None) -> None:
         coarse = getattr(transitions, "dtype", None) == np.float32
         rounding = _FLOAT32_ROUNDING if coarse else _ROUNDING
-        if not sparse.issparse(transitions):
+        if not scipy.sparse.issparse(transitions):
             transitions = as_numbers("transitions", transitions)
         shape = transitions.shape
         if len(shape) != 2 or shape[0] != shape[1] or not shape[0]:
             raise ValueError(f"transitions must be a square matrix, got the shape {shape}")
         n = shape[0]
-        self.transitions = sparse.csr_matrix(transitions, dtype=float, copy=True)
+        self.transitions = scipy.sparse.csr_matrix(transitions, dtype=float, copy=True)
         self.transitions.eliminate_zeros()
         if len(bad := self.transitions.data[~(self.transitions.data >= 0)]):
             raise ValueError(f"transitions must be probabilities, got {bad[0]}")
@@ -90,7 +89,7 @@ class MarkovRewardProcess:
         n, state, onward = len(start), outcomes.state, ~outcomes.terminated
         links = (outcomes.probability[onward], (state[onward], outcomes.next_state[onward]))
         rewards = np.bincount(state, outcomes.probability * outcomes.reward, n)
-        process = cls(sparse.csr_matrix(links, shape=(n, n)), rewards, start)
+        process = cls(scipy.sparse.csr_matrix(links, shape=(n, n)), rewards, start)
         process._outcomes = outcomes  # Samples then have the real rewards, not their means.
         return process
 
@@ -103,7 +102,7 @@ class MarkovRewardProcess:
         if gamma < 1:
             return self._accumulate(np.ones(len(self.rewards), dtype=bool), self.rewards, gamma)
         links = self.transitions.tocoo()
-        _, group = connected_components(self.transitions, connection="strong")
+        _, group = scipy.sparse.csgraph.connected_components(self.transitions, connection="strong")
         ways_out = np.append(links.row[group[links.row] != group[links.col]], self._leak.nonzero())
         trapped = ~np.isin(group, group[ways_out])
         endless = can_reach(trapped & (self.rewards != 0), links.row, links.col)

@@ -13,7 +13,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from gym_loop._base.notes import Note
 from gym_loop._estimators.base import Estimator
 from gym_loop._offline.trajectory import Trajectory
-from gym_loop._recording.envs import check_observations
+from gym_loop._recording.envs import check_state_fn, unbatch
 from gym_loop._recording.recorder import Recorder
 from gym_loop._recording.sb3 import VecEnvRecorder, VecEnvView, tap_beneath
 from gym_loop._sources.live import LiveRun
@@ -34,12 +34,14 @@ class _Stop(NamedTuple):
 
     Attributes:
         starts: Its ``_last_episode_starts``. SB3 tells of no reset, but replaces this at each.
-        places: Each environment's raw observation, and whether an episode begins with it.
+        batch: The raw observations; None if none had been seen.
+        begin: Whether an episode begins with each.
     """
 
     timestep: int
     starts: Any
-    places: list[tuple[Any, bool]]
+    batch: Any
+    begin: list[bool]
 
     def holds(self, model: Any) -> bool:
         return model.num_timesteps == self.timestep and model._last_episode_starts is self.starts
@@ -56,7 +58,11 @@ def origin_of(model: Any, state_fn: StateFn | None) -> Origin:
     view = VecEnvView(env)
     if view.no_raw:
         raise ValueError(view.no_raw)
-    check_observations(view.raw_space, state_fn)
+    check_state_fn(state_fn)
+    if state_fn is None and model._last_obs is not None:  # They are judged again at every step.
+        first = Recorder(view.origin(None), None)
+        for observation in unbatch(view.raw_space, view.raw.reset(model._last_obs)):
+            first.reset(observation)
     if not view.reward_scalers:
         return view.origin(state_fn)
     facts = Facts(rewards_are_scaled=True)
@@ -93,7 +99,8 @@ class Follower:
             if origin.facts.rewards_are_scaled and not self.origin.facts.rewards_are_scaled:
                 warnings.warn(_SCALED_NOTE, stacklevel=2)  # The logger cannot show it.
             self._env, self._source, self.origin = env, VecEnvRecorder(env), origin
-            self._recorders = self._source.recorders = self.run.recorders(origin, env.num_envs)
+            self._recorders = self.run.recorders(origin, env.num_envs)
+            self._source.use(self._recorders)
         self._listening.close()
         self._source.raw.listen(self._listening)
         self._tap = self._listening.enter_context(tap_beneath(env))
@@ -122,23 +129,29 @@ class Follower:
         self._listening.close()
         if self._n_seen == self._tap.n_steps:  # After an exception, a step may have gone unseen.
             begin = [recorder.fresh for recorder in self._recorders]
-            places = list(zip(self._source.observations, begin, strict=False))
-            stop = _Stop(model.num_timesteps, model._last_episode_starts, places)
+            stop = _Stop(model.num_timesteps, model._last_episode_starts, self._source.batch, begin)
             self._stop = _stops[model] = stop
 
     def _join(self, stop: _Stop) -> None:
         """Go on from where another callback left off."""
-        self._source.observations = [observation for observation, _ in stop.places]
-        for recorder, (observation, begins) in zip(self._recorders, stop.places, strict=False):
+        self._source.batch = stop.batch
+        places = zip(self._recorders, self._source.observations, stop.begin, strict=False)
+        for recorder, observation, begins in places:
             if begins:
                 recorder.reset(observation)
             else:
                 recorder.step(None, observation, 0, False, False)  # It only shows the state.
 
     def _show_observations(self) -> None:
-        greedy, observations = self.greedy, self._source.observations
-        if greedy and observations and self.origin.state_fn and not greedy.obstacle:
-            greedy.see_observations([own.state for own in self._recorders], observations)
+        greedy = self.greedy
+        if (
+            greedy
+            and self.origin.state_fn
+            and not greedy.obstacle
+            and self._source.batch is not None
+        ):
+            states = [own.state for own in self._recorders]
+            greedy.see_observations(states, self._source.observations)
 
 
 def _was_reset(model: Any) -> bool:

@@ -166,10 +166,10 @@ class Pooling(Listener):
             return policy
         return _Shown(policy, self._greedy, self._origin)
 
-    def add(self, rollout: int, chunks: list[Chunk]) -> None:
-        for env, chunk in enumerate(chunks):
-            if chunk.steps.state.all():  # A run gives up on states where nearly all are new.
-                self._greedy.add(_EVALUATION, env, replace(chunk.steps, origin=self._origin))
+    def add(self, rollout: int, chunk: Chunk) -> None:
+        for env, steps in chunk.by_env():
+            if steps.state.all():  # A run gives up on states where nearly all are new.
+                self._greedy.add(_EVALUATION, env, replace(steps, origin=self._origin))
 
 
 class _Shown(Altered):
