@@ -2,7 +2,7 @@
 
 from gym_loop import _envs, bounds, vector  # noqa: F401 (_envs registers the environments)
 from gym_loop._base.notes import Note
-from gym_loop._compare import Seeds, compare
+from gym_loop._compare import compare
 from gym_loop._compare.comparison import Comparison
 from gym_loop._critic import evaluate_critic
 from gym_loop._critic.calibration import Calibration
@@ -20,6 +20,7 @@ from gym_loop._offline.action_values import ActionValues, Mistake
 from gym_loop._offline.episode_averages import EpisodeAverages
 from gym_loop._offline.markov import MarkovCheck
 from gym_loop._offline.trajectory import Trajectory
+from gym_loop._saved.seeds import Seeds
 from gym_loop._sources.progress import Progress
 from gym_loop._sources.wrapper import RecordStateValues
 from gym_loop._theory.exact import exact_values

@@ -90,3 +90,29 @@ def optimal(env_id, epsilon=0.0):
         q = r + 0.99 * (p.reshape(-1, len(r)) @ v).reshape(r.shape)
         change, v = np.abs(q.max(1) - v).max(), q.max(1)
     return np.eye(r.shape[1])[q.round(9).argmax(1)] * (1 - epsilon) + epsilon / r.shape[1]
+
+
+class Dive(gym.Env):
+    """Each step goes one deeper and costs 1, down to 4. ``info["depth"]`` says how deep it is.
+
+    The dive goes on with the probability 0.8 after action 1, and 0.3 after action 0.
+    """
+
+    GOES_ON = 0.3, 0.8
+
+    def __init__(self):
+        self.observation_space, self.action_space = gym.spaces.Discrete(5), gym.spaces.Discrete(2)
+
+    @classmethod
+    def mean_depth(cls, action):
+        return sum(cls.GOES_ON[action] ** n for n in range(4))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.depth = 0
+        return 0, {"depth": 0}
+
+    def step(self, action):
+        self.depth += 1
+        is_over = self.depth == 4 or self.np_random.random() >= self.GOES_ON[action]
+        return self.depth, -1.0, bool(is_over), False, {"depth": self.depth}

@@ -16,6 +16,7 @@ EXPECTED = {
     "icu_sepsis_policies": "Best: optimal",
     "keep_the_best": r"best model, from timestep [\d,]+: \d",
     "overestimation": r"DDPG\nCritic minus truth[\s\S]*TD3\nCritic minus truth",
+    "two_methods": r"policy +value +low +high[\s\S]*PPO minus A2C",
     "vector": r"Start value \(state 0\): 0\.0",
     "wrap": r"Start value \(state 0\): 0\.",
 }
@@ -28,6 +29,6 @@ def test_example(name, tmp_path, monkeypatch, capsys):
         if package in source:
             pytest.importorskip(package)
     monkeypatch.chdir(tmp_path)
-    timesteps = 120 if "TD3" in source else 1000 if "DQN" in source else 8192
+    timesteps = 120 if "TD3" in source else 1000 if re.search("DQN|A2C", source) else 8192
     exec(re.sub(r"TIMESTEPS = \w+", f"TIMESTEPS = {timesteps}", source), {"__name__": "__main__"})
     assert re.search(EXPECTED[name], capsys.readouterr().out)

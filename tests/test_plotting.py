@@ -119,8 +119,15 @@ def test_mismatched_input_is_refused(ax, tmp_path):
     with pytest.raises(ValueError, match="not on env's map"):
         plotting.plot_values(evaluate("random", TAXI, n_steps=9, seed=0), LAKE, ax=ax)
     np.savez(tmp_path / "evaluations.npz", timesteps=[1], results=[[1]])
-    with pytest.raises(ValueError, match="not from StateValueEvalCallback"):
-        plotting.plot_history(tmp_path, ax=ax)
+    with pytest.raises(ValueError, match=r"no estimates of 'value'.*\['episode_return'\]"):
+        plotting.plot_history(tmp_path, ax=ax, metric="value")
+    with pytest.raises(ValueError, match="twice"):
+        plotting.plot_history([tmp_path, tmp_path], ax=ax)
+    river = evaluate(RIGHT, RIVER, n_steps=999, seed=0)
+    with pytest.raises(ValueError, match=r"policy=.*pass shape="):
+        plotting.plot_values(river, policy=RIGHT, ax=ax)
+    with pytest.raises(ValueError, match=r"state 4, which is not on a grid of the shape \(2, 2\)"):
+        plotting.plot_values(river, shape=(2, 2), ax=ax)
 
 
 def labelled(n, label_fn):
@@ -181,3 +188,59 @@ def test_a_comparison_shows_each_seed(ax):
     comparison = compare({"a": Seeds([[0], [1]]), "b": [0]}, Bandit([0.1, 0.9]), n_steps=99)
     plotting.plot_comparison(comparison, ax=ax)
     assert list(ax.lines[1].get_xdata()) == [run.start.value for run in comparison.results["a"]]
+
+
+def history(folder, timesteps, returns):
+    folder.mkdir()
+    np.savez(folder / "training.npz", timesteps=timesteps, episode_return=returns)
+    return folder
+
+
+def test_seeds_are_averaged_where_their_timesteps_differ(ax, tmp_path):
+    one = history(tmp_path / "a", [0, 10, 20], [0.0, 10, 20])
+    other = history(tmp_path / "b", [0, 4, 16, 30], [0.0, 12, 48, 90])
+    line = plotting.plot_history([one, other], ax=ax).lines[0]
+    assert line.get_xydata().tolist() == [[t, 2 * t] for t in (0, 4, 10, 16, 20)]
+
+
+def test_a_missing_estimate_is_a_gap_in_one_run_and_in_the_mean(ax, tmp_path):
+    one = history(tmp_path / "a", [1, 2, 3], [1, np.nan, 3])
+    other = history(tmp_path / "b", [1, 2, 3], [3.0, 4, 5])
+    for runs, expected in [(one, [1, np.nan, 3]), ([one, other], [2, np.nan, 4])]:
+        drawn = plotting.plot_history(runs, ax=ax).lines[-1].get_ydata()
+        np.testing.assert_array_equal(drawn, expected)
+
+
+def test_each_row_of_a_comparison_has_its_own_estimate(ax):
+    found = compare({"a": [0], "b": [1], "c": [2]}, Bandit([0.1, 0.9, 0.5]), n_steps=200, seed=0)
+    plotting.plot_comparison(found, ax=ax)
+    assert [x.get_text() for x in ax.texts] == [str(found.estimates[name]) for name in "bca"]
+
+
+@pytest.mark.parametrize("options", [{}, {"state_fn": lambda cell: divmod(cell, 4)}])
+def test_a_grid_of_ones_own_has_row_0_at_the_top_and_the_policy(ax, options):
+    policy = optimal(LAKE).argmax(1).reshape(4, 4)
+    result = evaluate(policy, LAKE, n_steps=5000, seed=0, **options)
+    plotting.plot_values(result, shape=(4, 4), policy=policy, arrows="<v>^", ax=ax)
+    values = result.to_array((4, 4) if options else 16).reshape(4, 4)
+    np.testing.assert_array_equal(ax.images[0].get_array().filled(np.nan), values)
+    assert ax.get_ylim() == (3.5, -0.5)
+    arrows = {(*np.round(x.get_xydata()[0])[::-1], x.get_marker()) for x in ax.lines}
+    cells = np.argwhere(~np.isnan(values))
+    assert arrows == {(row, column, "<v>^"[policy[row, column]]) for row, column in cells}
+
+
+def test_the_users_figure_keeps_its_labels_and_other_axes():
+    from matplotlib.figure import Figure
+
+    figure = Figure()
+    figure.suptitle("mine")
+    left, right = figure.subplots(1, 2)
+    left.set(xlabel="x", ylabel="y", title="t")
+    right.set(xlabel="x", ylabel="y")
+    place = right.get_position().bounds
+    result = evaluate(lambda x: x[0] < 20, "Blackjack-v1", gamma=1, n_steps=5000, seed=0)
+    plotting.plot_values(result, "Blackjack-v1", ax=left)
+    assert figure.get_suptitle() == "mine" and left.get_title() == "t"
+    assert [(x.get_xlabel(), x.get_ylabel()) for x in (left, right)] == [("x", "y")] * 2
+    assert right.get_position().bounds == place

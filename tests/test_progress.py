@@ -35,7 +35,7 @@ def test_a_look_rests_on_all_steps_however_few_are_kept(tmp_path):
     ax = plot_history(tmp_path / "new", metric="episode_return")
     assert ax.lines[0].get_xdata().tolist() == [20_000, 40_000, 40_000]
     assert ax.lines[0].get_ydata()[1] == found.value
-    with pytest.raises(ValueError, match="no success_rate"):
+    with pytest.raises(ValueError, match="no estimates of 'success_rate'"):
         plot_history(tmp_path / "new", metric="success_rate")
 
 

@@ -171,7 +171,7 @@ def test_the_keys_of_json():
         "state value stderr low high count": data["results"]["a"]["states"][0],
         "start states gamma confidence n_steps n_episodes monte_carlo start_is_monte_carlo notes "
         "note_codes converged unseen_share episode_return discounted_return episode_length "
-        "success_rate": data["results"]["a"],
+        "success_rate metrics": data["results"]["a"],
     }
     for keys, part in expected.items():
         assert set(part) == set(keys.split())

@@ -57,10 +57,16 @@ def parse(argv: Sequence[str] | None) -> dict[str, Any]:
             raise ValueError("the following arguments are required: FILE")
         given["source"] = times.pop()
     if given["command"] not in ("log", "reproduce") and "env_id" not in given:
-        if len(words) < 2 or not strangers:
+        if len(words) > 1 and strangers:
+            given["env_id"] = strangers.pop()
+            words.remove(given["env_id"])
+        elif len(given.get("metrics", ())) > 1:
+            given["env_id"] = given["metrics"].pop()
+        else:
             raise ValueError("the following arguments are required: ENV_ID")
-        given["env_id"] = strangers.pop()
-        words.remove(given["env_id"])
+    if "metrics" in given:
+        pairs = (word.partition("=") for word in given["metrics"])
+        given["metrics"] = {name: key or name for name, _, key in pairs}
     if strangers:
         raise ValueError(
             "--policy must be random, an .npy file, a saved model or a folder with .zip files in "
@@ -110,10 +116,14 @@ def _make_parser() -> argparse.ArgumentParser:
         add("--n-envs", type=count, help="copies to step together (default: 1)")
         add("--n-episodes", type=count, metavar="N", help="stop after this many episodes")
         add("--precision", type=float, help="stop once a half-width is this small")
-        add("--precision-of", choices=["value", *AVERAGES], help="whose (default: value)")
+        meaning = f"value (the default), {', '.join(AVERAGES)}, or one of --metrics"
+        add("--precision-of", metavar="METRIC", help=meaning)
+        meaning = "keys of the info of an episode's last step, to average; NAME=KEY renames one"
+        add("--metrics", **words, metavar="KEY", help=meaning)
         add("--min-steps", type=count, help="before --precision stops (default: 10000)")
     evaluate("--exact", **flag, help="show the exact values too")
-    compare("--by", choices=list(METRICS), help="(default: value)")
+    meaning = f"{', '.join(METRICS)}, or one of --metrics (default: value)"
+    compare("--by", metavar="METRIC", help=meaning)
     compare("--paired", **flag, help="the same seeds for all episodes")
     compare("--tolerance", type=float, help="race, until the leader is this close to the best")
     compare("--pool", **flag, help="value every policy from the steps of all")

@@ -4,10 +4,7 @@ import inspect
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
-
-import gymnasium as gym
 
 from gym_loop._base.checks import as_flag, as_positive, as_seeds
 from gym_loop._compare.comparison import Comparison
@@ -24,23 +21,9 @@ from gym_loop._evaluate.run import Interrupted, despite_ctrl_c
 from gym_loop._evaluate.seeding import PairedSeeds, borrowed_generators, next_seed, run_seeds
 from gym_loop._policies import model_gamma
 from gym_loop._saved import Opened, open_policies
+from gym_loop._saved.seeds import Seeds
 
 _POOLED = ("value", "episode_return", "success_rate")
-
-
-class Seeds:
-    """One method, trained several times. In `compare` each of its models gives one sample.
-
-    Attributes:
-        policies: The models, or policies of any other form.
-    """
-
-    def __init__(self, policies: Iterable[Any]) -> None:
-        if isinstance(policies, str | Mapping) or not isinstance(policies, Iterable):
-            raise TypeError(f"Seeds takes a list of trained policies, got {policies!r}")
-        self.policies = tuple(policies)
-        if len(self.policies) < 2:
-            raise ValueError(f"Seeds needs two or more policies, got {len(self.policies)}")
 
 
 class _Run(NamedTuple):
@@ -70,8 +53,9 @@ def compare(
             models. Loading runs their pickled code: load only files that you trust.
         env: As for `evaluate`.
         by: The start ``"value"``; ``"episode_return"``, ``"discounted_return"`` or
-            ``"success_rate"``; or ``"average_reward"``, for a task that never ends.
-        paired: For the three averages over episodes: give episode k of every policy the same seed.
+            ``"success_rate"``; ``"average_reward"``, for a task that never ends; or the name of
+            one of ``metrics``. More is better.
+        paired: For an average over episodes: give episode k of every policy the same seed.
         tolerance: Race them: give steps only to those that could still win, and stop once the
             leader is surely within this much of the best.
         pool: Value every policy from the steps of all, by ``"value"``, ``"episode_return"`` or
@@ -87,22 +71,21 @@ def compare(
     """
     if not isinstance(policies, Opened):
         policies = open_policies(policies, env, least=2)
-        if policies.env_kwargs:
-            env = partial(gym.make, env, **policies.env_kwargs)
+        env = policies.environment(env)
     notes = policies.notes
     if len(policies) < 2:
         raise ValueError(f"policies must hold two or more, got {list(policies)}")
-    metric = as_metric("by", by)
-    if (paired := as_flag("paired", paired)) and not metric.of_episodes:
-        raise ValueError(
-            "paired=True compares episodes: pass by='discounted_return', 'episode_return' or "
-            f"'success_rate', got by={by!r}"
-        )
     tolerance = None if tolerance is None else as_positive("tolerance", tolerance)
     root = run_seeds(options.pop("seed", None))
     inspect.signature(evaluate).bind(None, env, **options)  # It names an unknown argument.
     given = Options(**{"min_steps": 0, **options} if tolerance or pool else options)
     refuse_instance(given.estimator, "compare")
+    metric = as_metric("by", by, given.user_metrics)
+    if (paired := as_flag("paired", paired)) and not metric.of_episodes:
+        raise ValueError(
+            "paired=True compares episodes: pass by='discounted_return', 'episode_return', "
+            f"'success_rate' or one of metrics, got by={by!r}"
+        )
     if (pool := as_flag("pool", pool)) or tolerance:
         _check_race("pool=True" if pool else "tolerance", policies, given)
     if pool and by not in _POOLED:

@@ -5,7 +5,7 @@ import math
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from types import MappingProxyType
 from typing import Any
 
@@ -14,9 +14,11 @@ import numpy as np
 from gym_loop._base.notes import Note
 from gym_loop._base.text import Page, Printable, encodable, format_label, plural, some
 from gym_loop._evaluate.evaluation import Evaluation, could_have_missed
-from gym_loop._evaluate.metrics import METRICS, VALUE, Metric
+from gym_loop._evaluate.metrics import VALUE, Metric
 from gym_loop._intervals.plain import fields_as_json
-from gym_loop._intervals.results import Estimate
+from gym_loop._intervals.results import Estimate, with_bounds
+
+_NO_DISTANCE = Estimate(0.0, 0.0, 0.0, 0.0, 0)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -27,8 +29,8 @@ class Comparison(Printable):
         by: The metric that is compared.
         best: The policy that beats every other, or is within ``tolerance`` of the best; None while
             that is undecided. A wrong one is named with a probability of at most 1 − confidence.
-        contenders: The names that could still be the best, the leader first. With ``tolerance``,
-            those that could be better than the leader by that much.
+        contenders: The names that could still be the best, the leader first. While ``best`` is
+            None, they are all that the intervals do not show to be worse than the leader.
         unseen_share: What could have been missed: an outcome beyond all that were seen, in up to
             this share of a policy's episodes. It is 0 if the outcomes' range is known.
         notes: Why there is no ``best``, and what else a reader must know.
@@ -39,18 +41,17 @@ class Comparison(Printable):
     contenders: tuple[Any, ...]
     unseen_share: float
     notes: tuple[Note, ...]
+    _metric: Metric
     _results: dict[Any, Any]
     _estimates: dict[Any, Estimate]
+    _averages: dict[str, dict[Any, Estimate]]  # By metric, those of the episodes, beside ``by``.
+    _untried: tuple[Any, ...]  # Those that are behind, but had too few episodes to be put out.
     _behind: dict[Any, Estimate]  # The leader minus each of the others.
     _difference: Callable[[Any, Any], Estimate]
     _order: tuple[Any, ...]  # The leader first.
     _method: str  # "paired", "pooled" or neither.
     _tolerance: float | None
     _starts_differ: bool
-
-    @property
-    def _metric(self) -> Metric:
-        return METRICS[self.by]
 
     @property
     def n_steps(self) -> int:
@@ -76,6 +77,32 @@ class Comparison(Printable):
             raise ValueError(f"a and b must be two of {list(self._results)}, got {a!r} and {b!r}")
         return self._difference(a, b)
 
+    def columns(self) -> dict[str, list[Any]]:
+        """A row for each policy, the leader first, for ``pandas.DataFrame(result.columns())``.
+
+        Returns:
+            ``policy``; its estimate by ``by``, as ``value``, ``stderr``, ``low``, ``high`` and
+            ``count``; its distance ``behind`` the leader; whether it is a ``contender``; its
+            ``n_steps``; and ``seeds``, which has the estimate of each of its models. Then come the
+            other averages over episodes that the runs have, your own metrics among them. Each of
+            those, and ``behind``, has its bounds under ``_low`` and ``_high``.
+        """
+        rows = []
+        for name in self._order:
+            runs = runs_of(self._results[name])
+            rows.append(
+                {
+                    "policy": name,
+                    **asdict(self._estimates[name]),
+                    **with_bounds({"behind": self._behind.get(name, _NO_DISTANCE)}),
+                    "contender": name in self.contenders,
+                    "n_steps": sum(run.n_steps for run in runs),
+                    "seeds": [self._metric.read(run).value for run in runs],
+                    **with_bounds({metric: own[name] for metric, own in self._averages.items()}),
+                }
+            )
+        return {key: [row[key] for row in rows] for key in (rows[0] if rows else ())}
+
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data, with None for NaN, and text for a name that JSON has no key for."""
         keys = _json_keys(self._results)
@@ -98,19 +125,20 @@ class Comparison(Printable):
         )
 
     def _page(self) -> Page:
-        table, labelled = [["policy", self._metric.title, "behind the leader", "steps"]], []
-        labels = labels_of(self._results)
+        asked = {x for own in self._results.values() for x in runs_of(own)[0]._metric_names}
+        shown = {metric: own for metric, own in self._averages.items() if metric in asked}
+        titles = ["policy", self._metric.title, "behind the leader", *map(format_label, shown)]
+        table, labelled, labels = [[*titles, "steps"]], [], labels_of(self._results)
         for name in self._order:
             label, runs = labels[name], runs_of(self._results[name])
-            behind = str(self._behind.get(name, ""))
-            n_steps = sum(run.n_steps for run in runs)
-            table.append([label, str(self._estimates[name]), behind, f"{n_steps:,}"])
+            estimates = [self._estimates[name], self._behind.get(name, "")]
+            estimates += [own[name] for own in shown.values()]
+            table.append([label, *map(str, estimates), f"{sum(x.n_steps for x in runs):,}"])
             for i, run in enumerate(runs, 1):
                 labelled.append((f"{label}, seed {i}" if len(runs) > 1 else label, run))
                 if len(runs) > 1:
-                    table.append(
-                        [labelled[-1][0], str(self._metric.read(run)), "", f"{run.n_steps:,}"]
-                    )
+                    estimates = [self._metric.read(run), "", *[run.metrics[x] for x in shown]]
+                    table.append([labelled[-1][0], *map(str, estimates), f"{run.n_steps:,}"])
         above = [verdict(self, labels), *(self._setting(run) for _, run in labelled[:1])]
         below = []
         if self.best is None and 1 < len(self.contenders) < len(self._order):
@@ -121,6 +149,10 @@ class Comparison(Printable):
             below = textwrap.wrap(
                 could_have_missed(self.unseen_share, [run for _, run in labelled]), 88
             )
+        if self._untried:
+            names = some([labels[name] for name in self._untried], str)
+            text = f"Behind, but with too few episodes to rule out a rare jackpot: {names}"
+            below += textwrap.wrap(text, 88)
         return Page(above, table, below, [*self.notes, *_run_notes(labelled, self._unshown())])
 
     def _unshown(self) -> set[str]:
@@ -175,7 +207,7 @@ def verdict(comparison: Comparison, labels: Mapping[Any, str]) -> str:
     best = "undecided" if comparison.best is None else labels[comparison.best]
     if comparison.best is not None and comparison._tolerance is not None:
         best += f", to within {comparison._tolerance:g}"
-    by = "" if comparison._metric is VALUE else f" by {comparison._metric.title}"
+    by = "" if comparison.by == VALUE.name else f" by {comparison._metric.title}"
     return f"Best{by}: {best}"
 
 

@@ -9,7 +9,7 @@ from gym_loop._base.notes import Note
 from gym_loop._base.text import format_label, plural, some
 from gym_loop._compare.comparison import Comparison, runs_of
 from gym_loop._compare.judges import Judge
-from gym_loop._evaluate.metrics import METRICS
+from gym_loop._evaluate.metrics import METRICS, as_metric
 from gym_loop._intervals.results import Estimate
 from gym_loop._intervals.unseen import STEPS_PER_TRIAL, trials_needed, unseen_share
 from gym_loop._offline.average import ENDLESS
@@ -106,13 +106,21 @@ def rank(judge: Judge, rule: Rule, notes: list[Note], finished: bool = True) -> 
     if order:
         estimates[order[0]] = _picked(judge, rule, order, estimates[order[0]])
     fewest_trials = min(map(judge.n_trials, results), default=0)
+    untried: list[Any] = []
+    if best is None and order:  # A tie is no obstacle to a race, but it could still be the best.
+        risk = rule.risk(judge)
+        left = [x for x in order if x is order[0] or not judge.lead(order[0], x, risk) > 0]
+        untried = [name for name in rule.untried(judge, order) if name not in left]
     return Comparison(
         by=judge.metric.name,
         best=best,
         contenders=tuple(left),
         unseen_share=unseen_share(fewest_trials, (1 - confidence) / 2),
         notes=tuple(notes),
+        _metric=judge.metric,
         _results=results,
+        _averages=_other_averages(judge, level),
+        _untried=tuple(untried),
         _estimates=estimates,
         _behind={name: judge.difference(order[0], name, confidence) for name in order[1:]},
         _difference=partial(judge.difference, confidence=confidence),
@@ -121,6 +129,20 @@ def rank(judge: Judge, rule: Rule, notes: list[Note], finished: bool = True) -> 
         _tolerance=rule.tolerance,
         _starts_differ=any(map(judge.has_a_start_of_its_own, results)),
     )
+
+
+def _other_averages(judge: Judge, confidence: float | None) -> dict[str, dict[Any, Estimate]]:
+    """By metric and policy, the averages over episodes that the runs have beside the ranked one."""
+    runs = [run for own in judge.results.values() for run in runs_of(own)]
+    asked = runs[0]._metric_names if runs else ()
+    averages = {}
+    for name in dict.fromkeys(["episode_return", "success_rate", *asked]):
+        metric = as_metric("metrics", name, asked)
+        is_measured = name in asked or any(metric.read(run).count for run in runs)
+        if is_measured and name != judge.metric.name:
+            other = Judge(judge.results, metric, False, judge.interval)
+            averages[name] = {x: other.estimate(x, confidence) for x in judge.results}
+    return averages
 
 
 def _picked(judge: Judge, rule: Rule, order: list[Any], estimate: Estimate) -> Estimate:

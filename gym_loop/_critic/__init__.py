@@ -17,6 +17,7 @@ from gym_loop._evaluate.options import Options
 from gym_loop._evaluate.run import Run
 from gym_loop._policies import model_gamma
 from gym_loop._recording.views import EnvView
+from gym_loop._saved import open_policy
 
 
 def evaluate_critic(
@@ -63,6 +64,7 @@ def evaluate_critic(
         >>> round(result.start_bias.value, 1)
         1.0
     """
+    policy, env = open_policy(policy, env)
     gamma = first_gamma(gamma, model_gamma(policy))
     if deterministic is None:
         deterministic = not learns_stochastic(policy)

@@ -9,6 +9,8 @@ from gym_loop._estimators.arguments import EstimatorLike
 from gym_loop._evaluate.evaluation import Evaluation
 from gym_loop._evaluate.evaluator import Evaluator
 from gym_loop._evaluate.options import Options
+from gym_loop._evaluate.user_metrics import MetricsLike
+from gym_loop._saved import open_policy
 from gym_loop._steps.states import StateFn
 
 
@@ -36,6 +38,7 @@ def evaluate(
     keep_steps: int = Options.keep_steps,
     label_fn: Callable[[Any], str] | None = None,
     n_envs: int = 1,
+    metrics: MetricsLike = None,
 ) -> Evaluation:
     """Run a policy, and estimate its discounted value in every state that it visits.
 
@@ -44,12 +47,14 @@ def evaluate(
     Args:
         policy: Anything with SB3's ``predict``; a function from observation to action; an array of
             actions (S,) or probabilities (S, A); a dict from state to an action or to
-            their probabilities; or ``"random"``.
+            their probabilities; ``"random"``; or the path of a saved SB3 model or an ``.npy``
+            array. Loading a model runs its pickled code, so load only files that you trust.
         env: An id, an ``Env``, a ``VectorEnv``, an SB3 ``VecEnv``, or a function that makes one.
         gamma: The discount factor; by default the estimator's, else the SB3 model's, else 0.99.
         n_steps: The whole budget, over all sub-environments and workers.
         precision: Stop early once a half-width is this small: by default the start value's.
-        precision_of: ``"value"``, or an average over episodes, such as ``"episode_return"``.
+        precision_of: ``"value"``, an average over episodes such as ``"episode_return"``, or the
+            name of one of ``metrics``.
         min_steps: Do not stop before this, since a short run may have missed a rare reward.
         deterministic: Passed to ``predict``.
         estimator: ``"loop"``, ``"model"``, ``"td"``, a function from gamma to a new estimator, or
@@ -70,6 +75,10 @@ def evaluate(
         label_fn: Names a state in tables, notes and plots. It changes no number.
         n_envs: Step this many copies of an id or a function together, so that a network is asked
             in batches.
+        metrics: Your own numbers for each episode, to be averaged with intervals: a list of keys
+            of the ``info`` of its last step, or a dict from a name to a key or to a function of
+            that ``info``. There, ``info["episode"]`` always has the return ``"r"`` and the length
+            ``"l"``. The name ``"success_rate"`` takes the place of ``info["is_success"]``.
 
     Raises:
         Interrupted: On Ctrl-C. It is a ``KeyboardInterrupt`` that holds the result so far.
@@ -99,5 +108,7 @@ def evaluate(
         keep_steps=keep_steps,
         label_fn=label_fn,
         n_envs=n_envs,
+        metrics=metrics,
     )
+    policy, env = open_policy(policy, env)
     return Evaluator(policy, env, options).evaluate(seed)

@@ -22,6 +22,7 @@ from gym_loop._offline.trajectory import Trajectory
 from gym_loop._offline.valuation import Valuation
 from gym_loop._policies import model_gamma
 from gym_loop._policies.base import OWN_CHOICE, PolicyTable
+from gym_loop._saved import open_policy
 from gym_loop._steps.buffer import StepBuffer
 from gym_loop._steps.states import Names, StateFn, StateIndex
 from gym_loop._steps.steps import Steps
@@ -58,6 +59,7 @@ def evaluate_actions(
     """
     if not 0 <= as_number("explore", explore) <= 1:
         raise ValueError(f"explore must be a probability from 0 to 1, got {explore!r}")
+    policy, env = open_policy(policy, env)
     gamma, names = first_gamma(gamma, model_gamma(policy)), Names(label_fn)
     options = Options(
         n_steps=n_steps,

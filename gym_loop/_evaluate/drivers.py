@@ -9,10 +9,11 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from gym_loop._base.notes import Note
+from gym_loop._evaluate.user_metrics import Outcome, UserMetrics, read_outcome
 from gym_loop._policies.base import Batch, Policy
 from gym_loop._recording.envs import as_batched, batch, unbatch
 from gym_loop._recording.recorder import UNKNOWN, Recorder
-from gym_loop._recording.vector import VectorRecorder, info_of, last_info
+from gym_loop._recording.vector import VectorRecorder, info_of, last_info, whole_last_info
 from gym_loop._recording.views import EnvView, VectorView
 from gym_loop._steps.cache import row_of
 
@@ -42,6 +43,8 @@ class Driver:
     Attributes:
         has_masks: Whether the policy takes action masks, and gets them. Known after `start`.
         reports: For each environment, the numbers of each `Report` that has not been passed on.
+        metrics: The user's own, which are read at each episode's end.
+        outcomes: What those came to, beside each of the ``reports``.
         games: The number of the game that each environment is in.
         wanted: How many more games each environment is to finish.
         seeds: A seed for each game, if they are to have one.
@@ -58,6 +61,9 @@ class Driver:
     def __init__(self, view: EnvView) -> None:
         self.view, self.env, n_envs = view, view.env, view.n_envs
         self.reports: list[list[tuple[float, float, int]]] = [[] for _ in range(n_envs)]
+        self.metrics: UserMetrics = {}
+        self.outcomes: list[list[Outcome | None]] = [[] for _ in range(n_envs)]
+        self._unread: dict[int, Exception] = {}  # Why an end that may be a life's has no outcome.
         self.games = [UNDER_WAY + 1] * n_envs
         self.wanted: list[float] = [math.inf] * n_envs
         self.notes = [_SCALED_NOTE] if view.keeps_reward_scale else []
@@ -89,6 +95,8 @@ class Driver:
         return False
 
     def _note_end(self, env: int, info: Any) -> None:
+        if self.metrics:
+            self.outcomes[env].append(self._read_metrics(env, info))
         if not self.view.monitored:
             self.reports[env].append((math.nan, math.nan, self.games[env]))
             self._next_game(env)
@@ -100,10 +108,26 @@ class Driver:
             self._next_game(env)
         self._awaiting_reset[env] = bool(monitor)
 
+    def _read_metrics(self, env: int, info: Any) -> Outcome | None:
+        """The end of a life need not have what the metrics read. Only the reset shows it is one."""
+        recorder = self._recorders[env]
+        try:
+            return read_outcome(
+                self.metrics, info, recorder.episode_return, recorder.episode_length
+            )
+        except (TypeError, ValueError) as error:
+            if not self.view.monitored or "episode" in info:
+                raise
+            self._unread[env] = error
+            return None
+
     def _note_reset(self, env: int) -> None:
         """An end that the Monitor did not see was a life's, unless the reset has restarted it."""
         reported, game_start = self._awaiting_reset.pop(env), self._monitor_clock(env).game_start
+        error = self._unread.pop(env, None)
         if not reported and game_start != self._game_starts[env]:
+            if error:
+                raise error
             self._next_game(env)
         self._game_starts[env] = game_start
 
@@ -223,8 +247,9 @@ class VectorEnvDriver(BatchDriver):
         observations, rewards, terminated, truncated, infos = self.env.step(actions)
         self._vector.step(actions, observations, rewards, terminated, truncated, infos)
         self._infos, mode, monitored = infos, self._vector.mode, self.view.monitored
+        read_info = whole_last_info if self.metrics else last_info
         for i in self._vector.ended:
-            self._note_end(i, last_info(infos, i) if monitored else None)
+            self._note_end(i, read_info(infos, i) if monitored or self.metrics else None)
             if self.on_cut and not np.ravel(terminated)[i]:
                 if mode is not AutoresetMode.SAME_STEP:
                     self.on_cut(i, row_of(self.view.observation_space, observations, i))

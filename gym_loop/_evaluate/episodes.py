@@ -25,6 +25,7 @@ class Episodes(NamedTuple):
     """Episodes as columns: their `Totals`, their ends, their `Report`, and where they came from.
 
     Attributes:
+        outcome: The `Outcome` of the user's metrics, or None.
         rollout, env: Where they were played.
         place: A number for its environment and its turn there.
     """
@@ -37,6 +38,7 @@ class Episodes(NamedTuple):
     monitor_reward: Array
     monitor_length: Array
     game: Array
+    outcome: Array
     rollout: Array
     env: Array
     place: Array
@@ -101,6 +103,7 @@ class EpisodeLog:
             last = steps[np.flatnonzero(steps.ended)]
             success = np.full(n, np.nan) if last.success is None else last.success
             columns = [*(x[ended] for x in totals), last.terminated, success, *chunk.reports.T]
+            columns.append(np.array(chunk.outcomes, dtype=object))
             origin = np.full(n, self._rollout), env[ended], np.zeros(n)
             self._parts.append(Episodes._make([*columns, *origin]))
 

@@ -11,20 +11,20 @@ import numpy as np
 
 from gym_loop._base.checks import Array
 from gym_loop._base.notes import Note
-from gym_loop._base.text import plural
+from gym_loop._base.text import format_label, plural
 from gym_loop._estimators.base import Estimator
 from gym_loop._evaluate.episodes import Episodes
 from gym_loop._evaluate.options import AVERAGES
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.means import mean_estimate, rate_estimate, within
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate, StateValues
+from gym_loop._intervals.tails import heavy_tail
 from gym_loop._intervals.unseen import STEPS_PER_TRIAL, unseen_share
 from gym_loop._offline.average import ENDLESS, reward_per_step
 from gym_loop._offline.checked import Checked
 from gym_loop._offline.trajectory import Trajectory
 
 Answer = TypeVar("Answer")
-# The averages over episodes, and the column of `Episodes` that each is of.
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -44,6 +44,7 @@ class Evaluation(StateValues):
     estimator: Estimator = field(repr=False)
     trajectory: Trajectory | None = field(repr=False)
     _episodes: Episodes
+    _metric_names: tuple[str, ...]
     _checked: Checked
     _monitor_differs: bool  # Whether a Monitor's returns are not the sums of the agent's rewards.
     _interval: Interval
@@ -54,28 +55,37 @@ class Evaluation(StateValues):
 
     @property
     def episodes(self) -> dict[str, Array]:
-        """Those that count, as columns: return, discounted_return, length and terminated."""
-        return self._episodes.totals.columns(self._episodes.terminated)
+        """The episodes that the averages are of, as columns.
+
+        They are ``return``, ``discounted_return``, ``length``, ``terminated``, and each metric.
+        """
+        own = {name: self._sample(name).copy() for name in self._metric_names}
+        return self._episodes.totals.columns(self._episodes.terminated) | own
+
+    @cached_property
+    def metrics(self) -> dict[str, Estimate]:
+        """The mean over episodes of each of the ``metrics`` that were asked for, by name."""
+        return {name: self._average(name) for name in self._metric_names}
 
     @cached_property
     def episode_return(self) -> Estimate:
         """The undiscounted return, as SB3 reports it."""
-        return self._average("episode_return", Interval(self.confidence))
+        return self._average("episode_return")
 
     @cached_property
     def discounted_return(self) -> Estimate:
         """The discounted return, up to the episode's end."""
-        return self._average("discounted_return", Interval(self.confidence))
+        return self._average("discounted_return")
 
     @cached_property
     def episode_length(self) -> Estimate:
         """The number of steps."""
-        return self._average("episode_length", Interval(self.confidence))
+        return self._average("episode_length")
 
     @cached_property
     def success_rate(self) -> Estimate:
         """The mean of ``info["is_success"]`` on an episode's last step."""
-        return self._average("success_rate", Interval(self.confidence))
+        return self._average("success_rate")
 
     @property
     def unseen_share(self) -> float:
@@ -89,7 +99,9 @@ class Evaluation(StateValues):
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data, with None for NaN and lists for tuples."""
         averages = {name: getattr(self, name).to_dict() for name in AVERAGES}
-        return super().to_dict() | averages | {"unseen_share": self.unseen_share}
+        metrics = {name: estimate.to_dict() for name, estimate in self.metrics.items()}
+        more = {"metrics": metrics, "unseen_share": self.unseen_share}
+        return super().to_dict() | averages | more
 
     @property
     def _n_trials(self) -> float:
@@ -125,17 +137,24 @@ class Evaluation(StateValues):
             return NO_ESTIMATE, [Note("rarely_meet", f"So far, {error}.")]
 
     def _sample(self, name: str) -> Array:
-        """One of `AVERAGES`, for each episode."""
+        """One of `AVERAGES` or of the user's metrics, for each episode."""
+        if name in self._metric_names:
+            return np.array([outcome[name] for outcome in self._episodes.outcome])
         sample: Array = getattr(self._episodes, AVERAGES[name])
         # Many environments say nothing of success when time runs out.
         return sample[:0] if np.isnan(sample).all() else np.nan_to_num(sample)
 
-    def _average(self, name: str, interval: Interval) -> Estimate:
+    def _average(self, name: str, interval: Interval | None = None) -> Estimate:
+        """The mean of a `_sample`, by default at the run's own confidence."""
+        sample, confidence = self._sample(name), (interval or self).confidence
         if self._why_no_averages:
-            return replace(NO_ESTIMATE, count=len(self._sample(name)))
-        if name == "success_rate":
-            return rate_estimate(self._sample(name), interval.confidence)
-        mean = within(mean_estimate(self._sample(name), interval.confidence), *self._possible(name))
+            return replace(NO_ESTIMATE, count=len(sample))
+        if name == "success_rate" or sample.dtype == bool:
+            return rate_estimate(sample.astype(float), confidence)
+        if name in self._metric_names:
+            mean, tail = mean_estimate(sample, confidence), heavy_tail(name, sample)
+            return tail.opened(mean) if tail else mean
+        mean = within(mean_estimate(sample, confidence), *self._possible(name))
         return self._tail.opened(mean) if self._tail and name.endswith("_return") else mean
 
     def _possible(self, name: str) -> tuple[float, float]:
@@ -156,14 +175,17 @@ class Evaluation(StateValues):
         start, *others = super()._headlines()
         if self.n_steps and self.unseen_share:
             others += textwrap.wrap(could_have_missed(self.unseen_share, [self]), 88)
+        own = {format_label(name): x for name, x in self.metrics.items() if name != "success_rate"}
         if math.isnan(self.episode_return.value):
-            return [start, *others]
+            missing = [f"{name}: unknown, for lack of whole episodes" for name in own]
+            return [start, *missing, *others]
         success = f", success rate {self.success_rate}" if self.success_rate.count else ""
         lines = [
             f"Episode return: {self.episode_return}{success}, over "
             f"{plural(self.episode_return.count, 'episode')} of "
             f"{self.episode_length.value:,.1f} steps"
         ]
+        lines += [f"{name}: {estimate}" for name, estimate in own.items()]
         if self._is_cut and self.gamma < 1:
             lines.append(f"Discounted return, within the time limit: {self.discounted_return}")
         if self._is_cut or self.gamma < 1 or self._monitor_differs:

@@ -49,7 +49,9 @@ class Evaluator:
         options = replace(options, needs_states=bool(made._settings.get("states")))
         self._options, self._precise = options, False
         names = Names(options.label_fn)
-        self.measurement = Measurement(made, options.wanted, options.keep_steps, names)
+        self.measurement = Measurement(
+            made, options.wanted, options.keep_steps, names, tuple(options.user_metrics)
+        )
         self.run = Run(policy, env, options, [self.measurement, *listeners])
 
     def evaluate(self, seed: Any) -> Evaluation:
@@ -91,13 +93,13 @@ class Evaluator:
         return notes
 
     def _is_precise(self, precision: float) -> bool:
-        name = "start" if self._options.precision_of == "value" else self._options.precision_of
-        if name == "start" and not self.measurement.rough_start().half_width <= precision:
+        name = self._options.precision_of
+        if name == "value" and not self.measurement.rough_start().half_width <= precision:
             return False
         result = self.result()
         if result.n_steps < _PATIENCE and _is_at_a_frontier(result):
             return False
-        estimate = getattr(result, name)
+        estimate = result.start if name == "value" else result._average(name)
         return estimate.half_width <= precision and not math.isnan(estimate.value)
 
     def _looks(self) -> Iterator[int]:

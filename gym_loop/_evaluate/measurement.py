@@ -18,6 +18,7 @@ from gym_loop._evaluate.rollout import Chunk, Listener, Noticed
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.ranges import RewardRange
 from gym_loop._intervals.results import Estimate
+from gym_loop._intervals.tails import heavy_tail
 from gym_loop._offline.checked import Checked
 from gym_loop._offline.monte_carlo import WholeEpisodes
 from gym_loop._offline.trajectory import Trajectory
@@ -51,9 +52,15 @@ _UNLIKE_NOTE = Note(
 
 class Measurement(Listener):
     def __init__(
-        self, estimator: Estimator, interval: Interval, keep_steps: int, names: Names
+        self,
+        estimator: Estimator,
+        interval: Interval,
+        keep_steps: int,
+        names: Names,
+        metric_names: tuple[str, ...],
     ) -> None:
         self._estimator, self._interval, self._names = estimator, interval, names
+        self._metric_names = metric_names
         self._keep_steps = as_count("keep_steps", keep_steps)
         keeps = self._keep_steps and not estimator._settings.get("states")  # For constant memory.
         self._buffer = StepBuffer(self._keep_steps) if keeps else None
@@ -134,6 +141,10 @@ class Measurement(Listener):
         if monitor_differs:
             saw_all = not np.isnan(episodes.monitor_length).any()
             notes = [*notes, _MONITOR_NOTE if saw_all else _BLIND_MONITOR_NOTE]
+        for name in self._metric_names:
+            sample = np.array([outcome[name] for outcome in episodes.outcome], dtype=float)
+            if tail := heavy_tail(f"{name!r} value", sample):
+                notes = [*notes, tail.note("That concerns this metric alone. Clip it to have one.")]
         values = values._with_notes(*notes, *self._left_out())
         return Evaluation(
             **{field.name: getattr(values, field.name) for field in fields(values)},
@@ -141,6 +152,7 @@ class Measurement(Listener):
             estimator=self._estimator,
             trajectory=trajectory,
             _episodes=episodes,
+            _metric_names=self._metric_names,
             _checked=checked,
             _interval=self._interval,
             _monitor_differs=monitor_differs,

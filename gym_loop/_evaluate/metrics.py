@@ -1,9 +1,13 @@
 """What policies are ranked by. `compare`, its plot and the command line take theirs from here."""
 
+import math
+from collections.abc import Iterable
+
 import numpy as np
 
 from gym_loop._base.checks import Array, check_choice
 from gym_loop._base.notes import Note
+from gym_loop._base.text import format_label
 from gym_loop._evaluate.evaluation import Evaluation
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import Estimate
@@ -85,7 +89,7 @@ class StartValue(Metric):
 
 
 class EpisodeAverage(Metric):
-    """The `Evaluation`'s attribute of the same name."""
+    """The mean of one number for each episode."""
 
     of_episodes = True
 
@@ -97,8 +101,7 @@ class EpisodeAverage(Metric):
         self.if_missing = if_missing or "no episode ended. Raise n_steps, or add a time limit"
 
     def read(self, run: Evaluation) -> Estimate:
-        found: Estimate = getattr(run, self.name)
-        return found
+        return run._once(run._average, self.name)
 
     def estimate(self, run: Evaluation, interval: Interval) -> Estimate:
         return run._average(self.name, interval)
@@ -107,18 +110,25 @@ class EpisodeAverage(Metric):
         return [run._why_no_averages] if run._why_no_averages else []
 
     def outcomes(self, run: Evaluation) -> Array:
-        return run._sample(self.name)
+        return run._sample(self.name).astype(float)
 
     def is_bounded(self, interval: Interval) -> bool:
         return self.name == "success_rate"
 
     def differences(self, one: Evaluation, other: Evaluation) -> Array:
-        ours, theirs = one._sample(self.name), other._sample(self.name)
+        ours, theirs = self.outcomes(one), self.outcomes(other)
         if not (len(ours) and len(theirs)):
             return np.zeros(0)
         keys = [run._episodes.rollout * 2**32 + run._episodes.place for run in (one, other)]
         _, in_ours, in_theirs = np.intersect1d(keys[0], keys[1], return_indices=True)
         return np.asarray(ours[in_ours] - theirs[in_theirs])
+
+
+class UserAverage(EpisodeAverage):
+    """The mean of one of the user's ``metrics``, of whose range the rewards say nothing."""
+
+    def possible(self, run: Evaluation) -> tuple[float, float]:
+        return -math.inf, math.inf
 
 
 class AverageReward(Metric):
@@ -160,6 +170,7 @@ METRICS = {
 }
 
 
-def as_metric(argument: str, name: str) -> Metric:
-    check_choice(argument, name, tuple(METRICS))
-    return METRICS[name]
+def as_metric(argument: str, name: str, user_metrics: Iterable[str] = ()) -> Metric:
+    """The metric that the value ``name`` of an argument stands for."""
+    check_choice(argument, name, tuple(dict.fromkeys([*METRICS, *user_metrics])))
+    return METRICS.get(name) or UserAverage(name, format_label(name))

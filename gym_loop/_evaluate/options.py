@@ -6,6 +6,7 @@ from typing import Any
 
 from gym_loop._base.checks import as_count, as_flag, as_number, as_positive, check_choice
 from gym_loop._estimators.arguments import EstimatorLike
+from gym_loop._evaluate.user_metrics import MetricsLike, as_user_metrics
 from gym_loop._intervals.interval import Interval
 from gym_loop._steps.states import StateFn, to_states
 
@@ -49,6 +50,7 @@ class Options:
     keep_steps: int = 1_000_000
     label_fn: Callable[[Any], str] | None = None
     n_envs: int = 1
+    metrics: MetricsLike = None
 
     needs_states: bool = False
     blind: bool = False
@@ -63,7 +65,9 @@ class Options:
         self.n_jobs, self.n_envs = _as_workers(self.n_jobs), as_count("n_envs", self.n_envs, 1)
         if self.precision is not None:
             self.precision = as_positive("precision", self.precision)
-        check_choice("precision_of", self.precision_of, ("value", *AVERAGES))
+        self.metrics = self.user_metrics = as_user_metrics(self.metrics)
+        averages = dict.fromkeys([*AVERAGES, *self.user_metrics])
+        check_choice("precision_of", self.precision_of, ("value", *averages))
         if self.states is not None:
             self.states = to_states(self.states)
         if self.cache_policy is not None:

@@ -5,6 +5,7 @@ import math
 import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import gymnasium as gym
@@ -22,6 +23,7 @@ from gym_loop._evaluate.seeding import (
     episode_seeds,
     next_seed,
 )
+from gym_loop._evaluate.user_metrics import SUCCESS, Outcome
 from gym_loop._policies import make_policy
 from gym_loop._policies.altered import Exploring
 from gym_loop._policies.base import Policy, Setting
@@ -50,6 +52,7 @@ class Chunk(NamedTuple):
         steps: Where there are no states, their rows are 0.
         sizes: How many of them each environment took.
         reports: The numbers of a `Report` for each episode that they end.
+        outcomes: For each of those episodes, what the user's metrics came to, or None.
         current_games: The game that is under way in each environment after them.
         quotas: The games that each environment was asked for, if any number was.
         overruled: For each environment, those of `Exploring`; empty if the run does not explore.
@@ -58,6 +61,7 @@ class Chunk(NamedTuple):
     steps: Steps
     sizes: Array
     reports: Array
+    outcomes: list[Outcome | None]
     current_games: Array
     quotas: Array
     overruled: list[list[Any]]
@@ -174,7 +178,7 @@ class Rollout:
                 )
             driver.seeds = episode_seeds(options.episode_seed)
             seed = next(driver.seeds)
-        acting = self._policy
+        driver.metrics, acting = options.user_metrics, self._policy
         for listener in listeners:
             acting = listener.attach(acting, driver)
         driver.start(self._recorders, acting, seed)
@@ -281,16 +285,21 @@ class Rollout:
             driver, sizes, steps = self._driver, self._held.sizes(), self._held.take()
             self.n_steps += len(steps)
             envs = np.searchsorted(np.cumsum(sizes), np.flatnonzero(steps.ended), side="right")
-            reports, overruled = [], []
+            reports, outcomes, overruled = [], [], []
             for env, n_ended in enumerate(np.bincount(envs, minlength=len(sizes)).tolist()):
                 own = driver.reports[env]
                 # Ctrl-C can fall between an episode's last step and its report.
                 reports += own + [(math.nan, math.nan, driver.games[env])] * (n_ended - len(own))
-                own.clear()
+                outcomes += driver.outcomes[env] + [None] * (n_ended - len(driver.outcomes[env]))
+                driver.reports[env], driver.outcomes[env] = [], []
                 overruled.append(self._overruled.pop(env, [])[: sizes[env]])
+            if SUCCESS in driver.metrics:
+                success = np.full(len(steps), np.nan)
+                success[steps.ended] = [x[SUCCESS] if x else np.nan for x in outcomes]
+                steps = replace(steps, success=success)
             table = np.reshape(reports, (-1, len(Report._fields)))
             games, quotas = np.array(driver.games), np.array(self._quotas)
-            consume(0, Chunk(steps, sizes, table, games, quotas, overruled))
+            consume(0, Chunk(steps, sizes, table, outcomes, games, quotas, overruled))
 
 
 def _pairing(options: Options) -> Callable[[Any], Any] | None:

@@ -70,6 +70,14 @@ class Estimate:
 NO_ESTIMATE = Estimate(math.nan, math.nan, math.nan, math.nan, 0)
 
 
+def with_bounds(estimates: Mapping[str, Estimate]) -> dict[str, float]:
+    """Some estimates as flat entries: each name, and that name with ``_low`` and ``_high``."""
+    row: dict[str, float] = {}
+    for name, estimate in estimates.items():
+        row |= {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
+    return row
+
+
 @dataclass(frozen=True, eq=False)
 class Estimates:
     """Many of `Estimate`, as columns."""

@@ -1,6 +1,7 @@
 """What `evaluate_actions` and `Trajectory.action_values` return."""
 
 import math
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -69,6 +70,7 @@ class ActionValues(Printable):
     _episodes: EpisodeModel
     _fitted: bool
     _missed: str = NO_MISTAKES_SHOWN  # What it means that none is named.
+    _too_few: str = ""  # Where the steps are too few to tell, if anywhere.
 
     @cached_property
     def episode_return(self) -> Estimate:
@@ -130,17 +132,20 @@ class ActionValues(Printable):
             gain = "unbounded" if one.gain == math.inf else format_number(one.gain, greatest / 10)
             actions = map(short_name, (one.action, one.better))
             table.append([values._names(one.state), *actions, str(one.advantage), gain])
-        above, below, n = [self._missed], [], len(costly)
+        above, below, n = textwrap.wrap(self._missed, 88), [], len(costly)
         if costly:
             above = [
                 f"{plural(n, 'mistake')}, by what correcting each would add to the start value:"
             ]
         elif self.mistakes:
-            above = ["No mistakes found that the start value suffers from."]
+            verdict = self._too_few or "No mistakes found that the start value suffers from."
+            above = textwrap.wrap(verdict, 88)
         if n > _ROWS_SHOWN:
             below.append(f"And {n - _ROWS_SHOWN:,} more.")
         if n_idle := len(self.mistakes) - n:
             below.append(f"Not shown: {n_idle:,} in states that the policy hardly ever reaches.")
+        if costly and self._too_few:
+            below += textwrap.wrap(self._too_few, 88)
         below += [
             f"Start value of the policy: {values.start}",
             f"gamma {values.gamma}, {values.confidence * 100:g}% intervals, "

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from gym_loop._base.text import plural
 from gym_loop._intervals.allowance import widened
 from gym_loop._intervals.interval import z_score
+from gym_loop._intervals.ranges import ENOUGH_DRAWS
 from gym_loop._intervals.results import NO_ESTIMATE, NO_ESTIMATES, StateValues
 from gym_loop._intervals.summary import NO_STEPS_NOTE
 from gym_loop._offline.action_values import NO_MISTAKES_SHOWN, ActionValues, Mistake
@@ -18,6 +20,7 @@ from gym_loop._steps.packed import unpack
 from gym_loop._steps.states import START, State, sort_order
 
 _OFTEN = 0.9  # The share of the policy's time that the states it visits often make up.
+_LARGE = 0.25  # The share of the span of all values from which an advantage is a large mistake.
 
 
 def action_values(valuation: Valuation, policy: Any, fitted: bool = False) -> ActionValues:
@@ -47,11 +50,12 @@ def action_values(valuation: Valuation, policy: Any, fitted: bool = False) -> Ac
     if support.why_no_start:
         values = values._without_start(support.why_no_start)
     q, advantages, found = findings.q, findings.advantages, findings.mistakes()
-    missed = findings.missed()
+    too_few = findings.too_few_steps([pair for pair, _ in found])
+    missed = findings.missed(too_few or "No mistakes found.")
     if support.why_no_values:
         values = values._without_states()
         q, advantages, found = q.withheld(), advantages.withheld(), []
-        missed = NO_MISTAKES_SHOWN
+        missed, too_few = NO_MISTAKES_SHOWN, ""
     if origin.facts.masks_vary:  # A better action is not allowed at every visit.
         found = [(pair, math.nan) for pair, _ in found]
     table = table.in_real_actions()
@@ -75,6 +79,7 @@ def action_values(valuation: Valuation, policy: Any, fitted: bool = False) -> Ac
         _episodes=valuation.episodes,
         _fitted=fitted,
         _missed=missed,
+        _too_few=too_few,
     )
 
 
@@ -139,8 +144,32 @@ class Findings:
             best.setdefault(int(solved.own[sure[i]]), (int(sure[i]), gain))
         return sorted(best.values(), key=lambda mistake: (-mistake[1], mistake[0]))
 
-    def missed(self) -> str:
-        """How large a mistake could have gone unnamed."""
+    def too_few_steps(self, mistakes: list[int]) -> str:
+        """A sentence on the states where a large mistake is neither shown nor ruled out, if any.
+
+        Only states that the policy reaches count, and none with one of the pairs ``mistakes``.
+        """
+        solved, span = self.solved, self.summary.allowance.span
+        is_open = self._other & ~(self.advantages.high <= _LARGE * span)
+        # In a state that is seldom seen, a lack of other actions does not show that there are none.
+        is_rare = (solved.by_state(self._other) == 0) & (solved.equations.count < ENOUGH_DRAWS)
+        reached = solved.occupancy > 0
+        reached[START] = False
+        unsure = reached & ((solved.by_state(is_open) > 0) | is_rare)
+        unsure[solved.own[mistakes]] = False
+        if not unsure.any():
+            return ""
+        share = solved.occupancy[unsure].sum() / solved.occupancy[reached].sum()
+        time = f"{share:.0%}" if share >= 0.01 else "under 1%"
+        n_reached = plural(int(reached.sum()), "state")
+        return (
+            f"Too few steps to tell in {unsure.sum():,} of the {n_reached} "
+            f"that the policy reaches, where it spends {time} of its time: a large mistake is "
+            "neither shown nor ruled out there. More steps, or more exploration, would tell."
+        )
+
+    def missed(self, verdict: str) -> str:
+        """The ``verdict`` of a run that names no mistake, and what it could have missed."""
         solved, visits = self.solved, np.append(0, self.solved.occupancy[1:])
         order = np.argsort(-visits)
         often = order[np.cumsum(visits[order]) - visits[order] < _OFTEN * visits.sum()]
@@ -156,8 +185,8 @@ class Findings:
             for high in (highs[usual].max(), highs[tested].max())
         )
         return (
-            f"No mistakes found. It could have missed {near} in the states where the policy spends "
-            f"{_OFTEN:.0%} of its time, and {far} elsewhere. It cannot judge an action that was "
+            f"{verdict} The steps could have missed {near} in the states where the policy spends "
+            f"{_OFTEN:.0%} of its time, and {far} elsewhere. They cannot judge an action that was "
             "never tried."
         )
 

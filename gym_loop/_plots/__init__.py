@@ -12,11 +12,21 @@ MONTE_CARLO = "Monte Carlo"
 # A "$" in a name that the user chose must not start a formula.
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 _LONGEST = 36
+_OURS = "gym_loop label "  # With its text, this is the id of each label that we set.
 
 
 def shortened(name: str) -> str:
     """Both ends of a long name, since names often differ only at their end."""
     return name if len(name) <= _LONGEST else f"{name[: _LONGEST - 15]}…{name[-14:]}"
+
+
+def label_axes(ax: Any, **labels: str) -> None:
+    """Give some axes an ``xlabel``, a ``ylabel`` or a ``title``, unless the user has."""
+    texts = {"xlabel": ax.xaxis.label, "ylabel": ax.yaxis.label, "title": ax.title}
+    for kind, label in labels.items():
+        text = texts[kind]
+        if not text.get_text() or text.get_gid() == _OURS + text.get_text():
+            text.set(text=label, gid=_OURS + label, **PLAIN)
 
 
 def to_the_edge(ax: Any, x: Any, low: Any, high: Any) -> Any:

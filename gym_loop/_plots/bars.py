@@ -8,7 +8,16 @@ from matplotlib.axes import Axes
 
 from gym_loop._base.text import format_label
 from gym_loop._intervals.results import StateValues
-from gym_loop._plots import BLUE, MONTE_CARLO, ORANGE, PLAIN, RED, shortened, to_the_edge
+from gym_loop._plots import (
+    BLUE,
+    MONTE_CARLO,
+    ORANGE,
+    PLAIN,
+    RED,
+    label_axes,
+    shortened,
+    to_the_edge,
+)
 from gym_loop._steps.states import Names
 
 MOST_NAMED = 30
@@ -22,12 +31,14 @@ def draw_bars(
 ) -> None:
     """Each of a few states is named. Many stand in order of value, and only the ends are named."""
     estimates, shown, size = result._estimates, np.arange(len(result)), 5.0
-    ax.set(xlabel="state", ylabel="value")
+    label_axes(ax, xlabel="state", ylabel="value")
     if many := len(result) > MOST_NAMED:
         known = np.flatnonzero(~np.isnan(estimates.value))
         shown = known[np.argsort(-estimates.count[known], kind="stable")[:_MOST_DRAWN]]
         shown, size = shown[np.argsort(estimates.value[shown])], 2.0
-        ax.set_xlabel(f"{len(shown):,} of {len(result):,} states, in order of estimated value")
+        label_axes(
+            ax, xlabel=f"{len(shown):,} of {len(result):,} states, in order of estimated value"
+        )
     states, places = [result._states[position] for position in shown], np.arange(len(shown))
     values, low, high = estimates.value[shown], estimates.low[shown], estimates.high[shown]
 
@@ -37,9 +48,8 @@ def draw_bars(
         ax.plot(places, numbers, marker, color=colour, ms=2 * size, label=name)
     if plain := [i for i, state in enumerate(states) if state in result._monte_carlo]:
         ax.plot(plain, values[plain], "o", color=RED, ms=size, label=MONTE_CARLO)
-    if (
-        many and len(set(values)) > 1
-    ):  # The wide intervals of rare states must not flatten the rest.
+    if many and len(set(values)) > 1:
+        # The wide intervals of rare states must not flatten the rest.
         ax.margins(y=0.25)
         ax.set_ylim(ax.get_ylim())
     label = "" if result._exact else f"{result.confidence * 100:g}% interval"

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 from matplotlib import font_manager, rcParams
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 from matplotlib.markers import CARETLEFTBASE, CARETRIGHTBASE
 
 from gym_loop._base.text import encodable
 from gym_loop._compare.comparison import Comparison, labels_of, told_apart, verdict
-from gym_loop._plots import BLUE, GREEN, PLAIN, points, shortened
+from gym_loop._plots import BLUE, GREEN, PLAIN, label_axes, points, shortened
 
+_UNTRIED = "too few episodes to rule out"
 _CONTEXT = 8  # The characters that are kept before where long names differ.
 
 
@@ -24,10 +26,15 @@ def draw_ranks(ax: Axes, comparison: Comparison) -> None:
     size = min(10, 0.85 * points(ax)[1] / max(len(order), 1))
     for position, name in enumerate(order):
         estimate, colour = comparison.estimates[name], "0.55"
-        if name in set(comparison.contenders):
+        if len(comparison.contenders) == len(order):
+            colour = "0.15"
+        elif name in set(comparison.contenders):
             colour = BLUE if comparison.best is None else GREEN
         ax.hlines(position, max(estimate.low, left), min(estimate.high, right), colour, linewidth=2)
-        ax.plot(estimate.value, position, "o", color=colour, markersize=0.6 * size)
+        style: dict[str, Any] = {"color": colour, "markersize": 0.6 * size}
+        if name in comparison._untried:
+            style |= {"markerfacecolor": "white", "label": _UNTRIED}
+        ax.plot(estimate.value, position, "o", **style)
         if estimate.low == -np.inf:
             ax.plot(left, position, marker=CARETLEFTBASE, markersize=size, color=colour)
         if estimate.high == np.inf:
@@ -35,15 +42,18 @@ def draw_ranks(ax: Axes, comparison: Comparison) -> None:
         if isinstance(seeds := comparison.results[name], tuple):
             values = [comparison._metric.read(run).value for run in seeds]
             ax.plot(values, [position + 0.15] * len(values), "|", color="0.3", label="one seed")
-        text = f"{comparison._behind[name]} behind" if position else str(estimate)
         place = {"xycoords": ("axes fraction", "data"), "va": "center", "size": 0.85 * size}
-        ax.annotate(text, (1.02, position), **place, **PLAIN)  # type: ignore[arg-type]
-    if seed_marks := [line for line in ax.lines if line.get_label() == "one seed"]:
-        ax.legend(handles=seed_marks[:1])
+        ax.annotate(str(estimate), (1.02, position), **place, **PLAIN)  # type: ignore[arg-type]
+    marks = {line.get_label(): line for line in ax.lines}
+    handles = [marks[label] for label in ("one seed", _UNTRIED) if label in marks]
+    if comparison.best is None and 0 < len(comparison.contenders) < len(order):
+        handles.append(Line2D([], [], color=BLUE, marker="o", label="could be the best"))
+    if handles:
+        ax.legend(handles=handles, fontsize="small")
     ax.set_yticks(range(len(order)), [labels[name] for name in order], size=size, **PLAIN)
-    ax.set(ylim=(len(order) - 0.5, -0.5), xlabel=comparison._metric.title)
+    ax.set_ylim(len(order) - 0.5, -0.5)
     ax.grid(axis="x", alpha=0.3)
-    ax.set_title(verdict(comparison, labels), **PLAIN)
+    label_axes(ax, xlabel=comparison._metric.title, title=verdict(comparison, labels))
 
 
 def _labels(names: Iterable[Any]) -> dict[Any, str]:

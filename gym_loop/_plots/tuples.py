@@ -1,4 +1,4 @@
-"""States that are tuples of small integers, as heat maps with a panel for each value of a third."""
+"""States that are three small integers, as heat maps with a panel for each value of the third."""
 
 import math
 from typing import Any
@@ -9,7 +9,7 @@ from matplotlib.colors import Normalize
 
 from gym_loop._base.checks import Array
 from gym_loop._intervals.results import StateValues
-from gym_loop._plots import MONTE_CARLO, RED
+from gym_loop._plots import MONTE_CARLO, RED, label_axes
 
 _MOST_CELLS, _MOST_PANELS, _PER_LINE = 100, 8, 4
 
@@ -46,9 +46,9 @@ def draw_tuples(ax: Axes, result: StateValues, table: Array, blackjack: bool, ti
         panels += [figure.add_subplot(grid[i], sharex=ax, sharey=ax) for i in range(1, len(parts))]
     extent = (least[1] - 0.5, greatest[1] + 0.5, least[0] - 0.5, greatest[0] + 0.5)
     plain = np.array([state in result._monte_carlo for state in result._states])
-    has_third = len(result._states[0]) == 3  # type: ignore[arg-type]
+    n_columns, is_alone = layout(table)[1], len(figure.axes) == len(panels)
     ax.locator_params(integer=True)  # The panels share its axes.
-    for panel, part in zip(panels, parts, strict=True):
+    for i, (panel, part) in enumerate(zip(panels, parts, strict=True)):
         inside, cells = table[:, 2] == part, np.full(greatest[:2] - least[:2] + 1, np.nan)
         cells[tuple((table[inside, :2] - least[:2]).T)] = values[inside]
         colours = "RdBu" if signed else "viridis"
@@ -58,13 +58,17 @@ def draw_tuples(ax: Axes, result: StateValues, table: Array, blackjack: bool, ti
             rows, columns = table[inside & plain, :2].T
             panel.plot(columns, rows, "x", color=RED, label=MONTE_CARLO)
             panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.15), frameon=False)
-        panel.set(xlabel="state[1]", ylabel="state[0]")
-        if blackjack:
-            panel.set(xlabel="dealer showing", ylabel="player sum")
+        labels = {"xlabel": "state[1]", "ylabel": "state[0]", "title": f"state[2] = {part}"}
+        if blackjack:  # As Sutton and Barto draw it, with the greatest sum at the top.
+            ace = ("No usable ace", "Usable ace")[part]
+            labels = {"xlabel": "dealer showing", "ylabel": "player sum", "title": ace}
             panel.set_xticks(range(1, 11), ["A", *map(str, range(2, 11))])
-        own = ("No usable ace", "Usable ace")[part] if blackjack else f"state[2] = {part}"
-        panel.set_title(own if has_third else title)
-        panel.label_outer()
+        else:
+            panel.set_ylim(extent[3], extent[2])
+        if i % n_columns:
+            del labels["ylabel"]
+            panel.tick_params(labelleft=False)
+        label_axes(panel, **labels)
     figure.colorbar(image, ax=panels, label="value (grey: no estimate)")
-    if has_third and len(figure.axes) == len(panels) + 1:
+    if is_alone and not figure.get_suptitle():
         figure.suptitle(title)

@@ -40,8 +40,8 @@ def make_policy(policy: Any, setting: Setting) -> Policy:
     if isinstance(policy, str):
         if policy != "random":
             raise ValueError(
-                f"the only policy with a name is 'random', got policy={policy!r}: load a file "
-                "first, as gym_loop.sb3.load_policy does for a saved model"
+                f"the only policy with a name is 'random', got policy={policy!r}. Here a saved "
+                "policy must be loaded first, as gym_loop.sb3.load_policy does for a model"
             )
         return RandomPolicy(setting)
     if isinstance(policy, Mapping):

@@ -6,6 +6,7 @@ import reprlib
 from bisect import bisect_right
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -104,43 +105,94 @@ class DictPolicy(Policy):
 
 
 class MatrixPolicy(DictPolicy):
-    """A row of probabilities for each state from ``first`` on. A batch acts by one look-up."""
+    """A row of probabilities for each of some states. A batch acts by one look-up."""
 
-    def __init__(self, table: Array, first: int, actions: range, setting: Setting) -> None:
+    def __init__(self, table: Array, states: list[State], actions: range, setting: Setting) -> None:
         super().__init__({}, setting)
         bounds = thresholds(table)
-        self.mixtures = {state: (actions, row) for state, row in enumerate(bounds, first)}
+        self.mixtures = {state: (actions, row) for state, row in zip(states, bounds, strict=True)}
         self._bounds, self._first_action = np.array(bounds), actions.start
-        self._rows: dict[Any, int] = {state: row for row, state in enumerate(self.mixtures)}
+        self._rows: dict[Any, int] = {state: row for row, state in enumerate(states)}
         self._rows[None] = 0  # Where an episode is over the action is ignored, so any row will do.
 
     def act_all(self, batch: Batch) -> list[Any]:
         try:
             rows = np.fromiter(map(self._rows.__getitem__, batch.states), np.intp)
-        except KeyError as error:
-            raise MissingAction.at(error.args[0]) from None
+        except KeyError:  # The table has no probabilities for some state.
+            return super().act_all(batch)
         passed = self._bounds.take(rows, axis=0) <= self.setting.generator.random((len(rows), 1))
         return list((self._first_action + passed.argmin(axis=1)).tolist())
 
 
 def array_policy(policy: Any, setting: Setting) -> Policy:
-    """The policy of an (S,) array of actions or an (S, A) array of probabilities."""
+    """The policy of an array with an action, or a row of probabilities, for each state."""
     table, space = as_numbers("policy", policy), setting.observation_space
-    own_states = setting.state_fn is not None or space is None
     has_actions = setting.actions is not None or setting.action_space is None
-    if not (has_actions and (own_states or isinstance(space, spaces.Discrete))):
+    has_space = setting.state_fn is None and space is not None
+    axes = _axes_of(space) if has_space else None
+    if not has_actions or (has_space and axes is None):
         raise ValueError(
-            f"a policy array needs Discrete spaces, got {space} and {setting.action_space}: pass a "
-            f"dict or a function instead of {reprlib.repr(policy)}"
+            "a policy array needs Discrete actions, and observations that are one or a few whole "
+            f"numbers, got {space} and {setting.action_space}: pass a dict or a function instead "
+            f"of {reprlib.repr(policy)}"
         )
-    first, n = (0, len(table)) if own_states else (int(space.start), int(space.n))
     actions = setting.actions or range(table.shape[-1])
-    if table.shape == (n,):
-        return DictPolicy(dict(enumerate(table.tolist(), first)), setting)
-    if table.shape != (n, len(actions)):
+    if axes is None:
+        return _policy_by_index(table, actions, setting)
+    shape = tuple(map(len, axes))
+    shapes = [shape]
+    if isinstance(space, spaces.Discrete):  # A grid, whose cells are numbered row by row.
+        shapes += [table.shape[:2]] * (math.prod(table.shape[:2]) == shape[0])
+    if table.shape not in [*shapes, *[(*own, len(actions)) for own in shapes]]:
         raise ValueError(
-            f"policy must have the shape ({n},) for actions or ({n}, {len(actions)}) for "
+            f"policy must have the shape {shape} for actions or {(*shape, len(actions))} for "
             f"probabilities, got the shape {table.shape}"
         )
-    check_distributions("policy (for a Q-table, pass its argmax(1))", table)
-    return MatrixPolicy(table, first, actions, setting)
+    states: list[Any] = list(axes[0] if isinstance(space, spaces.Discrete) else product(*axes))
+    if table.shape in shapes and table.shape != (*shape, len(actions)):
+        return DictPolicy(dict(zip(states, table.ravel().tolist(), strict=True)), setting)
+    return _mixtures(table, states, actions, setting)
+
+
+def _axes_of(space: Any) -> list[range] | None:
+    """The values of each whole number in an observation; None if it is anything else."""
+    if isinstance(space, spaces.Discrete):
+        return [range(int(space.start), int(space.start + space.n))]
+    if isinstance(space, spaces.Tuple) and all(isinstance(x, spaces.Discrete) for x in space):
+        return [range(int(part.start), int(part.start + part.n)) for part in space]
+    if isinstance(space, spaces.MultiDiscrete) and space.nvec.ndim == 1:
+        return list(map(range, space.start, space.start + space.nvec))
+    if isinstance(space, spaces.Box) and space.low.ndim == 1 and space.is_bounded():
+        bounds = zip(space.low.tolist(), space.high.tolist(), strict=True)
+        return [range(math.ceil(low), math.floor(high) + 1) for low, high in bounds]
+    return None
+
+
+def _policy_by_index(table: Array, actions: range, setting: Setting) -> Policy:
+    """Where no space gives the states' shape, each state is an index into the table.
+
+    One with an entry for every axis finds an action, and one with an entry fewer probabilities.
+    """
+    if table.ndim == 1:
+        return DictPolicy(dict(enumerate(table.tolist())), setting)
+    are_actions = bool(np.isin(table, actions).all() if setting.actions else not (table % 1).any())
+    by_entry = dict(np.ndenumerate(table)) if are_actions else {}
+    has_rows = table.shape[-1] == len(actions)
+    if are_actions and not (has_rows and np.allclose(table.sum(axis=-1), 1) and table.min() >= 0):
+        return DictPolicy(by_entry, setting)
+    if not has_rows:
+        raise ValueError(
+            f"policy must hold actions, or {len(actions)} probabilities along its last axis, got "
+            f"the shape {table.shape}"
+        )
+    rows: Any = range(len(table)) if table.ndim == 2 else np.ndindex(table.shape[:-1])
+    either = _mixtures(table, list(rows), actions, setting)
+    if are_actions:  # It holds only 0s and 1s.
+        either.actions = DictPolicy(by_entry, setting).actions
+    return either
+
+
+def _mixtures(table: Array, states: list[State], actions: range, setting: Setting) -> MatrixPolicy:
+    rows = table.reshape(len(states), len(actions))
+    check_distributions("policy (for a Q-table, pass its argmax(1))", rows)
+    return MatrixPolicy(rows, states, actions, setting)

@@ -12,6 +12,8 @@ cdef object _INTEGER
 cdef class Recorder:
     cdef public object origin, state_fn, estimator, name, state, overwrites, seen, last_seen
     cdef public bint over, fresh, with_actions, judging, optional, blind, as_it_is
+    cdef public double episode_return
+    cdef public long long episode_length
     cdef public Cursor cursor
     cdef public StepBuffer buffer
     cdef public list fellows

@@ -25,7 +25,7 @@ _INTEGER = np.integer
 _IGNORED = "Steps between an episode's end and a reset are ignored."
 _PICKLED = (
     *("origin", "state_fn", "estimator", "name", "state", "over", "fresh"),
-    *("judging", "optional", "blind", "seen", "last_seen"),
+    *("judging", "optional", "blind", "seen", "last_seen", "episode_return", "episode_length"),
     *("buffer", "cursor", "with_actions", "overwrites", "cache"),
 )
 
@@ -46,6 +46,7 @@ class Recorder:
         fellows: The recorders of all sub-environments, this one included.
         as_it_is: Whether an observation that is an integer is the state.
         seen, last_seen: Under a ``state_fn``, the fingerprints of the latest two observations.
+        episode_return, episode_length: Of the episode that its latest step was part of.
         buffer: Where its steps are written, at its ``cursor``; None if nowhere.
     """
 
@@ -58,7 +59,8 @@ class Recorder:
         self.over = self.fresh = False
         self.overwrites, self.cache = Overwrites(), StateCache()
         self.fellows = [self]
-        self.seen = self.last_seen = 0
+        self.seen = self.last_seen = self.episode_length = 0
+        self.episode_return = 0.0
         self.buffer: Any = None
         self.cursor, self.with_actions = Cursor(0), False
         self.connect()
@@ -124,6 +126,8 @@ class Recorder:
         checked = as_reward(reward)
         ended = terminated is not False and as_flag("terminated", terminated)
         cut = truncated is not False and as_flag("truncated", truncated)
+        self.episode_return = checked if begins else self.episode_return + checked
+        self.episode_length = 1 if begins else self.episode_length + 1
         if next_state is None:
             if type(observation) is int and self.as_it_is:
                 next_state = observation

@@ -28,16 +28,24 @@ def info_of(infos: Any, env: int) -> dict[str, Any]:
     }
 
 
+def whole_last_info(infos: Any, env: int) -> dict[str, Any]:
+    """The info of an episode's last step, in any autoreset mode."""
+    info = info_of(infos, env)
+    if (final := info.get("final_info")) is None:
+        return info
+    # The rest is the next episode's, except what a wrapper of the whole batch says of this one.
+    return {"episode": info["episode"], **final} if "episode" in info else dict(final)
+
+
 def last_info(infos: Any, env: int) -> dict[str, Any]:
-    """What is read of the info of an episode's last step, in any autoreset mode."""
+    """The part of `whole_last_info` that tells of success and of totals. It is quicker to get."""
     if isinstance(infos, dict):
         if _READ_AT_AN_END.isdisjoint(infos):
             return {}
         infos = {
             key: x for key, x in infos.items() if str(key).removeprefix("_") in _READ_AT_AN_END
         }
-    info = info_of(infos, env)
-    return info.get("final_info") or info
+    return whole_last_info(infos, env)
 
 
 class VectorRecorder:

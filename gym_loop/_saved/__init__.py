@@ -1,15 +1,18 @@
-"""Opens saved policies, for `compare` and the command line alike."""
+"""Opens saved policies, for the functions that run them and for the command line."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 from gym_loop._base.notes import Note
 from gym_loop._base.text import format_label
-from gym_loop._saved.files import by_name, is_model
-from gym_loop._saved.zoo import find_run, trained_keywords
+from gym_loop._saved.files import by_name, is_model, is_path
+from gym_loop._saved.seeds import Seeds, one_file
+from gym_loop._saved.zoo import ZooRun, find_run, trained_keywords
 
 
 class Opened(dict[Any, Any]):
@@ -22,6 +25,18 @@ class Opened(dict[Any, Any]):
 
     env_kwargs: dict[str, Any]
     notes: tuple[Note, ...]
+
+    def environment(self, env: Any) -> Any:
+        """The user's ``env``, with the arguments that the models were trained with."""
+        return partial(gym.make, env, **self.env_kwargs) if self.env_kwargs else env
+
+
+def open_policy(policy: Any, env: Any) -> tuple[Any, Any]:
+    """One policy, loaded if it is given as a path, and the environment to run it in."""
+    if not is_path(policy):
+        return policy, env
+    opened = open_policies({"policy": one_file(policy)}, env, least=1)
+    return opened["policy"], opened.environment(env)
 
 
 def open_policies(
@@ -46,16 +61,17 @@ def open_policies(
     models = {name: file for name, file in named.items() if is_model(file)}
     algo = _for_each("--algo", algos, list(models))
     vec_normalize = _for_each("--vec-normalize", statistics, list(models))
-    runs = {name: run for name, file in models.items() if (run := find_run(file))}
+    of_seeds = [x for own in named.values() if isinstance(own, Seeds) for x in own.policies]
+    files = [Path(file) for file in (*models.values(), *of_seeds) if is_model(file)]
+    runs = {file: run for file in files if (run := find_run(file))}
     opened = Opened()
     opened.env_kwargs = trained_keywords(runs.values(), env, env_kwargs or {})
     for name, policy in named.items():
+        if isinstance(policy, Seeds):  # To leave a seed out could flatter its method.
+            opened[name] = Seeds([_open(own, runs) for own in policy.policies])
+            continue
         try:
-            if name in models:
-                from gym_loop._saved.sb3 import open_model
-
-                policy = open_model(policy, runs.get(name), algo[name], vec_normalize[name])
-            opened[name] = _read_array(policy) if isinstance(policy, Path) else policy
+            opened[name] = _open(policy, runs, algo.get(name), vec_normalize.get(name))
         except (ValueError, OSError, ImportError) as error:
             left_out.append(str(error))
     why = "; ".join(map(format_label, dict.fromkeys(left_out)))
@@ -63,6 +79,20 @@ def open_policies(
         raise ValueError(why)
     opened.notes = (Note("files_left_out", f"Left out: {why}."),) if why else ()
     return opened
+
+
+def _open(
+    policy: Any,
+    runs: Mapping[Path, ZooRun],
+    algo: str | None = None,
+    vec_normalize: str | bool | None = None,
+) -> Any:
+    """The policy in a file. Any other form of policy stays as it is."""
+    if is_model(policy):
+        from gym_loop._saved.sb3 import open_model
+
+        return open_model(policy, runs.get(policy), algo, vec_normalize)
+    return _read_array(policy) if isinstance(policy, Path) else policy
 
 
 def _for_each(option: str, given: Sequence[Any], names: list[Any]) -> dict[Any, Any]:

@@ -89,7 +89,8 @@ def as_file(path: str | os.PathLike[str]) -> Path:
     if given.is_dir():
         why = "give the file of one model" if models_in(given) else "it holds no saved model"
         raise IsADirectoryError(f"{path} is a folder: {why}")
-    raise FileNotFoundError(f"no such file: {path}")
+    hint = ". The only policy with a name is 'random'" if str(path).isalpha() else ""
+    raise FileNotFoundError(f"no such file: {path}{hint}")
 
 
 def by_name(policies: Any) -> tuple[dict[Any, Any], list[str]]:
@@ -99,15 +100,15 @@ def by_name(policies: Any) -> tuple[dict[Any, Any], list[str]]:
     its models, which go by their own names if it is the only folder.
     """
     if isinstance(policies, Mapping):
-        return {name: as_file(x) if _is_path(x) else x for name, x in policies.items()}, []
+        return {name: as_file(x) if is_path(x) else x for name, x in policies.items()}, []
     if not isinstance(policies, Iterable | os.PathLike):
         raise TypeError(f"policies must be a dict, a list or a folder, got {policies!r}")
     given = [policies] if isinstance(policies, str | os.PathLike) else list(policies)
-    n_folders = sum(any(models_in(Path(x).expanduser())) for x in given if _is_path(x))
+    n_folders = sum(any(models_in(Path(x).expanduser())) for x in given if is_path(x))
     found: list[tuple[Any, Any]] = []
     left_out = []
     for position, policy in enumerate(given):
-        if not _is_path(policy):
+        if not is_path(policy):
             found.append((policy if isinstance(policy, str) else position, policy))
         elif models := models_in(folder := Path(policy).expanduser()):
             prefix = Path(policy if n_folders > 1 else "")
@@ -122,7 +123,7 @@ def by_name(policies: Any) -> tuple[dict[Any, Any], list[str]]:
     }, left_out
 
 
-def _is_path(policy: Any) -> bool:
+def is_path(policy: Any) -> bool:
     return isinstance(policy, str | os.PathLike) and policy != "random"
 
 

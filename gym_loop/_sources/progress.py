@@ -1,7 +1,6 @@
 """Follows a learner's progress in a training loop of the user's own."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from gym_loop._base.files import is_present, set_aside
 from gym_loop._estimators.files import write_npz
-from gym_loop._intervals.results import Estimate
+from gym_loop._intervals.results import with_bounds
 from gym_loop._offline.episode_averages import FIGURES, EpisodeAverages
 from gym_loop._offline.experience import Experience
 from gym_loop._offline.valuation import table_of
@@ -92,11 +91,3 @@ def _recording_in(env: Any) -> Recording:
             )
     recording: Recording = stack[depths[0]]
     return recording
-
-
-def with_bounds(estimates: Mapping[str, Estimate]) -> dict[str, float]:
-    """The logged keys of some estimates: each name, and that name with ``_low`` and ``_high``."""
-    row: dict[str, float] = {}
-    for name, estimate in estimates.items():
-        row |= {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
-    return row

@@ -17,6 +17,7 @@ from stable_baselines3.common.callbacks import (
 
 from gym_loop._base.checks import as_seeds, check_choice
 from gym_loop._evaluate.seeding import borrowed_generators
+from gym_loop._evaluate.user_metrics import MetricsLike, as_user_metrics
 from gym_loop._sources.stopping import MOST_EPISODES, as_threshold, has_reached
 from gym_loop.sb3 import _clock, _logging
 from gym_loop.sb3._best_model import BestModel
@@ -50,6 +51,7 @@ class EvaluatingCallback(EventCallback):
         callback_after_eval: BaseCallback | None,
         verbose: int,
         warn: bool,
+        metrics: MetricsLike,
     ) -> None:
         EventCallback.__init__(self, callback_after_eval, verbose)
         self.best_model_save_path: Any = best_model_save_path
@@ -60,7 +62,8 @@ class EvaluatingCallback(EventCallback):
         if best_by is None:
             stops = _among([callback_on_new_best, self.callback], StopTrainingOnRewardThreshold)
             best_by = "episode_return" if stops or reward_threshold is not None else "value"
-        check_choice("best_by", best_by, tuple(METRICS_FOR))
+        self._metrics = as_user_metrics(metrics)
+        check_choice("best_by", best_by, tuple({**METRICS_FOR, **self._metrics}))
         self._best_by = best_by
         self._warnings_given: set[str] = set()
         self._run_folder: RunFolder | None = None

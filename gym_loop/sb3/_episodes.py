@@ -18,6 +18,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from gym_loop._base.extras import is_from_sb3
+from gym_loop._evaluate.user_metrics import Outcome, UserMetrics, read_outcome
 from gym_loop._policies.base import Batch, Setting
 from gym_loop._policies.models import Cache, PredictPolicy
 from gym_loop._policies.sb3 import depends_on_observation_alone
@@ -33,11 +34,13 @@ class Played(NamedTuple):
 
     Attributes:
         successes: ``info["is_success"]`` of each episode that had one.
+        outcomes: What the user's metrics came to in each episode.
     """
 
     returns: list[Any]
     lengths: list[Any]
     successes: list[Any]
+    outcomes: list[Outcome]
 
 
 def evaluate_policy(
@@ -74,7 +77,9 @@ def evaluate_policy(
     """
     if not isinstance(env, VecEnv):
         env = DummyVecEnv([lambda: env])  # type: ignore[list-item, return-value]
-    played = play(model, env, n_eval_episodes, deterministic, render, callback, warn, use_masking)
+    played = play(
+        model, env, n_eval_episodes, deterministic, render, callback, warn, use_masking, {}
+    )
     mean = np.mean(played.returns)
     if reward_threshold is not None and not mean > reward_threshold:
         raise AssertionError(f"Mean reward below threshold: {mean:.2f} < {reward_threshold:.2f}")
@@ -92,18 +97,28 @@ def play(
     hook: StepHook | None,
     warn: bool,
     use_masking: bool,
+    metrics: UserMetrics,
 ) -> Played:
     """Play the episodes of `evaluate_policy`. A ``hook`` must note any successes itself."""
     masked = use_masking and takes_masks(model) and env.has_attr("action_masks")
     # A hook may change the model between two steps, so then nothing is remembered.
     cache = _cache_for(model, masked) if deterministic and hook is None else None
     if cache and type(env) is DummyVecEnv and env.num_envs == 1 and not render:
-        return _play_directly(cache, env, n_episodes, masked, warn)
+        return _play_directly(cache, env, n_episodes, masked, warn, metrics)
     successes: list[Any] = []
+    outcomes: list[Outcome] = []
 
-    def note_success(names: dict[str, Any], _: dict[str, Any]) -> None:
-        if names["done"]:
-            _note_success(names["info"], successes)
+    def on_step(names: dict[str, Any], global_names: dict[str, Any]) -> None:
+        if hook:
+            hook(names, global_names)
+        if not names["done"]:
+            return
+        info, i = names["info"], names["i"]
+        if not hook:
+            _note_success(info, successes)
+        if metrics and ("episode" in info or not names["is_monitor_wrapped"]):
+            totals = names["current_rewards"][i], names["current_lengths"][i]
+            outcomes.append(read_outcome(metrics, info, *totals))
 
     predictor: Any = _Predictor(model, env, cache, masked) if cache or masked else model
     returns, lengths = evaluation.evaluate_policy(
@@ -112,11 +127,11 @@ def play(
         n_episodes,
         deterministic,
         render,
-        hook or note_success,
+        on_step,
         return_episode_rewards=True,
         warn=warn,
     )
-    return Played(returns, lengths, successes)  # type: ignore[arg-type]
+    return Played(returns, lengths, successes, outcomes)  # type: ignore[arg-type]
 
 
 def takes_masks(model: Any) -> bool:
@@ -173,10 +188,15 @@ class _Predictor:
 
 
 def _play_directly(
-    cache: Cache, vec_env: DummyVecEnv, n_episodes: int, masked: bool, warn: bool
+    cache: Cache,
+    vec_env: DummyVecEnv,
+    n_episodes: int,
+    masked: bool,
+    warn: bool,
+    metrics: UserMetrics,
 ) -> Played:
     """What SB3's loop does with a ``DummyVecEnv`` of one environment, without its arrays."""
-    (env,), played = vec_env.envs, Played([], [], [])
+    (env,), played = vec_env.envs, Played([], [], [], [])
     is_monitored = vec_env.env_is_wrapped(Monitor)[0]
     if warn and not is_monitored:
         warnings.warn(
@@ -197,6 +217,8 @@ def _play_directly(
         total, length = total + rounded.item(), length + 1
         if terminated or truncated:
             _note_success(info, played.successes)
+            if metrics and ("episode" in info or not is_monitored):
+                played.outcomes.append(read_outcome(metrics, info, total, length))
             if not is_monitored:
                 played.returns.append(np.float64(total))
                 played.lengths.append(np.int64(length))

@@ -6,6 +6,7 @@ from typing import Any
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.vec_env import sync_envs_normalization
 
+from gym_loop._evaluate.user_metrics import SUCCESS, MetricsLike
 from gym_loop.sb3 import _clock, _logging
 from gym_loop.sb3._callback import EvaluatingCallback, evaluations_file
 from gym_loop.sb3._episodes import play, takes_masks
@@ -36,6 +37,10 @@ class EvalCallback(EvaluatingCallback, callbacks.EvalCallback):
         reward_threshold: Stop training once the return has surely reached this. An evaluation
             whose mean reaches it plays on until that is settled, for at most 1,000 episodes.
         use_masking: Whether a model that takes action masks gets those of ``eval_env``.
+        metrics: Your own numbers for each evaluation episode, as for `gym_loop.evaluate`. The mean
+            of each is logged under its name, with ``_low`` and ``_high``.
+        best_by: What chooses the best model: ``"episode_return"``, ``"success_rate"``, or the name
+            of one of ``metrics``. More is better, and the return breaks a tie.
     """
 
     def __init__(
@@ -53,11 +58,15 @@ class EvalCallback(EvaluatingCallback, callbacks.EvalCallback):
         warn: bool = True,
         name: str = "eval",
         reward_threshold: float | None = None,
+        metrics: MetricsLike = None,
         *,
         use_masking: bool = True,
+        best_by: str = "episode_return",
     ) -> None:
         if not (isinstance(name, str) and name):
             raise ValueError(f"name must be a word for the logger's group, got {name!r}")
+        if best_by == "value":
+            raise ValueError("best_by='value' needs state values: use StateValueEvalCallback")
         callbacks.EvalCallback.__init__(
             self,
             eval_env,
@@ -69,7 +78,8 @@ class EvalCallback(EvaluatingCallback, callbacks.EvalCallback):
         )
         super().__init__(
             best_model_save_path=best_model_save_path,
-            best_by="episode_return",
+            best_by=best_by,
+            metrics=metrics,
             reward_threshold=reward_threshold,
             callback_on_new_best=callback_on_new_best,
             callback_after_eval=callback_after_eval,
@@ -115,16 +125,18 @@ class EvalCallback(EvaluatingCallback, callbacks.EvalCallback):
             hook,
             self.warn,
             self.use_masking,
+            self._metrics,
         )
-        successes = self._is_success_buffer + played.successes
-        self._is_success_buffer = successes if purpose == "evaluation" else of_last_evaluation
-        return self._estimates_of(
-            {
-                "episode_return": played.returns,
-                "episode_length": played.lengths,
-                "success_rate": successes,
-            }
+        samples = {
+            "episode_return": played.returns,
+            "episode_length": played.lengths,
+            SUCCESS: self._is_success_buffer + played.successes,
+            **{name: [outcome[name] for outcome in played.outcomes] for name in self._metrics},
+        }
+        self._is_success_buffer = (
+            samples[SUCCESS] if purpose == "evaluation" else of_last_evaluation
         )
+        return self._estimates_of(samples)
 
     def _log_evaluation(self, episodes: EpisodeEstimates | None, score: Score) -> None:
         assert episodes is not None

@@ -6,9 +6,8 @@ from typing import Any
 from stable_baselines3.common.logger import Figure, Logger
 
 from gym_loop._critic.check import check_if_possible
-from gym_loop._intervals.results import StateValues
+from gym_loop._intervals.results import Estimate, StateValues, with_bounds
 from gym_loop._offline.episode_averages import FIGURES
-from gym_loop._sources.progress import with_bounds
 from gym_loop.sb3._scores import EpisodeEstimates, Score
 
 _NOT_FOR_FIGURES = ("stdout", "log", "csv", "json")
@@ -39,12 +38,18 @@ def metrics_of(model: Any, result: StateValues, epsilon: float) -> dict[str, flo
 
 
 def averages(score: Score) -> dict[str, float]:
-    return with_bounds({name: score[name] for name in FIGURES})
+    """The averages over an episode, the user's own among them, each with its bounds."""
+    return with_bounds({name: score[name] for name in FIGURES} | _user_metrics(score))
+
+
+def _user_metrics(score: Score) -> dict[str, Estimate]:
+    return score.episodes.user_metrics if score.episodes else {}
 
 
 def plain_means(episodes: EpisodeEstimates) -> dict[str, float]:
     """The means of some evaluation episodes under SB3's keys, each with its bounds."""
-    return with_bounds({key: episodes.estimate(name) for name, key in _LOGGED_AS.items()})
+    usual = {key: episodes.estimate(name) for name, key in _LOGGED_AS.items()}
+    return with_bounds(usual | episodes.user_metrics)
 
 
 def episode_columns(episodes: EpisodeEstimates) -> dict[str, list[Any]]:
@@ -74,9 +79,8 @@ def record(logger: Logger, group: str, metrics: dict[str, float]) -> None:
 
 def describe(score: Score) -> str:
     """A sentence with the metrics of an evaluation, and where they came from."""
-    parts = [
-        f"{title} {score[x]}" for x, title in _TITLES.items() if not math.isnan(score[x].value)
-    ]
+    estimates = {title: score[name] for name, title in _TITLES.items()} | _user_metrics(score)
+    parts = [f"{title} {x}" for title, x in estimates.items() if not math.isnan(x.value)]
     return f"{', '.join(parts)}, from {score.origin()}." if parts else "no estimate."
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gym_loop._base.text import plural
+from gym_loop._evaluate.options import AVERAGES
 from gym_loop._intervals.means import mean_estimate, rate_estimate, varies, within
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate
 from gym_loop._intervals.tails import heavy_tail
@@ -20,6 +21,7 @@ METRICS_FOR = {
     "episode_return": ("episode_return", "value"),
     "success_rate": ("success_rate", "episode_return", "value"),
 }
+_BUILT_IN = ("value", *AVERAGES)
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,11 @@ class EpisodeEstimates:
     def n_episodes(self) -> int:
         return len(self.samples["episode_return"])
 
+    @property
+    def user_metrics(self) -> dict[str, Estimate]:
+        """The means of the user's own metrics."""
+        return {name: self.estimate(name) for name in self.samples if name not in _BUILT_IN}
+
     def joined(self, later: "EpisodeEstimates") -> "EpisodeEstimates":
         samples = {name: own + later.samples[name] for name, own in self.samples.items()}
         return replace(self, samples=samples, met=later.met)
@@ -93,7 +100,7 @@ class EpisodeEstimates:
         sample = np.array(outcomes, dtype=float).reshape(len(outcomes), -1).mean(axis=1)
         if not np.isfinite(sample).all():
             return replace(NO_ESTIMATE, value=sum(sample.tolist()), count=len(sample))
-        if name == "success_rate":
+        if name == "success_rate" or all(isinstance(outcome, bool) for outcome in outcomes):
             return rate_estimate(sample, confidence)
         # NumPy's mean of the outcomes as they came is SB3's number, to the last digit.
         mean = replace(mean_estimate(sample, confidence), value=float(np.mean(outcomes)))
@@ -136,7 +143,7 @@ class Score:
         return self.steps
 
     def __getitem__(self, name: str) -> Estimate:
-        estimate = self.source.estimate(name) if self.source else NO_ESTIMATE
+        estimate = self.source.estimate(name) if self.source and name in _BUILT_IN else NO_ESTIMATE
         if math.isnan(estimate.value) and self.episodes:
             return self.episodes.estimate(name)
         return estimate
@@ -157,11 +164,11 @@ class Score:
     def beats(self, other: "Score", best_by: str) -> bool | None:
         """Whether this model is better than the other; None if they have no measure in common."""
         verdict = None
-        for name in METRICS_FOR[best_by]:
+        for name in METRICS_FOR.get(best_by, (best_by, "episode_return")):
             for ours, theirs in zip(self._merits(name), other._merits(name), strict=True):
                 if math.isnan(ours) or math.isnan(theirs):
                     continue
-                if name != "success_rate" or ours != theirs:
+                if name in ("value", "discounted_return", "episode_return") or ours != theirs:
                     return ours > theirs
                 verdict = False  # Both may always succeed, so the next metric breaks the tie.
                 break
@@ -172,7 +179,11 @@ class Score:
 
         From steps it is the lower bound, because those tell more of some policies than of others.
         """
-        by_steps = self.steps.estimate(name, fitted=False) if self.steps else NO_ESTIMATE
+        by_steps = (
+            self.steps.estimate(name, fitted=False)
+            if self.steps and name in _BUILT_IN
+            else NO_ESTIMATE
+        )
         return (
             by_steps.value if math.isnan(by_steps.low) else by_steps.low,
             self.episodes.estimate(name).value if self.episodes else math.nan,

@@ -14,12 +14,12 @@ from gym_loop._base.checks import as_count, as_flag
 from gym_loop._estimators.arguments import EstimatorLike, make_estimator
 from gym_loop._estimators.base import Estimator
 from gym_loop._evaluate.options import Options
+from gym_loop._evaluate.user_metrics import SUCCESS, MetricsLike
 from gym_loop._intervals.interval import Interval
-from gym_loop._intervals.results import StateValues
+from gym_loop._intervals.results import StateValues, with_bounds
 from gym_loop._offline.action_values import ActionValues
 from gym_loop._offline.trajectory import Trajectory
 from gym_loop._recording.envs import is_env, refuse_double_feed
-from gym_loop._sources.progress import with_bounds
 from gym_loop._steps.states import StateFn, to_states
 from gym_loop._steps.steps import Origin
 from gym_loop.sb3 import _clock, _logging
@@ -79,8 +79,9 @@ class StateValueCallback(ValueCallback):
             ``eval_env`` it gets SB3's ``evaluations.npz`` too.
         best_model_save_path: A folder for ``best_model.zip``, the best greedy policy so far, and
             its ``VecNormalize`` statistics.
-        best_by: ``"value"``, ``"episode_return"`` or ``"success_rate"``. By default the return if
-            there is an ``eval_env``, a target or a child callback, and else the start value.
+        best_by: ``"value"``, ``"episode_return"``, ``"success_rate"``, or the name of one of
+            ``metrics``. By default it is the return if there is an ``eval_env``, a target or a
+            child callback, and else the start value.
         reward_threshold: Stop training once the greedy return has surely reached this.
         eval_env: The environment to measure the policy in, in any form that `evaluate` takes.
         callback_on_new_best: Called after each new best model.
@@ -91,6 +92,8 @@ class StateValueCallback(ValueCallback):
         render: It must be False. To watch, make ``eval_env`` with ``render_mode="human"``.
         warn: Whether to warn when the training steps can no longer tell, or a metric is missing.
         pool: Whether ``eval_env`` is the task of training, so that the steps of both can be joined.
+        metrics: Your own numbers for each evaluation episode, as for `gym_loop.evaluate`. The mean
+            of each is logged under its name, with ``_low`` and ``_high``. They need ``eval_env``.
 
     Attributes:
         best_mean_reward: The best model's return; -inf until there is one.
@@ -122,6 +125,7 @@ class StateValueCallback(ValueCallback):
         render: bool = False,
         warn: bool = True,
         pool: bool = False,
+        metrics: MetricsLike = None,
     ) -> None:
         if is_env(gamma):
             raise TypeError(f"the first argument is gamma, got {gamma}: pass it as eval_env=")
@@ -144,7 +148,17 @@ class StateValueCallback(ValueCallback):
             callback_after_eval=callback_after_eval,
             verbose=verbose,
             warn=warn,
+            metrics=metrics,
         )
+        if self._metrics and eval_env is None:
+            raise ValueError(
+                f"metrics come from evaluation episodes: pass eval_env to get {list(self._metrics)}"
+            )
+        if pool and SUCCESS in self._metrics:
+            raise ValueError(
+                "pool=True joins the training steps, whose success is info['is_success']: give the "
+                f"metric {SUCCESS!r} another name, or leave pool out"
+            )
         self._keeps_best = by_return or best_model_save_path is not None
         self.eval_freq = None if eval_freq is None else as_count("eval_freq", eval_freq)
         self.n_eval_episodes = None
@@ -398,6 +412,7 @@ class StateValueCallback(ValueCallback):
             gamma=self._follower.estimator.gamma,
             deterministic=self.deterministic,
             state_fn=self._state_fn if self._pools else None,
+            metrics=self._metrics,
             **changes,
         )
 
@@ -523,7 +538,8 @@ class StateValueCallback(ValueCallback):
             metrics = _logging.metrics_of(model, result, epsilon) | of_greedy
         self._run_folder.check()
         # From steps alone, the last evaluation of a call of learn supersedes one at its timestep.
-        self._history.add(_clock.now(self.model), metrics, replaces=self.eval_env is None)
+        row = metrics | {"evaluated": bool(of_greedy)}  # So a plot can tell a gap from a pause.
+        self._history.add(_clock.now(self.model), row, replaces=self.eval_env is None)
         if self._is_logged:
             _logging.record(self.logger, _GROUP, metrics)
             if self._plot and result is not None:

@@ -103,7 +103,8 @@ class ValueCallback(EvaluatingCallback):
                 f"No episode ended within {result.n_steps:,} steps, or a long one did not. Give "
                 "eval_env a time limit."
             )
-        samples = {name: result._sample(name).tolist() * has_averages for name in AVERAGES}
+        names = [*AVERAGES, *self._metrics]
+        samples = {name: result._sample(name).tolist() * has_averages for name in names}
         samples["episode_length"] = list(map(int, samples["episode_length"]))
         if set(samples["success_rate"]) <= {0, 1}:  # Then SB3 has them as flags.
             samples["success_rate"] = list(map(bool, samples["success_rate"]))

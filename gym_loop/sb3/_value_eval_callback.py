@@ -21,6 +21,7 @@ from gym_loop._estimators.arguments import (
 from gym_loop._evaluate.evaluation import Evaluation
 from gym_loop._evaluate.options import Options
 from gym_loop._evaluate.seeding import borrowed_generators
+from gym_loop._evaluate.user_metrics import MetricsLike
 from gym_loop._policies import model_gamma
 from gym_loop._policies.sb3 import lost_normalizer
 from gym_loop._steps.states import StateFn
@@ -56,8 +57,9 @@ class StateValueEvalCallback(ValueCallback):
         seed: Each evaluation's seed is spawned from this; by default from the model's.
         log_path: A folder for the history, ``evaluations.npz``.
         best_model_save_path: A folder for ``best_model.zip``, and its ``VecNormalize`` statistics.
-        best_by: ``"value"``, ``"episode_return"`` or ``"success_rate"``. By default the return if
-            training stops at a target, and else the start value.
+        best_by: ``"value"``, ``"episode_return"``, ``"success_rate"``, or the name of one of
+            ``metrics``. By default it is the return if training stops at a target, and else the
+            start value.
         callback_on_new_best: Called after each new best model.
         callback_after_eval: Called after each evaluation.
         verbose: From 1 on, print a line for each evaluation.
@@ -65,6 +67,8 @@ class StateValueEvalCallback(ValueCallback):
         n_eval_episodes: Stop an evaluation after this many episodes; ``n_steps`` is still the cap.
         reward_threshold: Stop training once the return has surely reached this. An evaluation
             whose mean reaches it plays on until that is settled, for at most 1,000 episodes.
+        metrics: Your own numbers for each evaluation episode, as for `gym_loop.evaluate`. The mean
+            of each is logged under its name, with ``_low`` and ``_high``.
 
     It has the attributes of ``EvalCallback``, for its subclasses, and these:
 
@@ -95,6 +99,7 @@ class StateValueEvalCallback(ValueCallback):
         plot: bool = False,
         n_eval_episodes: int | None = None,
         reward_threshold: float | None = None,
+        metrics: MetricsLike = None,
     ) -> None:
         super().__init__(
             eval_env,
@@ -107,6 +112,7 @@ class StateValueEvalCallback(ValueCallback):
             callback_after_eval=callback_after_eval,
             verbose=verbose,
             warn=True,
+            metrics=metrics,
         )
         make_estimator(estimator, gamma)
         refuse_instance(estimator, "StateValueEvalCallback")
@@ -117,6 +123,7 @@ class StateValueEvalCallback(ValueCallback):
             precision=precision,
             estimator=estimator,
             state_fn=state_fn,
+            metrics=self._metrics,
         )
         self.eval_freq = as_count("eval_freq", eval_freq)
         self.n_eval_episodes = n_eval_episodes

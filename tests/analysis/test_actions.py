@@ -144,7 +144,9 @@ def test_the_best_policy_is_seldom_accused():
     rngs = map(np.random.default_rng, range(30))
     results = [exact.sample(LAKE, BEST, 0.2, 20_000, rng).action_values(0.99, BEST) for rng in rngs]
     assert_rate_at_most(sum(bool(x.mistakes) for x in results), 30, 0.05)
-    assert "an advantage of up to" in str(next(x for x in results if not x.mistakes))
+    assert "an advantage of up to" in " ".join(
+        str(next(x for x in results if not x.mistakes)).split()
+    )
 
 
 def test_a_random_policy_is_valued_as_itself():
@@ -260,3 +262,23 @@ def test_a_correction_gives_way_to_a_mask_that_forbids_it(space):
     masks = np.array([[True, True], [True, False]])
     assert [improved.predict(0, action_masks=mask)[0] for mask in masks] == [1, 0]
     assert improved.predict(np.zeros(2, int), action_masks=masks)[0].ravel().tolist() == [1, 0]
+
+
+def test_too_few_steps_are_not_taken_for_no_mistakes():
+    """Each of 300 starts has one winning action of nine, which the policy never takes."""
+
+    def game():
+        def rule(state, action, rng):
+            if state == 0:
+                return int(rng.integers(1, 301)), 0.0, False
+            return 0, float(action == 1 + state % 8), True
+
+        env = Rule(rule, 301)
+        env.action_space = gym.spaces.Discrete(9)
+        return env
+
+    few, more = (str(evaluate_actions([0] * 301, game, n_steps=n, seed=0)) for n in (400, 2000))
+    assert few.startswith("Too few steps to tell") and "No mistakes found" not in few
+    assert "mistakes, by what" in more and "Too few steps to tell" in more
+    text = str(evaluate_actions(optimal(LAKE), LAKE, seed=0))
+    assert text.startswith("No mistakes found")

@@ -266,7 +266,6 @@ def test_ctrl_c_keeps_the_result_so_far():
         ({"policy": [2] * 6}, "policy.*action.*got 2"),
         ({"policy": [0.5] * 6}, "policy.*0.5"),
         ({"policy": [math.nan] * 6}, "policy.*nan"),
-        ({"policy": "greedy"}, "policy='greedy'"),
         ({"policy": None}, "policy.*None"),
         ({"env": 3}, "env.*3"),
         ({"env": "CartPole-v1", "policy": {0: 1}}, "state_fn"),
