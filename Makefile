@@ -4,7 +4,7 @@ BIN := .venv/bin
 TORCH := torch==2.13.0
 PXD := $(wildcard gym_loop/*/*.pxd)
 
-.PHONY: kernel demo test test-uncompiled lint bench accuracy coverage wheel-check
+.PHONY: kernel demo test test-uncompiled lint docs bench accuracy coverage wheel-check
 
 demo: kernel
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,9 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: kernel
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --conf-dir docs . build/docs
 
 bench: kernel
 	$(BIN)/python -m benchmarks.speed $(ROWS)

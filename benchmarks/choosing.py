@@ -33,7 +33,7 @@ def equal_shares():
 
     def everyone(race, bar):
         growth = max(due(race, bar).values(), default=0)
-        return {name: growth for name, x in race._entrants.items() if growth and not x.is_spent}
+        return {name: growth for name, x in race._arms.items() if growth and not x.is_spent}
 
     return mock.patch.object(racing.Race, "_due", everyone)
 

@@ -13,9 +13,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from benchmarks.tables import repeat, table
 from gym_loop import Trajectory
-from gym_loop._offline.episode_averages import FIGURES
-from gym_loop._offline.episodes import EpisodeModel
-from gym_loop._offline.experience import Experience
+from gym_loop._offline.episode_averages import EPISODE_METRICS
+from gym_loop._offline.episodes import EpisodeValuation
+from gym_loop._offline.transitions import TransitionStatistics
 from gym_loop._policies.base import PolicyTable
 from testbed import inventory
 from testbed.actions import tables
@@ -139,17 +139,17 @@ def returns_run(task, rng):
 
 def scored(learner, truth, noise=0, limit=None, goal=0):
     """By look and figure: the error, its room below and above, and the variance of one episode."""
-    experience, seen, looks = Experience(1), 0, []
+    transitions, seen, looks = TransitionStatistics(1), 0, []
     for policy, run in learner:
         steps, seen = run._steps[seen:].with_origin(time_limit=limit), len(run)
         if limit:
             steps = replace(steps, success=1.0 * (steps.terminated & (steps.reward >= goal)))
-        experience.add(0, 0, steps)
+        transitions.add(0, 0, steps)
         greedy = PolicyTable({state: {action: 1.0} for state, action in enumerate(policy)}, {})
-        found = EpisodeModel(experience.model(), greedy).averages(0.95, fitted=True)
+        found = EpisodeValuation(transitions.mdp(), greedy).averages(0.95, fitted=True)
         *means, square = truth(policy)
         variance = square - means[0] ** 2 + noise**2 * means[1]
-        figures = zip((getattr(found, name) for name in FIGURES), means, strict=True)
+        figures = zip((getattr(found, name) for name in EPISODE_METRICS), means, strict=True)
         looks.append(
             [(x.value - true, x.value - x.low, x.high - x.value, variance) for x, true in figures]
         )
@@ -161,7 +161,7 @@ def summary(runs):
     given, missed = ~np.isnan(below), (error > below + 1e-6) | (-error > above + 1e-6)
     coverages = [
         f"{1 - missed[..., i][given[..., i]].mean():.1%}" if given[..., i].any() else "none"
-        for i in range(len(FIGURES))
+        for i in range(len(EPISODE_METRICS))
     ]
     late = np.s_[:, N_LOOKS // 2 :, 0]
     ours, theirs = np.sqrt([np.nanmean(error[late] ** 2), variance[late].mean() / 5])

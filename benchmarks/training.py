@@ -100,8 +100,8 @@ def sources_run(task, rng):
             [logged.pop(key + side, np.nan) for side in ("", "_low", "_high")]
             for key in ("eval/mean_reward", "state_value/episode_return")
         ]
-        alone._follower.run.flush()
-        if steps := alone._follower.greedy.estimates():
+        alone._rollouts.run.flush()
+        if steps := alone._rollouts.greedy.estimates():
             episodes = steps.valuation.episodes
             own = episodes.estimate("episode_return", 0.95, fitted=True)
             found.append([own.value, own.low, own.high])
@@ -110,7 +110,7 @@ def sources_run(task, rng):
         for value, low, high in found:  # A value that has no interval must be right as it is.
             low, high = (value, value) if np.isnan(low) else (low, high)
             row += [value - truth, low - 1e-5 <= truth <= high + 1e-5]
-        rows.append([*row, *((episodes.unresolved, steps.has_return) if steps else (1, False))])
+        rows.append([*row, *((episodes.unsupported, steps.has_return) if steps else (1, False))])
 
     model.learn(n_steps, [alone, pooled, Every(gap, witness)], log_interval=None)
     return rows[:N_EVALUATIONS]

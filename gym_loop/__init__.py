@@ -12,7 +12,7 @@ from gym_loop._estimators.kinds import LoopEstimator, ModelBasedEstimator, TDEst
 from gym_loop._evaluate import evaluate
 from gym_loop._evaluate.actions import evaluate_actions
 from gym_loop._evaluate.evaluation import Evaluation
-from gym_loop._evaluate.run import Interrupted
+from gym_loop._evaluate.runner import Interrupted
 from gym_loop._intervals.results import Estimate, StateValues
 from gym_loop._logs.logs import read_log
 from gym_loop._logs.minari import from_minari, read_minari
@@ -26,7 +26,7 @@ from gym_loop._sources.wrapper import RecordStateValues
 from gym_loop._theory.exact import exact_values
 from gym_loop._theory.process import MarkovRewardProcess
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ActionValues",

@@ -25,7 +25,13 @@ __all__ = [
 def error_after_loops(
     n_loops: int, gamma: float, *, r_max: float = 1.0, delta: float = 0.05
 ) -> float:
-    """Theorem 4.2: |v̂ − v| ≤ (1 + γ)·r_max/(1 − γ)² · √(ln(4/δ)/2n) after n loops.
+    """Theorem 4.2: the error is at most (1 + γ)·r_max/(1 − γ)² · √(ln(4/δ)/2n) after n loops.
+
+    Args:
+        n_loops: The number of finished loops.
+        gamma: The discount factor, below 1.
+        r_max: The greatest reward.
+        delta: The probability that the bound fails.
 
     >>> round(error_after_loops(10_000, gamma=0.9), 2)
     2.81
@@ -38,19 +44,36 @@ def error_after_loops(
 
 
 def return_time_tail(t: float, tau: float) -> float:
-    """Lemma 4.3: a return takes t steps or more with probability at most e·exp(−t/(e·τ))."""
+    """Lemma 4.3: a return takes t steps or more with probability at most e·exp(−t/(e·τ)).
+
+    Args:
+        t: The number of steps.
+        tau: The state's maximal expected hitting time.
+    """
     t = _checks.as_positive("t", t, or_zero=True)
     return min(_math.exp(1 - t / (_math.e * _as_tau(tau))), 1.0)
 
 
 def waiting_time(n_visits: int, tau: float, *, delta: float = 0.05) -> float:
-    """Corollary 4.4: the n-th visit comes before step e·n·τ·ln(e·n/δ)."""
+    """Corollary 4.4: the n-th visit comes before step e·n·τ·ln(e·n/δ).
+
+    Args:
+        n_visits: The number of visits to the state.
+        tau: The state's maximal expected hitting time.
+        delta: The probability that the bound fails.
+    """
     n, delta = _checks.as_count("n_visits", n_visits, 1), _checks.as_probability("delta", delta)
     return _math.e * n * _as_tau(tau) * _math.log(_math.e * n / delta)
 
 
 def visits_after_steps(n_steps: int, tau: float, *, delta: float = 0.05) -> int:
-    """The inverse of `waiting_time`: T steps hold at least ⌊T/(e·τ·W(T/(δ·τ)))⌋ visits."""
+    """The inverse of `waiting_time`: T steps hold at least ⌊T/(e·τ·W(T/(δ·τ)))⌋ visits.
+
+    Args:
+        n_steps: The number of steps.
+        tau: The state's maximal expected hitting time.
+        delta: The probability that the bound fails.
+    """
     steps, tau = _checks.as_count("n_steps", n_steps), _as_tau(tau)
     delta = _checks.as_probability("delta", delta)
     if steps <= _math.e * delta * tau:
@@ -61,7 +84,15 @@ def visits_after_steps(n_steps: int, tau: float, *, delta: float = 0.05) -> int:
 def error_after_steps(
     n_steps: int, tau: float, gamma: float, *, r_max: float = 1.0, delta: float = 0.05
 ) -> float:
-    """Theorem 4.5: the error of one state after T steps, from the loops that they must hold."""
+    """Theorem 4.5: the error of one state after T steps, from the loops that they must hold.
+
+    Args:
+        n_steps: The number of steps.
+        tau: The state's maximal expected hitting time.
+        gamma: The discount factor, below 1.
+        r_max: The greatest reward.
+        delta: The probability that the bound fails.
+    """
     half = _checks.as_probability("delta", delta) / 2
     n_loops = max(visits_after_steps(n_steps, tau, delta=half) - 1, 0)
     return error_after_loops(n_loops, gamma, r_max=r_max, delta=half)
@@ -70,7 +101,15 @@ def error_after_steps(
 def max_error_after_steps(
     n_steps: int, taus: _Iterable[float], gamma: float, *, r_max: float = 1.0, delta: float = 0.05
 ) -> float:
-    """Corollary 4.6: the greatest error over all states, given the τ of each."""
+    """Corollary 4.6: the greatest error over all states, given the τ of each.
+
+    Args:
+        n_steps: The number of steps.
+        taus: The maximal expected hitting time of each state.
+        gamma: The discount factor, below 1.
+        r_max: The greatest reward.
+        delta: The probability that the bound fails.
+    """
     if not isinstance(taus, _Iterable) or not (times := [_as_tau(tau) for tau in taus]):
         raise ValueError(f"taus must hold the maximal hitting time of every state, got {taus!r}")
     share = _checks.as_probability("delta", delta) / len(times)

@@ -22,6 +22,19 @@ class RecordStateValues(VectorWrapper, Recording):
     holds the arrays ``"value"`` and ``"count"``, with Gymnasium's masks. Where ``infos`` is a
     list, each has its own.
 
+    Args:
+        envs: A Gymnasium vector environment.
+        gamma: The discount factor. By default it is the estimator's, or else 0.99.
+        estimator: ``"loop"``, ``"model"``, ``"td"``, a function from gamma to a new estimator, or
+            an estimator, which is fed as it is.
+        states: Estimate only these states, in constant memory.
+        state_fn: A function from an observation to a discrete state, such as the cell of a grid.
+        window: Rest on about this many of the latest steps, over all sub-environments. A policy
+            that is learning needs it.
+        stats_key: The key in ``infos``.
+        keep_steps: How many of the latest steps to keep, as ``trajectory``. By default it is
+            100,000, or fewer where their distinct states take over 4 MB.
+
     Example:
         >>> import gymnasium as gym
         >>> envs = RecordStateValues(gym.make_vec("gym_loop/RiverSwim-v0", 2), gamma=0.9)

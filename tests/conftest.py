@@ -1,6 +1,8 @@
 import os
 import signal
+import sys
 
+import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 from testbed import uncompiled
@@ -31,3 +33,11 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--uncompiled"):
         uncompiled.use()
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    """Matplotlib warns once twenty are open, whichever tests opened them."""
+    yield
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.close("all")

@@ -24,7 +24,7 @@ class MonteCarloKernel(Kernel):
     def make_stream(self):
         return MonteCarloStream()
 
-    def start_run(self, stream, state):
+    def start_fragment(self, stream, state):
         stream.row = row_of(self.track(state))
         if stream.at_reset:
             self.start_counts[stream.row] = self.start_counts.get(stream.row, 0) + 1
@@ -36,7 +36,7 @@ class MonteCarloKernel(Kernel):
         else:
             stream.row = row_of(self.track(next_state))
 
-    def cut(self, stream):
+    def truncate(self, stream):
         self.learn(stream, np.nan_to_num(self.read(stream.state)[0]))
 
     def learn(self, stream, total):

@@ -170,7 +170,7 @@ def test_a_terminal_gets_a_progress_bar_and_ctrl_c_the_estimate_so_far(n_jobs):
                 shown += more
         data = strict_json(process.stdout.read())
     assert process.returncode == 130 and b"Traceback" not in shown
-    assert data["n_steps"] > 0 and "Interrupted" in data["notes"][0]
+    assert data["n_steps"] > 0 and "Ctrl-C" in data["notes"][0]
 
 
 def test_reproduce(run, tmp_path):

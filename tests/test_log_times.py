@@ -105,7 +105,7 @@ def test_a_steady_log_seldom_drifts():
 def test_advice_for_a_censored_log_is_not_to_average_its_episodes():
     log = customers(0, lambda customer, _: 0.5 if customer % 2 else 0.02)
     run, ended = read_log(log), int(log["terminated"].sum())
-    assert f"1,500 ended episodes ({ended:,} terminated, {1500 - ended:,} cut)" in repr(run)
+    assert f"1,500 ended episodes ({ended:,} terminated, {1500 - ended:,} truncated)" in repr(run)
     result = run.estimate(1)
     assert_covers(result.start, (1 / 0.5 + 1 / 0.02) / 2)
     assert "A mean over episodes would leave that part out" in result.notes[-1]

@@ -144,7 +144,7 @@ def test_evaluate_says_what_it_could_have_missed_as_compare_does():
     options = {"n_episodes": 200, "seed": 0}
     run = evaluate(optimal(LAKE), LAKE, **options)
     assert (1 - run.unseen_share) ** 200 == pytest.approx(0.05, abs=0.03)
-    assert "Could have been missed" in str(run)
+    assert "A rare outcome" in str(run)
     both = compare({"a": optimal(LAKE), "b": "random"}, LAKE, **options)
     assert both.unseen_share == pytest.approx(run.unseen_share, rel=0.2)
 

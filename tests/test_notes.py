@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_the_manual_lists_each_code_with_what_it_doubts():
-    table = (ROOT / "docs/reference.md").read_text(encoding="utf-8").split("\n## Notes\n")[1]
+    table = (ROOT / "docs/notes.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| `(\w+)` \| ([^|]*) ?\|", table, re.M)
     assert {code: tuple(re.findall(r"\w+", doubts)) for code, doubts in rows} == CODES
 

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import gym_loop
 from gym_loop import RecordStateValues, Trajectory, compare, evaluate, evaluate_critic, read_log
-from gym_loop._offline.experience import Experience
+from gym_loop._offline.transitions import TransitionStatistics
 from gym_loop._offline.valuation import Valuation
 from gym_loop._policies.base import PolicyTable
 
@@ -296,10 +296,10 @@ def test_a_pool_reads_every_form_of_a_policy_alike(task):
 @settings(max_examples=25)
 @given(task=TASKS)
 def test_training_sums_up_the_steps_as_a_kept_run_does(task):
-    run, experience = evaluated(task).trajectory, Experience(task.gamma)
+    run, transitions = evaluated(task).trajectory, TransitionStatistics(task.gamma)
     for first in range(0, len(run), 7):
-        experience.add(0, 0, run._steps[first : first + 7])
-        model = experience.model()
+        transitions.add(0, 0, run._steps[first : first + 7])
+        model = transitions.mdp()
     table = PolicyTable({state: {action: 1.0} for state, action in task.by_state.items()}, {})
     found = Valuation(model, table, task.gamma).estimate("value", 0.95)
     expected = run.action_values(task.gamma, task.by_state).values.start

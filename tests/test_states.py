@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from gym_loop import LoopEstimator, RecordStateValues, evaluate
+from gym_loop import LoopEstimator, RecordStateValues, Trajectory, evaluate
 from gym_loop._steps.states import fingerprint
 from tests.support import CHAIN_VALUES, Chain, act_randomly, values_of
 
@@ -91,3 +91,21 @@ def test_kept_steps_tell_the_observations_under_a_state_fn_apart():
     np.testing.assert_array_equal(
         rows.trajectory._steps.observed.T, [marks[plain.state], marks[plain.next_state]]
     )
+
+
+def test_a_state_that_a_note_abbreviates_can_be_looked_up():
+    """A stuck policy shows a long observation, which the note on the trap names."""
+    boards = np.eye(100, dtype=int)
+    run = Trajectory(
+        [boards[0], *[boards[1].copy() for _ in range(30)]],
+        [1] * 31,
+        [boards[1].copy() for _ in range(31)],
+        terminated=[True] + [False] * 30,
+    )
+    result = run.estimate(0.9)
+    (note,) = [note for note in result.notes if note.code == "trap"]
+    columns = result.columns()
+    named = [
+        x for x, label in zip(columns["state"], columns["label"], strict=True) if label in note
+    ]
+    assert named == [tuple(boards[1].tolist())] and "columns()" in note

@@ -12,12 +12,18 @@ _SAMPLED_EDGES_PER_NODE = 8
 
 
 def pieces(length: int) -> list[slice]:
-    """Of long arrays. Several passes over each piece in turn wait far less for memory."""
+    """Slices that split a long array into parts that fit the processor's cache.
+
+    Several passes over each part in turn wait far less for memory than passes over the whole do.
+    """
     return [slice(i, i + _FIT_IN_THE_CACHE) for i in range(0, length, _FIT_IN_THE_CACHE)]
 
 
 def blocks_at(firsts: Array, length: int, least: int = 0) -> list[slice]:
-    """Like `pieces`, but each begins at one of the sorted ``firsts``, and has about ``least``."""
+    """Slices like those of `pieces`, each of which begins at one of the sorted ``firsts``.
+
+    A slice has about ``least`` entries or more.
+    """
     size = max(4 * _FIT_IN_THE_CACHE, least)
     later = np.append(firsts, length)[np.searchsorted(firsts, np.arange(size, length, size))]
     return list(starmap(slice, pairwise(sorted({0, *later.tolist(), length}))))
@@ -39,7 +45,7 @@ def factorize(keys: Array) -> tuple[Array, Array]:
 
 
 def strong_components(n_nodes: int, sources: Array, targets: Array) -> Array:
-    """A number for each set of nodes that edges ``sources -> targets`` lead around."""
+    """The strongly connected component of each node, for the edges ``sources -> targets``."""
     merged = np.arange(n_nodes)
     if (stride := len(sources) // (_SAMPLED_EDGES_PER_NODE * n_nodes)) > 1:
         # A sample of the edges joins most nodes, and then few of the others matter.

@@ -39,6 +39,7 @@ def as_count(name: str, value: object, minimum: int = 0) -> int:
 
 
 def as_positive(name: str, value: object, *, or_zero: bool = False) -> float:
+    """A finite number above 0, or with ``or_zero`` one that may be 0."""
     number = as_number(name, value)
     if not (0 < number < math.inf or (or_zero and number == 0)):
         least = "0 or more" if or_zero else "above 0"
@@ -70,7 +71,7 @@ def as_range(name: str, value: Any) -> tuple[float, float]:
 
 
 def as_seeds(seed: object) -> np.random.SeedSequence:
-    """A sequence of our own to spawn from, since spawning changes it."""
+    """A copy of the seed as a ``SeedSequence``, since spawning from one changes it."""
     if isinstance(seed, np.random.SeedSequence):
         return copy.deepcopy(seed)
     if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
@@ -106,6 +107,8 @@ def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
 
 
 class Bounds(NamedTuple):
+    """The range that a column of a saved table must lie in, and whether it holds whole numbers."""
+
     low: float
     high: float
     whole: bool = False
@@ -130,6 +133,7 @@ def as_table(name: str, given: Any, **columns: Bounds) -> Array:
 
 
 def as_flag(name: str, value: object) -> bool:
+    """A bool, from any of the types that environments give ``terminated`` and ``truncated`` in."""
     if value is True or value is False:
         return value
     flag = as_number(name, value)
@@ -139,6 +143,7 @@ def as_flag(name: str, value: object) -> bool:
 
 
 def as_reward(value: Any) -> float:
+    """One finite reward, small enough for the squares of returns to stay finite."""
     try:
         if type(value) is not float and type(value) is not int:
             value = as_number("reward", value)

@@ -55,7 +55,9 @@ def is_present(file: Path) -> bool:
 
 
 def signature(file: Path | None) -> tuple[int, int, int] | None:
-    """What changes whenever a file is written; None if it is not there."""
+    """The inode, time and size of a file, which change whenever it is written; None if it is
+    absent.
+    """
     if file is None or not is_present(file):
         return None
     status = file.stat()

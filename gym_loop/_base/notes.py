@@ -1,4 +1,4 @@
-"""What a reader of a result must know. docs/reference.md explains each code.
+"""Notes: the sentences that explain a result. docs/notes.md lists their codes.
 
 Notes are output only. What decides an estimate is a typed finding, from which the note is written.
 """
@@ -73,10 +73,11 @@ CODES: dict[str, tuple[str, ...]] = {
 
 
 class Note(str):
-    """A sentence for people, whose wording may change, and what programs need to act on it.
+    """A sentence that explains a result. Its wording may change, and its ``code`` does not.
 
-    Attributes:
+    Args:
         code: Which kind of note it is. This stays the same from release to release.
+        text: The sentence, which is the note's value as a ``str``.
         doubts: The estimates that it withholds, which are NaN: any of ``"start"``, ``"states"``
             (actions too) and ``"episodes"``.
 

@@ -13,7 +13,7 @@ _ROUNDING = 1e-9  # Differences under this share of a table's largest number are
 
 
 def format_number(number: float, resolution: float) -> str:
-    """``number``, down to the second significant digit of ``resolution``.
+    """Write ``number`` down to the second significant digit of ``resolution``.
 
     >>> format_number(0.54203, 0.012), format_number(1.23456e12, 3e9)
     ('0.542', '1.2346e+12')
@@ -30,7 +30,7 @@ def format_number(number: float, resolution: float) -> str:
 
 
 def table_resolution(values: Sequence[float], half_widths: Sequence[float]) -> float:
-    """For `format_number`: what suits most rows, or finer if some would then look alike.
+    """The resolution for `format_number` that suits most rows and keeps all rows distinct.
 
     >>> values = [1000.0, 1000.02]
     >>> [format_number(x, table_resolution(values, [0, 0])) for x in values]
@@ -52,7 +52,7 @@ def format_label(label: object) -> str:
 
 
 def encodable(text: str, encoding: str) -> str:
-    """With escapes for the characters that the ``encoding`` lacks."""
+    """The text, with escapes for the characters that the ``encoding`` lacks."""
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
@@ -66,7 +66,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def some(states: Sequence[Any], name: Callable[[Any], str]) -> str:
-    """The first few states.
+    """A list in words of the first four states, and of how many more there are.
 
     >>> some(range(7), str)
     '0, 1, 2, 3 and 3 more'
@@ -85,7 +85,7 @@ class Page:
     notes: Sequence[str]
 
     def text(self) -> str:
-        """As the terminal can print it."""
+        """The page as plain text, in characters that the terminal can print."""
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
         rows = [[encodable(cell, encoding) for cell in row] for row in self.table]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -95,6 +95,8 @@ class Page:
         return encodable("\n\n".join("\n".join(lines) for lines in parts if lines), encoding)
 
     def html(self) -> str:
+        """The page as HTML for a notebook, with all text escaped."""
+
         def tags(tag: str, texts: Sequence[str]) -> str:
             return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
 
@@ -110,7 +112,7 @@ class Page:
 
 
 class Printable:
-    """Shows its page, wherever it is displayed."""
+    """A result that shows its `Page` wherever it is displayed."""
 
     def _page(self) -> Page:
         raise NotImplementedError

@@ -37,7 +37,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _deaf_workers() -> Any:
-    """A terminal sends Ctrl-C to the workers too, and each would print a traceback."""
+    """Make workers ignore Ctrl-C.
+
+    A terminal sends it to them too, and each would print a traceback.
+    """
     ignore = (signal.SIGINT, signal.SIG_IGN)
     return joblib.parallel_config("loky", initializer=signal.signal, initargs=ignore)
 

@@ -48,7 +48,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str] | None) -> dict[str, Any]:
-    """An option with several words may have taken ENV_ID or FILE too, as in ``--time t a.csv``."""
+    """Parse the command line.
+
+    An option with several words may have taken ENV_ID or FILE too, as in ``--time t a.csv``.
+    """
     given = vars(_make_parser().parse_args(argv))
     words, times = given.get("policy", []), given.get("time", [])
     strangers = [word for word in words if not _names_policy(word)]

@@ -15,7 +15,7 @@ from gym_loop._base.checks import as_count, check_choice
 from gym_loop._compare import compare
 from gym_loop._evaluate import evaluate
 from gym_loop._evaluate.actions import evaluate_actions
-from gym_loop._evaluate.run import Interrupted
+from gym_loop._evaluate.runner import Interrupted
 from gym_loop._logs.logs import read_log
 from gym_loop._saved import Opened, open_policies
 from gym_loop._theory.exact import exact_values
@@ -118,7 +118,7 @@ def _show(as_json: bool, result: Any, exact: Any) -> None:
 
 
 def _plotting(path: Path) -> Any:
-    """That module, once it is sure that a picture can be saved to ``path``."""
+    """The plotting module, once it is sure that a picture can be saved to ``path``."""
     from gym_loop import plotting  # noqa: I001 (without matplotlib, it says how to get it)
     from matplotlib import backend_bases, use
 

@@ -2,22 +2,22 @@
 
 import inspect
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gym_loop._base.checks import as_flag, as_positive, as_seeds
+from gym_loop._compare.comparators import Comparator
 from gym_loop._compare.comparison import Comparison
-from gym_loop._compare.judges import Judge
 from gym_loop._compare.pooling import Contribution, Pool
-from gym_loop._compare.race import Entrant, Race, blaming
+from gym_loop._compare.race import Arm, Race, blaming
 from gym_loop._compare.ranking import Rule, rank
 from gym_loop._estimators.arguments import refuse_instance
 from gym_loop._evaluate import evaluate
 from gym_loop._evaluate.evaluator import Evaluator
 from gym_loop._evaluate.metrics import as_metric
 from gym_loop._evaluate.options import Options
-from gym_loop._evaluate.run import Interrupted, despite_ctrl_c
+from gym_loop._evaluate.runner import Interrupted, despite_ctrl_c
 from gym_loop._evaluate.seeding import PairedSeeds, borrowed_generators, next_seed, run_seeds
 from gym_loop._policies import model_gamma
 from gym_loop._saved import Opened, open_policies
@@ -27,7 +27,7 @@ _POOLED = ("value", "episode_return", "success_rate")
 
 
 class _Run(NamedTuple):
-    """One policy to evaluate: the how-manyth under its name, and what errors call it."""
+    """One policy to evaluate: its name, its number among that name's seeds, and its title."""
 
     name: Any
     number: int
@@ -51,7 +51,7 @@ def compare(
         policies: Two or more policies, `Seeds` or paths of saved ones: by name, or in a list, where
             a path is its own name and any other goes by its position. Or a folder of saved
             models. Loading runs their pickled code: load only files that you trust.
-        env: As for `evaluate`.
+        env: The environment, in any form that `evaluate` takes.
         by: The start ``"value"``; ``"episode_return"``, ``"discounted_return"`` or
             ``"success_rate"``; ``"average_reward"``, for a task that never ends; or the name of
             one of ``metrics``. More is better.
@@ -61,8 +61,8 @@ def compare(
         pool: Value every policy from the steps of all, by ``"value"``, ``"episode_return"`` or
             ``"success_rate"``. It needs discrete Markov states, discrete actions, and policies
             without memory.
-        **options: Those of `evaluate`. Each policy, and each seed, gets the whole budget, or in a
-            race at most that.
+        **options: Any other arguments of `evaluate`, such as ``n_steps``, ``metrics`` and ``seed``.
+            Each policy, and each seed, gets the whole budget, or in a race at most that.
 
     Example:
         >>> swimmers = {"up": [1] * 6, "random": "random"}
@@ -91,23 +91,27 @@ def compare(
     if pool and by not in _POOLED:
         raise ValueError(f"pool=True needs by= to be one of {_POOLED}, got by={by!r}")
     if pool and paired:
-        raise ValueError("pool=True does not go with paired=True: pooled steps share their luck")
+        raise ValueError(
+            "pool=True does not go with paired=True: pooled steps already share their noise"
+        )
     if metric.needs_steps and not given.keep_steps:
         raise ValueError(f"by={by!r} needs the steps, got keep_steps=0")
     runs = []
-    for name, own in policies.items():
-        if isinstance(own, Seeds):
+    for name, given_policy in policies.items():
+        if isinstance(given_policy, Seeds):
             runs += [
-                _Run(name, i, f"{name!r}, seed {i + 1}", x) for i, x in enumerate(own.policies)
+                _Run(name, i, f"{name!r}, seed {i + 1}", x)
+                for i, x in enumerate(given_policy.policies)
             ]
         else:
-            runs.append(_Run(name, 0, repr(name), own))
+            runs.append(_Run(name, 0, repr(name), given_policy))
     given.gamma = _common_gamma({run.title: run.policy for run in runs}, given.gamma)
     seeds: list[Any] = root.spawn(len(runs))
     if paired:
         shared = next_seed(root)
         seeds = [
-            PairedSeeds(own, (shared, run.number)) for own, run in zip(seeds, runs, strict=True)
+            PairedSeeds(given_policy, (shared, run.number))
+            for given_policy, run in zip(seeds, runs, strict=True)
         ]
 
     dry_run = replace(given, n_steps=0, n_jobs=1, progress_bar=False)
@@ -117,23 +121,23 @@ def compare(
             with blaming(title):
                 empty = Evaluator(policy, env, dry_run).evaluate(None)
 
-    def judge(results: dict[Any, Any]) -> Judge:
-        return Judge(results, metric, paired, given.wanted)
+    def comparator(results: dict[Hashable, Any]) -> Comparator:
+        return Comparator(results, metric, paired, given.wanted)
 
     if pool or tolerance:
         if pool and not empty._has_states:
             raise ValueError("pool=True needs discrete states: pass state_fn, or leave pool out")
         given.gamma = empty.gamma
         shared_steps = Pool(dict(policies), empty.gamma, given.deterministic) if pool else None
-        entrants = []
+        arms = []
         for (name, _, _, policy), seed in zip(runs, seeds, strict=True):
             listeners = [Contribution(shared_steps, name)] if shared_steps else []
-            entrants.append(Entrant(name, Evaluator(policy, env, given, listeners), seed))
-        return Race(entrants, judge, shared_steps, tolerance, given, empty, notes).run()
+            arms.append(Arm(name, Evaluator(policy, env, given, listeners), seed))
+        return Race(arms, comparator, shared_steps, tolerance, given, empty, notes).run()
 
     results: dict[Any, Any] = {}
 
-    def keep(name: Any, result: Any) -> None:
+    def keep(name: Hashable, result: Any) -> None:
         several = isinstance(policies[name], Seeds)
         results[name] = (*results.get(name, ()), result) if several else result
 
@@ -144,12 +148,15 @@ def compare(
         except KeyboardInterrupt as stop:
             if isinstance(stop, Interrupted):
                 keep(name, stop.result)
-            so_far = despite_ctrl_c(lambda: rank(judge(results), Rule(), [*notes], finished=False))
+            so_far = despite_ctrl_c(
+                lambda: rank(comparator(results), Rule(), [*notes], finished=False)
+            )
             raise Interrupted(so_far) from None
-    return despite_ctrl_c(lambda: rank(judge(results), Rule(), [*notes]))
+    return despite_ctrl_c(lambda: rank(comparator(results), Rule(), [*notes]))
 
 
-def _check_race(asked: str, policies: Mapping[Any, Any], options: Options) -> None:
+def _check_race(asked: str, policies: Mapping[Hashable, Any], options: Options) -> None:
+    """Raise if the policies or the options do not suit a race or pooling, as ``asked``."""
     for name, given in policies.items():
         if isinstance(given, Seeds):
             raise ValueError(
@@ -165,8 +172,11 @@ def _check_race(asked: str, policies: Mapping[Any, Any], options: Options) -> No
 
 
 def _common_gamma(policies: Mapping[str, Any], gamma: float | None) -> float | None:
-    own = {name: g for name, policy in policies.items() if (g := model_gamma(policy)) is not None}
-    if gamma is None and len(set(own.values())) > 1:
-        listed = ", ".join(f"{name}: {g}" for name, g in own.items())
+    """The one discount factor for all policies. If models differ, the user must choose."""
+    trained = {
+        name: g for name, policy in policies.items() if (g := model_gamma(policy)) is not None
+    }
+    if gamma is None and len(set(trained.values())) > 1:
+        listed = ", ".join(f"{name}: {g}" for name, g in trained.items())
         raise ValueError(f"the models were trained at different gammas ({listed}): pass gamma")
-    return next(iter(own.values()), None) if gamma is None else gamma
+    return next(iter(trained.values()), None) if gamma is None else gamma

@@ -4,7 +4,7 @@ import json
 import math
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from types import MappingProxyType
 from typing import Any
@@ -56,7 +56,7 @@ class Comparison(Printable):
     @property
     def n_steps(self) -> int:
         """The environment steps that it took in all."""
-        return sum(run.n_steps for own in self._results.values() for run in runs_of(own))
+        return sum(run.n_steps for result in self._results.values() for run in runs_of(result))
 
     @property
     def results(self) -> Mapping[Any, Any]:
@@ -71,8 +71,13 @@ class Comparison(Printable):
         """
         return MappingProxyType(self._estimates)
 
-    def difference(self, a: Any, b: Any) -> Estimate:
-        """The estimate of ``a`` minus that of ``b``. Its interval is for this pair alone."""
+    def difference(self, a: Hashable, b: Hashable) -> Estimate:
+        """The estimate of ``a`` minus that of ``b``. Its interval is for this pair alone.
+
+        Args:
+            a: The name of one policy.
+            b: The name of another.
+        """
         if len({a, b} & self._results.keys()) < 2:
             raise ValueError(f"a and b must be two of {list(self._results)}, got {a!r} and {b!r}")
         return self._difference(a, b)
@@ -98,7 +103,9 @@ class Comparison(Printable):
                     "contender": name in self.contenders,
                     "n_steps": sum(run.n_steps for run in runs),
                     "seeds": [self._metric.read(run).value for run in runs],
-                    **with_bounds({metric: own[name] for metric, own in self._averages.items()}),
+                    **with_bounds(
+                        {metric: by_name[name] for metric, by_name in self._averages.items()}
+                    ),
                 }
             )
         return {key: [row[key] for row in rows] for key in (rows[0] if rows else ())}
@@ -106,10 +113,10 @@ class Comparison(Printable):
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data, with None for NaN, and text for a name that JSON has no key for."""
         keys = _json_keys(self._results)
-        results = {keys[name]: own for name, own in self._results.items()}
-        for name, own in self._results.items():
-            if isinstance(own, tuple):
-                results[keys[name]] = {**self._estimates[name].to_dict(), "seeds": own}
+        results = {keys[name]: result for name, result in self._results.items()}
+        for name, result in self._results.items():
+            if isinstance(result, tuple):
+                results[keys[name]] = {**self._estimates[name].to_dict(), "seeds": result}
         return fields_as_json(
             self,
             best=None if self.best is None else keys[self.best],
@@ -125,14 +132,14 @@ class Comparison(Printable):
         )
 
     def _page(self) -> Page:
-        asked = {x for own in self._results.values() for x in runs_of(own)[0]._metric_names}
-        shown = {metric: own for metric, own in self._averages.items() if metric in asked}
+        asked = {x for entry in self._results.values() for x in runs_of(entry)[0]._metric_names}
+        shown = {metric: entry for metric, entry in self._averages.items() if metric in asked}
         titles = ["policy", self._metric.title, "behind the leader", *map(format_label, shown)]
         table, labelled, labels = [[*titles, "steps"]], [], labels_of(self._results)
         for name in self._order:
             label, runs = labels[name], runs_of(self._results[name])
             estimates = [self._estimates[name], self._behind.get(name, "")]
-            estimates += [own[name] for own in shown.values()]
+            estimates += [entry[name] for entry in shown.values()]
             table.append([label, *map(str, estimates), f"{sum(x.n_steps for x in runs):,}"])
             for i, run in enumerate(runs, 1):
                 labelled.append((f"{label}, seed {i}" if len(runs) > 1 else label, run))
@@ -164,7 +171,7 @@ class Comparison(Printable):
             codes |= {"episodes_left_out", "long_episode"}
         if not (self._metric.of_states and any(np.isnan(x.low) for x in self._estimates.values())):
             codes.add("constant_rewards")
-        runs = [run for own in self._results.values() for run in runs_of(own)]
+        runs = [run for result in self._results.values() for run in runs_of(result)]
         said = " ".join(self.notes)
         return codes | {note.code for run in runs for note in run.notes if note in said}
 
@@ -179,7 +186,7 @@ class Comparison(Printable):
 
 
 def _run_notes(labelled: list[tuple[str, Evaluation]], unshown: set[str]) -> list[str]:
-    """Each kind is said once, in the words of the first run that has it."""
+    """The notes of the runs. Each kind is said once, in the words of the first run that has it."""
     labels: dict[str, list[str]] = {}
     first: dict[str, Note] = {}
     for label, run in labelled:
@@ -203,7 +210,8 @@ def runs_of(result: Any) -> tuple[Evaluation, ...]:
     return (result,) if isinstance(result, Evaluation) else result
 
 
-def verdict(comparison: Comparison, labels: Mapping[Any, str]) -> str:
+def verdict(comparison: Comparison, labels: Mapping[Hashable, str]) -> str:
+    """The headline that names the best policy, or says that it is undecided."""
     best = "undecided" if comparison.best is None else labels[comparison.best]
     if comparison.best is not None and comparison._tolerance is not None:
         best += f", to within {comparison._tolerance:g}"
@@ -211,12 +219,12 @@ def verdict(comparison: Comparison, labels: Mapping[Any, str]) -> str:
     return f"Best{by}: {best}"
 
 
-def labels_of(names: Iterable[Any]) -> dict[Any, str]:
+def labels_of(names: Iterable[Hashable]) -> dict[Any, str]:
     return told_apart({name: format_label(name) for name in names})
 
 
-def told_apart(labels: dict[Any, str]) -> dict[Any, str]:
-    """Those that would look alike get their place in the order given.
+def told_apart(labels: dict[Hashable, str]) -> dict[Any, str]:
+    """The labels, where those that would look alike get their place in the order given.
 
     >>> told_apart({1: "1", "1": "1", 2: "2"})
     {1: '1 (#1)', '1': '1 (#2)', 2: '2'}
@@ -232,7 +240,7 @@ def told_apart(labels: dict[Any, str]) -> dict[Any, str]:
     )
 
 
-def _json_keys(names: Iterable[Any]) -> dict[Any, Any]:
+def _json_keys(names: Iterable[Hashable]) -> dict[Any, Any]:
     """A key for each name. A number stays one, unless JSON would spell another name alike."""
     plain = {name: name.item() if isinstance(name, np.generic) else name for name in names}
     numbers = {

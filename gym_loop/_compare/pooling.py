@@ -3,6 +3,7 @@
 import math
 import random
 from collections import Counter, defaultdict
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from gym_loop._base.interrupts import uninterrupted
 from gym_loop._base.notes import Note
 from gym_loop._base.text import format_label
-from gym_loop._compare.judges import Judge
+from gym_loop._compare.comparators import Comparator
 from gym_loop._evaluate.evaluation import Evaluation
 from gym_loop._evaluate.metrics import Metric
 from gym_loop._evaluate.rollout import Chunk, Listener
@@ -19,8 +20,8 @@ from gym_loop._intervals.results import Estimate
 from gym_loop._intervals.summary import SMALL_SHARE
 from gym_loop._intervals.unseen import trials_worth
 from gym_loop._offline.changes import log_likelihood_ratio
-from gym_loop._offline.experience import Experience
-from gym_loop._offline.model import UNDECIDED_SUCCESS
+from gym_loop._offline.mdp import UNDECIDED_SUCCESS
+from gym_loop._offline.transitions import TransitionStatistics
 from gym_loop._offline.valuation import Valuation, difference
 from gym_loop._policies import make_policy
 from gym_loop._policies.base import MissingAction, PolicyTable, Setting
@@ -28,13 +29,13 @@ from gym_loop._policies.tables import RandomPolicy
 from gym_loop._steps.states import START, State
 from gym_loop._steps.steps import Origin, Steps
 
-_FALSE_ALARMS = 1e-6  # It is asked of every policy, at every look.
+_FALSE_ALARMS = 1e-6  # It is asked of every policy, at every evaluation.
 _EXACT = 1e12  # The draws that exact probabilities count as.
 
 _STEPS_TO_CHECK = 10_000  # Before that, the Markov check may well miss what a state_fn hides.
 
 
-class Reading:
+class PolicyTableSource:
     """What one policy does in each state: by asking it, or else by what it has been seen to do.
 
     Asking takes the policy's own observation and mask, which the steps of others may not hold.
@@ -49,16 +50,19 @@ class Reading:
         self._grouped = self._can_be_asked = self.sees_more = False
 
     def see(self, steps: Steps) -> None:
-        """Some of its own steps."""
+        """Count the actions in some of the policy's own steps."""
         if self._actor is None:
             self._meet(steps.origin)
         pairs = Counter(zip(steps.state.tolist(), steps.action.tolist(), strict=True))
         for (state, action), n in pairs.items():
             self._seen[steps.state_names[state]][steps.action_names[action]] += n
-        self.sees_more = self._grouped and any(len(own) > 1 for own in self._seen.values())
+        self.sees_more = self._grouped and any(len(taken) > 1 for taken in self._seen.values())
 
     def table(self, states: list[State]) -> PolicyTable:
-        """Where nothing is known of it, it takes no action that was tried."""
+        """The policy's action probabilities in ``states``.
+
+        Where nothing is known of it, it has no action.
+        """
         if self._can_be_asked:
             try:
                 return self._asked(states)
@@ -74,10 +78,10 @@ class Reading:
         if not self._can_be_asked:
             return False
         taken, visits, probabilities, n_samples = [], [], [], []
-        for state, own in self._seen.items():
-            for action, n in own.items():
+        for state, actions in self._seen.items():
+            for action, n in actions.items():
                 taken.append(n)
-                visits.append(own.total())
+                visits.append(actions.total())
                 probabilities.append(min(self._probabilities[state].get(action, 0.0), 1))
                 n_samples.append(self._n_samples.get(state, _EXACT))
         evidence = log_likelihood_ratio(
@@ -93,6 +97,7 @@ class Reading:
         return PolicyTable(self._probabilities, self._n_samples)
 
     def _meet(self, origin: Origin) -> None:
+        """Decide, from the first steps, whether the policy can be asked about a state."""
         setting = Setting(
             origin.observation_space,
             origin.action_space,
@@ -110,65 +115,77 @@ class Reading:
 
 
 class Pool:
-    def __init__(self, policies: dict[Any, Any], gamma: float, deterministic: bool) -> None:
-        self._gamma, self._experience = gamma, Experience(gamma)
-        self._readings = {name: Reading(policy, deterministic) for name, policy in policies.items()}
+    """Sums the steps of all policies into one empirical MDP, for as long as that proves sound."""
+
+    def __init__(self, policies: dict[Hashable, Any], gamma: float, deterministic: bool) -> None:
+        self._gamma, self._transitions = gamma, TransitionStatistics(gamma)
+        self._table_sources = {
+            name: PolicyTableSource(policy, deterministic) for name, policy in policies.items()
+        }
         self._rollouts: dict[tuple[Any, int], int] = {}
         self.failure: Note | None = None
 
-    def add(self, name: Any, rollout: int, env: int, steps: Steps) -> None:
+    def add(self, name: Hashable, rollout: int, env: int, steps: Steps) -> None:
         if not len(steps) or self.failure:
             return
         if not (steps.state.all() and steps.action.all()):
             raise ValueError(
                 "pool=True needs discrete states and actions, and env lacks them: leave pool out"
             )
-        self._readings[name].see(steps)
-        self._experience.add(
+        self._table_sources[name].see(steps)
+        self._transitions.add(
             self._rollouts.setdefault((name, rollout), len(self._rollouts)), env, steps
         )
 
-    def judge(self, own: Judge) -> Judge:
-        """One that goes by all steps; or ``own``, once that has proved unsound."""
+    def comparator(self, unpooled: Comparator) -> Comparator:
+        """A comparator that goes by all steps; or the ``unpooled`` one, once pooling has failed a
+        check.
+        """
         if self.failure or not self._rollouts:
-            return own
+            return unpooled
         with uninterrupted():
-            model = self._experience.model()
-        if own.metric.name == "success_rate" and not model.decides_success:
-            return self._fail(own, UNDECIDED_SUCCESS)
+            mdp = self._transitions.mdp()
+        if unpooled.metric.name == "success_rate" and not mdp.decides_success:
+            return self._fail(unpooled, UNDECIDED_SUCCESS)
         values = {}
-        for name in own.results:
-            reading = self._readings[name]
-            if own.results[name]._facts.ends_are_unclear:
-                return self._fail(own, "The ends of its episodes may be cuts.")
+        for name in unpooled.results:
+            reading = self._table_sources[name]
+            if unpooled.results[name]._facts.ends_are_unclear:
+                return self._fail(
+                    unpooled, "The VecEnv does not say which episodes were truncated."
+                )
             if reading.sees_more:
-                return self._fail(own, f"{format_label(name)} sees more than state_fn shows.")
-            table = reading.table(model.left_states())
-            values[name] = Valuation(model, table, self._gamma, own.interval, has_run=True)
+                return self._fail(unpooled, f"{format_label(name)} sees more than state_fn shows.")
+            table = reading.table(mdp.left_states())
+            values[name] = Valuation(mdp, table, self._gamma, unpooled.interval, has_run=True)
             if reading.acts_otherwise():
                 reason = (
                     f"{format_label(name)} acts otherwise in its run than when it is asked about a "
                     "state: it may have memory, or env may normalise its observations."
                 )
-                return self._fail(own, reason)
-            if reason := _why_not_pooled(values[name], own.results[name], own.metric):
-                return self._fail(own, reason)
-        if model.origin.state_fn is not None and model.n_steps < _STEPS_TO_CHECK:
-            return own
-        return PooledJudge(own, values)
+                return self._fail(unpooled, reason)
+            if reason := _why_not_pooled(values[name], unpooled.results[name], unpooled.metric):
+                return self._fail(unpooled, reason)
+        if mdp.origin.state_fn is not None and mdp.n_steps < _STEPS_TO_CHECK:
+            return unpooled
+        return PooledComparator(unpooled, values)
 
-    def _fail(self, own: Judge, reason: str) -> Judge:
-        self.failure = Note("not_pooled", f"Each policy is valued from its own steps. {reason}")
-        return own
+    def _fail(self, unpooled: Comparator, reason: str) -> Comparator:
+        self.failure = Note(
+            "not_pooled",
+            "The steps could not be pooled, so each policy was valued from its own. The results "
+            f"hold, but took more steps. The reason: {reason}",
+        )
+        return unpooled
 
 
 def _why_not_pooled(valuation: Valuation, run: Evaluation, metric: Metric) -> str:
     """What shows that the steps of all cannot value one policy; empty if nothing does."""
-    episodes, model = valuation.episodes, valuation.model
+    episodes, mdp = valuation.episodes, valuation.mdp
     if metric.of_episodes and episodes.time_limit_is_unknown:
-        return str(episodes.obstacle)
+        return str(episodes.why_no_estimates)
     # Under a state_fn, a policy's own steps can show sooner than the pool what that hides.
-    findings = [model.diagnosis, *[run._checked.diagnosis] * (model.origin.state_fn is not None)]
+    findings = [mdp.diagnosis, *[run._checked.diagnosis] * (mdp.origin.state_fn is not None)]
     if metric.of_episodes and episodes.can_be_followed and not episodes.support.is_not_markov:
         findings.pop(0)  # Few of its episodes come to the states that fail.
     for found in findings:
@@ -182,7 +199,7 @@ def _why_not_pooled(valuation: Valuation, run: Evaluation, metric: Metric) -> st
 class Contribution(Listener):
     """Hands one policy's steps to the pool."""
 
-    def __init__(self, pool: Pool, name: Any) -> None:
+    def __init__(self, pool: Pool, name: Hashable) -> None:
         self._pool, self._name = pool, name
 
     def add(self, rollout: int, chunk: Chunk) -> None:
@@ -190,18 +207,23 @@ class Contribution(Listener):
             self._pool.add(self._name, rollout, env, steps)
 
 
-class PooledJudge(Judge):
-    def __init__(self, own: Judge, values: dict[Any, Valuation]) -> None:
-        super().__init__(own.results, own.metric, False, own.interval)
-        self.method, self._values, self._own = "pooled", values, own
+class PooledComparator(Comparator):
+    """Estimates each policy's metric, and their differences, on the empirical MDP of all steps."""
 
-    def estimate(self, name: Any, confidence: float | None = None) -> Estimate:
+    def __init__(self, unpooled: Comparator, values: dict[Hashable, Valuation]) -> None:
+        super().__init__(unpooled.results, unpooled.metric, False, unpooled.interval)
+        self.method, self._values, self._unpooled = "pooled", values, unpooled
+
+    def estimate(self, name: Hashable, confidence: float | None = None) -> Estimate:
         if self._goes_by_own(name):
-            return self._own.estimate(name, confidence or self.interval.confidence)
+            return self._unpooled.estimate(name, confidence or self.interval.confidence)
         return self._pooled(name, confidence or self.interval.confidence)
 
-    def difference(self, a: Any, b: Any, confidence: float) -> Estimate:
-        """Policies that act far apart share little, and their own intervals say more."""
+    def difference(self, a: Hashable, b: Hashable, confidence: float) -> Estimate:
+        """The estimate of a minus b, with the tighter of the pooled and the separate bounds.
+
+        Policies that act far apart share few steps, and then their own intervals say more.
+        """
         apart = super().difference(a, b, confidence)
         if self._goes_by_own(a) or self._goes_by_own(b):
             return apart
@@ -209,29 +231,29 @@ class PooledJudge(Judge):
         low, high = np.fmax(joint.low, apart.low), np.fmin(joint.high, apart.high)
         return replace(joint, low=float(low), high=float(high))
 
-    def n_trials(self, name: Any) -> float:
-        """The steps of all count too."""
-        own, value = self._own.n_trials(name), self._values[name]
+    def n_trials(self, name: Hashable) -> float:
+        """A policy's own episodes, or as many as the steps of all are worth if that is more."""
+        n_own, value = self._unpooled.n_trials(name), self._values[name]
         if self._goes_by_own(name) or (influence := value.influence(self.metric.name)) is None:
-            return own
-        model, risk = value.model, (1 - self.interval.confidence) / 2
-        pooled = trials_worth(influence.visits, model.count, self._untried(name), risk)
-        return float(max(own, min(pooled, model.n_starts.sum())))
+            return n_own
+        mdp, risk = value.mdp, (1 - self.interval.confidence) / 2
+        pooled = trials_worth(influence.visits, mdp.count, self._untried(name), risk)
+        return float(max(n_own, min(pooled, mdp.n_starts.sum())))
 
-    def _pooled(self, name: Any, confidence: float) -> Estimate:
+    def _pooled(self, name: Hashable, confidence: float) -> Estimate:
         if (name, confidence) not in self._known:
             self._known[name, confidence] = self._values[name].estimate(
                 self.metric.name, confidence
             )
         return self._known[name, confidence]
 
-    def _untried(self, name: Any) -> float:
-        """The share of its figure that rests on what nobody has tried."""
+    def _untried(self, name: Hashable) -> float:
+        """The share of a policy's metric that rests on actions that nobody has tried."""
         if self.metric.of_episodes:
-            return self._values[name].episodes.unresolved
-        return float(self._values[name].solved.equations.unresolved[START])
+            return self._values[name].episodes.unsupported
+        return float(self._values[name].solved.equations.unsupported[START])
 
-    def _goes_by_own(self, name: Any) -> bool:
+    def _goes_by_own(self, name: Hashable) -> bool:
         """Whether its own episodes say more, since nobody has tried much of what it would do."""
         level = self.interval.confidence
         pooled = self._pooled(name, level)
@@ -239,4 +261,4 @@ class PooledJudge(Judge):
             return True
         if not self._untried(name) > SMALL_SHARE:
             return False
-        return self._own.estimate(name, level).half_width < pooled.half_width
+        return self._unpooled.estimate(name, level).half_width < pooled.half_width

@@ -1,7 +1,7 @@
 """Runs policies in rounds, and gives further steps only to those that could still win."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -9,14 +9,14 @@ import numpy as np
 from numpy.random import SeedSequence
 
 from gym_loop._base.notes import Note
+from gym_loop._compare.comparators import Comparator
 from gym_loop._compare.comparison import Comparison
-from gym_loop._compare.judges import Judge
 from gym_loop._compare.pooling import Pool
 from gym_loop._compare.ranking import Rule, contenders, rank
 from gym_loop._evaluate.evaluation import Evaluation
 from gym_loop._evaluate.evaluator import Evaluator
 from gym_loop._evaluate.options import Options
-from gym_loop._evaluate.run import Interrupted, Run, despite_ctrl_c
+from gym_loop._evaluate.runner import Interrupted, Runner, despite_ctrl_c
 from gym_loop._evaluate.seeding import PairedSeeds, borrowed_generators
 from gym_loop._intervals.results import Estimate
 from gym_loop._recording.envs import cores, opened
@@ -30,7 +30,7 @@ _FIRST_EPISODES, _FIRST_HORIZONS, _FIRST_STEPS = 10, 5, 100
 
 @contextmanager
 def blaming(title: str) -> Iterator[None]:
-    """An error keeps its type, and names the policy."""
+    """A context in which an error keeps its type, and names the policy by its ``title``."""
     try:
         yield
     except Exception as error:
@@ -40,7 +40,7 @@ def blaming(title: str) -> Iterator[None]:
         raise
 
 
-def _can_wait(run: Run) -> bool:
+def _can_wait(run: Runner) -> bool:
     """Whether a run's environment stays as it is while others run. Workers keep none."""
     if run.options.n_jobs > 1:
         return False
@@ -48,8 +48,8 @@ def _can_wait(run: Run) -> bool:
         return cores(one)[0] is not cores(other)[0]
 
 
-class Entrant:
-    """Each round begins at a reset, unless it is told to `stay_open`.
+class Arm:
+    """One policy in a race. Each of its rounds begins at a reset, unless it is told to `stay_open`.
 
     Args:
         name: The policy's.
@@ -60,8 +60,10 @@ class Entrant:
         is_spent: Whether it has had its budget.
     """
 
-    def __init__(self, name: Any, evaluator: Evaluator, seeds: SeedSequence | PairedSeeds) -> None:
-        self.name, self.evaluator, self.run, self._seeds = name, evaluator, evaluator.run, seeds
+    def __init__(
+        self, name: Hashable, evaluator: Evaluator, seeds: SeedSequence | PairedSeeds
+    ) -> None:
+        self.name, self.evaluator, self.run, self._seeds = name, evaluator, evaluator.runner, seeds
         self.n_rounds = self.n_episodes = 0
         self.is_spent = self._is_open = False
         self._widths: dict[int, float] = {}  # Of its interval, by its steps at the time.
@@ -109,25 +111,27 @@ class Entrant:
         return self._seeds.spawn(1)[0]
 
 
-def _most_telling(judge: Judge, rule: Rule, leader: Any, rivals: list[Any]) -> list[Any]:
+def _most_telling(
+    comparator: Comparator, rule: Rule, leader: Hashable, rivals: list[Hashable]
+) -> list[Any]:
     """Whose steps would do most to end the race: the leader's, or those of its worst rivals.
 
     That is LUCB (Kalyanakrishnan et al., 2012). The leader is in every comparison, so it gets as
     much weight as all rivals together (Glynn and Juneja, 2004). A look at a large field takes long,
     so there several rivals go at once.
     """
-    risk, names = rule.risk(judge), [leader, *rivals]
-    own, *others = (judge.estimate(name, judge.level(risk)) for name in names)
-    margins = np.array([own.value - own.low, *(x.high - x.value for x in others)])
+    risk, names = rule.risk(comparator), [leader, *rivals]
+    of_leader, *others = (comparator.estimate(name, comparator.level(risk)) for name in names)
+    margins = np.array([of_leader.value - of_leader.low, *(x.high - x.value for x in others)])
     if unknown := [name for name, x in zip(names, margins, strict=True) if not math.isfinite(x)]:
         return unknown
-    steps = np.array([judge.results[name].n_steps for name in names])
+    steps = np.array([comparator.results[name].n_steps for name in names])
     with np.errstate(divide="ignore"):
         prices = steps / margins**2  # In steps, of taking one unit off each squared margin.
     if prices[0] < prices[1:].sum():
         return [leader]
-    worst = sorted(rivals, key=lambda rival: judge.lead(leader, rival, risk))
-    return worst[: math.ceil(len(judge.results) / _ONE_RIVAL_IN)]
+    worst = sorted(rivals, key=lambda rival: comparator.lead(leader, rival, risk))
+    return worst[: math.ceil(len(comparator.results) / _ONE_RIVAL_IN)]
 
 
 class Race:
@@ -136,8 +140,8 @@ class Race:
     No policy is out for good. If the lead changes, all must lie behind the new leader.
 
     Args:
-        entrants: The policies.
-        judge: From their results, what compares each by its own steps.
+        arms: The policies.
+        comparator: From their results, what compares each by its own steps.
         pool: What takes the steps of all, if they are pooled.
         tolerance: With None, all get their whole budget.
         options: Those of `evaluate`, with ``min_steps`` 0 unless it was given.
@@ -147,19 +151,19 @@ class Race:
 
     def __init__(
         self,
-        entrants: list[Entrant],
-        judge: Callable[[dict[Any, Any]], Judge],
+        arms: list[Arm],
+        comparator: Callable[[dict[Any, Any]], Comparator],
         pool: Pool | None,
         tolerance: float | None,
         options: Options,
         dry_run: Evaluation,
         notes: tuple[Note, ...],
     ) -> None:
-        self._entrants = {entrant.name: entrant for entrant in entrants}
-        self._judge, self._pool, self._options, self._notes = judge, pool, options, notes
+        self._arms = {arm.name: arm for arm in arms}
+        self._comparator, self._pool, self._options, self._notes = comparator, pool, options, notes
         self._results: dict[Any, Evaluation] = {}
         self._width = options.n_jobs * max(dry_run._n_envs, 1)
-        nobody = judge({})
+        nobody = comparator({})
         self._in_steps = not nobody.metric.needs_whole_episodes(dry_run)
         if self._in_steps:
             horizon = 1 / (1 - dry_run.gamma) if dry_run.gamma < 1 else math.inf
@@ -169,8 +173,8 @@ class Race:
             self._first = max(_FIRST_EPISODES, self._width)
         else:  # No sooner look could decide anything.
             self._first = max(Rule(tolerance).trials_needed(nobody, leads=False), self._width)
-        n_looks = 2 + math.log(max(options.n_steps / self._first, 1), _GROWTH)
-        self._rule = Rule(tolerance, math.floor(n_looks))
+        n_rankings = 2 + math.log(max(options.n_steps / self._first, 1), _GROWTH)
+        self._rule = Rule(tolerance, math.floor(n_rankings))
 
     def run(self) -> Comparison:
         try:
@@ -182,109 +186,119 @@ class Race:
     def _run(self) -> None:
         from tqdm import tqdm
 
-        entrants, options = list(self._entrants.values()), self._options
-        total = len(entrants) * options.n_steps
+        arms, options = list(self._arms.values()), self._options
+        total = len(arms) * options.n_steps
         # A round of episodes stops at an end, and so loses nothing by a reset.
-        goes_on = self._in_steps and _can_wait(entrants[0].run)
+        goes_on = self._in_steps and _can_wait(arms[0].run)
         with (
             tqdm(total=total, unit="step", disable=not options.progress_bar) as bar,
             ExitStack() as stack,
         ):
-            for entrant in entrants:
-                entrant.run.progress = bar.update
+            for arm in arms:
+                arm.run.progress = bar.update
                 if goes_on:
-                    entrant.stay_open(stack)
+                    arm.stay_open(stack)
             while due := self._due(bar):
                 for name, growth in due.items():
-                    self._advance(self._entrants[name], growth)
+                    self._advance(self._arms[name], growth)
 
     def _due(self, bar: Any) -> dict[Any, float]:
-        """Those that take the next round, and by what factor their steps are to grow."""
-        able = {name: entrant for name, entrant in self._entrants.items() if not entrant.is_spent}
+        """The arms that take the next round, each with the factor that its steps grow by."""
+        able = {name: arm for name, arm in self._arms.items() if not arm.is_spent}
         least = max(self._options.min_steps, 1)
-        if early := [name for name, entrant in able.items() if entrant.run.n_steps < least]:
+        if early := [name for name, arm in able.items() if arm.run.n_steps < least]:
             return dict.fromkeys(early, _GROWTH)
         if self._rule.tolerance is None:
             return dict.fromkeys(able, math.inf)
-        judge = self._current_judge()
-        left = contenders(judge, self._rule)
+        comparator = self._current_comparator()
+        left = contenders(comparator, self._rule)
         bar.set_postfix(contenders=len(left))
-        untried = self._rule.untried(judge, left)
+        untried = self._rule.untried(comparator, left)
         if lacking := [name for name in untried if name in able]:
-            return {name: _growth(untried[name], judge) for name in lacking}
+            return {name: _growth(untried[name], comparator) for name in lacking}
         if left[0] in untried:
             return {}
-        return dict.fromkeys(self._needed(judge, [x for x in left if x not in untried]), _GROWTH)
+        return dict.fromkeys(
+            self._needed(comparator, [x for x in left if x not in untried]), _GROWTH
+        )
 
-    def _needed(self, judge: Judge, left: list[Any]) -> list[Any]:
-        """Of the leader and its rivals, those whose steps could best put a rival out."""
-        entrants = {name: self._entrants[name] for name in left}
+    def _needed(self, comparator: Comparator, left: list[Hashable]) -> list[Any]:
+        """Among the leader and its rivals, the arms whose steps could best put a rival out."""
+        arms = {name: self._arms[name] for name in left}
         # A pooled interval rests on the steps of others, and one in a known range may long fill it.
-        should_narrow = judge.method != "pooled" and not judge.metric.is_bounded(judge.interval)
-        for name, entrant in entrants.items():
-            estimate = judge.estimate(name, judge.interval.confidence)
+        should_narrow = comparator.method != "pooled" and not comparator.metric.is_bounded(
+            comparator.interval
+        )
+        for name, arm in arms.items():
+            estimate = comparator.estimate(name, comparator.interval.confidence)
             if should_narrow or math.isnan(estimate.half_width):
-                entrant.note_width(estimate)
-        able = {name for name, x in entrants.items() if not (x.is_spent or x.is_stalled)}
+                arm.note_width(estimate)
+        able = {name for name, x in arms.items() if not (x.is_spent or x.is_stalled)}
         leader, *rivals = left
-        if not (rivals := [x for x in rivals if self._could_go(judge, leader, x, able)]):
+        if not (rivals := [x for x in rivals if self._could_go(comparator, leader, x, able)]):
             return []
-        if judge.method != "paired":  # Pairs need equal numbers.
-            chosen = _most_telling(judge, self._rule, leader, rivals)
+        if comparator.method != "paired":  # Pairs need equal numbers.
+            chosen = _most_telling(comparator, self._rule, leader, rivals)
             if chosen := [name for name in chosen if name in able]:
                 return chosen
         needy = [name for name in (leader, *rivals) if name in able]
-        fewest = min((entrants[name].n_rounds for name in needy), default=0)
-        return [name for name in needy if entrants[name].n_rounds == fewest]
+        fewest = min((arms[name].n_rounds for name in needy), default=0)
+        return [name for name in needy if arms[name].n_rounds == fewest]
 
-    def _could_go(self, judge: Judge, leader: Any, rival: Any, able: set[Any]) -> bool:
+    def _could_go(
+        self, comparator: Comparator, leader: Hashable, rival: Hashable, able: set[Hashable]
+    ) -> bool:
         """Whether the rival would be out, if those ``able`` to go on came to be known exactly."""
         if leader in able and rival in able:
             return True
-        if judge.method == "paired" or judge.doubts(leader) or judge.doubts(rival):
+        if comparator.method == "paired" or comparator.doubts(leader) or comparator.doubts(rival):
             return False
-        if judge.method == "pooled":  # The steps of either tell of both.
+        if comparator.method == "pooled":  # The steps of either tell of both.
             return True
-        level = judge.level(self._rule.risk(judge))
-        ours, theirs = judge.estimate(leader, level), judge.estimate(rival, level)
+        level = comparator.level(self._rule.risk(comparator))
+        ours, theirs = comparator.estimate(leader, level), comparator.estimate(rival, level)
         low = ours.value if leader in able else ours.low
         high = theirs.value if rival in able else theirs.high
         return low - high > -(self._rule.tolerance or 0)
 
-    def _advance(self, entrant: Entrant, growth: float) -> None:
-        so_far = entrant.run.n_steps if self._in_steps else entrant.n_episodes
+    def _advance(self, arm: Arm, growth: float) -> None:
+        """Give an arm a round that multiplies its steps or episodes by ``growth``."""
+        so_far = arm.run.n_steps if self._in_steps else arm.n_episodes
         size = min(so_far * (growth - 1), self._options.n_steps) if so_far else self._first
         amount = self._width * math.ceil(size / self._width)
         if self._in_steps:
-            entrant.advance(amount, None)
+            arm.advance(amount, None)
         else:
-            entrant.advance(None, amount)
-        result = self._results[entrant.name] = entrant.evaluator.result()
+            arm.advance(None, amount)
+        result = self._results[arm.name] = arm.evaluator.result()
         if self._pool and result._facts.has_memory:
-            raise ValueError(f"pool=True needs policies without memory, got {entrant.name!r}")
+            raise ValueError(f"pool=True needs policies without memory, got {arm.name!r}")
 
-    def _current_judge(self) -> Judge:
-        own = self._judge(dict(self._results))
+    def _current_comparator(self) -> Comparator:
+        unpooled = self._comparator(dict(self._results))
         if self._pool is None:
-            return own
+            return unpooled
         with borrowed_generators(SeedSequence(0), []):  # To ask a random policy takes draws.
-            return self._pool.judge(own)
+            return self._pool.comparator(unpooled)
 
     def _so_far(self) -> Comparison:
-        begun = [x for x in self._entrants.values() if x.run.n_steps]
+        begun = [x for x in self._arms.values() if x.run.n_steps]
         self._results = {x.name: x.evaluator.result() for x in begun}
         return self._ranked(finished=False)
 
     def _ranked(self, finished: bool = True) -> Comparison:
-        judge, notes = self._current_judge(), list(self._notes)
+        comparator, notes = self._current_comparator(), list(self._notes)
         if self._pool and self._pool.failure:
             notes.append(self._pool.failure)
-        stalled = frozenset(name for name, x in self._entrants.items() if x.is_stalled)
-        return rank(judge, self._rule._replace(stalled=stalled), notes, finished)
+        stalled = frozenset(name for name, x in self._arms.items() if x.is_stalled)
+        return rank(comparator, self._rule._replace(stalled=stalled), notes, finished)
 
 
-def _growth(shortfall: float, judge: Judge) -> float:
-    """To make up for too few trials: at most double, since those say little of what they cost."""
-    if judge.method == "pooled":  # The others' rounds add to its trials too.
+def _growth(shortfall: float, comparator: Comparator) -> float:
+    """The factor that makes up for too few trials.
+
+    It is at most 2, since a few trials say little of what more will cost.
+    """
+    if comparator.method == "pooled":  # The others' rounds add to its trials too.
         shortfall **= 0.5
     return min(max(shortfall, _LEAST_GROWTH), 2)

@@ -14,7 +14,7 @@ from gym_loop._critic.critics import Critic, FunctionCritic, Unreadable, learns_
 from gym_loop._critic.probe import Probe
 from gym_loop._estimators.arguments import first_gamma
 from gym_loop._evaluate.options import Options
-from gym_loop._evaluate.run import Run
+from gym_loop._evaluate.runner import Runner
 from gym_loop._policies import model_gamma
 from gym_loop._recording.views import EnvView
 from gym_loop._saved import open_policy
@@ -39,8 +39,8 @@ def evaluate_critic(
     The truth ignores the time limit, as a critic does. Any observations will do, and none is kept.
 
     Args:
-        policy: Anything that `evaluate` takes.
-        env: Likewise.
+        policy: The policy, in any form that `evaluate` takes.
+        env: The environment, in any form that `evaluate` takes.
         critic: A function from a batch of observations, as the policy sees them, to their values.
             A torch module, or a method of one, is given a tensor. By default it is the SB3
             model's own.
@@ -51,7 +51,7 @@ def evaluate_critic(
         n_envs: Step this many copies of an id or a function together.
         confidence: The level of the intervals.
         seed: The policy's and the environment's seeds are spawned from it.
-        progress_bar: Whether to show one, on stderr.
+        progress_bar: Whether to show a progress bar on stderr.
         norm_reward: Whether ``VecNormalize`` scaled the rewards that the SB3 model learnt from. It
             is needed only if that flag is off now, and may have been on in training.
 
@@ -76,14 +76,14 @@ def evaluate_critic(
         blind=True,
     )
     probe = Probe(_critic_maker(policy, critic, gamma, options.deterministic, norm_reward))
-    run = Run(policy, env, options, [probe])
+    runner = Runner(policy, env, options, [probe])
 
     def result(more: list[Note]) -> Calibration:
-        _, of_steps, of_policy = run.noticed()
+        _, of_steps, of_policy = runner.noticed()
         notes = [*more, *of_steps, *of_policy]
         return calibration_of(probe, gamma, options.wanted.confidence, notes)
 
-    calibration = run.complete(seed, result, progress_bar)
+    calibration = runner.complete(seed, result, progress_bar)
     bins = calibration.columns()
     probe.critic.check_units(bins["predicted"], bins["measured"], bins["count"])
     return calibration
@@ -92,6 +92,7 @@ def evaluate_critic(
 def _critic_maker(
     policy: Any, critic: Any, gamma: float, deterministic: bool, norm_reward: bool | None
 ) -> Callable[[EnvView], Critic]:
+    """A function that makes the `Critic` once the environment is open."""
     if callable(critic):
         return partial(FunctionCritic, critic)
     if critic is not None:

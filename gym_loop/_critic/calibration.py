@@ -81,7 +81,7 @@ class Calibration(Printable):
 def calibration_of(
     probe: Probe, gamma: float, confidence: float, run_notes: Iterable[Note] = ()
 ) -> Calibration:
-    """From what ``probe`` has heard of a run."""
+    """The `Calibration` of the steps that a ``probe`` has recorded."""
     steps, notes = probe.steps(), [*run_notes, *probe.critic.notes]
     blank = Calibration(
         gamma=gamma,

@@ -84,7 +84,8 @@ def check_critic(
             result of `evaluate_actions`, Q-values are compared action by action.
         deterministic: For a Q-network: whether ``result`` is of the greedy policy, or else of the
             ε-greedy one.
-        norm_reward: As for `evaluate_critic`.
+        norm_reward: Whether ``VecNormalize`` scaled the rewards that the SB3 model learnt from. It
+            is needed only if that flag is off now, and may have been on in training.
     """
     values = result.values if isinstance(result, ActionValues) else result
     if not isinstance(values, StateValues):
@@ -102,7 +103,7 @@ def check_critic(
 
 
 def check_if_possible(model: Any, result: StateValues, epsilon: float) -> CriticCheck | None:
-    """Of an SB3 model that explores with ``epsilon``; None where `check_critic` would refuse."""
+    """`check_critic` of an SB3 model that explores with ``epsilon``; None if that refuses."""
     try:
         return compared(_beliefs(model, _critic_of(model, result, None), result), result, epsilon)
     except Unreadable:
@@ -110,7 +111,7 @@ def check_if_possible(model: Any, result: StateValues, epsilon: float) -> Critic
 
 
 def _critic_of(model: Any, result: StateValues, norm_reward: bool | None) -> Critic | None:
-    """None for a table."""
+    """The `Critic` of a model or a function; None for a table."""
     if not result._has_states:
         raise Unreadable(
             "the result has no per-state values. Use evaluate_critic, which takes any observations"
@@ -130,7 +131,7 @@ def _critic_of(model: Any, result: StateValues, norm_reward: bool | None) -> Cri
 
 
 def _beliefs(model: Any, critic: Critic | None, result: StateValues) -> dict[State, Any]:
-    """By state, a value or a dict of Q-values."""
+    """What the critic says of each state: a value, or a dict of Q-values."""
     if critic is None:
         return _entries(model, result)
     if is_from_sb3(model):
@@ -148,7 +149,7 @@ def _beliefs(model: Any, critic: Critic | None, result: StateValues) -> dict[Sta
 
 
 def _greedy_notes(beliefs: dict[State, Any], result: StateValues) -> list[Note]:
-    """One, if Q-values stand for their greatest, and the run may have taken other actions."""
+    """A note, if Q-values stand for their greatest and the run may have taken other actions."""
     tables = {state: q for state, q in beliefs.items() if isinstance(q, dict) and q}
     if not tables or result._exact:
         return []
@@ -170,6 +171,7 @@ def _greedy_notes(beliefs: dict[State, Any], result: StateValues) -> list[Note]:
 
 
 def _entries(table: Any, result: StateValues) -> dict[State, Any]:
+    """A user's table as a dict from each state to a value, or to a dict of Q-values."""
     if isinstance(table, Mapping):
         entries: Any = table.items()
     elif np.ndim(table):
@@ -212,7 +214,10 @@ class _Line(NamedTuple):
 def compared(
     beliefs: dict[State, Any], result: StateValues | ActionValues, epsilon: float
 ) -> CriticCheck:
-    """Against state values, Q-values are read for a policy that explores with ``epsilon``."""
+    """Hold a critic's ``beliefs`` against measured values, weighted by visits.
+
+    Against state values, Q-values are read for a policy that explores with ``epsilon``.
+    """
     values, lines = result.values if isinstance(result, ActionValues) else result, []
     has_q = any(isinstance(belief, dict) for belief in beliefs.values())
     by_action = has_q and isinstance(result, ActionValues)

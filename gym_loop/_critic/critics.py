@@ -62,11 +62,11 @@ class Critic:
             )
 
     def answers(self, observations: Any, n: int) -> Array:
-        """For a `stacked` batch of ``n``: a value for each, or a row of Q-values."""
+        """A value, or a row of Q-values, for each of a `stacked` batch of ``n`` observations."""
         raise NotImplementedError
 
     def read(self, observations: Any, actions: Sequence[Any]) -> Readings:
-        """For a `stacked` batch. An action is None where none was taken."""
+        """The `Readings` of a `stacked` batch. An action is None where none was taken."""
         raise NotImplementedError
 
 
@@ -86,7 +86,7 @@ class FunctionCritic(Critic):
             )
 
     def answers(self, observations: Any, n: int) -> Array:
-        """A torch module is given tensors."""
+        """Call the function, with a tensor if it is a torch module, and check its answer."""
         owner: Any = getattr(self._function, "__self__", self._function)
         if hasattr(owner, "named_parameters") and isinstance(observations, np.ndarray):
             for weights in list(owner.parameters())[:1]:

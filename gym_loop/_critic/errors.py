@@ -2,7 +2,8 @@
 
 With δ = r + γ·V(next) − V(s), the error V − v is the value function of the reward −δ. Bins of V
 stand for the states. They are not Markov, so a segment goes on to its run's end, as those of the
-start row always do, and only a cut bootstraps. For the same reason, intervals are over episodes.
+start row always do, and only a truncation bootstraps. For the same reason, intervals are over
+episodes.
 """
 
 import math
@@ -14,9 +15,9 @@ import numpy as np
 from gym_loop._base.checks import Array
 from gym_loop._base.notes import Note
 from gym_loop._base.text import plural
-from gym_loop._intervals.allowance import Allowance, widened
 from gym_loop._intervals.interval import Interval, t_score
 from gym_loop._intervals.means import returns_to_go
+from gym_loop._intervals.pseudo_counts import PseudoCountCorrection, widened
 from gym_loop._intervals.ranges import RewardRange
 from gym_loop._intervals.results import Estimates
 from gym_loop._intervals.summary import SMALL_SHARE
@@ -25,19 +26,20 @@ from gym_loop._solve.equations import Equations
 from gym_loop._solve.moments import Moments
 from gym_loop._steps.states import START
 
-# The rows of the equations: the start, all steps, each bin, and then those that cuts go on from.
+# The rows of the equations: the start, all steps, each bin, and then those that truncations go on
+# from.
 VISITED, FIRST_BIN = START + 1, START + 2
 _N_BINS = 10
 _BLOCKS_PER_LATE_BIN = 3
-_HORIZONS_PER_BLOCK, _BLOCKS_PER_RUN = 10, 30
+_HORIZONS_PER_BLOCK, _BLOCKS_PER_FRAGMENT = 10, 30
 _FEW_BLOCKS, _FEW_AMOUNTS = 10, 20
-_MUCH, _NEARLY_ALL = 0.25, 0.75  # Shares of an estimate that lie beyond cuts.
+_MUCH, _NEARLY_ALL = 0.25, 0.75  # Shares of an estimate that lie beyond truncations.
 _LASTING = 0.5  # The correlation of one quarter of an episode with the next.
 _BEYOND_CHANCE = 3.0  # Standard errors.
 
 
 class CriticSteps(NamedTuple):
-    """Whole runs end to end, as columns, with what a critic said of them.
+    """Whole fragments end to end, as columns, with what a critic said of each step.
 
     Attributes:
         next_value, next_bonus: The `Readings` of where each step led; 0 after a termination.
@@ -66,7 +68,7 @@ class Fit(NamedTuple):
 
 
 class CriticErrors:
-    """Critic minus truth, from at least one step.
+    """Estimates critic minus truth, with cluster-robust intervals. It needs at least one step.
 
     A *block* is an episode, or a stretch of a long one. Blocks are taken to be independent.
 
@@ -80,17 +82,19 @@ class CriticErrors:
         self._rewards = steps.value - steps.reward - gamma * (steps.next_value + steps.next_bonus)
         self._firsts = np.flatnonzero(steps.begins)
         lengths = np.diff(self._firsts, append=len(steps.value))
-        self._run = np.repeat(np.arange(len(lengths)), lengths)
-        self._age = np.arange(len(self._run)) - self._firsts[self._run]
+        self._fragment = np.repeat(np.arange(len(lengths)), lengths)
+        self._age = np.arange(len(self._fragment)) - self._firsts[self._fragment]
         self._lasts = self._firsts + lengths - 1
-        self._cut = ~steps.terminated[self._lasts]
-        self._cut_age = float(np.median(lengths[self._cut])) if self._cut.any() else math.inf
+        self._truncated = ~steps.terminated[self._lasts]
+        self._truncation_age = (
+            float(np.median(lengths[self._truncated])) if self._truncated.any() else math.inf
+        )
 
         # The segment from each step: its G and its Γ.
         self._returns = returns_to_go(self._rewards, steps.begins, gamma)
-        remaining = lengths[self._run] - self._age
+        remaining = lengths[self._fragment] - self._age
         powers = gamma ** np.arange(lengths.max() + 1.0)
-        self._discounts = powers[remaining] * self._cut[self._run]
+        self._discounts = powers[remaining] * self._truncated[self._fragment]
         self._overlap = float(np.cumsum(powers)[remaining - 1].mean())
         self._block = self._blocks(lengths)
         self._bin = np.searchsorted(bin_edges(steps.value, _N_BINS), steps.value)
@@ -99,30 +103,35 @@ class CriticErrors:
 
         self._fit = self._solve(late=1 / 2)
         self.estimates = self._summarize(confidence)
-        self._beyond_cuts = float(self._discounts.mean())
-        self._why_unbridged = self._why_cuts_cannot_be_bridged()
-        if self._why_unbridged:
-            self.estimates = self._with_anything_after_cuts()
+        self._beyond_truncations = float(self._discounts.mean())
+        self._why_no_bootstrap = self._why_truncations_cannot_bootstrap()
+        if self._why_no_bootstrap:
+            self.estimates = self._bounded_past_truncations()
         self._tail = heavy_tail("TD error", self._rewards)
         if self._tail:
             self.estimates = self._tail.opened(self.estimates)
 
     def _blocks(self, lengths: Array) -> Array:
-        """The block of each step. A run is split where its parts span many horizons each."""
+        """The block of each step. A fragment is split where its parts span many horizons each."""
         long_enough = (lengths * (1 - self._gamma) / _HORIZONS_PER_BLOCK + 1e-9).astype(int)
         # Whole episodes are surely independent, so they are split only while there are few.
-        parts = long_enough.clip(1, -(-_BLOCKS_PER_RUN // len(lengths)))
-        run = self._run
-        block: Array = (np.cumsum(parts) - parts)[run] + self._age * parts[run] // lengths[run]
+        parts = long_enough.clip(1, -(-_BLOCKS_PER_FRAGMENT // len(lengths)))
+        fragment = self._fragment
+        block: Array = (np.cumsum(parts) - parts)[fragment] + self._age * parts[
+            fragment
+        ] // lengths[fragment]
         return block
 
     def _solve(self, late: float) -> Fit:
-        """A cut goes on from the error of like values at ages past the share ``late`` of its own.
+        """Solve for the mean error of each row, and for each block's influence on it.
 
-        Early states would not do: they may have the same values as a cut, and other errors.
+        A truncation bootstraps from the error of like values, at ages past the share ``late`` of
+        its own.
+
+        Early states would not do: they may have the same values as a truncation, and other errors.
         """
-        steps, every = self._steps, np.arange(len(self._run))
-        lates = every[self._age >= np.floor(late * self._cut_age)]
+        steps, every = self._steps, np.arange(len(self._fragment))
+        lates = every[self._age >= np.floor(late * self._truncation_age)]
         n_late_bins = np.count_nonzero(np.bincount(self._block[lates])) // _BLOCKS_PER_LATE_BIN
         edges = bin_edges(steps.value[lates], min(int(n_late_bins), _N_BINS))
         step = np.concatenate([self._firsts, every, every, lates])
@@ -134,9 +143,9 @@ class CriticErrors:
                 self._n_shown + np.searchsorted(edges, steps.value[lates]),
             ]
         )
-        cut_to = self._n_shown + np.searchsorted(edges, steps.next_value[self._lasts])
+        truncated_to = self._n_shown + np.searchsorted(edges, steps.next_value[self._lasts])
         returns, discounts = self._returns[step], self._discounts[step]
-        end = np.where(discounts > 0, cut_to[self._run[step]], row)
+        end = np.where(discounts > 0, truncated_to[self._fragment[step]], row)
 
         n = int(row.max()) + 1
         cell = row * n + end
@@ -158,18 +167,21 @@ class CriticErrors:
         return Fit(equations, count, influence)
 
     def _summarize(self, confidence: float) -> Estimates:
+        """The estimates, with Student's t over the blocks and the pseudo-count correction."""
         equations, count, influence = self._fit
         rewards, shown = self._rewards, np.arange(self._n_shown)
-        known = equations.known & (equations.unresolved < SMALL_SHARE)
+        known = equations.known & (equations.unsupported < SMALL_SHARE)
         seen = RewardRange.of(rewards, self._steps.terminated)
-        span = Allowance.of(equations.values[known], seen, self._gamma, Interval(confidence)).span
+        span = PseudoCountCorrection.of(
+            equations.values[known], seen, self._gamma, Interval(confidence)
+        ).span
         # One unseen outcome enters every segment that is open at the time.
         touched = np.minimum(equations.count / np.count_nonzero(count, axis=0), self._overlap)
         unseen = span * (equations.inverse_rows(shown) * touched).max(axis=1)
         stderr = np.linalg.norm(influence[:, shown], axis=0)
         n_blocks = self._n_blocks()[shown]
         t = t_score(confidence, np.maximum(n_blocks, 2))
-        half = widened(t, stderr, unseen) + equations.unresolved[shown] * span
+        half = widened(t, stderr, unseen) + equations.unsupported[shown] * span
 
         self._has_varied = bool(span)
         has_interval = known[shown] & (n_blocks > 1) & self._has_varied
@@ -186,12 +198,12 @@ class CriticErrors:
     def notes(self) -> list[Note]:
         if np.isnan(self.estimates.value[[START, VISITED]]).any():
             text = (
-                "Gamma is 1, and the data shows no way from where episodes were cut to a "
+                "Gamma is 1, and the data shows no way from where episodes were truncated to a "
                 "termination, so there is no value to hold the critic against. Lower gamma."
             )
             return [Note("no_termination", text)]
-        notes = [*self._few_notes(), *self._cut_notes()]
-        if not (self._has_varied or self._why_unbridged):
+        notes = [*self._few_notes(), *self._truncation_notes()]
+        if not (self._has_varied or self._why_no_bootstrap):
             text = (
                 "The critic's TD errors do not vary, so the data says nothing about its own noise "
                 "and there are no intervals. Run longer."
@@ -217,24 +229,25 @@ class CriticErrors:
             return []
         return [Note("few_episodes", text)]
 
-    def _cut_notes(self) -> list[Note]:
-        if self._why_unbridged:
+    def _truncation_notes(self) -> list[Note]:
+        if self._why_no_bootstrap:
             how = (
-                f". {self._why_unbridged}, so the intervals span all that the rewards could add "
+                f". {self._why_no_bootstrap}, so the intervals span all that the rewards could add "
                 "up to there"
             )
-        elif self._beyond_cuts > _MUCH:
+        elif self._beyond_truncations > _MUCH:
             how = ", where the critic is taken to err as it does late in episodes, at like values"
         else:
             return []
         text = (
-            f"{self._beyond_cuts:.0%} of the bias lies beyond where episodes were cut{how}. A "
-            "longer time limit would lower that share."
+            f"{self._beyond_truncations:.0%} of the bias lies beyond where episodes were "
+            f"truncated{how}. A longer time limit would lower that share."
         )
         return [Note("rests_on_cuts", text)]
 
-    def _why_cuts_cannot_be_bridged(self) -> str:
-        share = self._beyond_cuts
+    def _why_truncations_cannot_bootstrap(self) -> str:
+        """Why the critic's error after a truncation cannot be taken from before it; else empty."""
+        share = self._beyond_truncations
         if share > SMALL_SHARE and self._is_unsettled():
             return "The critic's error is still changing by then"
         if share > SMALL_SHARE and self._has_long_memory(share):
@@ -243,9 +256,9 @@ class CriticErrors:
             return "They are too short to show whether the critic's error has settled"
         return ""
 
-    def _with_anything_after_cuts(self) -> Estimates:
-        """Widened for any true value after each cut, where the critic's own is known."""
-        steps, bridged = self._steps, self.estimates
+    def _bounded_past_truncations(self) -> Estimates:
+        """The estimates, widened for any true value after each truncation."""
+        steps, bootstrapped = self._steps, self.estimates
         paid = steps.reward + self._gamma * steps.next_bonus
         possible = RewardRange.of(paid, steps.terminated)
         if len(np.unique(paid)) > _FEW_AMOUNTS:  # A drift may carry them as far again.
@@ -253,18 +266,19 @@ class CriticErrors:
             possible = RewardRange(*beyond, *beyond, possible.terminates)
         least, greatest = possible.returns(self._gamma)
         if_nothing_follows = self._shown_means(
-            self._returns + self._discounts * steps.next_value[self._lasts][self._run]
+            self._returns + self._discounts * steps.next_value[self._lasts][self._fragment]
         )
         share = self._shown_means(self._discounts)
         low, high = (if_nothing_follows - share * np.where(share, x, 0) for x in (greatest, least))
-        noise = bridged.high - bridged.value if self._has_varied else 0.0
+        noise = bootstrapped.high - bootstrapped.value if self._has_varied else 0.0
         return replace(
-            bridged,
-            low=np.minimum(low, bridged.value) - noise,
-            high=np.maximum(high, bridged.value) + noise,
+            bootstrapped,
+            low=np.minimum(low, bootstrapped.value) - noise,
+            high=np.maximum(high, bootstrapped.value) + noise,
         )
 
     def _shown_means(self, of_steps: Array) -> Array:
+        """The mean of a number of each step: at the starts, over all steps, and in each bin."""
         by_bin = np.bincount(self._bin, of_steps) / np.bincount(self._bin)
         means = np.append(np.full(FIRST_BIN, np.nan), by_bin)
         means[START], means[VISITED] = of_steps[self._firsts].mean(), of_steps.mean()
@@ -282,10 +296,10 @@ class CriticErrors:
     def _has_long_memory(self, share: float) -> bool:
         """Whether TD errors, beyond what the values explain, last through much of an episode.
 
-        A drift can then be far too slow to see, and yet add up to much after the cut.
+        A drift can then be far too slow to see, and yet add up to much after the truncation.
         """
-        quarter = int(self._cut_age) // 4
-        firsts = self._firsts[self._lasts - self._firsts + 1 >= self._cut_age]
+        quarter = int(self._truncation_age) // 4
+        firsts = self._firsts[self._lasts - self._firsts + 1 >= self._truncation_age]
         if not quarter or len(firsts) < _FEW_BLOCKS:
             return False
         second_half = (firsts[:, None] + np.arange(2 * quarter, 4 * quarter)).ravel()
@@ -297,12 +311,12 @@ class CriticErrors:
         least = max(_LASTING, _BEYOND_CHANCE / math.sqrt(len(firsts)))
         if not lasting > least * math.sqrt(third * fourth):
             return False
-        horizon = 1 / (1 - self._gamma) if self._gamma < 1 else self._cut_age
+        horizon = 1 / (1 - self._gamma) if self._gamma < 1 else self._truncation_age
         return share * horizon * math.sqrt(lasting) > self.estimates[VISITED].half_width
 
 
 def bin_edges(values: Array, n_bins: int) -> Array:
-    """For `np.searchsorted`: the greatest value of each bin but the last. None is empty.
+    """The greatest value of each bin but the last, for `np.searchsorted`. No bin is empty.
 
     They are quantiles, unless there are few enough values for each to have its own bin.
 

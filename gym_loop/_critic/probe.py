@@ -7,6 +7,7 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
+from numpy.typing import ArrayLike
 
 from gym_loop._base.checks import Array
 from gym_loop._base.interrupts import uninterrupted
@@ -17,13 +18,14 @@ from gym_loop._evaluate.rollout import Chunk, Listener
 from gym_loop._policies.altered import Altered
 from gym_loop._policies.base import Policy
 from gym_loop._recording.views import EnvView
+from gym_loop._steps.states import State
 
 # The first batch is small, so that a critic's mistake shows at once. It tells the size of the rest.
 _FIRST_BATCH, _LARGEST_BATCH, _BYTES_PER_BATCH = 16, 1024, 2**21
 
 
 class Probe(Listener):
-    """Listens in on one rollout in this process.
+    """Records what a critic says of each step of one rollout in this process.
 
     Args:
         make_critic: Gives the critic, once the environment is open.
@@ -40,7 +42,7 @@ class Probe(Listener):
         self._outcomes: defaultdict[int, list[tuple[Array, ...]]] = defaultdict(list)
 
     def attach(self, policy: Policy, driver: Driver) -> Policy:
-        self.critic, driver.on_cut = self._make_critic(driver.view), self.see_last
+        self.critic, driver.on_truncation = self._make_critic(driver.view), self.see_last
         self.ends_are_unclear = driver.ends_are_unclear
         return _Watched(policy, self)
 
@@ -50,7 +52,7 @@ class Probe(Listener):
             self.ask()
 
     def see_last(self, env: int, observation: Any) -> None:
-        """Where an environment's latest step has led, if no action may follow."""
+        """Record where an environment's latest step has led, if no action may follow."""
         self.see(env, observation, None, is_last=True)
 
     def ask(self) -> None:
@@ -75,14 +77,14 @@ class Probe(Listener):
         self.ask()
 
     def steps(self) -> CriticSteps:
-        """Those of each environment, end to end."""
+        """The steps of each environment with their readings, end to end."""
         self.ask()
         envs, is_last, value, bonus = map(np.concatenate, zip(*self._answers, strict=True))
         order = np.argsort(envs, kind="stable")
         by_env = np.split(order, np.cumsum(np.bincount(envs, minlength=len(self._outcomes))))
         parts = [
-            _matched(self._outcomes[env], is_last[own], Readings(value[own], bonus[own]))
-            for env, own in zip(self._outcomes, by_env, strict=False)
+            _matched(self._outcomes[env], is_last[rows], Readings(value[rows], bonus[rows]))
+            for env, rows in zip(self._outcomes, by_env, strict=False)
         ]
         return CriticSteps(*map(np.concatenate, zip(*parts, strict=True)))
 
@@ -95,22 +97,26 @@ def _matched(outcomes: list[tuple[Array, ...]], is_last: Array, readings: Readin
     seen = goes_on | np.append(is_last, False)[before + 1]
     value, bonus = (np.where(terminated, 0, np.append(x, 0)[before + 1]) for x in readings)
     steps = CriticSteps(readings.value[before], reward, value, bonus, terminated, begins)
-    # Where the last observation is lost, the episode is cut one step sooner.
+    # Where the last observation is lost, the episode is truncated one step sooner.
     return CriticSteps(*[column[seen | terminated] for column in steps])
 
 
 class _Watched(Altered):
+    """Acts as another policy does, and shows the probe each observation and action."""
+
     def __init__(self, inner: Policy, probe: Probe) -> None:
         super().__init__(inner)
         self._see = probe.see
 
-    def alter(self, action: Any, observation: Any, state: Any, mask: Any, env: int) -> Any:
+    def alter(
+        self, action: Any, observation: Any, state: State | None, mask: ArrayLike | None, env: int
+    ) -> Any:
         self._see(env, observation, action)
         return action
 
 
-def _copied(thing: Any) -> Any:
-    """An environment may write its next observation over the last."""
+def _copied(thing: object) -> Any:
+    """A copy, since an environment may write its next observation over the last."""
     if type(thing) is np.ndarray:
         return thing.copy()
     return thing if isinstance(thing, int | np.generic) else copy.deepcopy(thing)

@@ -10,6 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.vec_env import VecNormalize
 
 from gym_loop._base.checks import Array, as_flag
 from gym_loop._base.notes import Note
@@ -28,7 +31,7 @@ from gym_loop._policies.sb3 import (
 from gym_loop._recording.views import EnvView
 
 
-def _values_states(network: Any) -> bool:
+def _values_states(network: BasePolicy) -> bool:
     return any(hasattr(network, name) for name in ("predict_values", "q_net", "quantile_net"))
 
 
@@ -48,9 +51,9 @@ def why_unreadable(model: Any, gamma: float, norm_reward: bool | None = None) ->
 
 
 def critic_of_states(
-    model: Any, gamma: float, paid_scaled: bool, norm_reward: bool | None
+    model: BaseAlgorithm | BasePolicy, gamma: float, paid_scaled: bool, norm_reward: bool | None
 ) -> "ModelCritic":
-    """One that takes raw observations, and needs no actions."""
+    """The critic of a model as a function of raw observations, which needs no actions."""
     if reason := why_unreadable(model, gamma, norm_reward) or why_not_by_state(model):
         raise Unreadable(reason)
     if not _values_states(network_of(model)):
@@ -60,7 +63,7 @@ def critic_of_states(
 
 
 class ModelCritic(Critic):
-    """That of a model which `why_unreadable` passes.
+    """The critic of an SB3 model that `why_unreadable` passes, in the units of the task's rewards.
 
     Args:
         model: The model.
@@ -72,13 +75,14 @@ class ModelCritic(Critic):
 
     def __init__(
         self,
-        model: Any,
+        model: BaseAlgorithm | BasePolicy,
         deterministic: bool,
         view: EnvView | None,
         paid_scaled: bool = False,
         norm_reward: bool | None = None,
     ) -> None:
-        self._model, self._network = model, network_of(model)
+        self._model: Any = model  # Each algorithm has attributes of its own.
+        self._network = network_of(model)
         self._epsilon = 0.0 if deterministic else getattr(model, "exploration_rate", 0.0)
         self._deterministic = deterministic
         self._prepare = preparation(model, view) or (lambda observations: observations)
@@ -97,10 +101,12 @@ class ModelCritic(Critic):
             self._scale *= _reward_scale(scaler)
             self.reward_limit = min(self.reward_limit, scaler.clip_reward * self._scale)
         if self._epsilon or (deterministic and learns_stochastic(model)):
-            own, run = ("greedy", "exploring") if self._epsilon else ("stochastic", "deterministic")
+            described, run = (
+                ("greedy", "exploring") if self._epsilon else ("stochastic", "deterministic")
+            )
             text = (
-                f"The critic describes the {own} policy, but the {run} one was run, so the gap "
-                f"between the two is part of the bias. To leave it out, pass "
+                f"The critic describes the {described} policy, but the {run} one was run, so the "
+                "gap between the two is part of the bias. To leave it out, pass "
                 f"deterministic={not deterministic}."
             )
             self.notes = (Note("other_policy", text),)
@@ -151,15 +157,17 @@ class ModelCritic(Critic):
         return values
 
 
-def _reward_scale(scaler: Any) -> float:
+def _reward_scale(scaler: VecNormalize) -> float:
     return float(np.sqrt(scaler.ret_rms.var + scaler.epsilon))
 
 
-def _learnt_under(model: Any, view: EnvView | None, norm_reward: bool | None) -> Sequence[Any]:
+def _learnt_under(
+    model: BaseAlgorithm | BasePolicy, view: EnvView | None, norm_reward: bool | None
+) -> Sequence[Any]:
     """Each ``VecNormalize`` of training. For a model from a file, those of ``view`` stand in."""
-    own, lost = normalizers_of(model), lost_normalizer(model)
-    if own or (training_view(model) and not lost):
-        return own
+    of_training, lost = normalizers_of(model), lost_normalizer(model)
+    if of_training or (training_view(model) and not lost):
+        return of_training
     given = view.normalizers if view else ()
     if lost and not any(x.ret_rms.count >= 1 or not x.norm_reward for x in given):
         raise Unreadable(
@@ -172,8 +180,11 @@ def _learnt_under(model: Any, view: EnvView | None, norm_reward: bool | None) ->
     return given
 
 
-def _why_units_unknown(scalers: Sequence[Any]) -> str | None:
-    """SB3's manual has users switch off both ``training`` and ``norm_reward`` to evaluate."""
+def _why_units_unknown(scalers: Sequence[VecNormalize]) -> str | None:
+    """Why the critic's units are unknown, if they are.
+
+    SB3's manual has users switch off both ``training`` and ``norm_reward`` to evaluate.
+    """
     for scaler in scalers:
         if not (scaler.norm_reward or scaler.training or scaler.ret_rms.count < 1):
             return (
@@ -184,17 +195,17 @@ def _why_units_unknown(scalers: Sequence[Any]) -> str | None:
     return None
 
 
-def _gymnasiums_scale(model: Any, view: EnvView | None) -> float:
+def _gymnasiums_scale(model: BaseAlgorithm | BasePolicy, view: EnvView | None) -> float:
     """What ``NormalizeReward`` divided by. A critic learns the mean over all environments."""
     training = training_view(model)
     source = training or view
     if not (source and source.reward_scalers):
         return 1.0
-    if not training and any(x.is_blank for own in source.reward_scalers for x in own):
+    if not training and any(x.is_blank for scalers in source.reward_scalers for x in scalers):
         raise Unreadable(
             "env's NormalizeReward has seen nothing, so the critic's units are not known. Give it "
             "the return_rms of training, or leave it out if training had none"
         )
     return harmonic_mean(
-        [math.prod(x.reward_scale or 1.0 for x in own) for own in source.reward_scalers]
+        [math.prod(x.reward_scale or 1.0 for x in scalers) for scalers in source.reward_scalers]
     )

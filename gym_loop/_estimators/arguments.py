@@ -14,6 +14,7 @@ EstimatorLike: TypeAlias = str | Callable[[float], Estimator] | Estimator
 
 
 def first_gamma(*gammas: float | None) -> float:
+    """The first of these discount factors that is given, or else the default."""
     return as_gamma(next(gamma for gamma in (*gammas, DEFAULT_GAMMA) if gamma is not None))
 
 

@@ -3,6 +3,7 @@
 import abc
 import os
 import reprlib
+from collections.abc import Hashable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,11 +13,18 @@ from gym_loop._estimators.kernel import Kernel, Snapshot
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import StateValues
 from gym_loop._steps.columns import read_columns
-from gym_loop._steps.states import Names, to_state
+from gym_loop._steps.states import StateNames, to_state
 
 
 class Estimator(abc.ABC):
-    """Estimates discounted state values from transitions. Several threads may share one."""
+    """Estimates discounted state values from transitions. Several threads may share one.
+
+    This is the base of `LoopEstimator`, `ModelBasedEstimator` and `TDEstimator`. It serves for
+    annotations and for ``isinstance``, and is not made directly.
+
+    Args:
+        **settings: The checked arguments of the subclass.
+    """
 
     _KIND: ClassVar[str]
 
@@ -30,7 +38,7 @@ class Estimator(abc.ABC):
 
     @property
     def n_steps(self) -> int:
-        """All the steps ever seen."""
+        """The number of steps that it has ever seen."""
         return self._kernel.n_steps
 
     def update(
@@ -41,12 +49,21 @@ class Estimator(abc.ABC):
         terminated: bool = False,
         truncated: bool = False,
         *,
-        stream: Any = 0,
+        stream: Hashable = 0,
     ) -> None:
         """Learn from one transition of the trajectory ``stream``.
 
         ``terminated`` wins over ``truncated``, and an episode begins after either. If ``state`` is
         otherwise not the stream's last ``next_state``, that is a gap in the data.
+
+        Args:
+            state: The state that the step leaves.
+            reward: One finite number, within ±1e100.
+            next_state: The state that the step leads to. After a termination it is ignored.
+            terminated: Whether the episode terminated with this step.
+            truncated: Whether the episode was truncated after this step, as by a time limit.
+            stream: The id of the trajectory, where several take turns. Any state-like value will
+                do.
         """
         self._kernel.update(state, reward, next_state, terminated, truncated, stream)
 
@@ -64,6 +81,15 @@ class Estimator(abc.ABC):
 
         A row that terminates needs no next state. A bad row raises an error that names it, and
         then nothing has changed.
+
+        Args:
+            states: The state that each step leaves.
+            rewards: The reward of each step.
+            next_states: The state that each step leads to.
+            terminated: Whether each step terminated its episode. By default none did.
+            truncated: Whether each step was the last before a time limit. By default none was.
+            stream: The id of the trajectory, where several take turns. Any state-like value will
+                do.
         """
         if not isinstance(stream, int | tuple) and np.ndim(stream):
             raise TypeError(
@@ -80,8 +106,15 @@ class Estimator(abc.ABC):
         ):
             self._kernel.feed([stream], steps)
 
-    def begin_episode(self, stream: Any = 0) -> None:
-        """The environment was reset: cut what is open. The next transition starts an episode."""
+    def begin_episode(self, stream: Hashable = 0) -> None:
+        """The environment was reset: truncate what is open.
+
+        The next transition starts an episode.
+
+        Args:
+            stream: The id of the trajectory, where several take turns. Any state-like value will
+                do.
+        """
         with self._kernel.lock:
             self._kernel.begin_episode(self._kernel.stream(stream))
 
@@ -90,12 +123,20 @@ class Estimator(abc.ABC):
         return self._kernel.new_stream()
 
     def value(self, state: Any) -> float:
-        """The running value of ``state``, from finished segments; NaN if there is none."""
+        """The running value of ``state``, from finished segments; NaN if there is none.
+
+        Args:
+            state: A state, or the observation that stands for it.
+        """
         with self._kernel.lock:
             return self._kernel.read(to_state(state))[0]
 
     def count(self, state: Any) -> int:
-        """The number of finished segments behind `value`."""
+        """The number of finished segments behind `value`.
+
+        Args:
+            state: A state, or the observation that stands for it.
+        """
         with self._kernel.lock:
             return self._kernel.read(to_state(state))[1]
 
@@ -117,12 +158,20 @@ class Estimator(abc.ABC):
         return self._estimate(Interval.parse(confidence, interval, return_range))
 
     def merge(self, other: "Estimator") -> None:
-        """Raises TypeError, for an estimator whose values depend on the order of its steps."""
+        """Raises TypeError, for an estimator whose values depend on the order of its steps.
+
+        Args:
+            other: An estimator of the same kind and settings, which has seen other steps.
+        """
         name = type(self).__name__
         raise TypeError(f"a {name} cannot merge: its values depend on the order of its updates")
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write everything to one file, atomically. `gym_loop.load` reads it."""
+        """Write everything to one file, atomically. `gym_loop.load` reads it.
+
+        Args:
+            path: The file, usually ending in ``.npz``.
+        """
         write_archive(path, self._snapshot())
 
     def __repr__(self) -> str:
@@ -142,15 +191,15 @@ class Estimator(abc.ABC):
         with self._kernel.lock:
             return {"kind": self._KIND, "settings": self._settings, **self._kernel.snapshot()}
 
-    def _estimate(self, interval: Interval, names: Names | None = None) -> StateValues:
+    def _estimate(self, interval: Interval, names: StateNames | None = None) -> StateValues:
         with self._kernel.lock:
-            return self._summarize(interval, names or Names())
+            return self._summarize(interval, names or StateNames())
 
     @classmethod
     @abc.abstractmethod
     def _new_kernel(cls, *_: Any, **settings: Any) -> Kernel:
-        """A kernel that has seen nothing."""
+        """Make a kernel that has seen no steps."""
 
     @abc.abstractmethod
-    def _summarize(self, interval: Interval, names: Names) -> StateValues:
+    def _summarize(self, interval: Interval, names: StateNames) -> StateValues:
         """The kernel's values, for `estimate`."""

@@ -27,6 +27,7 @@ def write_npz(path: str | os.PathLike[str], arrays: dict[str, Any]) -> None:
 
 
 def write_archive(path: str | os.PathLike[str], snapshot: Snapshot) -> None:
+    """Write a snapshot: its arrays as members, and all else as the JSON header."""
     arrays = {key: x.astype(float) for key, x in snapshot.items() if isinstance(x, np.ndarray)}
     plain = {key: x for key, x in snapshot.items() if key not in arrays}
     header = json.dumps(
@@ -36,6 +37,7 @@ def write_archive(path: str | os.PathLike[str], snapshot: Snapshot) -> None:
 
 
 def read_archive(archive: zipfile.ZipFile, max_bytes: int) -> Snapshot:
+    """Read a snapshot back. A file that declares more than ``max_bytes`` is refused unread."""
     members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
     if (size := sum(member.file_size for member in members.values())) > max_bytes:
         raise ArchiveError(f"it declares {size:,} bytes, more than max_bytes={max_bytes:,}")
@@ -54,7 +56,7 @@ def read_archive(archive: zipfile.ZipFile, max_bytes: int) -> Snapshot:
 
 
 def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
-    """Unlike ``np.load``, this allocates by the member's size, not by the shape that it claims."""
+    """Read one array. Unlike ``np.load``, this allocates by the member's size, not by its shape."""
     with archive.open(member) as file:
         np.lib.format.read_magic(file)
         shape, by_column, dtype = np.lib.format.read_array_header_1_0(file)
@@ -73,13 +75,17 @@ def up_to_date(saved: Snapshot) -> Snapshot:
 
 
 def _from_version_2(saved: Snapshot) -> Snapshot:
-    """Version 2 did not tell which rewards came with a termination, so any may come again."""
+    """Migrate a file of version 2.
+
+    It did not tell which rewards came with a termination, so any of them is taken to be one that
+    can come again.
+    """
     blocks = np.array(saved["blocks"], dtype=float)
     return saved | {"blocks": np.hstack([blocks, blocks[:, 1:3]])}
 
 
 def _from_version_1(saved: Snapshot) -> Snapshot:
-    """Version 1 kept its latest segments unsummed, and when to solve next."""
+    """Migrate a file of version 1, which kept its latest segments unsummed."""
     size = block_size(saved["settings"]["window"])
     first = max(saved["n_steps"] // size - BLOCKS_PER_WINDOW, 0)
     row, end, reward, decay, step = saved["pending"].T
@@ -90,13 +96,13 @@ def _from_version_1(saved: Snapshot) -> Snapshot:
     for number, (block, extremes) in enumerate(
         zip(saved["blocks"], saved["extremes"], strict=True)
     ):
-        own, n = step // size == first + number, as_count("parts", sum(block["parts"]))
+        in_block, n = step // size == first + number, as_count("parts", sum(block["parts"]))
         if n > len(sums):
             raise ValueError("blocks does not match sums")
-        cells, sums = np.vstack([sums[:n], pending[own]]), sums[n:]
+        cells, sums = np.vstack([sums[:n], pending[in_block]]), sums[n:]
         # What it did not count gets the safe guess: any loop may have ended, and all may overlap.
         parts.append(np.column_stack([cells, cells[:, 2] * (cells[:, 0] == cells[:, 1])]))
-        returns = (reward / decay)[own & (row == end) & (decay > 0)]
+        returns = (reward / decay)[in_block & (row == end) & (decay > 0)]
         seen = returns.min(initial=extremes[2]), returns.max(initial=extremes[3])
         most_open = len(saved["states"]) + 1 if saved["kind"] == "loop" else 1
         blocks.append([len(cells), *extremes[:2], *seen, block["terminated"], most_open])

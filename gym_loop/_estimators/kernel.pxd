@@ -6,7 +6,7 @@ from gym_loop._base.checks cimport as_flag, as_reward
 @cython.final
 cdef class RunningValue:
     cdef public long long row, count, cell, serial
-    cdef public double numerator, denominator, unresolved
+    cdef public double numerator, denominator, unsupported
 
     @cython.locals(weight=double)
     cdef int add(self, RunningValue end, double reward, double decay) except -1
@@ -48,14 +48,14 @@ cdef class Kernel:
     cdef end_episode(self, Stream stream, bint terminated)
 
     # `cpdef`, so that a subclass which is not compiled can override them.
-    cpdef start_run(self, stream, state)
+    cpdef start_fragment(self, stream, state)
     cpdef advance(self, stream, double reward, next_state, bint terminated)
-    cpdef cut(self, stream)
+    cpdef truncate(self, stream)
 
     @cython.locals(checked=double, one_object=bint, stream=Stream)
     cpdef update(self, state, reward, next_state, terminated, truncated, name)
     @cython.locals(
-        t=Py_ssize_t, names=list, own=list, reward="const double[:]", state="const int[:]",
+        t=Py_ssize_t, names=list, tracked=list, reward="const double[:]", state="const int[:]",
         next_state="const int[:]", begins="const unsigned char[:]",
         terminated="const unsigned char[:]", truncated="const unsigned char[:]",
         paused="const unsigned char[:]", stream=Stream,

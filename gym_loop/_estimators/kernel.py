@@ -16,8 +16,8 @@ It all begins with Algorithm 1 of Dai and Walter (2021), the loop estimator for 
 4.0
 
 `SegmentKernel.advance`, in segments.py, does that for all states at once. The `Kernel` here hands
-it, and every other estimator, unbroken runs of clean steps: `start_run`, then `advance` for each
-step, then `cut` unless the last one terminated.
+it, and every other estimator, fragments, which are unbroken chains of clean steps:
+`start_fragment`, then `advance` for each step, then `truncate` unless the last one terminated.
 
 Cython compiles this file, with the types in kernel.pxd.
 """
@@ -52,40 +52,44 @@ FEW_EPISODES = 30
 _STEPS_AT_ONCE = 2**16
 _COUNTS, _FLAGS = ("n_ended", "n_terminated", "n_gaps"), ("starts_vary", "aliased")
 
-# A kernel's saved state: arrays, and plain data that JSON can hold. See docs/logs.md.
+# A kernel's saved state: arrays, and plain data that JSON can hold. See docs/formats.md.
 Snapshot = dict[str, Any]
 
 
 class RunningValue:
     """A row's value as steps come, ``numerator / denominator``, from ``count`` finished segments.
 
-    ``unresolved / denominator`` of it rests on ends that have no value. To save a look-up, it
+    ``unsupported / denominator`` of it rests on ends that have no value. To save a look-up, it
     remembers the ``cell`` of its loops in the table of moments with that ``serial``.
     """
 
-    __slots__ = ("cell", "count", "denominator", "numerator", "row", "serial", "unresolved")
+    __slots__ = ("cell", "count", "denominator", "numerator", "row", "serial", "unsupported")
 
     def __init__(self, row: int) -> None:
         self.row = row
         self.count = self.cell = self.serial = 0
-        self.numerator = self.denominator = self.unresolved = 0.0
+        self.numerator = self.denominator = self.unsupported = 0.0
 
     def add(self, end: "RunningValue | None", reward: float, decay: float) -> None:
-        """With loops alone, this makes the paper's estimate ΣG / Σ(1 − Γ)."""
-        if end is not self and decay < 1.0:  # A cut: bootstrap from the value of its end.
+        """Add a finished segment with the discounted reward G and the decay 1 − Γ.
+
+        With loops alone, this makes the paper's estimate ΣG / Σ(1 − Γ).
+        """
+        if end is not self and decay < 1.0:  # A truncation: bootstrap from the value of its end.
             if end is not None and end.denominator != 0.0:
                 weight = (1.0 - decay) / end.denominator
                 reward += weight * end.numerator
-                self.unresolved += weight * end.unresolved
+                self.unsupported += weight * end.unsupported
                 decay = 1.0
             else:
-                self.unresolved += 1.0 - decay
+                self.unsupported += 1.0 - decay
         self.count += 1
         self.numerator += reward
         self.denominator += decay
 
     def estimate(self) -> float:
-        if self.count and self.unresolved < self.denominator:
+        """The value; NaN if there is no segment, or if all of it is unsupported."""
+        if self.count and self.unsupported < self.denominator:
             return self.numerator / self.denominator
         return math.nan
 
@@ -111,7 +115,9 @@ class Stream:
 
 
 class History:
-    """What is remembered of episodes, in constant memory: enough to say what a start value means.
+    """What a kernel remembers of episodes, in constant memory.
+
+    It decides what the start value means.
 
     Attributes:
         starts: The start states of the first `FEW_EPISODES` episodes.
@@ -168,7 +174,7 @@ class History:
 
 
 class Kernel:
-    """All that an estimator knows.
+    """All the data of an estimator, and the rule that turns steps into fragments.
 
     Attributes:
         index: Gives each tracked state a row.
@@ -176,7 +182,7 @@ class Kernel:
         n_chosen: How many states the user asked for, in the first rows; 0 if all are wanted.
         due: The count of steps at which `upkeep` is next called.
         stale: Whether the running values are not kept up with each step, and wait for `refresh`.
-        lock: Whoever uses the kernel holds this. `update`, `feed` and `feed_run` take it.
+        lock: Whoever uses the kernel holds this. `update`, `feed` and `feed_trajectory` take it.
     """
 
     def __init__(self, gamma: float, max_states: int) -> None:
@@ -201,6 +207,10 @@ class Kernel:
         terminated: bool,
         truncated: bool,
     ) -> None:
+        """Take one checked transition of a stream.
+
+        Every step of every source comes through here.
+        """
         if state is not stream.state and state != stream.state:
             self.jump(stream, state)
         self.advance(stream, reward, next_state, terminated)
@@ -219,38 +229,38 @@ class Kernel:
         stream.at_reset = True
 
     def jump(self, stream: Stream, state: State) -> None:
-        """Start a run at ``state``. If one is under way elsewhere, the data has a gap."""
+        """Start a fragment at ``state``. If one is under way elsewhere, the data has a gap."""
         history = self.history
         if stream.state is not None:
             history.n_gaps += 1
-            self.cut(stream)
+            self.truncate(stream)
         if history.first_state is None:
             history.first_state = state
         if stream.at_reset:
             history.see_start(state)
-        self.start_run(stream, state)
+        self.start_fragment(stream, state)
         stream.at_reset = False
 
     def end_episode(self, stream: Stream, terminated: bool) -> None:
         if terminated:
             self.history.n_terminated += 1
         else:
-            self.cut(stream)
+            self.truncate(stream)
         self.history.n_ended += 1
         stream.state, stream.at_reset = None, True
 
     # What each estimator defines.
 
-    def start_run(self, stream: Any, state: State) -> None:
-        """A run begins at ``state``; it is an episode's first state if ``stream.at_reset``."""
+    def start_fragment(self, stream: Any, state: State) -> None:
+        """A fragment begins at ``state``, which is an episode's first if ``stream.at_reset``."""
         raise NotImplementedError
 
     def advance(self, stream: Any, reward: float, next_state: State, terminated: bool) -> None:
-        """The run takes a step from ``stream.state``, or from where it began."""
+        """The fragment takes a step from ``stream.state``, or from where it began."""
         raise NotImplementedError
 
-    def cut(self, stream: Any) -> None:
-        """The run breaks off at ``stream.state``."""
+    def truncate(self, stream: Any) -> None:
+        """The fragment breaks off at ``stream.state``, without a termination."""
         raise NotImplementedError
 
     # What an estimator may define.
@@ -308,11 +318,14 @@ class Kernel:
                 n_passed = self.take_each(names, n_passed, chunk)
 
     def take_each(self, streams: list[Any], n_passed: int, steps: Any) -> int:
-        """Returns how many of the ``streams`` have been passed by the end of these steps."""
+        """Call `step` for each of the steps.
+
+        Returns how many of the ``streams`` have then been passed.
+        """
         stream = self.stream(streams[n_passed])
         stream.given = None
-        own = self.index.states  # A dict finds the very object that it holds much faster.
-        names = [own[self.rows[x]] if x in self.rows else x for x in steps.state_names]
+        tracked = self.index.states  # A dict finds the very object that it holds much faster.
+        names = [tracked[self.rows[x]] if x in self.rows else x for x in steps.state_names]
         state, reward, next_state = steps.state.data, steps.reward.data, steps.next_state.data
         begins, terminated = steps.begins.data, steps.terminated.data
         truncated, paused = steps.truncated.data, steps.paused.data
@@ -332,7 +345,7 @@ class Kernel:
                 stream = self.stream(streams[n_passed])
         return n_passed
 
-    def feed_run(self, steps: Steps, terminal: int | None = None) -> None:
+    def feed_trajectory(self, steps: Steps, terminal: int | None = None) -> None:
         """`feed` all streams of a kept run or a log.
 
         Args:
@@ -356,7 +369,7 @@ class Kernel:
         return value.estimate(), value.count
 
     def running_value(self, state: State) -> RunningValue:
-        """An empty one, if the state is not tracked."""
+        """The running value of a state, which is empty if the state is not tracked."""
         if self.stale:
             self.refresh()
         return self.find(state) or _UNTRACKED_VALUE
@@ -397,14 +410,15 @@ class Kernel:
     def overflow_note(self) -> Note:
         return Note(
             "too_many_states",
-            f"More than max_states={self.max_states:,} states were seen. Later ones are passed "
-            "over: raise the estimator's max_states, choose some with states=, or group them with "
-            "state_fn.",
+            f"More than max_states={self.max_states:,} states were seen, and the later ones have "
+            "no values. The others' values are not affected. To have all, raise the estimator's "
+            "max_states; or choose some with states=, or group them with state_fn.",
         )
 
     # Saving. An estimator extends both methods with what it adds.
 
     def snapshot(self) -> Snapshot:
+        """The kernel's whole state, as arrays and plain data."""
         return {
             "n_steps": self.n_steps,
             "states": self.index.states[1:],

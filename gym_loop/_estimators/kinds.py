@@ -20,7 +20,7 @@ from gym_loop._estimators.td import TDKernel
 from gym_loop._estimators.values import Solution, running_values, smoothed
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import StateValues
-from gym_loop._steps.states import Names, State, to_states
+from gym_loop._steps.states import State, StateNames, to_states
 
 
 class SegmentEstimator(Estimator):
@@ -42,7 +42,10 @@ class SegmentEstimator(Estimator):
     def merge(self, other: Estimator) -> None:
         """Add the data of ``other``, an estimator with the same settings, to this one.
 
-        Its open segments come over as cuts. It must have seen other data than this one.
+        Its open segments come over as truncated. It must have seen other data than this one.
+
+        Args:
+            other: An estimator of the same kind and settings, which has seen other steps.
         """
         if not isinstance(other, SegmentEstimator) or other._KIND != self._KIND:
             raise TypeError(f"other must be a {type(self).__name__}, got {other!r}")
@@ -73,13 +76,19 @@ class SegmentEstimator(Estimator):
             kernel.track(state)
         return kernel
 
-    def _summarize(self, interval: Interval, names: Names) -> StateValues:
+    def _summarize(self, interval: Interval, names: StateNames) -> StateValues:
         solution = self._solve()
         if not (finding := solution.disagreement()):
             return self._values_of(solution, None, interval, names)
         # Without the steps there are no Monte Carlo values to give instead.
         values = self._values_of(solution, self._kernel.rows, interval, names)
-        return values._without_states()._with_notes(Note("start_disagrees", f"{finding}."))
+        return values._without_states()._with_notes(
+            Note(
+                "start_disagrees",
+                f"{finding}. The per-state values are therefore NaN. With the steps kept, as "
+                "evaluate and the wrappers keep them by default, they would be Monte Carlo means.",
+            )
+        )
 
     def _solve(self) -> Solution:
         with self._kernel.lock:
@@ -90,9 +99,9 @@ class SegmentEstimator(Estimator):
         solution: Solution,
         non_markov: Collection[State] | None,
         interval: Interval,
-        names: Names,
+        names: StateNames,
     ) -> StateValues:
-        """The values of a solve. `Solution.around` explains ``non_markov``."""
+        """The `StateValues` of a solution. `Solution.around` explains ``non_markov``."""
         for option in ("window", "smoothing"):
             if interval.guaranteed and (setting := self._settings.get(option)):
                 raise ValueError(
@@ -108,12 +117,13 @@ class LoopEstimator(SegmentEstimator):
     """Estimates each state's value from its loops, the steps from one visit to the next.
 
     A loop with discounted reward G and discount Γ gives v(s) = E[G] + E[Γ]·v(s), so the estimate
-    is ΣG / Σ(1 − Γ) (Theorem 4.1). No other state enters, unless a time limit cuts a loop short.
+    is ΣG / Σ(1 − Γ) (Theorem 4.1). No other state enters, unless a time limit truncates a loop.
     A step costs O(1), amortised, however many states there are.
 
     Args:
         gamma: The discount factor, from 0 to 1.
-        states: Estimate only these, in memory that grows only with the states where cuts land.
+        states: Estimate only these, in memory that grows only with the states where episodes are
+            truncated.
         window: Rest on about this many of the latest steps, for a policy that is changing.
         max_states: Past this many states, new ones are passed over with one warning.
 
@@ -146,7 +156,7 @@ class ModelBasedEstimator(SegmentEstimator):
 
     Args:
         gamma: The discount factor, from 0 to 1.
-        states: Estimate only these. With one state and no cuts, this is the loop estimator.
+        states: Estimate only these. With one state and no truncations, this is the loop estimator.
         window: Rest on about this many of the latest steps, for a policy that is changing.
         max_states: Past this many states, new ones are passed over with one warning.
         smoothing: The pseudo-count of steps from each state to a uniformly random one, with
@@ -172,7 +182,8 @@ class TDEstimator(Estimator):
     """TD(k), from v = 0. It has no intervals, and its values are biased towards 0.
 
     v(Xₜ) += η·(Σᵤ γᵘ·Rₜ₊ᵤ + γᵏ⁺¹·v(Xₜ₊ₖ₊₁) − v(Xₜ)) for u from 0 to k, with η = 1/nᵈ at the
-    state's n-th update. At an episode's end the returns are shorter, and only a cut bootstraps.
+    state's n-th update. At an episode's end the returns are shorter, and only a truncation
+    bootstraps.
 
     Args:
         gamma: The discount factor, from 0 to 1.
@@ -198,8 +209,11 @@ class TDEstimator(Estimator):
     def _new_kernel(cls, gamma: float, k: int, step_exponent: float, max_states: int) -> TDKernel:
         return TDKernel(gamma, max_states, min(k, NEVER), step_exponent)
 
-    def _summarize(self, interval: Interval, names: Names) -> StateValues:
-        why = "Unlike estimator='loop', TD has no intervals, and its values can be far too near 0."
+    def _summarize(self, interval: Interval, names: StateNames) -> StateValues:
+        why = (
+            "TD has no intervals, and its values can be far too near 0. For intervals, use "
+            "estimator='loop'."
+        )
         return running_values(self._kernel, interval, names, self._kernel.start_counts, why)
 
 

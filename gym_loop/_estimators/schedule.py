@@ -24,8 +24,8 @@ _WORTH_FORGETTING = 1000  # States.
 class ScheduledKernel(SegmentKernel):
     """Segments whose values can be read at every step.
 
-    A cut bootstraps from the running value of its end, which later changes. So all are solved for
-    whenever the data has grown by a share, the window has moved, or a batch has come.
+    A truncation bootstraps from the running value of its end, which later changes. So all are
+    solved for whenever the data has grown by a share, the window has moved, or a batch has come.
     """
 
     def __init__(self, *settings: Any) -> None:
@@ -34,6 +34,7 @@ class ScheduledKernel(SegmentKernel):
         self.plan()
 
     def plan(self) -> None:
+        """Work out the step at which the window next moves, or the next solve falls due."""
         now, size = self.n_steps, self.block_size
         due = (now // size + 1) * size
         if not self.in_bulk:
@@ -44,12 +45,13 @@ class ScheduledKernel(SegmentKernel):
         self.due = due
 
     def upkeep(self) -> None:
+        """Move the window, and solve for the running values if they may have gone out of date."""
         if self.in_bulk:
             self.slide()
         else:
             with uninterrupted():
                 # Loops alone keep their running values right by themselves.
-                if self.slide() or self.stale or self.has_cuts():
+                if self.slide() or self.stale or self.has_truncations():
                     self.solve()
                 self.stale = False
         self.plan()
@@ -57,7 +59,7 @@ class ScheduledKernel(SegmentKernel):
     def bulk(self) -> AbstractContextManager[None]:
         return _without_solves(self)
 
-    def has_cuts(self) -> bool:
+    def has_truncations(self) -> bool:
         return any(
             (cells.row != cells.end).any() for cells in map(MomentTable.columns, self.tables)
         )
@@ -106,7 +108,7 @@ class ScheduledKernel(SegmentKernel):
         saved = super().snapshot()
         if not self.stale:
             saved["running"] = np.array(
-                [(x.row, x.count, x.numerator, x.denominator, x.unresolved) for x in self.values]
+                [(x.row, x.count, x.numerator, x.denominator, x.unsupported) for x in self.values]
             )
         return saved
 
@@ -120,7 +122,7 @@ class ScheduledKernel(SegmentKernel):
             count=Bounds(0, 2 * self.n_steps, whole=True),
             numerator=FINITE,
             denominator=Bounds(-ROUNDING, FINITE.high),
-            unresolved=FINITE,
+            unsupported=FINITE,
         ).T
         self.set_running_values(row.astype(int), *columns)
         self.plan()
@@ -128,6 +130,7 @@ class ScheduledKernel(SegmentKernel):
 
 @contextmanager
 def _without_solves(kernel: ScheduledKernel) -> Iterator[None]:
+    """A context for a batch of steps, during which nobody reads the running values."""
     kernel.in_bulk = kernel.stale = True
     kernel.plan()
     try:

@@ -38,7 +38,7 @@ cdef class SegmentKernel(Kernel):
     cdef public list tables
     cdef object refreshed
 
-    @cython.locals(own=SegmentStream, table=MomentTable)
+    @cython.locals(typed=SegmentStream, table=MomentTable)
     cpdef advance(self, stream, double reward, next_state, bint terminated)
     @cython.final
     @cython.locals(row=Py_ssize_t, mark=Mark, value=RunningValue)
@@ -51,11 +51,11 @@ cdef class SegmentKernel(Kernel):
     cdef int file(
         self, MomentTable table, SegmentStream stream, Mark mark, RunningValue end, bint running
     ) except -1
-    @cython.locals(own=SegmentStream)
-    cpdef start_run(self, stream, state)
+    @cython.locals(typed=SegmentStream)
+    cpdef start_fragment(self, stream, state)
     @cython.locals(end=RunningValue)
-    cpdef cut(self, stream)
-    cdef count_cut(self, MomentTable table, RunningValue end)
+    cpdef truncate(self, stream)
+    cdef count_truncation(self, MomentTable table, RunningValue end)
     @cython.final
     cdef inline int begin(self, SegmentStream stream, Mark mark) except -1
     @cython.locals(mark=Mark)

@@ -6,7 +6,7 @@ regenerative method: the process starts afresh at each visit, so loops are indep
 states share one running sum per stream, and a loop under way is a `Mark` on it, so a step costs
 O(1) for all states together.
 
-A *segment* is a loop, or the part of one up to a termination or a cut.
+A *segment* is a loop, or the part of one up to a termination or a truncation.
 
 Cython compiles this file, with the types in segments.pxd. Without a compiler it runs as it is.
 """
@@ -28,7 +28,7 @@ from gym_loop._estimators.kernel import (
 )
 from gym_loop._solve.equations import equations_of
 from gym_loop._solve.moments import Extremes, Moments, MomentTable
-from gym_loop._steps.states import CUTS, START, UNTRACKED, State
+from gym_loop._steps.states import START, TRUNCATIONS, UNTRACKED, State
 from gym_loop._steps.steps import Successors
 
 BLOCKS_PER_WINDOW = 8
@@ -151,30 +151,35 @@ class SegmentKernel(Kernel):
     def advance(
         self, stream: SegmentStream, reward: float, next_state: State, terminated: bool
     ) -> None:
-        own = stream  # Typed in segments.pxd, which an overriding method's argument cannot be.
+        """Algorithm 1 for all states at once: add one reward to every open loop.
+
+        The state that is left opens a loop, and the state that is reached closes its own.
+        """
+        typed = stream  # Typed in segments.pxd, which an overriding method's argument cannot be.
         table = self.table
         if not table.least_onward <= reward <= table.greatest_onward:
             table.see_reward(reward, terminated)
-        if reward and abs(own.total) > _DWARFED * own.discount * abs(reward) > 0.0:
-            self.restart(own, -1)  # Or this reward would be lost in the running sum.
-        if own.value is not None:  # We leave a tracked state: its next loop begins.
-            self.begin(own, own.new_mark(own.value.row) if own.mark is None else own.mark)
-        own.total += own.discount * reward  # G grows in every open loop,
-        own.discount *= self.gamma  # and Γ shrinks.
-        own.clock += 1
-        if len(own.open) > table.most_open:
-            table.most_open = len(own.open)
+        if reward and abs(typed.total) > _DWARFED * typed.discount * abs(reward) > 0.0:
+            self.restart(typed, -1)  # Or this reward would be lost in the running sum.
+        if typed.value is not None:  # We leave a tracked state: its next loop begins.
+            self.begin(typed, typed.new_mark(typed.value.row) if typed.mark is None else typed.mark)
+        typed.total += typed.discount * reward  # G grows in every open loop,
+        typed.discount *= self.gamma  # and Γ shrinks.
+        typed.clock += 1
+        if len(typed.open) > table.most_open:
+            table.most_open = len(typed.open)
 
         if terminated:
             table.terminated = True
-            own.discount = 0.0  # Nothing that follows counts.
-            self.finish_all(own, None)
+            typed.discount = 0.0  # Nothing that follows counts.
+            self.finish_all(typed, None)
         else:
-            self.arrive(own, next_state)  # If it has been here before, a loop is complete.
-            if own.clock % self.period == 0:
-                self.restart(own, own.clock - self.lifetime)
+            self.arrive(typed, next_state)  # If it has been here before, a loop is complete.
+            if typed.clock % self.period == 0:
+                self.restart(typed, typed.clock - self.lifetime)
 
     def arrive(self, stream: SegmentStream, state: State) -> None:
+        """Move a stream to ``state``, and finish the segments that end there."""
         row, value, mark = self.rows.get(state, 0), None, None
         if row:
             value = self.values[row]
@@ -221,20 +226,21 @@ class SegmentKernel(Kernel):
         if running:
             value.add(end, reward, decay)
 
-    def start_run(self, stream: SegmentStream, state: State) -> None:
-        own = stream
-        if own.at_reset:
-            self.begin(own, own.new_mark(START))
-        self.arrive(own, state)
+    def start_fragment(self, stream: SegmentStream, state: State) -> None:
+        typed = stream
+        if typed.at_reset:
+            self.begin(typed, typed.new_mark(START))
+        self.arrive(typed, state)
 
-    def cut(self, stream: SegmentStream) -> None:
+    def truncate(self, stream: SegmentStream) -> None:
+        """Finish all open segments at the present state, from whose value they will bootstrap."""
         # A state that was not asked for is tracked from here on, as its value is now needed.
         end = self.track(stream.state)
         self.finish_all(stream, end)
-        self.count_cut(self.table, end)
+        self.count_truncation(self.table, end)
 
-    def count_cut(self, table: MomentTable, end: RunningValue | None) -> None:
-        table.add(table.cell(CUTS, row_of(end)), 1, 0, 0)
+    def count_truncation(self, table: MomentTable, end: RunningValue | None) -> None:
+        table.add(table.cell(TRUNCATIONS, row_of(end)), 1, 0, 0)
 
     def begin(self, stream: SegmentStream, mark: Mark) -> None:
         mark.total = stream.total
@@ -243,6 +249,7 @@ class SegmentKernel(Kernel):
         mark.step = self.n_steps
 
     def finish_all(self, stream: SegmentStream, end: RunningValue | None) -> None:
+        """Finish every open segment of a stream at ``end``; None stands for no value."""
         if end is not None:
             for mark in stream.open:
                 self.table.expect(mark.row, end.row)
@@ -269,12 +276,15 @@ class SegmentKernel(Kernel):
         stream.total, stream.discount = 0.0, 1.0
 
     def open_segments(self) -> MomentTable:
-        """Each open segment as if cut now. To drop those would favour short ones."""
+        """The open segments, as if they were truncated now.
+
+        To drop them would favour short ones.
+        """
         table = MomentTable()
         for stream in self.streams.values():
             end = self.find(stream.state)
             if stream.state is not None:
-                self.count_cut(table, end)
+                self.count_truncation(table, end)
             for mark in stream.open:
                 if mark.step >= self.window_start:
                     self.file(table, stream, mark, end, False)
@@ -284,31 +294,37 @@ class SegmentKernel(Kernel):
         return SegmentStream()
 
     def refresh(self) -> None:
-        """The values stay stale, so that reading changes no later value."""
+        """Solve for the running values.
+
+        They stay marked as stale, so that reading changes no later value.
+        """
         data = self.n_steps, self.history.n_ended
         if self.refreshed != data:
             self.solve()
             self.refreshed = data
 
     def solve(self) -> None:
+        """Set each running value to the solution of the `Equations` of all finished segments."""
         equations = equations_of(self.tables, len(self.values), self.gamma, self.smoothing)
         cells, valued = equations.moments, equations.valued
         denominator = equations.diagonal * valued
         rewards = equations.total(cells.size * cells.reward)
-        cuts = equations.total(equations.carried * equations.cut)
+        truncations = equations.total(equations.carried * equations.bootstraps)
         numerator = np.where(valued, equations.values * denominator, rewards)
-        unresolved = np.where(valued, equations.unresolved * denominator, cuts)
+        unsupported = np.where(valued, equations.unsupported * denominator, truncations)
         real = equations.rows < len(self.values)  # Smoothing adds a row.
-        columns = (equations.rows, equations.count, numerator, denominator, unresolved)
+        columns = (equations.rows, equations.count, numerator, denominator, unsupported)
         self.set_running_values(*[column[real] for column in columns])
 
     def set_running_values(self, rows: Array, *columns: Array) -> None:
-        """From the count, numerator, denominator and unresolved weight of ``rows``; else 0."""
+        """Set the count, numerator, denominator and unsupported weight of ``rows``, and 0
+        elsewhere.
+        """
         table = np.zeros((len(columns), len(self.values)))
         table[:, rows] = columns
         counts, others = table[0].astype(int).tolist(), table[1:].tolist()
         for value, *entry in zip(self.values, counts, *others, strict=True):
-            value.count, value.numerator, value.denominator, value.unresolved = entry
+            value.count, value.numerator, value.denominator, value.unsupported = entry
 
     def move_window(self) -> None:
         """Keep the block of the next step, and the eight before it."""
@@ -321,7 +337,9 @@ class SegmentKernel(Kernel):
         self.table, self.block_start = tables[latest - first], latest * size
 
     def add_successors(self, state_names: list[Any], successors: Successors) -> None:
-        """Each is a segment that takes no time and pays nothing."""
+        """Add where a censored log's pseudo-states lead, as segments that take no time and pay
+        nothing.
+        """
         rows = np.array([self.rows.get(state, UNTRACKED) for state in state_names])
         row, terminates = rows[successors.state], successors.next_state == 0
         end = np.where(terminates, row, rows[successors.next_state])
@@ -330,7 +348,7 @@ class SegmentKernel(Kernel):
         self.table.most_open += 1  # Each known step now counts in one more row.
 
     def merge(self, other: "SegmentKernel") -> None:
-        """Pool the data of a kernel like this one, with its open segments as cuts."""
+        """Pool the data of a kernel like this one, with its open segments as truncated."""
         rows = np.array([START, *[row_of(self.track(state)) for state in other.index.states[1:]]])
         tables = [other.table, other.open_segments()]
         self.table.add_all(Moments.of(tables).renumbered(rows))
@@ -362,11 +380,12 @@ class SegmentKernel(Kernel):
         self.restore_streams(saved)
 
     def restore_tables(self, saved: Snapshot) -> None:
+        """Fill the tables of moments from a snapshot, checking each number against its bounds."""
         counts = Bounds(0, 2 * self.n_steps, whole=True)
         cells = as_table(
             "sums",
             saved["sums"],
-            row=self.rows_from(CUTS),
+            row=self.rows_from(TRUNCATIONS),
             end=self.rows_from(UNTRACKED),
             size=counts._replace(low=1),
             reward=ANY_RETURN,
@@ -408,6 +427,7 @@ class SegmentKernel(Kernel):
             moments = moments.select(slice(int(n_cells), None))
 
     def restore_streams(self, saved: Snapshot) -> None:
+        """Reopen each stream's segments from a snapshot, checking that they could be open."""
         streams, steps = list(self.streams.values()), Bounds(0, self.n_steps, whole=True)
         tracks = as_table(
             "tracks", saved["tracks"], total=ANY_RETURN, discount=Bounds(1e-4, 1), clock=steps

@@ -15,9 +15,9 @@ cdef class TDKernel(Kernel):
     cdef public dict start_counts
 
     @cython.locals(value=RunningValue)
-    cpdef start_run(self, stream, state)
-    @cython.locals(own=TDStream)
+    cpdef start_fragment(self, stream, state)
+    @cython.locals(typed=TDStream)
     cpdef advance(self, stream, double reward, next_state, bint terminated)
-    cpdef cut(self, stream)
+    cpdef truncate(self, stream)
     @cython.locals(target=double, reward=double, step_size=double, value=RunningValue)
     cdef learn(self, TDStream stream)

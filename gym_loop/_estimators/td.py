@@ -26,7 +26,7 @@ class TDStream(Stream):
 
 
 class TDKernel(Kernel):
-    """A running value's numerator is the value itself.
+    """The data of TD(k). A running value's numerator is the value itself, over a denominator of 1.
 
     Attributes:
         start_counts: How many episodes began in each row.
@@ -42,22 +42,22 @@ class TDKernel(Kernel):
     def make_stream(self) -> TDStream:
         return TDStream()
 
-    def start_run(self, stream: TDStream, state: State) -> None:
+    def start_fragment(self, stream: TDStream, state: State) -> None:
         value = stream.value = self.track(state)
         if stream.at_reset and value is not None:
             self.start_counts[value.row] = self.start_counts.get(value.row, 0) + 1
 
     def advance(self, stream: TDStream, reward: float, next_state: State, terminated: bool) -> None:
-        own = stream  # Typed in td.pxd, which an overriding method's argument cannot be.
-        own.waiting.append(own.value)
-        own.rewards.append(reward)
-        own.value = None if terminated else self.track(next_state)
+        typed = stream  # Typed in td.pxd, which an overriding method's argument cannot be.
+        typed.waiting.append(typed.value)
+        typed.rewards.append(reward)
+        typed.value = None if terminated else self.track(next_state)
         if terminated:
-            self.cut(own)  # At no state, so that nothing is added for the rest.
-        elif len(own.waiting) > self.k:
-            self.learn(own)
+            self.truncate(typed)  # At no state, so that nothing is added for the rest.
+        elif len(typed.waiting) > self.k:
+            self.learn(typed)
 
-    def cut(self, stream: TDStream) -> None:
+    def truncate(self, stream: TDStream) -> None:
         while stream.waiting:
             self.learn(stream)
 
@@ -81,7 +81,10 @@ class TDKernel(Kernel):
         return saved | {
             "values": np.array([(x.row, x.numerator, x.count) for x in self.values if x.count]),
             "start_counts": list(self.start_counts.items()),
-            "waiting": [[[row_of(x) for x in own.waiting], list(own.rewards)] for own in streams],
+            "waiting": [
+                [[row_of(x) for x in td_stream.waiting], list(td_stream.rewards)]
+                for td_stream in streams
+            ],
         }
 
     def restore(self, saved: Snapshot) -> None:

@@ -20,14 +20,14 @@ from gym_loop._intervals.results import NO_ESTIMATE, Estimate, Estimates, StateV
 from gym_loop._intervals.summary import NO_STEPS_NOTE, SMALL_SHARE, Gaps, Summary, beyond_note
 from gym_loop._solve.equations import MOSTLY_UNKNOWN, Errors, equations_of
 from gym_loop._solve.moments import Extremes, Moments
-from gym_loop._steps.states import CUTS, START, UNTRACKED, Names, State, sort_order
+from gym_loop._steps.states import START, TRUNCATIONS, UNTRACKED, State, StateNames, sort_order
 
 _FEW_SEGMENTS = 50
 _BEYOND_CHANCE = 4.0  # Standard errors.
 
 
 class Solution:
-    """The segments of a kernel, with those still open counted as truncated, solved.
+    """The solved equations of a kernel's segments, with those still open counted as truncated.
 
     Args:
         kernel: Its smoothing is left out, unless ``smoothing`` is given.
@@ -53,7 +53,8 @@ class Solution:
         other._suppose(non_markov)
         return other
 
-    def _suppose(self, unsound: Collection[State] | None) -> None:
+    def _suppose(self, non_markov: Collection[State] | None) -> None:
+        """Choose the rows of the start value, and mark the states that may not be Markov."""
         kernel, equations = self.kernel, self.equations
         history = kernel.history
         states = history.start_states()
@@ -62,21 +63,24 @@ class Solution:
         if not states or (history.starts and not all(row in shown for row in rows)):
             states, rows = (), [START]
         elif kernel.loops and history.starts:
-            # Whole episodes need no Markov state, except where they are cut.
+            # Whole episodes need no Markov state, except where they are truncated.
             many = min(history.n_ended, equations.count_of(START)) >= FEW_EPISODES
-            if many or any(state in (unsound or ()) for state in states):
+            if many or any(state in (non_markov or ()) for state in states):
                 rows = [START]
         positions = equations.positions(np.array(rows))
         self.start_states, self._by_episodes = states, rows == [START]
         self.starts = positions[np.append(equations.known, False)[positions]]
-        self._unsound = np.full(len(equations.rows), unsound is None and history.aliased)
-        if unsound:
-            self._unsound = np.isin(equations.rows, [kernel.rows.get(x, CUTS) for x in unsound])
+        self._non_markov = np.full(len(equations.rows), non_markov is None and history.aliased)
+        if non_markov:
+            self._non_markov = np.isin(
+                equations.rows, [kernel.rows.get(x, TRUNCATIONS) for x in non_markov]
+            )
 
-    def state_values(self, interval: Interval, names: Names) -> StateValues:
+    def state_values(self, interval: Interval, names: StateNames) -> StateValues:
+        """Every state's estimate with its interval, the start value, and their notes."""
         kernel, equations, extremes = self.kernel, self.equations, self.extremes
         if interval.return_range:
-            sure = equations.known & (equations.unresolved < 1e-12)
+            sure = equations.known & (equations.unsupported < 1e-12)
             check_return_range(
                 interval.return_range, kernel.gamma, extremes, equations.values[sure]
             )
@@ -85,24 +89,28 @@ class Solution:
             bounds = guaranteed_bounds(equations, interval, len(kernel.values))
         else:
             in_full = errors._replace(stderr=np.hypot(errors.stderr, equations.absorbed_errors()))
-            bounds = summary.allowance.bounds(equations.values, in_full, equations.unresolved)
-        estimates, unknown = self._unbridged(summary, summary.estimates(errors, bounds))
+            bounds = summary.correction.bounds(equations.values, in_full, equations.unsupported)
+        estimates, unknown = self._bounded_past_truncations(
+            summary, summary.estimates(errors, bounds)
+        )
 
         chosen = np.arange(1, kernel.n_chosen + 1) if kernel.n_chosen else None
         states, shown = summary.shown(chosen)
-        notes, start_notes, beyond_cuts = [], [], None
+        notes, start_notes, beyond_truncations = [], [], None
         if kernel.n_steps:
             notes += summary.notes(shown, names, lambda: self._share_stuck_in(summary.traps))
             notes += self._state_notes(states, shown, names)
-            beyond_cuts = self._beyond_cuts_note(unknown)
-            start_notes = [*self._start_notes(), *filter(None, [beyond_cuts])]
+            beyond_truncations = self._beyond_truncations_note(unknown)
+            start_notes = [*self._start_notes(), *filter(None, [beyond_truncations])]
         return _result(
             kernel,
             interval,
             names,
             notes + start_notes,
             start=self._start(estimates, summary),
-            start_is_monte_carlo=bool(kernel.loops and self._by_episodes and self._unsound.any()),
+            start_is_monte_carlo=bool(
+                kernel.loops and self._by_episodes and self._non_markov.any()
+            ),
             _states=states,
             _estimates=estimates.take(shown),
             _start_states=self.start_states,
@@ -110,10 +118,11 @@ class Solution:
             _reward_range=self._rewards,
             _has_traps=bool(summary.traps.any()),
             _start_notes=tuple(start_notes),
-            _beyond_cuts=beyond_cuts,
+            _beyond_truncations=beyond_truncations,
         )
 
     def _summary_and_errors(self, interval: Interval) -> tuple[Summary, Errors]:
+        """The `Summary` of the equations, and each row's standard error and pseudo-count shift."""
         kernel, equations = self.kernel, self.equations
         summary = Summary(
             equations,
@@ -124,64 +133,85 @@ class Solution:
             interval,
             sparse=self._is_sparse,
         )
-        echoes = summary.allowance.echoes(equations, summary.known)
-        outcomes = summary.allowance.outcomes(equations.values, equations.count, echoes)
+        echoes = summary.correction.echoes(equations, summary.known)
+        outcomes = summary.correction.outcomes(equations.values, equations.count, echoes)
         most_open = max(self.extremes.most_open, 1)
         return summary, equations.errors(most_open, self.starts[:1], outcomes)
 
     @property
     def _is_sparse(self) -> bool:
-        """Where episodes terminate, the values have a known extreme in 0."""
+        """Whether ``states=`` tracks so few visits that the extreme values may not have shown.
+
+        Where episodes terminate, the values have a known extreme in 0.
+        """
         rows, count = self.equations.rows, self.equations.count
         chosen = (rows != START) & (rows <= self.kernel.n_chosen)
         return not self.extremes.terminated and bool((count[chosen] < _FEW_SEGMENTS).any())
 
-    def _unbridged(self, summary: Summary, estimates: Estimates) -> tuple[Estimates, Array]:
-        """Widened by all that could follow a cut at an unsound state, and the share that does."""
-        unsound = self._unsound
-        if not unsound.any():
-            return estimates, np.zeros(len(unsound))
-        history, allowance = self.kernel.history, summary.allowance
-        share, assumed = self.equations.past_cuts_at(unsound)
+    def _bounded_past_truncations(
+        self, summary: Summary, estimates: Estimates
+    ) -> tuple[Estimates, Array]:
+        """Widen the intervals by all that could follow a truncation at a non-Markov state.
+
+        It also returns the share of each value that lies past such truncations.
+        """
+        non_markov = self._non_markov
+        if not non_markov.any():
+            return estimates, np.zeros(len(non_markov))
+        history, correction = self.kernel.history, summary.correction
+        share, assumed = self.equations.past_truncations_at(non_markov)
         share[share < 1e-12] = 0
-        rests = allowance.possible
+        continuations = correction.possible
         if 0 < history.n_terminated == history.n_ended and not history.n_gaps:
-            rests = allowance.usual  # Only the end of the data has cut an episode like the others.
-        down, up = (share * np.where(share > 0, rest, 0) - assumed for rest in rests)
-        known = (share < MOSTLY_UNKNOWN) | (allowance.span == 0)
+            continuations = (
+                correction.usual
+            )  # Only the end of the data has truncated an episode, which is like the others.
+        down, up = (
+            share * np.where(share > 0, continuation, 0) - assumed for continuation in continuations
+        )
+        known = (share < MOSTLY_UNKNOWN) | (correction.span == 0)
         widened = Estimates(
             np.where(known, estimates.value, np.nan),
             np.where(known, estimates.stderr, np.nan),
-            np.minimum(np.maximum(estimates.low + down, allowance.possible[0]), estimates.low),
-            np.maximum(np.minimum(estimates.high + up, allowance.possible[1]), estimates.high),
+            np.minimum(np.maximum(estimates.low + down, correction.possible[0]), estimates.low),
+            np.maximum(np.minimum(estimates.high + up, correction.possible[1]), estimates.high),
             estimates.count,
         )
         return widened, share
 
     def _start(self, estimates: Estimates, summary: Summary) -> Estimate:
+        """The start value: the mean over the start rows, widened if those are a sample of the
+        starts.
+        """
         if not len(self.starts):
             return NO_ESTIMATE
-        own = estimates.take(self.starts)
+        of_starts = estimates.take(self.starts)
         value, stderr, low, high = (
-            float(column.mean()) for column in (own.value, own.stderr, own.low, own.high)
+            float(column.mean())
+            for column in (of_starts.value, of_starts.stderr, of_starts.low, of_starts.high)
         )
         if len(self.starts) > 1 and not math.isnan(value):  # They are but a sample of the starts.
-            drawn = mean_estimate(own.value, summary.interval.confidence, summary.allowance.span)
+            drawn = mean_estimate(
+                of_starts.value, summary.interval.confidence, summary.correction.span
+            )
             stderr = math.hypot(stderr, drawn.stderr)
-            lowest, highest = summary.allowance.possible
+            lowest, highest = summary.correction.possible
             low = min(low, max(value - math.hypot(value - low, drawn.half_width), lowest))
             high = max(high, min(value + math.hypot(high - value, drawn.half_width), highest))
         count = int(estimates.count[np.unique(self.starts)].sum())
         return Estimate(value, stderr, low, high, count)
 
     def _share_stuck_in(self, traps: Array) -> float:
+        """The share of episodes that were truncated in one of the ``traps``."""
         kernel, moments = self.kernel, Moments.of(self._tables)
-        cuts = moments.select(moments.row == CUTS)
-        stuck = cuts.size[np.isin(cuts.end, self.equations.rows[traps])].sum()
+        truncations = moments.select(moments.row == TRUNCATIONS)
+        stuck = truncations.size[np.isin(truncations.end, self.equations.rows[traps])].sum()
         terminated = kernel.history.n_terminated if kernel.window_start == 0 else 0
-        return float(stuck / max(self.equations.count_of(START), cuts.size.sum() + terminated, 1))
+        return float(
+            stuck / max(self.equations.count_of(START), truncations.size.sum() + terminated, 1)
+        )
 
-    def _state_notes(self, states: tuple[Any, ...], shown: Array, names: Names) -> list[Note]:
+    def _state_notes(self, states: tuple[Any, ...], shown: Array, names: StateNames) -> list[Note]:
         notes, counts = [], np.append(self.equations.count, 0)
         if unvisited := [states[i] for i in np.flatnonzero(counts[shown] == 0)]:
             text = (
@@ -191,8 +221,8 @@ class Solution:
             notes.append(Note("unvisited", text))
         if self._is_sparse:
             text = (
-                f"Only some states are tracked, and one has under {_FEW_SEGMENTS} visits, so the "
-                "intervals are wide. Run longer."
+                "Only the states in states= are tracked, and one of them has under "
+                f"{_FEW_SEGMENTS} visits, so all intervals are wide. More steps would narrow them."
             )
             notes.append(Note("few_segments", text))
         return notes
@@ -200,7 +230,10 @@ class Solution:
     def _start_notes(self) -> list[Note]:
         starts, notes = self.starts, []
         if not len(starts):
-            text = "There is no start value: the data gives none for where episodes began."
+            text = (
+                "There is no start value, because the states where episodes began have no value "
+                "yet. Take more steps."
+            )
             return [Note("no_start_value", text)]
         if len(self.start_states) > 1:
             text = (
@@ -211,14 +244,21 @@ class Solution:
             notes.append(Note("few_starts", text))
         return notes
 
-    def _beyond_cuts_note(self, unknown: Array) -> Note | None:
+    def _beyond_truncations_note(self, unknown: Array) -> Note | None:
         if not len(self.starts) or (share := unknown[self.starts].mean()) <= SMALL_SHARE:
             return None
         code = "cuts_at_groups" if self.kernel.history.aliased else "beyond_time_limit"
-        return beyond_note(code, share, "the states there may not be Markov")
+        return beyond_note(
+            code,
+            share,
+            "the states there may not be Markov, so their values cannot stand in for the rest",
+        )
 
     def disagreement(self) -> str:
-        """How the one start state and the start row differ, which estimate one number if Markov."""
+        """A sentence on how the start state's value and the episodes' mean differ; else empty.
+
+        If the states are Markov, both estimate the same number.
+        """
         equations = self.equations
         if len(self.start_states) != 1 or equations.count_of(START) < FEW_EPISODES:
             return ""
@@ -232,18 +272,21 @@ class Solution:
         if gap <= _BEYOND_CHANCE * own_noise.sum():
             return ""
         summary, errors = self._summary_and_errors(Interval(0.95))
-        halves = summary.allowance.half_widths(errors, equations.unresolved, z=_BEYOND_CHANCE)
-        if not summary.allowance.span or gap <= halves[:, both].max(axis=0).sum():
+        halves = summary.correction.half_widths(errors, equations.unsupported, z=_BEYOND_CHANCE)
+        if not summary.correction.span or gap <= halves[:, both].max(axis=0).sum():
             return ""
         return (
             f"Whole episodes give a start value of {equations.values[both[0]]:.4g}, which differs "
-            "from the start state's by more than chance. The state may not be Markov, or the "
-            "policy may have changed, so loops cannot value the states"
+            "from the start state's own value by more than chance. So the observations may hide "
+            "part of the state, or the policy may have changed"
         )
 
 
 def smoothed(values: StateValues, kernel: SegmentKernel) -> StateValues:
-    """Pseudo-counts bias the values. So the intervals are those without, stretched to hold them."""
+    """The values with the model's pseudo-counts, which bias them.
+
+    The intervals are those without pseudo-counts, stretched to hold the biased values.
+    """
     solution = Solution(kernel, smoothing=kernel.smoothing)
     equations = solution.equations
     positions = equations.positions(np.array([kernel.rows[x] for x in values._states], dtype=int))
@@ -256,8 +299,8 @@ def smoothed(values: StateValues, kernel: SegmentKernel) -> StateValues:
     has_start = len(solution.starts) and values._why_no_start is None
     start = biased[solution.starts].mean() if has_start else math.nan
     text = (
-        "Smoothing adds pseudo-counts with reward 0, which bias the values. The intervals are "
-        "stretched to allow for that."
+        "Smoothing adds pseudo-counts with reward 0, which bias all values. The intervals have "
+        "been stretched to allow for that. For unbiased values, leave smoothing at 0."
     )
     return replace(
         values,
@@ -267,7 +310,7 @@ def smoothed(values: StateValues, kernel: SegmentKernel) -> StateValues:
 
 
 def running_values(
-    kernel: Kernel, interval: Interval, names: Names, start_counts: Mapping[int, int], why: str
+    kernel: Kernel, interval: Interval, names: StateNames, start_counts: Mapping[int, int], why: str
 ) -> StateValues:
     """The result of an estimator that has no intervals, for the reason ``why``.
 
@@ -307,8 +350,9 @@ def running_values(
 
 
 def _result(
-    kernel: Kernel, interval: Interval, names: Names, notes: list[Note], **fields: Any
+    kernel: Kernel, interval: Interval, names: StateNames, notes: list[Note], **fields: Any
 ) -> StateValues:
+    """A `StateValues` with these fields, and with the notes that the kernel's history calls for."""
     names = names.frozen([*fields["_states"], *fields["_start_states"]])
     values = StateValues(
         gamma=kernel.gamma,
@@ -318,7 +362,7 @@ def _result(
         notes=(*notes, *names.notes),
         _names=names,
         _aliased=kernel.history.aliased,
-        _is_cut=kernel.history.n_ended > kernel.history.n_terminated,
+        _is_truncated=kernel.history.n_ended > kernel.history.n_terminated,
         **fields,
     )
     history = kernel.history

@@ -45,36 +45,44 @@ def evaluate(
     Where observations are continuous, it gives the start value and the episode averages alone.
 
     Args:
-        policy: Anything with SB3's ``predict``; a function from observation to action; an array of
-            actions (S,) or probabilities (S, A); a dict from state to an action or to
-            their probabilities; ``"random"``; or the path of a saved SB3 model or an ``.npy``
-            array. Loading a model runs its pickled code, so load only files that you trust.
-        env: An id, an ``Env``, a ``VectorEnv``, an SB3 ``VecEnv``, or a function that makes one.
-        gamma: The discount factor; by default the estimator's, else the SB3 model's, else 0.99.
-        n_steps: The whole budget, over all sub-environments and workers.
-        precision: Stop early once a half-width is this small: by default the start value's.
-        precision_of: ``"value"``, an average over episodes such as ``"episode_return"``, or the
-            name of one of ``metrics``.
-        min_steps: Do not stop before this, since a short run may have missed a rare reward.
-        deterministic: Passed to ``predict``.
+        policy: The policy, in one of these forms: anything with SB3's ``predict``; a function from
+            an observation to an action; an array with an action, or a row of probabilities, for
+            each state; a dict from a state to an action, or to a dict of probabilities;
+            ``"random"``; or the path of a saved SB3 model or of an ``.npy`` array. Loading a model
+            runs its pickled code, so load only files that you trust.
+        env: A Gymnasium id, an ``Env``, a ``VectorEnv``, an SB3 ``VecEnv``, or a function that
+            makes one. An environment that you pass is reset, and is left open.
+        gamma: The discount factor. By default it is the estimator's, or else the SB3 model's, or
+            else 0.99.
+        n_steps: The most steps to take, over all sub-environments and workers.
+        precision: Stop early once the half-width of an interval is this small.
+        precision_of: The estimate that ``precision`` is of: the start ``"value"``, an average over
+            episodes such as ``"episode_return"``, or the name of one of ``metrics``.
+        min_steps: The steps to take before ``precision`` may stop the run, since a short run may
+            have missed a rare reward.
+        deterministic: It is passed to a model's ``predict``.
         estimator: ``"loop"``, ``"model"``, ``"td"``, a function from gamma to a new estimator, or
             an estimator, which is fed as it is.
-        states: Estimate only these states.
-        state_fn: Gives the state of an observation: a feature, or the cell of a grid.
-        confidence: The level of the intervals.
-        interval: ``"normal"``, or ``"guaranteed"``, which needs ``return_range``.
-        return_range: A range ``(low, high)`` that holds every possible discounted return.
-        seed: The policy's, the environment's and each worker's seeds are spawned from it.
-        n_jobs: The number of joblib workers; −1 for one per core.
-        cache_policy: Whether to ask the policy only once per observation. By default that is done
-            for the SB3 models that are known to depend on the observation alone.
-        progress_bar: Whether to show one, on stderr.
-        n_episodes: Stop once this many episodes count, shared out over sub-environments as SB3
-            does. ``n_steps`` is still the cap.
-        keep_steps: Keep this many of the latest steps, as ``trajectory`` and for the Markov check.
-        label_fn: Names a state in tables, notes and plots. It changes no number.
-        n_envs: Step this many copies of an id or a function together, so that a network is asked
-            in batches.
+        states: Estimate only these states, in constant memory. No steps are then kept.
+        state_fn: A function from an observation to a discrete state, such as the cell of a grid.
+        confidence: The confidence level of the intervals.
+        interval: The kind of interval: ``"normal"``, or ``"guaranteed"``, which holds for all
+            states and at all times at once, and needs ``return_range``.
+        return_range: A range ``(low, high)`` that holds every possible discounted return. The
+            intervals of the values then allow for any outcome in it.
+        seed: The seed from which those of the policy, the environment and each worker are spawned.
+        n_jobs: The number of joblib workers, or −1 for one on each core.
+        cache_policy: Whether to ask the policy only once for each observation. By default that is
+            done for the SB3 models that are known to depend on the observation alone.
+        progress_bar: Whether to show a progress bar on stderr.
+        n_episodes: Stop after this many episodes, which the sub-environments share as in SB3.
+            ``n_steps`` is still the limit.
+        keep_steps: How many of the latest steps to keep, as ``trajectory`` and for the Markov
+            check.
+        label_fn: A function that gives a state its name in tables, notes and plots. It changes no
+            number.
+        n_envs: How many copies of the environment to step together, so that a network is asked in
+            batches. ``env`` must then be an id or a function.
         metrics: Your own numbers for each episode, to be averaged with intervals: a list of keys
             of the ``info`` of its last step, or a dict from a name to a key or to a function of
             that ``info``. There, ``info["episode"]`` always has the return ``"r"`` and the length

@@ -38,7 +38,7 @@ class Report(NamedTuple):
 
 
 class Driver:
-    """One kind of environment.
+    """Steps one kind of environment under a policy, and keeps count of its episodes.
 
     Attributes:
         has_masks: Whether the policy takes action masks, and gets them. Known after `start`.
@@ -49,13 +49,13 @@ class Driver:
         wanted: How many more games each environment is to finish.
         seeds: A seed for each game, if they are to have one.
         notes: What it has noticed of the environment.
-        on_cut: Is told which environment's episode was cut, and its last observation as the policy
-            would have seen it, if that is known.
+        on_truncation: Is told which environment's episode was truncated, and its last observation
+            as the policy would have seen it, if that is known.
     """
 
     has_masks = False
     seeds: Iterator[int] | None = None
-    on_cut: Callable[[int, Any], None] | None = None
+    on_truncation: Callable[[int, Any], None] | None = None
     _infos: Any  # Those that came with the present observations.
 
     def __init__(self, view: EnvView) -> None:
@@ -72,7 +72,10 @@ class Driver:
         self._awaiting_reset: dict[int, bool] = {}  # Whether the end was reported as a game's.
 
     def start(self, recorders: list[Recorder], policy: Policy, seed: int | None) -> None:
-        """Reset. Under a wrapper that takes each life for an episode, a game outlasts that."""
+        """Reset the environment.
+
+        Under a wrapper that takes each life for an episode, a game may outlast that.
+        """
         self._recorders, self._policy = recorders, policy
         before = [self._monitor_clock(env) for env in range(self.view.n_envs)]
         self._reset(seed)
@@ -91,10 +94,13 @@ class Driver:
         raise NotImplementedError
 
     def ends_are_unclear(self) -> bool:
-        """Whether ends that were taken for terminations may well be cuts."""
+        """Whether ends that were taken for terminations may well be truncations."""
         return False
 
     def _note_end(self, env: int, info: Any) -> None:
+        """Record what the ``info`` of an episode's last step says, and whether a game has ended
+        with it.
+        """
         if self.metrics:
             self.outcomes[env].append(self._read_metrics(env, info))
         if not self.view.monitored:
@@ -109,7 +115,11 @@ class Driver:
         self._awaiting_reset[env] = bool(monitor)
 
     def _read_metrics(self, env: int, info: Any) -> Outcome | None:
-        """The end of a life need not have what the metrics read. Only the reset shows it is one."""
+        """Read the user's metrics at an episode's end.
+
+        The end of a life need not have what they read, and only the reset shows that it was one. So
+        the error of such an end waits until then.
+        """
         recorder = self._recorders[env]
         try:
             return read_outcome(
@@ -122,7 +132,9 @@ class Driver:
             return None
 
     def _note_reset(self, env: int) -> None:
-        """An end that the Monitor did not see was a life's, unless the reset has restarted it."""
+        """Settle an end that the Monitor did not report: it was a life's, unless the Monitor
+        restarted.
+        """
         reported, game_start = self._awaiting_reset.pop(env), self._monitor_clock(env).game_start
         error = self._unread.pop(env, None)
         if not reported and game_start != self._game_starts[env]:
@@ -157,6 +169,8 @@ class MonitorClock(NamedTuple):
 
 
 class EnvDriver(Driver):
+    """Steps one Gymnasium environment, and resets it after each episode."""
+
     def observations(self) -> list[Any]:
         return [self._observation]
 
@@ -178,8 +192,8 @@ class EnvDriver(Driver):
             recorder.step(action, observation, reward, terminated, truncated, info)
             if terminated or truncated:
                 self._note_end(0, info)
-                if self.on_cut and not terminated:
-                    self.on_cut(0, observation)
+                if self.on_truncation and not terminated:
+                    self.on_truncation(0, observation)
                 (observation, info), self._seed = self.env.reset(seed=self._seed), None
                 if self.view.monitored:
                     self._note_reset(0)
@@ -227,7 +241,7 @@ class BatchDriver(Driver):
         return unbatch(self.view.observation_space, self._observations)
 
     def _raw(self, observations: list[Any]) -> list[Any]:
-        """As the environments made them."""
+        """The observations as the environments made them, before any normalising."""
         return observations
 
     def _step(self, actions: Any) -> Any:
@@ -235,6 +249,8 @@ class BatchDriver(Driver):
 
 
 class VectorEnvDriver(BatchDriver):
+    """Steps a Gymnasium vector environment, in any autoreset mode."""
+
     view: VectorView
     _takes_reset_masks = True
 
@@ -250,17 +266,20 @@ class VectorEnvDriver(BatchDriver):
         read_info = whole_last_info if self.metrics else last_info
         for i in self._vector.ended:
             self._note_end(i, read_info(infos, i) if monitored or self.metrics else None)
-            if self.on_cut and not np.ravel(terminated)[i]:
+            if self.on_truncation and not np.ravel(terminated)[i]:
                 if mode is not AutoresetMode.SAME_STEP:
-                    self.on_cut(i, row_of(self.view.observation_space, observations, i))
+                    self.on_truncation(i, row_of(self.view.observation_space, observations, i))
                 elif (last := self._vector.last_in(infos, i)) is not UNKNOWN:
-                    self.on_cut(i, last)
+                    self.on_truncation(i, last)
         if mode is AutoresetMode.DISABLED:
             return self._reset_those_over(observations)
         return observations
 
     def _reset_those_over(self, observations: Any) -> Any:
-        """Where the environment can only be reset as a whole, they wait for the others."""
+        """Reset the sub-environments whose episodes are over.
+
+        If the environment can only be reset as a whole, they wait for the others.
+        """
         over = np.array([recorder.over for recorder in self._recorders])
         if over.all():
             self._reset(None)

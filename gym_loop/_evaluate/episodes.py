@@ -16,7 +16,7 @@ import scipy
 from gym_loop._base.checks import Array
 from gym_loop._evaluate.drivers import UNDER_WAY
 from gym_loop._evaluate.rollout import Chunk
-from gym_loop._intervals.means import Totals, run_totals
+from gym_loop._intervals.means import Totals, fragment_totals
 
 _UNLIKE = 1e-5  # The probability of taking like environments for unlike ones.
 
@@ -78,7 +78,7 @@ class Tally(NamedTuple):
 
 
 class EpisodeLog:
-    """Those of one rollout. Every table here has each environment's after those of the last."""
+    """The episodes of one rollout. In every table here, they are ordered by environment."""
 
     def __init__(self, rollout: int, n_envs: int, gamma: float) -> None:
         self._rollout, self._n_envs, self._gamma = rollout, n_envs, gamma
@@ -88,6 +88,7 @@ class EpisodeLog:
         self._current_games: Array = np.full(n_envs, UNDER_WAY)
 
     def add(self, chunk: Chunk) -> None:
+        """Add up the episodes in a chunk of steps, going on from those that were under way."""
         steps, self._quotas, self._current_games = chunk.steps, chunk.quotas, chunk.current_games
         if not len(steps):
             return
@@ -95,7 +96,7 @@ class EpisodeLog:
         starts = steps.begins | _changes(envs)
         env, resumes = envs[starts], ~steps.begins[starts]  # A reset drops what did not end.
         before = Totals(*[np.where(resumes, column[env], 0) for column in self._open])
-        totals = run_totals(steps.reward, starts, self._gamma, before)
+        totals = fragment_totals(steps.reward, starts, self._gamma, before)
         ended, is_latest = steps.ended[np.roll(starts, -1)], np.roll(_changes(env), -1)
         for column, total in zip(self._open, totals, strict=True):
             column[env[is_latest]] = np.where(ended, 0, total)[is_latest]
@@ -108,18 +109,23 @@ class EpisodeLog:
             self._parts.append(Episodes._make([*columns, *origin]))
 
     def counted_games(self) -> Episodes:
-        """With the Monitor's returns and lengths, if it has given them for all."""
+        """The games that the averages are of, with the Monitor's returns and lengths if it gave
+        all.
+        """
         games = self._first_of_each(self._games()[0], by_quota=True)
         if np.isnan(games.monitor_length).any():
             return games
         return games._replace(reward=games.monitor_reward, length=games.monitor_length)
 
     def counted_episodes(self) -> Episodes:
-        """As the agent met them."""
+        """The episodes that the start value is of, with the rewards and the ends that the agent
+        met.
+        """
         episodes = self._episodes()
         return self._first_of_each(episodes, by_quota=bool(_begins_game(episodes).all()))
 
     def tally(self) -> Tally:
+        """How many of the episodes that ended were counted, and how many each rule left out."""
         (games, n_lives), episodes = self._games(), self._episodes()
         n_counted = int(n_lives[self._is_counted(games, by_quota=True)].sum())
         n_under_way = int(np.count_nonzero(episodes.game == UNDER_WAY))
@@ -131,8 +137,11 @@ class EpisodeLog:
     def monitor_differs(self) -> bool:
         """Whether a Monitor's totals are not the agent's. SB3 adds rewards up in float32."""
         episodes = self._episodes()
-        own = episodes.select(~np.isnan(episodes.monitor_length))
-        ours, theirs = (own.reward, own.length), (own.monitor_reward, own.monitor_length)
+        reported = episodes.select(~np.isnan(episodes.monitor_length))
+        ours, theirs = (
+            (reported.reward, reported.length),
+            (reported.monitor_reward, reported.monitor_length),
+        )
         return not np.allclose(ours, theirs, rtol=1e-4, atol=1e-3)
 
     def unlike(self) -> bool:
@@ -166,14 +175,14 @@ class EpisodeLog:
         return bool((is_waited_for & is_long).any()) or not self.counted_games().n
 
     def _episodes(self) -> Episodes:
-        """As the agent met them."""
+        """All episodes that have ended, as the agent met them."""
         if len(self._parts) > 1:
             episodes = concatenate_episodes(self._parts)
             self._parts = [episodes.select(np.argsort(episodes.env, kind="stable"))]
         return self._parts[0]
 
     def _games(self) -> tuple[Episodes, Array]:
-        """Those that both began and ended in the rollout, and the agent's episodes in each."""
+        """The games that both began and ended in the rollout, and the number of lives in each."""
         lives = self._episodes()
         current = self._current_games[lives.env.astype(int)]
         lives = lives.select((lives.game != UNDER_WAY) & (lives.game < current))
@@ -192,7 +201,7 @@ class EpisodeLog:
         return games, n_lives
 
     def _count(self, episodes: Episodes, weights: Array | None = None) -> Array:
-        """By environment."""
+        """The number of episodes of each environment, or the sum of their ``weights``."""
         return np.bincount(episodes.env.astype(int), weights, self._n_envs)
 
     def _is_counted(self, episodes: Episodes, by_quota: bool) -> Array:
@@ -203,7 +212,7 @@ class EpisodeLog:
         return np.asarray(turn < np.repeat(np.broadcast_to(wanted, sizes.shape), sizes))
 
     def _first_of_each(self, episodes: Episodes, by_quota: bool) -> Episodes:
-        """In the order of their ends."""
+        """The first episodes of each environment, in the order of their ends."""
         firsts = episodes.select(self._is_counted(episodes, by_quota))
         sizes, steps = self._count(firsts), self._count(firsts, firsts.length)
         turn = np.arange(firsts.n) - np.repeat(np.cumsum(sizes) - sizes, sizes)

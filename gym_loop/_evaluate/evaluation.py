@@ -21,7 +21,7 @@ from gym_loop._intervals.results import NO_ESTIMATE, Estimate, StateValues
 from gym_loop._intervals.tails import heavy_tail
 from gym_loop._intervals.unseen import STEPS_PER_TRIAL, unseen_share
 from gym_loop._offline.average import ENDLESS, reward_per_step
-from gym_loop._offline.checked import Checked
+from gym_loop._offline.diagnosed import DiagnosedEstimator
 from gym_loop._offline.trajectory import Trajectory
 
 Answer = TypeVar("Answer")
@@ -29,14 +29,15 @@ Answer = TypeVar("Answer")
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Evaluation(StateValues):
-    """`StateValues`, with the run's estimator and plain averages over its whole episodes.
+    """What `evaluate` returns: `StateValues`, with plain averages over the run's whole episodes.
 
     The values ignore the time limit, as a critic's do. The averages stop at it. Where an SB3
     ``Monitor`` reports episodes, their returns and lengths are the Monitor's.
 
     Attributes:
         converged: Whether ``precision`` was reached.
-        estimator: To save or to merge. It has no Markov check: ask ``trajectory`` instead.
+        estimator: The estimator, to save or to merge. It has no Markov check: ask ``trajectory``
+            instead.
         trajectory: The latest ``keep_steps`` steps; None if nothing was kept.
     """
 
@@ -45,7 +46,7 @@ class Evaluation(StateValues):
     trajectory: Trajectory | None = field(repr=False)
     _episodes: Episodes
     _metric_names: tuple[str, ...]
-    _checked: Checked
+    _checked: DiagnosedEstimator
     _monitor_differs: bool  # Whether a Monitor's returns are not the sums of the agent's rewards.
     _interval: Interval
     _why_no_averages: Note | None
@@ -59,8 +60,8 @@ class Evaluation(StateValues):
 
         They are ``return``, ``discounted_return``, ``length``, ``terminated``, and each metric.
         """
-        own = {name: self._sample(name).copy() for name in self._metric_names}
-        return self._episodes.totals.columns(self._episodes.terminated) | own
+        metrics = {name: self._sample(name).copy() for name in self._metric_names}
+        return self._episodes.totals.columns(self._episodes.terminated) | metrics
 
     @cached_property
     def metrics(self) -> dict[str, Estimate]:
@@ -69,17 +70,17 @@ class Evaluation(StateValues):
 
     @cached_property
     def episode_return(self) -> Estimate:
-        """The undiscounted return, as SB3 reports it."""
+        """The mean undiscounted return of an episode, as SB3 reports it."""
         return self._average("episode_return")
 
     @cached_property
     def discounted_return(self) -> Estimate:
-        """The discounted return, up to the episode's end."""
+        """The mean discounted return, up to the episode's end."""
         return self._average("discounted_return")
 
     @cached_property
     def episode_length(self) -> Estimate:
-        """The number of steps."""
+        """The mean number of steps of an episode."""
         return self._average("episode_length")
 
     @cached_property
@@ -89,8 +90,9 @@ class Evaluation(StateValues):
 
     @property
     def unseen_share(self) -> float:
-        """What the run could have missed: an outcome beyond all that it has seen, in up to this
-        share of episodes. It is 0 if ``return_range`` says what the outcomes can be.
+        """The greatest share of episodes in which an outcome beyond all those seen could be hiding.
+
+        It is 0 if ``return_range`` says what the outcomes can be.
         """
         if self._interval.return_range:
             return 0.0
@@ -117,7 +119,7 @@ class Evaluation(StateValues):
         return self._once(self._long_run, interval)
 
     def _once(self, function: Callable[..., Answer], *arguments: Any) -> Answer:
-        """A race asks again at every look, though only one policy may have moved."""
+        """Call a function, or recall its answer. A race asks again after every round."""
         key = function.__qualname__, *arguments
         if key not in self._answers:
             self._answers[key] = function(*arguments)
@@ -137,7 +139,7 @@ class Evaluation(StateValues):
             return NO_ESTIMATE, [Note("rarely_meet", f"So far, {error}.")]
 
     def _sample(self, name: str) -> Array:
-        """One of `AVERAGES` or of the user's metrics, for each episode."""
+        """Each episode's outcome, for one of `AVERAGES` or of the user's metrics."""
         if name in self._metric_names:
             return np.array([outcome[name] for outcome in self._episodes.outcome])
         sample: Array = getattr(self._episodes, AVERAGES[name])
@@ -160,9 +162,9 @@ class Evaluation(StateValues):
     def _possible(self, name: str) -> tuple[float, float]:
         """What a mean over episodes could be, by the rewards and the time limit that they show."""
         episodes, rewards, longest = self._episodes, self._reward_range, math.inf
-        cut = episodes.length[episodes.terminated == 0]
-        if len(cut) and cut.min() == episodes.length.max():
-            longest = float(cut.min())
+        truncated = episodes.length[episodes.terminated == 0]
+        if len(truncated) and truncated.min() == episodes.length.max():
+            longest = float(truncated.min())
         if name == "episode_length":
             return 1, longest
         if self._monitor_differs:
@@ -175,9 +177,11 @@ class Evaluation(StateValues):
         start, *others = super()._headlines()
         if self.n_steps and self.unseen_share:
             others += textwrap.wrap(could_have_missed(self.unseen_share, [self]), 88)
-        own = {format_label(name): x for name, x in self.metrics.items() if name != "success_rate"}
+        metrics = {
+            format_label(name): x for name, x in self.metrics.items() if name != "success_rate"
+        }
         if math.isnan(self.episode_return.value):
-            missing = [f"{name}: unknown, for lack of whole episodes" for name in own]
+            missing = [f"{name}: unknown, for lack of whole episodes" for name in metrics]
             return [start, *missing, *others]
         success = f", success rate {self.success_rate}" if self.success_rate.count else ""
         lines = [
@@ -185,10 +189,10 @@ class Evaluation(StateValues):
             f"{plural(self.episode_return.count, 'episode')} of "
             f"{self.episode_length.value:,.1f} steps"
         ]
-        lines += [f"{name}: {estimate}" for name, estimate in own.items()]
-        if self._is_cut and self.gamma < 1:
+        lines += [f"{name}: {estimate}" for name, estimate in metrics.items()]
+        if self._is_truncated and self.gamma < 1:
             lines.append(f"Discounted return, within the time limit: {self.discounted_return}")
-        if self._is_cut or self.gamma < 1 or self._monitor_differs:
+        if self._is_truncated or self.gamma < 1 or self._monitor_differs:
             lines.append(start)  # Else it is the episode return again.
         return [*lines, *others]
 
@@ -196,7 +200,7 @@ class Evaluation(StateValues):
 def could_have_missed(share: float, runs: list[Evaluation]) -> str:
     """A sentence on the greatest ``share`` of an outcome that these runs could have missed."""
     percent = f"{float(f'{100 * share:.2g}'):g}%"
-    text = f"Could have been missed: an outcome beyond those seen, in up to {percent} of"
+    text = f"A rare outcome, beyond all that were seen, could still come in up to {percent} of"
     if endless := [max(run._unfinished, default=0) for run in runs if not run._episodes.n]:
         return (
             f"{text} stretches of {STEPS_PER_TRIAL} steps, or one that comes over "

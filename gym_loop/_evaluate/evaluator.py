@@ -15,15 +15,19 @@ from gym_loop._evaluate.evaluation import Evaluation
 from gym_loop._evaluate.measurement import Measurement
 from gym_loop._evaluate.options import Options
 from gym_loop._evaluate.rollout import Listener
-from gym_loop._evaluate.run import Run
+from gym_loop._evaluate.runner import Runner
 from gym_loop._policies import model_gamma
-from gym_loop._steps.states import Names
+from gym_loop._steps.states import StateNames
 
 _WELL_SEEN, _PATIENCE = 30, 20_000
 
 
 class Evaluator:
-    """A `Run`, and the `Measurement` of it. What the options cannot give shows before any step."""
+    """Evaluates one policy, with a `Runner` that takes steps and a `Measurement` that consumes
+    them.
+
+    Options that cannot be met raise an error before any step is taken.
+    """
 
     def __init__(
         self, policy: Any, env: Any, options: Options, listeners: Iterable[Listener] = ()
@@ -48,36 +52,37 @@ class Evaluator:
                 ) from None
         options = replace(options, needs_states=bool(made._settings.get("states")))
         self._options, self._precise = options, False
-        names = Names(options.label_fn)
+        names = StateNames(options.label_fn)
         self.measurement = Measurement(
             made, options.wanted, options.keep_steps, names, tuple(options.user_metrics)
         )
-        self.run = Run(policy, env, options, [self.measurement, *listeners])
+        self.runner = Runner(policy, env, options, [self.measurement, *listeners])
 
     def evaluate(self, seed: Any) -> Evaluation:
         """Run until the budget is spent, or the value is known well enough."""
-        return self.run.complete(seed, self.result, self._options.progress_bar, self._advance)
+        return self.runner.complete(seed, self.result, self._options.progress_bar, self._advance)
 
     def play_episodes(self, seed: Any, longest: int) -> Evaluation:
         """Run until ``n_episodes`` have ended, or one has gone on for over ``longest`` steps."""
 
         def advance() -> list[Note]:
             for goal in itertools.count(longest, longest):
-                finished = self.run.advance(goal, self._options.n_episodes)
+                finished = self.runner.advance(goal, self._options.n_episodes)
                 if finished or self.measurement.longest_unfinished() >= longest:
                     break
             return []
 
-        return self.run.complete(seed, self.result, advance=advance)
+        return self.runner.complete(seed, self.result, advance=advance)
 
     def result(self, notes: Iterable[Note] = ()) -> Evaluation:
-        """Of the steps so far. ``notes`` say how the run ended."""
-        return self.measurement.result(self.run.noticed(), list(notes), self._precise)
+        """The `Evaluation` of the steps so far. ``notes`` say how the run ended."""
+        return self.measurement.result(self.runner.noticed(), list(notes), self._precise)
 
     def _advance(self) -> list[Note]:
+        """Take steps until the precision, the episodes or the budget is reached, and say which."""
         precision, n_episodes = self._options.precision, self._options.n_episodes
-        for goal in self._looks():
-            finished = self.run.advance(goal, n_episodes)
+        for goal in self._precision_checks():
+            finished = self.runner.advance(goal, n_episodes)
             if precision and self._is_precise(precision):
                 self._precise = True
                 break
@@ -85,14 +90,21 @@ class Evaluator:
                 break
         notes = []
         if precision and not self._precise:
-            text = f"The budget ran out before the precision {precision:g} was reached."
+            text = (
+                f"The budget ran out before the precision {precision:g} was reached, so the "
+                "interval is wider than you asked for. Raise n_steps."
+            )
             notes.append(Note("budget_spent", text))
         if n_episodes and not (finished or self._precise):
-            text = f"The budget ran out before {n_episodes:,} episodes had ended: raise n_steps."
+            text = (
+                f"The budget ran out before {n_episodes:,} episodes had ended, so the averages "
+                "are of fewer. Raise n_steps."
+            )
             notes.append(Note("budget_spent", text))
         return notes
 
     def _is_precise(self, precision: float) -> bool:
+        """Whether the half-width has reached ``precision``. A cheap estimate is tried first."""
         name = self._options.precision_of
         if name == "value" and not self.measurement.rough_start().half_width <= precision:
             return False
@@ -102,8 +114,11 @@ class Evaluator:
         estimate = result.start if name == "value" else result._average(name)
         return estimate.half_width <= precision and not math.isnan(estimate.value)
 
-    def _looks(self) -> Iterator[int]:
-        """When to look at the precision. Workers start afresh after a look, so they get fewer."""
+    def _precision_checks(self) -> Iterator[int]:
+        """The step counts at which to check the precision.
+
+        Workers start afresh after each check, so they get fewer.
+        """
         options = self._options
         in_workers = options.n_jobs > 1
         if options.precision and not (options.n_episodes and in_workers):

@@ -14,18 +14,18 @@ from gym_loop._estimators.kinds import SegmentEstimator
 from gym_loop._evaluate.drivers import Driver
 from gym_loop._evaluate.episodes import EpisodeLog, Tally, concatenate_episodes
 from gym_loop._evaluate.evaluation import Evaluation
-from gym_loop._evaluate.rollout import Chunk, Listener, Noticed
+from gym_loop._evaluate.rollout import Chunk, Listener, RunFindings
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.ranges import RewardRange
 from gym_loop._intervals.results import Estimate
 from gym_loop._intervals.tails import heavy_tail
-from gym_loop._offline.checked import Checked
+from gym_loop._offline.diagnosed import DiagnosedEstimator
 from gym_loop._offline.monte_carlo import WholeEpisodes
 from gym_loop._offline.trajectory import Trajectory
 from gym_loop._policies.base import Policy
 from gym_loop._recording.envs import refuse_double_feed
 from gym_loop._steps.buffer import StepBuffer
-from gym_loop._steps.states import Names
+from gym_loop._steps.states import StateNames
 from gym_loop._steps.steps import concatenate_steps
 
 _LONG = (
@@ -34,8 +34,9 @@ _LONG = (
 )
 _MONITOR_NOTE = Note(
     "monitor_differs",
-    "Episode returns and lengths are the Monitor's, as in SB3. They differ from what the agent "
-    "gets. The values and the discounted return go by the agent's rewards.",
+    "A Monitor reports other returns or lengths than the agent gets, as it does under reward "
+    "clipping or with lives. The episode return and length are the Monitor's, as in SB3. The "
+    "values and the discounted return are of the agent's rewards. There is nothing to do.",
 )
 _BLIND_MONITOR_NOTE = Note(
     "monitor_differs",
@@ -44,19 +45,21 @@ _BLIND_MONITOR_NOTE = Note(
 )
 _UNLIKE_NOTE = Note(
     "unlike_envs",
-    "The sub-environments are unlike. The start value and the episode averages weigh them the "
-    "same, but a state that several of them show has a blend of their values. To tell those "
-    "apart, evaluate each by itself.",
+    "The sub-environments seem to be different tasks, since their episodes differ in length. The "
+    "start value and the episode averages weigh them the same, but a state that several of them "
+    "show has a blend of their values. To tell those apart, evaluate each by itself.",
 )
 
 
 class Measurement(Listener):
+    """Feeds a run's steps to the estimator, keeps them, and makes an `Evaluation` of them."""
+
     def __init__(
         self,
         estimator: Estimator,
         interval: Interval,
         keep_steps: int,
-        names: Names,
+        names: StateNames,
         metric_names: tuple[str, ...],
     ) -> None:
         self._estimator, self._interval, self._names = estimator, interval, names
@@ -109,10 +112,10 @@ class Measurement(Listener):
         """The start value, without the checks that `result` makes, which take longer."""
         if self._has_states and isinstance(self._estimator, SegmentEstimator):
             estimator = self._estimator
-            return estimator._values_of(estimator._solve(), (), self._interval, Names()).start
+            return estimator._values_of(estimator._solve(), (), self._interval, StateNames()).start
         return self._whole_episodes(ends_are_unclear=False).estimate(self._interval)
 
-    def result(self, noticed: Noticed, notes: list[Note], converged: bool) -> Evaluation:
+    def result(self, noticed: RunFindings, notes: list[Note], converged: bool) -> Evaluation:
         """The result of the steps so far. ``notes`` say how the run ended."""
         logs, facts = self._logs.values(), noticed.facts
         episodes = concatenate_episodes([log.counted_games() for log in logs])
@@ -125,7 +128,7 @@ class Measurement(Listener):
             policy_notes=noticed.of_policy,
         )
         trajectory = Trajectory._of(steps, self._names) if kept else None
-        checked = Checked(
+        checked = DiagnosedEstimator(
             self._estimator,
             trajectory._steps if trajectory else steps,
             episodes=self._whole_episodes(facts.ends_are_unclear),
@@ -144,7 +147,10 @@ class Measurement(Listener):
         for name in self._metric_names:
             sample = np.array([outcome[name] for outcome in episodes.outcome], dtype=float)
             if tail := heavy_tail(f"{name!r} value", sample):
-                notes = [*notes, tail.note("That concerns this metric alone. Clip it to have one.")]
+                notes = [
+                    *notes,
+                    tail.note("That concerns this metric alone. To get the bound, clip it."),
+                ]
         values = values._with_notes(*notes, *self._left_out())
         return Evaluation(
             **{field.name: getattr(values, field.name) for field in fields(values)},
@@ -157,12 +163,13 @@ class Measurement(Listener):
             _interval=self._interval,
             _monitor_differs=monitor_differs,
             _why_no_averages=why_no_averages,
-            _rewards=[] if kept else [np.concatenate(own) for own in self._rewards.values()],
+            _rewards=[] if kept else [np.concatenate(parts) for parts in self._rewards.values()],
             _unfinished=[length for log in logs for length in log.unfinished()],
             _n_envs=max(map(len, self._streams.values()), default=1),
         )
 
     def _whole_episodes(self, ends_are_unclear: bool) -> WholeEpisodes:
+        """The counted episodes, whose mean is the start value where states cannot give it."""
         episodes = concatenate_episodes([log.counted_episodes() for log in self._logs.values()])
         rewards, terminated = self._reward_range, episodes.terminated.astype(bool)
         if ends_are_unclear:  # After the longest episodes there may be more rewards, or nothing.
@@ -173,7 +180,7 @@ class Measurement(Listener):
         return WholeEpisodes(episodes.totals, terminated, gamma, rewards, steps_each, self._n_ended)
 
     def _left_out(self) -> list[Note]:
-        """Every episode that ended is counted, or is left out by a rule that this states."""
+        """A note that accounts for every episode that ended and is not in the averages."""
         tallies = [log.tally() for log in self._logs.values()]
         tally = Tally(
             *np.reshape(tallies, (-1, len(Tally._fields))).sum(axis=0, dtype=int).tolist()
@@ -188,4 +195,9 @@ class Measurement(Listener):
             return []
         listed = "; ".join(f"{n:,} {reason}" for reason, n in reasons.items() if n)
         text = f"Of {plural(self._n_ended, 'episode')} that ended, the averages leave some out: "
-        return [Note("episodes_left_out", f"{text}{listed}.")]
+        return [
+            Note(
+                "episodes_left_out",
+                f"{text}{listed}. That keeps the averages unbiased, and there is nothing to do.",
+            )
+        ]

@@ -34,19 +34,19 @@ class Metric:
         self.name, self.title = name, title
 
     def read(self, run: Evaluation) -> Estimate:
-        """As the run itself gives it."""
+        """The metric of a run, as the run itself gives it."""
         raise NotImplementedError
 
     def estimate(self, run: Evaluation, interval: Interval) -> Estimate:
-        """With another interval, while the estimator is as the run left it."""
+        """The metric with another interval, while the estimator is as the run left it."""
         raise NotImplementedError
 
     def doubts(self, run: Evaluation) -> list[Note]:
-        """Why its interval cannot be relied on, in words for a note; empty if it can."""
+        """The notes on why the metric's interval cannot be relied on; empty if it can."""
         raise NotImplementedError
 
     def outcomes(self, run: Evaluation) -> Array:
-        """What it would be, if all episodes went as each of the run's did."""
+        """For each episode, what the metric would be if all episodes went as that one did."""
         raise NotImplementedError
 
     def possible(self, run: Evaluation) -> tuple[float, float]:
@@ -64,7 +64,7 @@ class Metric:
         return self.of_states and interval.return_range is not None
 
     def differences(self, one: Evaluation, other: Evaluation) -> Array:
-        """Between the episodes that had the same seed, if it is `of_episodes`."""
+        """The differences between the episodes of two runs that had the same seed."""
         raise NotImplementedError
 
     def needs_whole_episodes(self, run: Evaluation) -> bool:
@@ -73,6 +73,8 @@ class Metric:
 
 
 class StartValue(Metric):
+    """The discounted value of where episodes begin."""
+
     of_states = is_discounted = True
 
     def read(self, run: Evaluation) -> Estimate:
@@ -132,6 +134,8 @@ class UserAverage(EpisodeAverage):
 
 
 class AverageReward(Metric):
+    """The reward per step in the long run."""
+
     needs_steps = True
 
     def read(self, run: Evaluation) -> Estimate:

@@ -20,7 +20,7 @@ AVERAGES = {
 
 @dataclass(kw_only=True)
 class Options:
-    """Those of `evaluate`, which explains them, with their defaults and their checks.
+    """The arguments of `evaluate`, which explains them, with their defaults and their checks.
 
     The last four are not for users. A function sets them by what it needs of the run.
 

@@ -76,15 +76,15 @@ class Chunk(NamedTuple):
         return ((env, self.steps[first:last]) for env, (first, last) in enumerate(bounds))
 
 
-class Noticed(NamedTuple):
+class RunFindings(NamedTuple):
     """What a run has noticed: the facts, and the notes on its steps and on its policy."""
 
     facts: Facts = NO_FACTS
     of_steps: tuple[Note, ...] = ()
     of_policy: tuple[Note, ...] = ()
 
-    def joined(self, other: "Noticed") -> "Noticed":
-        return Noticed(
+    def joined(self, other: "RunFindings") -> "RunFindings":
+        return RunFindings(
             self.facts.joined(other.facts),
             tuple(dict.fromkeys(self.of_steps + other.of_steps)),
             tuple(dict.fromkeys(self.of_policy + other.of_policy)),
@@ -96,14 +96,14 @@ Consumer: TypeAlias = Callable[[int, Chunk], None]
 
 
 class Listener:
-    """What is told of a run. Of one in workers, it hears only through `add`."""
+    """Is told of the steps of a run. Of a run in workers, it hears only through `add`."""
 
     def attach(self, policy: Policy, driver: Driver) -> Policy:
         """The environment is open. Returns the policy that is to act in it."""
         return policy
 
     def add(self, rollout: int, chunk: Chunk) -> None:
-        """The next steps of each of a rollout's environments."""
+        """Take the next steps of each of a rollout's environments."""
         raise NotImplementedError
 
     def pause(self, observations: dict[int, Any]) -> None:
@@ -116,7 +116,7 @@ def shares(total: int, n: int) -> list[int]:
 
 
 class Rollout:
-    """Use `Rollout.open`.
+    """A policy in an open environment, from one reset on. Make one with `Rollout.open`.
 
     Attributes:
         n_steps: The steps that it has passed on.
@@ -159,7 +159,7 @@ class Rollout:
             if view.no_raw:
                 raise ValueError(view.no_raw)
             check_state_fn(options.state_fn)
-        self._novelty = Novelty(options.n_steps) if optional else None
+        self._novelty = NoveltyDetector(options.n_steps) if optional else None
         origin = view.origin(options.state_fn, by_state=not reads_observations)
         self._recorders = recorders_of(view.n_envs, origin, None, optional)
         self._why_no_states = "the observations are continuous"
@@ -242,7 +242,7 @@ class Rollout:
         finally:
             self._pass_on(consume)
 
-    def noticed(self) -> Noticed:
+    def noticed(self) -> RunFindings:
         driver, policy = self._driver, self._policy
         is_blind = self._recorders[0].blind
         facts = Facts(
@@ -257,9 +257,10 @@ class Rollout:
             of_steps.append(UNCLEAR_NOTE)
         if self._needs_masks and not driver.has_masks:
             of_policy.append(_NO_MASKS_NOTE)
-        return Noticed(facts, tuple(of_steps), tuple(of_policy))
+        return RunFindings(facts, tuple(of_steps), tuple(of_policy))
 
     def _want(self, n_episodes: int | None) -> None:
+        """Share ``n_episodes`` out among the environments, less those that each has finished."""
         driver, n_envs = self._driver, self._driver.view.n_envs
         self._quotas = [math.inf] * n_envs
         if n_episodes is not None:
@@ -268,12 +269,16 @@ class Rollout:
         driver.wanted = [quota - n for quota, n in zip(self._quotas, finished, strict=True)]
 
     def _pause(self) -> None:
+        """Tell the listeners what the environments in mid-episode now show."""
         pairs = enumerate(zip(self._recorders, self._driver.observations(), strict=True))
-        midway = {env: seen for env, (own, seen) in pairs if not (own.over or own.fresh)}
+        midway = {
+            env: seen for env, (recorder, seen) in pairs if not (recorder.over or recorder.fresh)
+        }
         for listener in self._listeners:
             listener.pause(midway)
 
     def _watch_states(self, n_steps: int) -> None:
+        """Give up on states if nearly every observation has been new."""
         if self._novelty and self._novelty.is_endless(self._held.states.rows, n_steps):
             self._why_no_states = "nearly every observation was new"
             self._recorders[0].go_blind()
@@ -281,15 +286,18 @@ class Rollout:
             self._novelty = None
 
     def _pass_on(self, consume: Consumer) -> None:
+        """Hand the held steps to ``consume`` as one `Chunk`, with the reports of their episodes."""
         with uninterrupted():
             driver, sizes, steps = self._driver, self._held.sizes(), self._held.take()
             self.n_steps += len(steps)
             envs = np.searchsorted(np.cumsum(sizes), np.flatnonzero(steps.ended), side="right")
             reports, outcomes, overruled = [], [], []
             for env, n_ended in enumerate(np.bincount(envs, minlength=len(sizes)).tolist()):
-                own = driver.reports[env]
+                reported = driver.reports[env]
                 # Ctrl-C can fall between an episode's last step and its report.
-                reports += own + [(math.nan, math.nan, driver.games[env])] * (n_ended - len(own))
+                reports += reported + [(math.nan, math.nan, driver.games[env])] * (
+                    n_ended - len(reported)
+                )
                 outcomes += driver.outcomes[env] + [None] * (n_ended - len(driver.outcomes[env]))
                 driver.reports[env], driver.outcomes[env] = [], []
                 overruled.append(self._overruled.pop(env, [])[: sizes[env]])
@@ -325,7 +333,7 @@ _LEAST_STEPS, _MOST_STEPS = 1000, 50_000
 _MOST_BYTES = 2**25
 
 
-class Novelty:
+class NoveltyDetector:
     """Notices when nearly every observation is new, so that collecting states is of no use.
 
     A large world is all new at first too, so it gets half the budget, memory allowing.

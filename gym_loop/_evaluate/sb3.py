@@ -51,6 +51,6 @@ class VecEnvDriver(BatchDriver):
             if self.has_masks:
                 self._infos[i] = self.view.reset_infos(infos)[i]
             last = infos[i].get("terminal_observation")
-            if self.on_cut and infos[i].get("TimeLimit.truncated") and last is not None:
-                self.on_cut(i, as_batched(self.view.observation_space, last))
+            if self.on_truncation and infos[i].get("TimeLimit.truncated") and last is not None:
+                self.on_truncation(i, as_batched(self.view.observation_space, last))
         return observations

@@ -23,14 +23,18 @@ _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 class PairedSeeds(NamedTuple):
-    """In place of a run's seed: its own, and what its episodes' seeds are made from."""
+    """Stands for a run's seed in a paired comparison: its own, and the source of its episodes'
+    seeds.
+    """
 
     own: SeedSequence
     shared: tuple[int, ...]
 
 
 def run_seeds(seed: object) -> SeedSequence:
-    """With no ``seed``, they come from Python's generator, so that the caller's seeding holds."""
+    """The seeds of a run. With no ``seed`` they come from Python's generator, so the caller's
+    seeding holds.
+    """
     return as_seeds(random.getrandbits(128) if seed is None else seed)
 
 
@@ -44,7 +48,7 @@ def episode_seeds(shared: tuple[int, ...]) -> Iterator[int]:
 
 
 class SeedEachEpisode(gym.Wrapper[Any, Any, Any, Any]):
-    """For a copy in a vector environment, whose own resets take no seed."""
+    """Seeds each episode of a copy in a vector environment, whose own resets take no seed."""
 
     def __init__(self, env: gym.Env[Any, Any], seeds: Iterator[int]) -> None:
         super().__init__(env)
@@ -79,16 +83,16 @@ def borrowed_generators(seeds: SeedSequence, action_spaces: list[Any]) -> Iterat
 
 
 def serialize(job: Any) -> bytes:
-    """Pickle without random generators: copies of one would make all workers run alike."""
+    """Pickle a job without its random generators, whose copies would make workers run alike."""
     held: dict[int, tuple[int, Any]] = {}
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def reducer_override(self, thing: Any) -> Any:
+        def reducer_override(self, thing: object) -> Any:
             if isinstance(thing, ImprovedPolicy):  # Its own pickle would hide its generators.
                 return ImprovedPolicy, thing._parts()
             return super().reducer_override(thing)
 
-        def persistent_id(self, thing: Any) -> Any:
+        def persistent_id(self, thing: object) -> Any:
             if type(thing) not in _GENERATORS:
                 return None
             number, _ = held.setdefault(id(thing), (len(held), thing))
@@ -99,7 +103,7 @@ def serialize(job: Any) -> bytes:
 
 
 def deserialize(data: bytes, seeds: SeedSequence) -> Any:
-    """What `serialize` was given, with new generators."""
+    """Unpickle what `serialize` was given, with new random generators."""
     makers = (np.random.default_rng, *_GENERATORS[1:])
     made: dict[int, Any] = {}
 

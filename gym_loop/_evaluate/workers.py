@@ -12,7 +12,7 @@ from numpy.random import SeedSequence
 
 from gym_loop._base.interrupts import uninterrupted
 from gym_loop._evaluate.options import Options
-from gym_loop._evaluate.rollout import Chunk, Consumer, Noticed, Rollout, shares
+from gym_loop._evaluate.rollout import Chunk, Consumer, Rollout, RunFindings, shares
 from gym_loop._evaluate.seeding import deserialize, serialize
 from gym_loop._policies import snapshot
 from gym_loop._recording.envs import is_env
@@ -26,17 +26,17 @@ _IN_PROCESS = ("SyncVectorEnv", "DummyVecEnv")
 _ONE_AT_A_TIME = threading.Lock()
 
 
-class _Harvest(NamedTuple):
+class _WorkerResult(NamedTuple):
     """What a worker brings back."""
 
     chunks: list[Chunk]
-    noticed: Noticed
+    noticed: RunFindings
     n_steps: int
     finished: bool
 
 
 class Workers:
-    """The counterpart of `Rollout`, for a `Run` in several processes."""
+    """The counterpart of `Rollout`, for a `Runner` in several processes."""
 
     def __init__(
         self, policy: Any, env: Any, options: Options, seeds: SeedSequence, parallel: Any
@@ -53,7 +53,7 @@ class Workers:
         options = replace(options, estimator="loop", label_fn=None)
         self._job = serialize((snapshot(policy), env, options))
         self._seeds, self._parallel, self._n_jobs = seeds, parallel, options.n_jobs
-        self._noticed, self._state_fn = Noticed(), options.state_fn
+        self._noticed, self._state_fn = RunFindings(), options.state_fn
         self._budget_spent = self._n_rollouts = 0
         self.finished = False
 
@@ -74,6 +74,7 @@ class Workers:
         consume: Consumer,
         progress: Callable[[int], object],
     ) -> None:
+        """Go on up to these totals, in rounds that each give every worker a new trajectory."""
         import joblib
 
         total, self._budget_spent = n_steps - self._budget_spent, n_steps
@@ -85,33 +86,34 @@ class Workers:
         budgets = iter(shares(total, n_rounds * self._n_jobs))
         for _ in range(n_rounds):
             tasks = zip(self._seeds.spawn(self._n_jobs), budgets, quotas, strict=False)
-            harvests = self._parallel(
+            all_returned = self._parallel(
                 joblib.delayed(_work)(self._job, number, *task)
                 for number, task in enumerate(tasks, self._n_rollouts)
             )
             with uninterrupted():
-                self.finished = all(harvest.finished for harvest in harvests)
-                for harvest in harvests:
-                    self._take_in(harvest, consume)
-                    progress(harvest.n_steps)
+                self.finished = all(returned.finished for returned in all_returned)
+                for returned in all_returned:
+                    self._take_in(returned, consume)
+                    progress(returned.n_steps)
 
-    def _take_in(self, harvest: _Harvest, consume: Consumer) -> None:
-        self._noticed = self._noticed.joined(harvest.noticed)
-        for chunk in harvest.chunks:
+    def _take_in(self, returned: _WorkerResult, consume: Consumer) -> None:
+        self._noticed = self._noticed.joined(returned.noticed)
+        for chunk in returned.chunks:
             steps = chunk.steps.with_origin(state_fn=self._state_fn)
             consume(self._n_rollouts, chunk._replace(steps=steps))
         self._n_rollouts += 1
 
-    def noticed(self) -> Noticed:
+    def noticed(self) -> RunFindings:
         return self._noticed
 
 
 def _work(
     job: bytes, number: int, seeds: SeedSequence, n_steps: int, n_episodes: int | None
-) -> _Harvest:
+) -> _WorkerResult:
+    """Run one rollout in a worker, and return its steps."""
     (policy, env, options), chunks = deserialize(job, seeds), []
     episode_seed = options.episode_seed and (*options.episode_seed, number)
     options = replace(options, n_steps=n_steps, episode_seed=episode_seed)
     with _ONE_AT_A_TIME, Rollout.open(policy, env, options, seeds, []) as rollout:
         rollout.run_to(n_steps, n_episodes, lambda _, chunk: chunks.append(chunk), lambda _: None)
-    return _Harvest(chunks, rollout.noticed(), rollout.n_steps, rollout.finished)
+    return _WorkerResult(chunks, rollout.noticed(), rollout.n_steps, rollout.finished)

@@ -1,1 +1,1 @@
-"""Estimates with intervals, and what those allow for. docs/method.md derives them."""
+"""Estimates and their confidence intervals. docs/method.md derives them."""

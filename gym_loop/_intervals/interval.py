@@ -17,7 +17,7 @@ _BET_COSTS = -np.log1p(-_BETS) - _BETS
 
 @dataclass(frozen=True)
 class Interval:
-    """Which interval is wanted."""
+    """The kind of interval that the user wants, and its confidence level."""
 
     confidence: float
     guaranteed: bool = False
@@ -25,6 +25,7 @@ class Interval:
 
     @classmethod
     def parse(cls, confidence: float, interval: str, return_range: Any) -> "Interval":
+        """Check the arguments ``confidence``, ``interval`` and ``return_range``."""
         check_choice("interval", interval, ("normal", "guaranteed"))
         if return_range is not None:
             return_range = as_range("return_range", return_range)
@@ -37,6 +38,7 @@ class Interval:
 
 
 def z_score(confidence: float) -> float:
+    """The normal quantile of a two-sided interval: 1.96 for a confidence of 0.95."""
     return -NormalDist().inv_cdf((1 - confidence) / 2)
 
 
@@ -54,16 +56,20 @@ def guaranteed_bounds(equations: Equations, interval: Interval, n_rows: int) -> 
     half: Array = np.maximum(equations.values - low, high - equations.values)
     for _ in range(100):
         # From the estimate to the truth, a segment's Z moves by at most U·own + Γ·onward.
-        own = half[equations.source]
-        onward = np.where(equations.linked, own + half[equations.target], width * equations.lost)
-        mean_move = moments.decay * own + (1 - moments.decay) * onward
-        moves = equations.total(moments.size * mean_move**2 + moments.scatter * (own - onward) ** 2)
+        at_source = half[equations.source]
+        onward = np.where(
+            equations.linked, at_source + half[equations.target], width * equations.unvalued
+        )
+        mean_move = moments.decay * at_source + (1 - moments.decay) * onward
+        moves = equations.total(
+            moments.size * mean_move**2 + moments.scatter * (at_source - onward) ** 2
+        )
         variation = (np.sqrt(equations.squared_errors) + np.sqrt(moves)) ** 2
         bound = np.full(len(half), np.inf)
         for bet, cost in zip(_BETS, _BET_COSTS, strict=True):
             bound = np.minimum(bound, (log_odds * width + cost * variation / width) / bet)
         previous = half
-        half = np.minimum(half, equations.solve(bound) + equations.unresolved * width)
+        half = np.minimum(half, equations.solve(bound) + equations.unsupported * width)
         if np.all(half >= previous * (1 - 1e-6)):
             break
     return np.clip(equations.values - half, low, high), np.clip(equations.values + half, low, high)

@@ -8,21 +8,21 @@ import numpy as np
 
 from gym_loop._base.arrays import blocks_at
 from gym_loop._base.checks import Array
-from gym_loop._intervals.allowance import widened
 from gym_loop._intervals.interval import t_score, z_score
+from gym_loop._intervals.pseudo_counts import widened
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate
 from gym_loop._steps.steps import Steps
 
 
 class Totals(NamedTuple):
-    """What some runs of steps add up to, as columns."""
+    """The return, discounted return and length of some fragments, as columns."""
 
     reward: Array
     discounted_reward: Array
     length: Array
 
     def columns(self, terminated: Array) -> dict[str, Array]:
-        """As users get them."""
+        """The columns under the names that users get."""
         return {
             "return": self.reward.copy(),
             "discounted_return": self.discounted_reward.copy(),
@@ -31,25 +31,33 @@ class Totals(NamedTuple):
         }
 
 
-def run_totals(rewards: Array, starts: Array, gamma: float, before: Totals | None = None) -> Totals:
-    """Of the runs whose first steps the mask ``starts`` marks, adding in order as SB3 does.
+def fragment_totals(
+    rewards: Array, starts: Array, gamma: float, before: Totals | None = None
+) -> Totals:
+    """The totals of the fragments whose first steps the mask ``starts`` marks.
 
-    ``before`` has the totals that each run had already.
+    Rewards are added in order, as SB3 adds them. ``before`` has the totals that each fragment had
+    already.
     """
     firsts = np.append(0, np.flatnonzero(starts[1:]) + 1)
-    runs, lengths = np.arange(len(firsts)), np.diff(firsts, append=len(rewards))
+    fragments, lengths = np.arange(len(firsts)), np.diff(firsts, append=len(rewards))
     before = before or Totals(*np.zeros((3, len(firsts)), dtype=int))
-    run, age = np.repeat(runs, lengths), np.arange(len(rewards)) - np.repeat(firsts, lengths)
-    discounted = np.bincount(run, rewards * (gamma ** np.arange(age.max() + 1.0)).take(age))
+    fragment, age = (
+        np.repeat(fragments, lengths),
+        np.arange(len(rewards)) - np.repeat(firsts, lengths),
+    )
+    discounted = np.bincount(fragment, rewards * (gamma ** np.arange(age.max() + 1.0)).take(age))
     return Totals(
-        np.bincount(np.append(runs, run), np.append(before.reward, rewards)),
+        np.bincount(np.append(fragments, fragment), np.append(before.reward, rewards)),
         before.discounted_reward + float(gamma) ** before.length * discounted,
         before.length + lengths,
     )
 
 
 def returns_to_go(rewards: Array, begins: Array, gamma: float) -> Array:
-    """The discounted reward from each step to its run's end. Each pass doubles the steps summed.
+    """The discounted reward from each step to its fragment's end.
+
+    Each pass doubles the steps summed.
 
     >>> returns_to_go(np.ones(5), np.array([1, 0, 0, 1, 0], bool), 0.5).tolist()
     [1.75, 1.5, 1.0, 1.5, 1.0]
@@ -65,22 +73,25 @@ def returns_to_go(rewards: Array, begins: Array, gamma: float) -> Array:
 
 
 def whole_episodes(steps: Steps, gamma: float) -> dict[str, Array]:
-    """Those that are there from their reset to their end, with no gap."""
+    """The totals of the episodes that are there from their reset to their end, with no gap."""
     if not len(steps):
         return Totals(*np.zeros((3, 0))).columns(steps.terminated)
-    starts, ends = steps.starts_run, steps.ends_run
+    starts, ends = steps.starts_fragment, steps.ends_fragment
     whole = steps.begins[starts] & steps.ended[ends]
-    totals = Totals(*[column[whole] for column in run_totals(steps.reward, starts, gamma)])
+    totals = Totals(*[column[whole] for column in fragment_totals(steps.reward, starts, gamma)])
     return totals.columns(steps.terminated[ends][whole])
 
 
 def varies(sample: Any) -> bool:
-    """By more than rounding."""
+    """Whether the numbers of a sample differ by more than rounding."""
     return bool(np.ptp(sample) > 1e-9 * np.abs(sample).max())
 
 
 def mean_estimate(sample: Array, confidence: float, borrowed_span: float = 0.0) -> Estimate:
-    """Student's interval, widened like that of the values. A constant sample has none."""
+    """The mean of a sample with Student's interval, widened by the pseudo-count correction.
+
+    A constant sample has no interval, unless a ``borrowed_span`` gives it a scale.
+    """
     if not (n := len(sample)):
         return NO_ESTIMATE
     mean, span = float(sample.mean()), float(np.ptp(sample))
@@ -96,7 +107,7 @@ def mean_estimate(sample: Array, confidence: float, borrowed_span: float = 0.0) 
 
 
 def within(estimate: Estimate, least: float, greatest: float) -> Estimate:
-    """With its interval kept to what is possible."""
+    """The estimate, with its interval clipped to the range from ``least`` to ``greatest``."""
     if math.isnan(estimate.half_width):
         return estimate
     low, high = max(estimate.low, least), min(estimate.high, greatest)
@@ -104,7 +115,7 @@ def within(estimate: Estimate, least: float, greatest: float) -> Estimate:
 
 
 def rate_estimate(sample: Array, confidence: float) -> Estimate:
-    """Wilson's interval for a sample of 0s and 1s. Other shares may yet be either."""
+    """A rate with Wilson's interval. A sample that is not all 0s and 1s gets that of a mean."""
     if not (n := len(sample)):
         return NO_ESTIMATE
     if not np.isin(sample, (0, 1)).all():

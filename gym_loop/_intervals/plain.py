@@ -7,7 +7,7 @@ from typing import Any
 from gym_loop._steps.packed import unpack
 
 
-def as_json(thing: Any) -> Any:
+def as_json(thing: object) -> Any:
     if isinstance(thing, float):
         return thing if math.isfinite(thing) else None
     if isinstance(thing, dict):

@@ -13,7 +13,9 @@ ENOUGH_DRAWS = 8
 
 
 class RewardRange(NamedTuple):
-    """The extremes of some rewards. One that has only come with a termination comes once.
+    """The extremes of some rewards, from which follow the extremes of a return.
+
+    A reward that has only ever come with a termination is taken to come once in an episode.
 
     Attributes:
         least, greatest: Of all steps.
@@ -62,7 +64,7 @@ class RewardRange(NamedTuple):
         )
 
     def or_ending(self) -> "RewardRange":
-        """As if a termination could come, though none may have."""
+        """The same range, for episodes that could terminate although none may have."""
         return self._replace(terminates=True)
 
     def returns(self, gamma: float, horizon: float = math.inf) -> tuple[float, float]:
@@ -84,7 +86,10 @@ class RewardRange(NamedTuple):
         return min(totals), max(totals)
 
     def _range_of_last(self) -> tuple[float, float]:
-        """Where an extreme is one of a few draws, the next may lie as far beyond it again."""
+        """The range of an episode's last reward.
+
+        Where an extreme is one of a few draws, the next may lie as far beyond it again.
+        """
         draws = _draws_among(self.last_rewards) - {self.least_onward, self.greatest_onward}
         width = self.greatest - self.least if len(draws) > 1 else 0.0
         below, above = (width if x in draws else 0.0 for x in (self.least, self.greatest))

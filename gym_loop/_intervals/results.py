@@ -16,7 +16,7 @@ from gym_loop._intervals.plain import fields_as_json
 from gym_loop._intervals.ranges import NO_REWARDS, RewardRange
 from gym_loop._intervals.tails import Tail
 from gym_loop._steps.packed import unpack
-from gym_loop._steps.states import Names, State, to_state
+from gym_loop._steps.states import State, StateNames, to_state
 from gym_loop._steps.steps import NO_FACTS, Facts
 
 FIELDS = ("value", "stderr", "low", "high", "count")
@@ -28,6 +28,15 @@ class Estimate:
     """A value with its standard error, its interval, and the number of samples behind it.
 
     What the data cannot give is NaN.
+
+    Attributes:
+        value: The point estimate.
+        stderr: Its standard error. The interval is wider than this alone calls for, since it also
+            allows for outcomes that were not seen.
+        low: The lower bound of the confidence interval. It may be infinite, and may be known where
+            ``value`` is NaN.
+        high: The upper bound, likewise.
+        count: The number of samples behind it: visits for a state, and episodes for an average.
 
     >>> print(Estimate(value=0.5421, stderr=0.006, low=0.5301, high=0.5541, count=2300))
     0.542 [0.530, 0.554]
@@ -80,7 +89,7 @@ def with_bounds(estimates: Mapping[str, Estimate]) -> dict[str, float]:
 
 @dataclass(frozen=True, eq=False)
 class Estimates:
-    """Many of `Estimate`, as columns."""
+    """The fields of many an `Estimate`, as one array each."""
 
     value: Array
     stderr: Array
@@ -90,7 +99,7 @@ class Estimates:
 
     @classmethod
     def bare(cls, value: Any, count: Any) -> "Estimates":
-        """With no intervals."""
+        """Estimates that have values and counts, but no intervals."""
         unknown = np.full(len(value), np.nan)
         return cls(np.array(value, dtype=float), unknown, unknown, unknown, np.array(count, int))
 
@@ -107,12 +116,13 @@ class Estimates:
         return Estimate(float(value), float(stderr), float(low), float(high), int(count))
 
     def take(self, positions: Any) -> "Estimates":
-        """Those at some positions, where −1 gives `NO_ESTIMATE`."""
+        """The estimates at some positions, where −1 gives `NO_ESTIMATE`."""
         positions = np.asarray(positions, dtype=int)
         columns = (np.append(getattr(self, name), getattr(NO_ESTIMATE, name)) for name in FIELDS)
         return Estimates(*[column[positions] for column in columns])
 
     def replaced(self, where: Array, others: "Estimates") -> "Estimates":
+        """A copy that has the ``others`` in the places of the mask ``where``."""
         pairs = ((getattr(others, name), getattr(self, name)) for name in FIELDS)
         return Estimates(*[np.where(where, theirs, ours) for theirs, ours in pairs])
 
@@ -131,7 +141,7 @@ class StateValues(Printable, Mapping[Any, Estimate]):
     """A read-only mapping from state to `Estimate`. A raw observation serves as a key too.
 
     Attributes:
-        start: The value of where episodes began.
+        start: The start value: the discounted return to expect from a reset, with no time limit.
         gamma: The discount factor.
         confidence: The level of every interval.
         n_steps: All the steps that the estimator has seen.
@@ -152,19 +162,19 @@ class StateValues(Printable, Mapping[Any, Estimate]):
     _states: tuple[State, ...] = ()  # In ascending order.
     _estimates: Estimates = NO_ESTIMATES
     _return_stds: Array | None = None
-    _names: Names = field(default_factory=Names)
+    _names: StateNames = field(default_factory=StateNames)
     _start_states: tuple[State, ...] = ()  # Empty if `start` is of the whole start distribution.
     _monte_carlo: frozenset[State] = frozenset()
     _tail: Tail | None = None
     _reward_range: RewardRange = NO_REWARDS
     _aliased: bool = False  # Whether a state_fn made the states.
-    _is_cut: bool = False  # Whether a time limit has ended an episode.
+    _is_truncated: bool = False  # Whether a time limit has ended an episode.
     _exact: bool = False
     _has_states: bool = True
     _has_traps: bool = False  # Whether the policy can get stuck in a loop of states.
     _facts: Facts = NO_FACTS
     _start_notes: tuple[Note, ...] = ()  # Those of `notes` that speak of this very start value.
-    _beyond_cuts: Note | None = None  # Among those, the one on truncations that it rests on.
+    _beyond_truncations: Note | None = None  # Among those, the one on truncations that it rests on.
     _why_no_start: Note | None = None  # Why the start value cannot be relied on, if it cannot.
 
     def __getitem__(self, observation: Any) -> Estimate:
@@ -189,7 +199,11 @@ class StateValues(Printable, Mapping[Any, Estimate]):
         return tuple([unpack(state) for state in self._states if state in self._monte_carlo])
 
     def return_std(self, state: Any) -> float:
-        """The standard deviation of the discounted return from ``state``: its risk."""
+        """The standard deviation of the discounted return from ``state``: its risk.
+
+        Args:
+            state: A state, or the observation that stands for it.
+        """
         position = self._position(state)
         if self._return_stds is None or math.isnan(self._estimates.value[position]):
             return math.nan
@@ -198,7 +212,10 @@ class StateValues(Printable, Mapping[Any, Estimate]):
     def to_array(self, n: int | tuple[int, ...], field: str = "value") -> Array:
         """One field of `Estimate` for the states 0 to ``n - 1``, NaN where there is none.
 
-        For states that are tuples of integers, ``n`` is a shape. Integers fill a shape row by row.
+        Args:
+            n: The number of states, or a shape. Integer states fill a shape row by row, and a tuple
+                of integers is an index into it.
+            field: ``"value"``, ``"stderr"``, ``"low"``, ``"high"`` or ``"count"``.
         """
         check_choice("field", field, FIELDS)
         shape = [as_count("n", side) for side in (n if isinstance(n, tuple | list) else [n])]
@@ -218,8 +235,8 @@ class StateValues(Printable, Mapping[Any, Estimate]):
     def columns(self) -> dict[str, Any]:
         """Columns of equal length, for ``pandas.DataFrame(result.columns())``."""
         columns = {"state": list(self), **self._estimates.columns()}
-        if labels := self._names.labels:
-            columns["label"] = [labels[state] for state in self._states]
+        if labels := self._names.labels_of(self._states):
+            columns["label"] = labels
         return columns
 
     def to_dict(self) -> dict[str, Any]:
@@ -233,10 +250,11 @@ class StateValues(Printable, Mapping[Any, Estimate]):
         return fields_as_json(self, states=states, monte_carlo=self.monte_carlo)
 
     def _with_notes(self, *notes: Note) -> "StateValues":
-        """With these before its own."""
+        """A copy with these notes before its own."""
         return replace(self, notes=tuple(dict.fromkeys([*notes, *self.notes])))
 
     def _without_start(self, why: Note) -> "StateValues":
+        """A copy whose start value is withheld, for the reason in the note ``why``."""
         start = replace(NO_ESTIMATE, count=self.start.count)
         return replace(self, start=start, _why_no_start=why)._with_notes(why)
 
@@ -244,20 +262,21 @@ class StateValues(Printable, Mapping[Any, Estimate]):
         return replace(self, _estimates=self._estimates.withheld())
 
     def _with_start(
-        self, start: Estimate, is_monte_carlo: bool, beyond_cuts: Note | None, *notes: Note
+        self, start: Estimate, is_monte_carlo: bool, beyond_truncations: Note | None, *notes: Note
     ) -> "StateValues":
-        """With another start value, whose notes take the place of those on the old one."""
-        new = (*notes, *filter(None, [beyond_cuts]))
+        """A copy with another start value, whose notes take the place of those on the old one."""
+        new = (*notes, *filter(None, [beyond_truncations]))
         return replace(
             self,
             start=start,
             start_is_monte_carlo=is_monte_carlo,
             notes=(*(note for note in self.notes if note not in self._start_notes), *new),
             _start_notes=new,
-            _beyond_cuts=beyond_cuts,
+            _beyond_truncations=beyond_truncations,
         )
 
     def _with_tail(self, tail: Tail | None) -> "StateValues":
+        """A copy whose intervals have no end on the side of a heavy ``tail``."""
         if tail is None:
             return self
         start, estimates = tail.opened(self.start), tail.opened(self._estimates)
@@ -277,11 +296,12 @@ class StateValues(Printable, Mapping[Any, Estimate]):
             ) from None
 
     def _headlines(self) -> list[str]:
+        """The lines above the printed table: the start value, and what it rests on."""
         starts = self._start_states
         where = ""
         if len(starts) == 1 and self._names.is_readable(starts[0]):
             where = f" (state {self._names(starts[0])})"
-        if self._is_cut:
+        if self._is_truncated:
             where += ", with the time limit lifted"
         facts = [f"gamma {self.gamma}"]
         if self._exact:
@@ -296,7 +316,7 @@ class StateValues(Printable, Mapping[Any, Estimate]):
         return [f"Start value{where}: {self.start}", ", ".join(facts)]
 
     def _shown(self) -> dict[int, str]:
-        """The positions to print, each with the reason if not all are."""
+        """The positions of the states to print. If not all are printed, each has its reason."""
         if not any(map(self._names.is_readable, self._states[:_ALL_SHOWN_UP_TO])):
             return {}
         if len(self) <= _ALL_SHOWN_UP_TO:
@@ -330,7 +350,7 @@ class StateValues(Printable, Mapping[Any, Estimate]):
             table = [[*line, truth] for line, truth in zip(table, truths, strict=True)]
         if len(self) and not rows:
             below = [
-                "The states are too long to print: label_fn names them, and columns() has all."
+                "The states are too long to print. columns() has them, and label_fn can name them."
             ]
         elif len(self) > len(rows):
             reasons = ["why", *shown.values()]

@@ -8,36 +8,36 @@ import numpy as np
 from gym_loop._base.checks import Array
 from gym_loop._base.notes import START_VALUE, Note
 from gym_loop._base.text import plural
-from gym_loop._intervals.allowance import Allowance
 from gym_loop._intervals.interval import Interval
+from gym_loop._intervals.pseudo_counts import PseudoCountCorrection
 from gym_loop._intervals.ranges import RewardRange
 from gym_loop._intervals.results import Estimates
 from gym_loop._solve.equations import Equations, Errors
-from gym_loop._steps.states import START, Names, is_pseudo_state, sort_order
+from gym_loop._steps.states import START, StateNames, is_pseudo_state, sort_order
 
-NO_STEPS_NOTE = Note("no_steps", "No steps have been seen.")
+NO_STEPS_NOTE = Note("no_steps", "No steps have been seen, so there are no estimates yet.")
 SMALL_SHARE = 0.05
 _FEW_HORIZONS = 5
 
 
 class Summary:
-    """What some equations say. Its arrays go by position in them.
+    """Turns solved equations into estimates and notes. Its arrays go by position in the equations.
 
     Args:
-        equations: Those of an estimator's segments, or of a policy on a model of the steps.
+        equations: The equations of an estimator's segments, or of a policy on an empirical MDP.
         state_names: The state of each row.
-        rewards: Of the steps.
+        rewards: The range of the steps' rewards.
         n_steps: The steps that the equations rest on.
         gamma: The discount factor.
-        interval: The one that is wanted.
+        interval: The kind of interval that is wanted.
         count: The real samples behind each row, if the equations' own count is not that.
         sparse: Whether so few states are tracked, and so seldom, that they show no extreme value.
 
     Attributes:
         traps: The mask of rows in closed recurrent classes.
-        endless: Of those whose episodes may never end, and so have no value at gamma 1.
-        known: Of those that have a value.
-        allowance: For outcomes that have not been seen.
+        endless: The mask of rows whose episodes may never end, and so have no value at gamma 1.
+        known: The mask of rows that have a value.
+        correction: The pseudo-count correction, for outcomes that have not been seen.
     """
 
     def __init__(
@@ -61,18 +61,19 @@ class Summary:
         if gamma == 1 and not interval.return_range:
             self.endless = equations.leading_to(self.traps)
         self.known = equations.known & ~self.endless
-        self.allowance = self.allowance_for(equations.values[self.known])
+        self.correction = self.correction_for(equations.values[self.known])
 
-    def allowance_for(self, values: Array) -> Allowance:
-        allowance = Allowance.of(values, self._rewards, self._gamma, self.interval)
-        if not (self.is_short or self._sparse) or not allowance.span:
-            return allowance
+    def correction_for(self, values: Array) -> PseudoCountCorrection:
+        """The pseudo-count correction for these values, at the full range if the run is short."""
+        correction = PseudoCountCorrection.of(values, self._rewards, self._gamma, self.interval)
+        if not (self.is_short or self._sparse) or not correction.span:
+            return correction
         # The values seen say little of the extreme ones, which may be any that the rewards allow.
-        least, greatest = allowance.possible
+        least, greatest = correction.possible
         if np.isinf(greatest - least):
-            return allowance._replace(saturates=False)
-        span = max(allowance.span, greatest - least)
-        return allowance._replace(saturates=False, usual=allowance.possible, span=span)
+            return correction._replace(saturates=False)
+        span = max(correction.span, greatest - least)
+        return correction._replace(saturates=False, usual=correction.possible, span=span)
 
     def estimates(self, errors: Errors, bounds: tuple[Array, Array]) -> Estimates:
         """Each row's value and interval."""
@@ -82,8 +83,10 @@ class Summary:
     def tabulate(
         self, values: Array, stderr: Array, bounds: tuple[Array, Array], count: Array, known: Array
     ) -> Estimates:
-        """With NaN for what is not ``known``, and for every interval if nothing has varied."""
-        has_interval = known & (self.allowance.span > 0)
+        """Estimates with NaN where a value is not ``known``, and no intervals if nothing has
+        varied.
+        """
+        has_interval = known & (self.correction.span > 0)
         stderr, low, high = (np.where(has_interval, x, np.nan) for x in (stderr, *bounds))
         values = np.where(known, values, np.nan)
         return Estimates(values, stderr, low, high, count.round().astype(int))
@@ -99,9 +102,12 @@ class Summary:
         return tuple([states[i] for i in order]), equations.positions(rows[order])
 
     def notes(
-        self, shown: Array, names: Names, stuck_share: Callable[[], float] | None = None
+        self, shown: Array, names: StateNames, stuck_share: Callable[[], float] | None = None
     ) -> list[Note]:
-        """Those on the positions ``shown``. ``stuck_share`` gives that of episodes in traps."""
+        """The notes on the states at the positions ``shown``.
+
+        ``stuck_share`` gives the share of episodes that end in traps.
+        """
         equations, notes = self.equations, []
         visited = shown[np.append(equations.count, 0)[shown] > 0]
 
@@ -115,8 +121,8 @@ class Summary:
                 subject = f"{100 * stuck_share():.3g}% of episodes end"
             text = (
                 f"{subject} stuck in a trap, a loop of states that the data shows no way out of: "
-                f"{those(np.intersect1d(np.flatnonzero(self.traps), visited))}. Look at what the "
-                "policy does there."
+                f"{those(np.intersect1d(np.flatnonzero(self.traps), visited))}. That may be a "
+                "fault of the policy, which is worth a look."
             )
             if self.endless.any():
                 text += " At gamma 1, what rests on a trap has no value: lower gamma."
@@ -129,18 +135,19 @@ class Summary:
             )
             notes.append(Note("no_termination", text))
             visited = np.setdiff1d(visited, endless)
-        if len(unresolved := visited[~equations.known[visited]]):
+        if len(unsupported := visited[~equations.known[visited]]):
             text = (
-                f"No value for {plural(len(unresolved), 'state')} ({those(unresolved)}): too much "
-                "rests on what the steps do not show, after they stop or after an action that was "
-                "never tried. More steps would help."
+                f"No value for {plural(len(unsupported), 'state')} ({those(unsupported)}): too "
+                "much of it rests on an action that was never tried, or on what would have come "
+                "after the steps stop. More steps would help."
             )
             notes.append(Note("unresolved", text))
-        if not self.allowance.span and self.known.any():
+        if not self.correction.span and self.known.any():
             text = (
-                "The rewards seen do not vary, so the data says nothing about its own noise and "
-                "there are no intervals. Take more steps. For state values, evaluate and estimate "
-                "also take a return_range that holds every possible discounted return."
+                "The rewards seen do not vary, so the data says nothing about its own noise, and "
+                "there are no intervals. If the task is deterministic, the values are right as "
+                "they are. If it is not, take more steps. For state values, evaluate and "
+                "estimate also take a return_range that holds every possible discounted return."
             )
             notes.append(Note("constant_rewards", text))
         if self.is_short:
@@ -154,7 +161,7 @@ class Summary:
         return notes
 
     def never_terminating(self, shown: Array) -> Array:
-        """Those of the positions ``shown`` that have no value at gamma 1, for want of an end."""
+        """The positions in ``shown`` that have no value at gamma 1, for want of an end."""
         visited = shown[np.append(self.equations.count, 0)[shown] > 0]
         return visited[self.equations.circling()[visited]] if self._gamma == 1 else visited[:0]
 
@@ -174,7 +181,9 @@ class Gaps(NamedTuple):
 
     @property
     def hide_the_starts(self) -> bool:
-        """With many gaps, the row after an episode's end may be the middle of another."""
+        """Whether gaps are so many that the row after an episode's end may be the middle of
+        another.
+        """
         return self.starts_vary and 0 < self.n_episodes < 100 * self.n_gaps
 
     def note(self) -> Note:
@@ -190,10 +199,11 @@ class Gaps(NamedTuple):
 
 
 def beyond_note(code: str, share: float, why: str) -> Note:
-    """On a start value that rests on cuts which cannot be bridged."""
+    """The note on a start value that rests on truncations from which it cannot bootstrap."""
     text = (
-        f"{min(share, 1):.0%} of the start value lies past where episodes were cut, and {why}. The "
-        "interval spans all that the rewards could add up to there. A mean over episodes would "
-        "leave that part out."
+        f"{min(share, 1):.0%} of the start value lies past where episodes were truncated, and "
+        f"{why}. So its interval spans all that the rewards could add up to there. A mean over "
+        "episodes would leave that part out, so read that only if a time limit is part of the "
+        "task."
     )
     return Note(code, text)

@@ -16,30 +16,35 @@ _FALSE_ALARMS = 0.01
 _MANY_VALUES = 20
 _SAFE_INDEX = 1.6
 _REMEDY = (
-    "Clip the rewards. For state values, evaluate and estimate also take a return_range that holds "
-    "every possible discounted return."
+    "To get that bound, clip the rewards. For state values, evaluate and estimate also take a "
+    "return_range that holds every possible discounted return."
 )
 
 
 class Tail(NamedTuple):
-    """A heavy one: whether it is the upper one, and what shows it."""
+    """A heavy tail of a sample: whether it is the upper one, and in words what shows it."""
 
     upper: bool
     finding: str
 
     def note(self, remedy: str = _REMEDY) -> Note:
         end = "upper" if self.upper else "lower"
-        return Note("heavy_tails", f"{self.finding}, so the intervals have no {end} end. {remedy}")
+        return Note(
+            "heavy_tails", f"{self.finding}, so the intervals have no {end} bound. {remedy}"
+        )
 
     def opened(self, estimates: Bounded) -> Bounded:
-        """With no end on its side, where there is an interval."""
+        """The estimates, with an infinite bound on the side of this tail."""
         if self.upper:
             return replace(estimates, high=estimates.high + math.inf)
         return replace(estimates, low=estimates.low - math.inf)
 
 
 def heavy_tail(what: str, sample: Array, groups: Array | None = None) -> Tail | None:
-    """One, if a deviation from its group's mean carries more than an exponential tail explains.
+    """Test a sample for a heavy tail, and return it if there is one.
+
+    There is one if a single deviation from its group's mean carries more of the variance than an
+    exponential tail explains.
 
     A rare reward that is one of a few amounts is no tail: the intervals allow for its like. They
     do for a power law too, unless its index, by Hill's estimate, is near 1.

@@ -27,7 +27,7 @@ def unseen_share(n_trials: float, risk: float) -> float:
 
 
 def trials_needed(risk: float) -> int:
-    """Those that miss a `RARE` outcome with at most this probability.
+    """The number of trials that miss a `RARE` outcome with at most the probability ``risk``.
 
     >>> trials_needed(0.05), trials_needed(0.025)
     (59, 72)
@@ -59,16 +59,16 @@ def trials_worth(visits: Array, counts: Array, untried: float, risk: float) -> f
 
 
 def reach(
-    own: Estimate, extremes: Array, possible: tuple[float, float], of_all: Array
+    estimate: Estimate, extremes: Array, possible: tuple[float, float], of_all: Array
 ) -> tuple[float, float]:
     """How far below and above an estimate an unseen outcome may lie.
 
     It may be that of any policy that sometimes does as this one does. And as far as any policy has
     gone, this one may earn nothing, or get stuck on one of its own rewards. So how bad a hopeless
-    entrant is costs the others nothing.
+    arm is costs the others nothing.
 
     Args:
-        own: From the policy's own run.
+        estimate: From the policy's own run.
         extremes: The least and greatest of its outcomes.
         possible: What its own rewards could add up to.
         of_all: A row of extremes for each policy, with NaN where it has none.
@@ -76,23 +76,33 @@ def reach(
     least, greatest = extremes
     alike = of_all[(of_all[:, 0] <= greatest) & (of_all[:, 1] >= least)]
     stuck = np.clip([0, *possible], np.nanmin(of_all), np.nanmax(of_all))
-    outcomes = np.concatenate([[own.value], alike.ravel(), stuck])
-    down, up = own.value - outcomes.min(), outcomes.max() - own.value
-    rounding = 1e-9 * abs(own.value)
-    if own.half_width > 0 or down + up > rounding:
+    outcomes = np.concatenate([[estimate.value], alike.ravel(), stuck])
+    down, up = estimate.value - outcomes.min(), outcomes.max() - estimate.value
+    rounding = 1e-9 * abs(estimate.value)
+    if estimate.half_width > 0 or down + up > rounding:
         return down, up
     # Nothing like it has varied, so the data gives no scale but these.
-    sizes = abs(own.value), np.nanmax(of_all) - np.nanmin(of_all)
+    sizes = abs(estimate.value), np.nanmax(of_all) - np.nanmin(of_all)
     size = min((size for size in sizes if size > rounding), default=1.0)
     return size, size
 
 
 def allowing_for(
-    own: Estimate, reach: tuple[float, float], n_trials: float, confidence: float
+    estimate: Estimate, reach: tuple[float, float], n_trials: float, confidence: float
 ) -> Estimate:
-    """With an interval that holds if the trials have missed an outcome that far down, or up."""
-    stderr, share = float(np.nan_to_num(own.stderr)), unseen_share(n_trials, (1 - confidence) / 2)
+    """The estimate, with an interval that holds if the trials have missed an outcome within
+    ``reach``.
+
+    Each side is at least √((z·stderr)² + (q·reach)²), where q is the `unseen_share`.
+    """
+    stderr, share = (
+        float(np.nan_to_num(estimate.stderr)),
+        unseen_share(n_trials, (1 - confidence) / 2),
+    )
     # No mean lies beyond the outcomes.
     down, up = np.minimum(np.hypot(z_score(confidence) * stderr, share * np.array(reach)), reach)
-    low, high = np.fmin(own.low, own.value - down), np.fmax(own.high, own.value + up)
-    return replace(own, stderr=stderr, low=float(low), high=float(high))
+    low, high = (
+        np.fmin(estimate.low, estimate.value - down),
+        np.fmax(estimate.high, estimate.value + up),
+    )
+    return replace(estimate, stderr=stderr, low=float(low), high=float(high))

@@ -42,6 +42,7 @@ class Column:
         self.where: Callable[[int], str] = str
 
     def take(self, rows: Any) -> "Column":
+        """The column with only these ``rows``."""
         if len(rows) == len(self.cells):
             return self
         if isinstance(self.cells, list | tuple):
@@ -88,6 +89,7 @@ class Column:
         return list(map(_tidy, values)), codes
 
     def each(self, read: Callable[[Any], Any], kind: Any) -> Array:
+        """Apply ``read`` to each distinct value, and give the result for every cell."""
         values, codes = self.distinct
         return np.array(list(map(read, values)), dtype=kind)[codes]
 
@@ -104,6 +106,7 @@ class Column:
         raise ValueError(f"{self.where(first)}: {got}")
 
     def flags(self) -> Array:
+        """The cells as flags, from any of the usual spellings."""
         flags = self.each(lambda x: _FLAGS.get(x.lower() if isinstance(x, str) else x, -1), np.int8)
         if (flags < 0).any():
             self.refuse(flags < 0, "a flag must be true or false, yes or no, or 1 or 0")
@@ -117,6 +120,7 @@ class Column:
         return self.cast("float64" if has_decimals else "int64")
 
     def numbers(self) -> Array:
+        """The cells as finite floats, with a decimal point or a decimal comma."""
         if (numbers := self.plain_numbers()) is None or numbers.dtype.kind in "Mm":
             numbers = self.distinct_floats()[self.distinct[1]]
         numbers = numbers.astype(float, copy=False)
@@ -125,7 +129,9 @@ class Column:
         return numbers
 
     def distinct_floats(self) -> Array:
-        """With the one decimal mark that fits the column, and NaN for what is no number."""
+        """The distinct values as floats, by the one decimal mark that fits; NaN for what is no
+        number.
+        """
         values = self.distinct[0]
         texts = [value for value in values if isinstance(value, str)]
         commas, sure = any("," in text for text in texts), _sure_marks(texts)
@@ -144,7 +150,7 @@ class Column:
 
 
 def _sure_marks(texts: list[str]) -> set[str]:
-    """Of the point and the comma, those whose meaning some cell shows, as 9,5 and 1,200.50 do."""
+    """The marks (point or comma) whose meaning some cell shows, as 9,5 and 1,200.50 do."""
     clear = "".join(text for text in texts if not _DECIMALS_OR_THOUSANDS.fullmatch(text.strip()))
     return {mark for mark in ".," if mark in clear}
 
@@ -177,13 +183,13 @@ def _encode(cells: Any) -> tuple[list[Any], Array]:
     return list(codes), np.fromiter(map(codes.__getitem__, cells), np.intc, len(cells))
 
 
-def _tidy(value: Any) -> Any:
+def _tidy(value: object) -> Any:
     if isinstance(value, str):
         return unicodedata.normalize("NFC", value.strip()) or None
     return None if is_missing(value) else value
 
 
-def as_name(value: Any) -> Any:
+def as_name(value: object) -> Any:
     """A value as a state, an action or an id; None if any part of it is missing."""
     if isinstance(value, Decimal):
         whole = value.is_finite() and value == value.to_integral_value()

@@ -24,7 +24,7 @@ _Columns: TypeAlias = dict[str, list[Column]]  # By argument of `read_log`.
 _WHICH_END = (
     "the log has episodes, but nothing says how they ended, and a guess would change every value. "
     "Pass terminated=True if each ran to its end, so that nothing follows; terminated=False if all "
-    "were cut off and would have gone on; or the name of a column that says which"
+    "were truncated and would have gone on; or the name of a column that says which"
 )
 
 
@@ -60,11 +60,11 @@ def read_log(
             stay in their order where times are equal, and without any or with False.
         next_state: Without it, that is the state of the episode's next row.
         terminated: Whether nothing follows the step. Or True if every episode ran to its end, or
-            False if all were cut off.
-        truncated: Whether the episode was cut off after the step.
+            False if all were truncated.
+        truncated: Whether the episode was truncated after the step.
         time_format: How times are written, as for ``strptime``. With several columns, it is of
             all with spaces between, or else of each that it fits.
-        encoding: That of a file of text.
+        encoding: The encoding of a text file.
 
     Example:
         >>> log = {"user": [1, 2, 1], "state": ["new", "new", "old"], "reward": [1, 3, 4]}
@@ -130,6 +130,7 @@ class _Order(NamedTuple):
 
 
 def _order(columns: _Columns, time_format: str | None, time_was_named: bool) -> _Order:
+    """Sort the rows by episode and time, and warn where their order is in doubt."""
     episodes = _episodes(columns)
     if "time" not in columns:
         rows = np.argsort(episodes, kind="stable")
@@ -186,12 +187,12 @@ def _ends(columns: _Columns, order: _Order, all_ended: bool | None) -> tuple[Arr
     def flags(name: str) -> Array:
         return columns[name][0].flags()[rows] if name in columns else np.zeros_like(lasts)
 
-    cut = flags("truncated")
-    ended = lasts & ~cut if all_ended else flags("terminated")
+    is_truncated = flags("truncated")
+    is_terminated = lasts & ~is_truncated if all_ended else flags("terminated")
     if "episode" in columns:
-        if all_ended is None and "terminated" not in columns and (lasts & ~cut).any():
+        if all_ended is None and "terminated" not in columns and (lasts & ~is_truncated).any():
             raise ValueError(_WHICH_END)
-        if (early := ended & ~lasts).any():
+        if (early := is_terminated & ~lasts).any():
             first = early.argmax()
             raise ValueError(
                 f"{columns['terminated'][0].where(rows[first])}: the episode has terminated, yet "
@@ -199,14 +200,15 @@ def _ends(columns: _Columns, order: _Order, all_ended: bool | None) -> tuple[Arr
             )
     elif all_ended:
         warnings.warn("With no episode column, the whole log is one episode.", stacklevel=4)
-    return ended, cut
+    return is_terminated, is_truncated
 
 
 def _steps(columns: _Columns, order: _Order, all_ended: bool | None) -> Steps:
+    """The steps of a log's columns, in the given ``order``."""
     rows = order.rows
     rewards = columns["reward"][0].numbers()[rows]
-    ended, cut = _ends(columns, order, all_ended)
-    over = ended | cut | order.lasts
+    is_terminated, is_truncated = _ends(columns, order, all_ended)
+    over = is_terminated | is_truncated | order.lasts
 
     if "next_state" in columns:
         if len(columns["next_state"]) != len(columns["state"]):
@@ -224,7 +226,7 @@ def _steps(columns: _Columns, order: _Order, all_ended: bool | None) -> Steps:
         actions, (action,) = rows_of([columns["action"]])
         action = action[rows]
     if "episode" in columns or not next_state[-1]:
-        cut |= order.lasts & ~ended
+        is_truncated |= order.lasts & ~is_terminated
     return Steps(
         origin=Origin(discount_notes=order.notes, is_valued_whole=True),
         state_names=states,
@@ -233,8 +235,8 @@ def _steps(columns: _Columns, order: _Order, all_ended: bool | None) -> Steps:
         action=action,
         reward=rewards,
         next_state=next_state,
-        terminated=ended,
-        truncated=cut,
+        terminated=is_terminated,
+        truncated=is_truncated,
         begins=np.roll(over, 1),
         paused=np.zeros(len(rows), dtype=bool),
         time=order.time,

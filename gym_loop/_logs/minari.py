@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.spaces import Space
 
 from gym_loop._base.extras import missing_extra
 from gym_loop._estimators.arguments import EstimatorLike, make_estimator
@@ -58,14 +59,20 @@ def from_minari(
 ) -> Estimator:
     """An estimator that has seen a Minari dataset: the values of the policy that collected it.
 
-    The arguments are those of `read_minari` and `evaluate`.
+    Args:
+        dataset_or_id: A ``MinariDataset``, or the id of one on this machine.
+        gamma: The discount factor, from 0 to 1.
+        estimator: ``"loop"``, ``"model"``, ``"td"``, a function from gamma to a new estimator, or
+            an estimator, which is fed as it is.
+        state_fn: A function from an observation to a discrete state, such as the cell of a grid.
     """
     made = make_estimator(estimator, gamma)
-    made._kernel.feed_run(read_minari(dataset_or_id, state_fn=state_fn)._steps)
+    made._kernel.feed_trajectory(read_minari(dataset_or_id, state_fn=state_fn)._steps)
     return made
 
 
 def _steps(recorder: Recorder, dataset: Any, episode: Any) -> Steps:
+    """The steps of one episode, which may lack its last observation."""
     observations, n = unbatch(dataset.observation_space, episode.observations), len(episode.rewards)
     if len(observations) not in (n, n + 1):
         raise ValueError(f"episode {episode.id} has {len(observations)} observations for {n} steps")
@@ -74,10 +81,16 @@ def _steps(recorder: Recorder, dataset: Any, episode: Any) -> Steps:
     )
     recorder.reset(observations[0])
     rows = zip(actions[:n], episode.rewards, episode.terminations, episode.truncations, strict=True)
-    for row, (action, reward, ended, cut) in enumerate(rows):
+    for row, (action, reward, is_terminated, is_truncated) in enumerate(rows):
         observation = observations[min(row + 1, len(observations) - 1)]
         try:
-            recorder.step(action, observation, reward, ended, cut or (row == n - 1 and not ended))
+            recorder.step(
+                action,
+                observation,
+                reward,
+                is_terminated,
+                is_truncated or (row == n - 1 and not is_terminated),
+            )
         except ValueError as error:
             raise ValueError(f"episode {episode.id}, row {row}: {error}") from error
         if recorder.over:
@@ -88,8 +101,8 @@ def _steps(recorder: Recorder, dataset: Any, episode: Any) -> Steps:
     )
 
 
-def _has_image(space: Any) -> bool:
-    """As Minari judges it."""
+def _has_image(space: Space[Any]) -> bool:
+    """Whether Minari takes any part of this space for an image."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         return any(map(_has_image, space.values() if isinstance(space, spaces.Dict) else space))
     if not (isinstance(space, spaces.Box) and len(space.shape) in (2, 3)):

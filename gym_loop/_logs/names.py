@@ -52,7 +52,7 @@ def rows_of(
 
 
 def _names(alike: Sequence[Column]) -> list[Any]:
-    """For the distinct values of each column, end to end."""
+    """The names of the distinct values of each column, end to end."""
     values = written = [value for column in alike for value in column.distinct[0]]
     if all(type(value) is int for value in values):
         return values

@@ -53,9 +53,9 @@ def as_table(source: Any) -> Table:
 
 
 def positions(name: Any, names: Sequence[Any]) -> list[int]:
-    """Of the exact name, or else of that name in any letter case."""
+    """The positions of the columns with exactly this name, or else with it in any letter case."""
     folded = str(name).strip().casefold()
-    alike = [i for i, own in enumerate(names) if str(own).strip().casefold() == folded]
+    alike = [i for i, other in enumerate(names) if str(other).strip().casefold() == folded]
     return [i for i in alike if names[i] == name] or alike
 
 
@@ -98,7 +98,10 @@ def select(tables: list[Table], wanted: list[Wanted]) -> dict[str, list[Column]]
 
 
 def _match(table: Table, want: Wanted) -> Column:
-    """A join may repeat a column, which does no harm if the copies agree."""
+    """The position of a wanted column.
+
+    A join may repeat one, which does no harm if the copies agree.
+    """
     first, *others = found = positions(want.name, table.names)
     cells = table.columns[first]
     if not all(is_arrow(cells) and cells.equals(table.columns[i]) for i in others):
@@ -110,7 +113,7 @@ def _match(table: Table, want: Wanted) -> Column:
 
 
 def _filled_rows(table: Table, wanted: list[Column]) -> Any:
-    """Those that are not blank. The columns that nobody wants are read only where that is open."""
+    """The rows that are not blank. The unwanted columns are read only where that is in doubt."""
     if not table.columns:
         return range(0)
     first = wanted[0] if wanted else Column(table.columns[0], table.names[0])
@@ -125,7 +128,7 @@ def _filled_rows(table: Table, wanted: list[Column]) -> Any:
 
 
 def _joined(parts: list[dict[Wanted, Column]], want: Wanted) -> Column:
-    """Each file has its own types, so the id 7 may be a number in one and text in the next."""
+    """One column from several files, each with its own types: an id may be 7 here and "7" there."""
     import pyarrow
 
     pieces: list[Any] = [
@@ -140,7 +143,10 @@ def _joined(parts: list[dict[Wanted, Column]], want: Wanted) -> Column:
 
 
 def _where(places: list[tuple[Any, Any, Any]], name: Any, position: int) -> str:
-    """``places`` has the path, the `Table.line` and the filled rows of each table."""
+    """A cell's file, line and column, in words.
+
+    ``places`` has each table's path, lines and filled rows.
+    """
     (path, line, rows), *later = places
     while position >= len(rows):
         position -= len(rows)

@@ -37,7 +37,10 @@ class Times(NamedTuple):
 
 
 def read_times(columns: list[Column], form: str | None) -> Times:
-    """Later columns break ties. ``form`` is of all together, or else of each that it fits."""
+    """The times of the rows, where later columns break ties.
+
+    ``form`` is the format of all columns together, or else of each that it fits.
+    """
     if form is None:
         each = list(map(_as_written, columns))
     elif len(columns) > 1 and _parse(" ".join(str(_first(x)) for x in columns), form):
@@ -86,6 +89,7 @@ def uneven_times(times: Times, order: Array, lasts: Array) -> tuple[Note, ...]:
 
 
 def _as_written(column: Column) -> Times:
+    """The times of a column with no format given: numbers, or dates in the one order that fits."""
     if (times := _at_once(column)) is not None:
         return times
     if (absent := column.missing()).any():
@@ -108,7 +112,7 @@ def _as_written(column: Column) -> Times:
 
 
 def _at_once(column: Column) -> Times | None:
-    """Of a typed column, or of text that Arrow converts with no loss."""
+    """The times of a typed column, or of text that Arrow converts with no loss."""
     if column.is_arrow_text and _MONTH_AND_YEAR.fullmatch(str(column.cells[0])):
         return None
     if (array := column.plain_numbers()) is None and column.is_arrow_text:
@@ -151,7 +155,7 @@ def _first(column: Column) -> Any:
     return value if isinstance(value, date) else as_name(value)
 
 
-def _parse(value: Any, form: str) -> datetime | None:
+def _parse(value: object, form: str) -> datetime | None:
     if (text := str(as_name(value))).isdigit():  # As a number, 01022024 has lost its first digit.
         text = text.zfill(len(datetime(2000, 10, 10, 10, 10, 10).strftime(form)))
     with suppress(ValueError, re.error):

@@ -11,13 +11,13 @@ from gym_loop._base.notes import Note
 from gym_loop._base.text import Page, Printable, format_number, plural
 from gym_loop._intervals.plain import fields_as_json
 from gym_loop._intervals.results import Estimate, Estimates, StateValues
-from gym_loop._offline.episodes import EpisodeModel
+from gym_loop._offline.episodes import EpisodeValuation
 from gym_loop._policies.base import PolicyTable
 from gym_loop._policies.improved import ImprovedPolicy
 from gym_loop._steps.packed import unpack
 from gym_loop._steps.states import State, short_name, to_state
 
-NO_MISTAKES_SHOWN = "These steps cannot show any mistakes: see the note."
+NO_MISTAKES_SHOWN = "These steps cannot show any mistakes. The note below says why."
 _ROWS_SHOWN = 12
 _NOTHING = 0.001  # Of the greatest gain.
 
@@ -67,7 +67,7 @@ class ActionValues(Printable):
     _q: Estimates
     _advantages: Estimates
     _table: PolicyTable
-    _episodes: EpisodeModel
+    _episodes: EpisodeValuation
     _fitted: bool
     _missed: str = NO_MISTAKES_SHOWN  # What it means that none is named.
     _too_few: str = ""  # Where the steps are too few to tell, if anywhere.
@@ -81,7 +81,12 @@ class ActionValues(Printable):
         return self._q[self._position(pair)]
 
     def advantage(self, state: Any, action: Any) -> Estimate:
-        """The action's value minus the state's."""
+        """The action's value minus the state's.
+
+        Args:
+            state: A state, or the observation that stands for it.
+            action: An action that was tried in that state.
+        """
         return self._advantages[self._position((state, action))]
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
@@ -100,8 +105,8 @@ class ActionValues(Printable):
             "advantage": advantages["value"],
             **{f"advantage_{name}": advantages[name] for name in ("stderr", "low", "high")},
         }
-        if labels := self.values._names.labels:
-            columns["label"] = [labels[state] for state, _ in self._pairs]
+        if labels := self.values._names.labels_of([state for state, _ in self._pairs]):
+            columns["label"] = labels
         return columns
 
     def to_dict(self) -> dict[str, Any]:
@@ -124,6 +129,7 @@ class ActionValues(Printable):
         return self._positions[key]
 
     def _page(self) -> Page:
+        """The costliest mistakes; or, if there are none, how large one could have been missed."""
         values = self.values
         greatest = max((x.gain for x in self.mistakes if math.isfinite(x.gain)), default=0)
         costly = [one for one in self.mistakes if not one.gain <= _NOTHING * greatest]

@@ -16,9 +16,9 @@ from gym_loop._base.notes import Note
 from gym_loop._base.text import plural
 from gym_loop._estimators.segments import SegmentKernel
 from gym_loop._estimators.values import Solution
-from gym_loop._intervals.allowance import widened
 from gym_loop._intervals.interval import Interval, t_score
-from gym_loop._intervals.means import Totals, mean_estimate, run_totals, varies
+from gym_loop._intervals.means import Totals, fragment_totals, mean_estimate, varies
+from gym_loop._intervals.pseudo_counts import widened
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate, StateValues
 from gym_loop._intervals.summary import SMALL_SHARE
 from gym_loop._offline.markov import MarkovCheck
@@ -40,33 +40,38 @@ _UNSETTLED_NOTE = Note(
 def average_reward(
     steps: Steps, check: MarkovCheck, confidence: float
 ) -> tuple[Estimate, list[Note]]:
-    """By the states if they have passed the Markov ``check``, else by the rewards alone."""
+    """The average reward: by loops if the Markov ``check`` has passed, else from the rewards."""
     if not len(steps):
         return NO_ESTIMATE, []
     if check.passed:
         return _by_loops(steps, confidence), []
-    cut = (steps.truncated & ~steps.terminated)[:-1]
-    if cut.any() and (steps.terminated.any() or steps.age[:-1][cut].min() + 1 < ENDLESS):
+    truncated = (steps.truncated & ~steps.terminated)[:-1]
+    if truncated.any() and (
+        steps.terminated.any() or steps.age[:-1][truncated].min() + 1 < ENDLESS
+    ):
         text = (
-            "So nothing tells what would have followed the cuts, and there is no average reward. "
-            "Lift the time limit, or go by the episodes' returns."
+            "So nothing tells what would have followed the truncations, and there is no average "
+            "reward. Lift the time limit, or go by the episodes' returns."
         )
         found = check._diagnosis(steps.origin.names)
         code = "drift" if found.drift else "not_markov"
         return NO_ESTIMATE, [Note(code, f"{found.drift or found.hidden_state}. {text}")]
-    runs = run_totals(steps.reward, steps.starts_run, gamma=1)
-    whole = steps.begins[steps.starts_run] & steps.terminated[steps.ends_run]
-    streams = np.split(steps.reward, np.flatnonzero(steps.starts_run)[1:])
-    return reward_per_step(streams, Totals(*[column[whole] for column in runs]), confidence)
+    fragments = fragment_totals(steps.reward, steps.starts_fragment, gamma=1)
+    whole = steps.begins[steps.starts_fragment] & steps.terminated[steps.ends_fragment]
+    streams = np.split(steps.reward, np.flatnonzero(steps.starts_fragment)[1:])
+    return reward_per_step(streams, Totals(*[column[whole] for column in fragments]), confidence)
 
 
 def _by_loops(steps: Steps, confidence: float) -> Estimate:
-    """Episodes are the loops if they terminate; else the returns to the most visited state are."""
+    """The renewal-reward estimate: the mean reward of a loop over its mean length.
+
+    Episodes are the loops if they terminate. Otherwise the returns to the most visited state are.
+    """
     names, home = steps.origin.names, None if steps.terminated.any() else _home(steps)
 
     def loop_total(rewards: Array) -> tuple[Estimate, StateValues]:
         kernel = SegmentKernel(gamma=1, max_states=3 * len(steps), loops=True)
-        kernel.feed_run(replace(steps, reward=rewards), terminal=home)
+        kernel.feed_trajectory(replace(steps, reward=rewards), terminal=home)
         values = Solution(kernel).state_values(Interval(confidence), names)
         return values.start if home is None else values[steps.state_names[home]], values
 
@@ -110,9 +115,10 @@ def _home(steps: Steps) -> int:
 def reward_per_step(
     streams: Sequence[Array], episodes: Totals, confidence: float
 ) -> tuple[Estimate, list[Note]]:
-    """Over whole ``episodes`` if most steps are in those; else over batches of the ``streams``.
+    """The average reward without states: over whole ``episodes``, or else by batch means.
 
-    Each of those begins at a reset of ours, which is no part of the task.
+    Episodes are used if most steps are in those. Each of the ``streams`` begins at a reset of ours,
+    which is no part of the task, so its warm-up is left out.
     """
     if 2 * episodes.length.sum() > sum(map(len, streams)):
         rate = float(episodes.reward.sum() / episodes.length.sum())
@@ -147,13 +153,15 @@ def episode_rates(episodes: Totals) -> Array:
 
 
 def _means(rewards: Array, n: int) -> Array:
-    """Of ``n`` batches, nearly equal in length."""
+    """The means of ``n`` successive batches of nearly equal length."""
     batch = np.arange(len(rewards)) * n // len(rewards)
     return np.asarray(np.bincount(batch, rewards) / np.bincount(batch))
 
 
 def _warm_up(means: Array) -> int:
-    """How many to leave out, for the rest to have the least standard error: the MSER rule."""
+    """The number of first batches to leave out, by the MSER rule: the rest then have the least
+    standard error.
+    """
     n = len(means)
     errors = np.array([means[first:].var() / (n - first) for first in range(n // 2)])
     least = errors <= errors.min() + 1e-18 * np.square(means).max()  # But for rounding.
@@ -161,7 +169,7 @@ def _warm_up(means: Array) -> int:
 
 
 def _correlation(means: Array) -> float:
-    """Of each with the next."""
+    """The lag-one autocorrelation of some batch means."""
     if not varies(means):
         return 0.0
     centred = means - means.mean()
@@ -169,6 +177,7 @@ def _correlation(means: Array) -> float:
 
 
 def _has_trend(means: Array) -> bool:
+    """Whether batch means rise or fall with time, by a t-test of their correlation with it."""
     if not varies(means):
         return False
     r = np.corrcoef(np.arange(len(means)), means)[0, 1]

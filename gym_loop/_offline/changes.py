@@ -7,13 +7,13 @@ import scipy
 
 from gym_loop._base.arrays import factorize
 from gym_loop._base.checks import ROUNDING, Array
-from gym_loop._offline.model import Model
+from gym_loop._offline.mdp import EmpiricalMDP
 
-_FALSE_ALARMS = 1e-5  # It is asked at every look.
+_FALSE_ALARMS = 1e-5  # It is asked at every evaluation.
 _LEAST_REWARDS = 20
 
 
-def changed_rows(earlier: Model, later: Model) -> Array:
+def changed_rows(earlier: EmpiricalMDP, later: EmpiricalMDP) -> Array:
     """The states whose outcomes differ, given the action; row 0 if where episodes begin does.
 
     Both must number states and actions alike.
@@ -33,8 +33,10 @@ def changed_rows(earlier: Model, later: Model) -> Array:
         table[1, cell[len(old_column) :]] = new_column
         return table
 
-    sizes, own = by_period(old.size, new.size), pair[example]
-    evidence = log_likelihood_ratio(sizes, np.array([np.bincount(own, x)[own] for x in sizes]))
+    sizes, pair_of_cell = by_period(old.size, new.size), pair[example]
+    evidence = log_likelihood_ratio(
+        sizes, np.array([np.bincount(pair_of_cell, x)[pair_of_cell] for x in sizes])
+    )
 
     # Half the square of a z-score, with the greater of the two variances for both.
     gap = np.diff(by_period(old.reward, new.reward), axis=0)[0]
@@ -59,16 +61,19 @@ def changed_rows(earlier: Model, later: Model) -> Array:
     return np.append(rows, 0) if of_starts.max() > threshold else rows
 
 
-def has_other_time_limit(earlier: Model, later: Model) -> bool:
-    """Whether later episodes outlast the earlier time limit, or are cut at another length."""
-    old, new = earlier.ages, later.ages
-    if old.n_cut_at_longest > 1 and new.longest > old.longest:
+def has_other_time_limit(earlier: EmpiricalMDP, later: EmpiricalMDP) -> bool:
+    """Whether later episodes outlast the earlier time limit, or are truncated at another length."""
+    old, new = earlier.episode_lengths, later.episode_lengths
+    if old.n_truncated_at_longest > 1 and new.longest > old.longest:
         return True
-    return new.n_cut_at_longest > 1 and new.longest < old.longest
+    return new.n_truncated_at_longest > 1 and new.longest < old.longest
 
 
 def log_likelihood_ratio(k: Array, n: Array) -> Array:
-    """That k of n came with another probability in each of two periods: half the G statistic."""
+    """The evidence that k events in n steps had another probability in each of two periods.
+
+    It is half the G statistic.
+    """
     ratio: Array = binomial_fit(k, n).sum(axis=0) - binomial_fit(k.sum(axis=0), n.sum(axis=0))
     return ratio
 

@@ -71,7 +71,7 @@ def choose(diagnosis: Diagnosis, has_intervals: bool, may_drop_steps: bool) -> C
     """Which estimator a result gets. Every source of state values decides that here.
 
     Args:
-        diagnosis: Of the steps.
+        diagnosis: The findings on the steps.
         has_intervals: Whether the user's estimator has any. TD has none that could be wrong.
         may_drop_steps: Whether the user wants the values of now, as in a live run. A log is valued
             whole, since its latest rows are no fair sample: its latest finished cases are the
@@ -99,14 +99,15 @@ def choose(diagnosis: Diagnosis, has_intervals: bool, may_drop_steps: bool) -> C
 
 def memory_note(doubts: tuple[str, ...]) -> Note:
     text = (
-        "The policy has memory, so a state's value depends on the way there. Where the steps are "
-        "kept, values are means over those ways; else read episode_return or discounted_return."
+        "The policy has memory, so a state's value depends on the way there. If the steps were "
+        "kept, each value is the mean over those ways, and there is nothing to do. If not, read "
+        "episode_return or discounted_return."
     )
     return Note("policy_memory", text, doubts)
 
 
 class Support(NamedTuple):
-    """What an empirical MDP can give for one policy, which has no Monte Carlo estimate to turn to.
+    """Which estimates an empirical MDP can give for one policy, with no Monte Carlo to turn to.
 
     Attributes:
         notes: On all findings, harmful or not.
@@ -125,12 +126,15 @@ def support_for(diagnosis: Diagnosis, has_memory: bool, rests_on_suspects: bool)
     """Which estimates an empirical MDP may give.
 
     Args:
-        diagnosis: Of its steps, given their actions.
-        has_memory: Whether the policy has.
-        rests_on_suspects: Whether much of the estimate does. The intervals allow for a little.
+        diagnosis: The findings on its steps, given their actions.
+        has_memory: Whether the policy has memory.
+        rests_on_suspects: Whether much of the estimate rests on states that fail the Markov check.
     """
     fatal, harmless = [memory_note(VALUES)] if has_memory else [], []
-    no_value = "What rests on that has no value: add what is missing to the state."
+    no_value = (
+        "Estimates that rest on such states are NaN. To get them, add what is missing to the "
+        "observation."
+    )
     if diagnosis.hidden_state and rests_on_suspects:
         fatal.append(Note("not_markov", f"{diagnosis.hidden_state}. {no_value}"))
     elif diagnosis.hidden_state:
@@ -139,7 +143,7 @@ def support_for(diagnosis: Diagnosis, has_memory: bool, rests_on_suspects: bool)
         fatal.append(Note("drift", f"{diagnosis.drift}. {no_value}"))
     is_not_markov = bool(fatal)
     if diagnosis.tail:  # Any action's value may lack what is missing.
-        text = f"{diagnosis.tail.finding}, so there are no values. Clip them."
+        text = f"{diagnosis.tail.finding}, so there are no values. To get them, clip the rewards."
         fatal.append(Note("heavy_tails", text, VALUES))
     why_no_start = why_no_values = next(iter(fatal), None)
     if gaps := diagnosis.gaps:

@@ -16,7 +16,7 @@ from gym_loop._intervals.tails import heavy_rewards
 from gym_loop._offline.survival import Survival
 from gym_loop._steps.steps import Steps
 
-FIGURES = ("episode_return", "episode_length", "success_rate")
+EPISODE_METRICS = ("episode_return", "episode_length", "success_rate")
 _MOST_LEFT_OUT = 0.1  # Of a mean length: the steps so far of episodes that outlast all others.
 
 
@@ -30,7 +30,7 @@ class EpisodeAverages(Printable):
         success_rate: The mean of ``info["is_success"]`` on the last step; NaN if none had it.
         horizon: None if episodes go on until they terminate, or if their limit is not known.
         confidence: The level of the intervals.
-        notes: What a reader must know, and why a figure is NaN; empty when all is well.
+        notes: What a reader must know, and why an average is NaN; empty when all is well.
     """
 
     episode_return: Estimate = NO_ESTIMATE
@@ -62,7 +62,7 @@ def plain_means(
     if not steps.begins.any():
         return None
     longest = horizon or math.inf
-    # Where an environment cuts its episodes is part of its task. Where a log stops is not.
+    # Where an environment truncates its episodes is part of its task. Where a log stops is not.
     ends = steps.terminated if horizon or steps.origin.is_log else steps.ended
     survival = Survival(steps, ends, longest)
     if not survival.reach:
@@ -82,7 +82,10 @@ def plain_means(
         success = (
             within(success, 0, 1) if np.nanmax(np.abs(steps.success - 0.5)) <= 0.5 else success
         )
-    text = f"These are the means of the {plural(survival.n_episodes, 'episode')} themselves."
+    text = (
+        f"So these averages are the plain means of the {plural(survival.n_episodes, 'episode')} "
+        "themselves, which hold all the same. There is nothing to do."
+    )
     return EpisodeAverages(
         episode_return=returns,
         episode_length=within(mean_estimate(lengths, confidence), 1, longest),

@@ -21,31 +21,35 @@ def debiased(
     values: StateValues, steps: Steps, estimate: Callable[[Steps], StateValues]
 ) -> StateValues:
     """Quenouille's correction, from ``estimate`` with each tenth of the episodes left out."""
-    start, own = values.start, values._estimates
+    start, of_states = values.start, values._estimates
     is_rough = start.stderr > _PRECISE * abs(start.value)
-    if not (is_rough and steps.censored.any() and steps.starts_run.sum() >= _LEAST_EPISODES):
+    if not (is_rough and steps.censored.any() and steps.starts_fragment.sum() >= _LEAST_EPISODES):
         return values
     group, replicates = _groups(steps), []
     for left_out in range(_GROUPS):
         other = estimate(steps[group != left_out])
         positions = [other._positions.get(state, -1) for state in values._states]
         replicates.append(np.append(other.start.value, other._estimates.take(positions).value))
-    whole = np.append(start.value, own.value)
+    whole = np.append(start.value, of_states.value)
     bias = np.nan_to_num((_GROUPS - 1) * (np.mean(replicates, axis=0) - whole))
-    low, high = np.append(start.low, own.low), np.append(start.high, own.high)
+    low, high = np.append(start.low, of_states.low), np.append(start.high, of_states.high)
     corrected = np.where((low <= whole - bias) & (whole - bias <= high), whole - bias, whole)
     return replace(
         values,
         start=replace(start, value=float(corrected[0])),
-        _estimates=replace(own, value=corrected[1:]),
+        _estimates=replace(of_states, value=corrected[1:]),
     )
 
 
 def _groups(steps: Steps) -> Array:
-    """Each step's, by its episode. The order in which a log has the episodes does not matter."""
-    run = np.cumsum(steps.starts_run) - 1
+    """Each step's group, by its episode's content, so that the order of a log's episodes is no
+    matter.
+    """
+    fragment = np.cumsum(steps.starts_fragment) - 1
     marks = np.array([fingerprint(state) for state in steps.state_names])[steps.state]
-    content = np.bincount(run, (marks + steps.reward + steps.terminated) * np.sqrt(steps.age + 2))
+    content = np.bincount(
+        fragment, (marks + steps.reward + steps.terminated) * np.sqrt(steps.age + 2)
+    )
     groups = np.empty(len(content), dtype=int)
     groups[np.argsort(content)] = np.random.default_rng(0).permutation(len(content)) % _GROUPS
-    return np.asarray(groups[run])
+    return np.asarray(groups[fragment])

@@ -20,7 +20,7 @@ from gym_loop._intervals.plain import fields_as_json
 from gym_loop._offline.changes import binomial_fit
 from gym_loop._offline.diagnosis import Diagnosis
 from gym_loop._steps.packed import unpack
-from gym_loop._steps.states import Names, State
+from gym_loop._steps.states import State, StateNames
 from gym_loop._steps.steps import Steps
 
 RISK = 0.01  # Of a false alarm.
@@ -69,7 +69,7 @@ class MarkovCheck(Printable):
         finding = next(itertools.compress(self.notes, self._is_drift), "")
         return finding[:1].upper() + finding[1:]
 
-    def _diagnosis(self, names: Names) -> Diagnosis:
+    def _diagnosis(self, names: StateNames) -> Diagnosis:
         """The clearest failure says whether it is hidden state or drift."""
         if self.passed:
             return Diagnosis()
@@ -161,7 +161,7 @@ def check_markov(
 
 
 def thinned(steps: Steps) -> Steps:
-    """For a check that nobody asked for: of a very long run, four chunks from first to last."""
+    """The steps for an automatic check: of a very long run, four evenly spread chunks."""
     if len(steps) <= _ENOUGH:
         return steps
     firsts = np.linspace(0, len(steps) - _ENOUGH // 4, 4).astype(int)
@@ -169,7 +169,11 @@ def thinned(steps: Steps) -> Steps:
 
 
 def _outcomes(steps: Steps, gamma: float, by_action: bool) -> list[_Outcome]:
-    """The first event of the first is a TD error above 0."""
+    """The events to test: the TD error's sign and size, a termination, and a reward above the
+    usual.
+
+    The first event of the first outcome is a TD error above 0.
+    """
     goes_on, censored, every = ~steps.terminated, steps.censored, np.ones(len(steps), dtype=bool)
     group = _pair_ids(steps.state, steps.action) if by_action else factorize(steps.state)[1]
     target = steps.reward + gamma * goes_on * _values(steps, gamma)[steps.next_state]
@@ -197,20 +201,23 @@ def _values(steps: Steps, gamma: float) -> Array:
     so tells how near the time limit was. All rare states therefore share one value.
     """
     n = len(steps.state_names)
-    arrivals = np.append(steps.state[steps.starts_run], steps.next_state[~steps.terminated])
+    arrivals = np.append(steps.state[steps.starts_fragment], steps.next_state[~steps.terminated])
     merged = np.arange(n, dtype=np.intc)
     merged[1:][np.bincount(arrivals, minlength=n)[1:] < _LEAST_VISITS] = n
     rows = list(range(n + 1))
-    model = SegmentKernel(gamma, len(rows), loops=False)
+    mdp = SegmentKernel(gamma, len(rows), loops=False)
     state, next_state = merged[steps.state], merged[steps.next_state]
-    model.feed([0], replace(steps, state_names=rows, state=state, next_state=next_state))
-    values: Array = np.nan_to_num([model.read(row)[0] for row in rows])[merged]
+    mdp.feed([0], replace(steps, state_names=rows, state=state, next_state=next_state))
+    values: Array = np.nan_to_num([mdp.read(row)[0] for row in rows])[merged]
     return values
 
 
 def _contexts(steps: Steps, went_well: Array) -> Iterator[_Context]:
-    starts_run, age, time = steps.starts_run, steps.age, np.arange(len(steps))
-    previous = np.where(starts_run, 0, np.roll(steps.state, 1))
+    """The parts of the past to test against: the state before, the episode's age, the last visit's
+    outcome, the sub-environment, and the time.
+    """
+    starts_fragment, age, time = steps.starts_fragment, steps.age, np.arange(len(steps))
+    previous = np.where(starts_fragment, 0, np.roll(steps.state, 1))
     arrival = np.maximum.accumulate(time * (previous != steps.state))
     yield _Context(previous[arrival], "depends on the state before it")
 
@@ -241,7 +248,7 @@ def _has_age(steps: Steps) -> Array:
 def progress(steps: Steps) -> Array:
     """The share of the steps that came before each: by a log's times, or else in its stream."""
     if steps.time is None:
-        return np.concatenate([np.arange(len(own)) / len(own) for own in steps.streams()])
+        return np.concatenate([np.arange(len(stream)) / len(stream) for stream in steps.streams()])
     counts = np.bincount(steps.time)
     middles = np.cumsum(counts) - (counts + 1) // 2
     return np.asarray(middles[steps.time] / len(steps))
@@ -276,7 +283,7 @@ def _scatter(outcome: _Outcome, event: Array, spells: Array) -> Array:
 
 
 def _paid_by_age(steps: Steps, rewards: _Outcome) -> list[int]:
-    """The rows that show it, clearest first, if transitions' rewards rise or fall with the age.
+    """The rows whose rewards rise or fall with the episode's age, the clearest first.
 
     This is one rank test over all transitions, so about eight of MiniGrid's rewards are enough.
     """
@@ -321,7 +328,10 @@ def _group_means(group: Array, numbers: Array, counted: Array) -> Array:
 def _likelihood_ratios(
     group: Array, cell: Any, counted: Array, event: Array
 ) -> tuple[Array, Array]:
-    """Of each cell against the rest of its group, where both could differ; and a step in it."""
+    """The log likelihood ratio of each cell against the rest of its group, and a step in that cell.
+
+    Only cells where the two could differ are tested.
+    """
     example = np.empty(cell.max() + 1, dtype=np.intp)
     example[cell] = np.arange(len(cell))
     n, k = (np.bincount(cell[mask], minlength=len(example)) for mask in (counted, event))

@@ -15,9 +15,9 @@ from gym_loop._base.arrays import blocks_at
 from gym_loop._base.checks import Array
 from gym_loop._base.notes import Note
 from gym_loop._estimators.kinds import LoopEstimator
-from gym_loop._intervals.allowance import widened
 from gym_loop._intervals.interval import Interval, t_score, z_score
 from gym_loop._intervals.means import Totals, mean_estimate, returns_to_go, varies
+from gym_loop._intervals.pseudo_counts import widened
 from gym_loop._intervals.ranges import RewardRange, extremes
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate, Estimates, StateValues
 from gym_loop._intervals.summary import SMALL_SHARE, beyond_note
@@ -28,26 +28,29 @@ _BATCHES = 20
 _HORIZONS_LEFT_OUT = 7
 
 
-class Rests(NamedTuple):
-    """What follows some cuts is worth ``value``, or else NaN, and lies from ``low`` to ``high``."""
+class Continuations(NamedTuple):
+    """What follows some truncations: it lies from ``low`` to ``high``, and is worth ``value`` if
+    that is not NaN.
+    """
 
     value: Array
     low: Array
     high: Array
 
     @classmethod
-    def unknown(cls, n: int, possible: tuple[float, float]) -> "Rests":
+    def unknown(cls, n: int, possible: tuple[float, float]) -> "Continuations":
         return cls(np.full(n, np.nan), *(np.full(n, float(bound)) for bound in possible))
 
 
 @dataclass(frozen=True)
 class MonteCarlo:
-    """The means of some discounted returns, as far as the steps go. Past a cut they are bounded.
+    """The means of some discounted returns, as far as the steps go. Past a truncation they are
+    bounded.
 
     Attributes:
         reward: Each return's discounted reward up to where its fragment stops.
         discount: The discount on what follows; 0 after a termination.
-        fragment: Which fragment it is of, and so which of the `Rests` follows it.
+        fragment: Which fragment it is of, and so which of the `Continuations` follows it.
         group: The mean that it counts towards.
         batch: Returns of different batches are independent: whole episodes, or long stretches of a
             fragment that never ends. None if all returns are independent.
@@ -69,7 +72,7 @@ class MonteCarlo:
     @classmethod
     def of_visits(cls, steps: Steps, gamma: float) -> tuple["MonteCarlo", Array]:
         """A mean for each row, of the returns after its visits. Also each fragment's last step."""
-        starts = steps.starts_run
+        starts = steps.starts_fragment
         firsts = np.flatnonzero(starts)
         lengths = np.diff(firsts, append=len(steps))
         lasts = firsts + lengths - 1
@@ -90,26 +93,29 @@ class MonteCarlo:
         return cls(*(columns if counted.all() else [x[counted] for x in columns])), lasts
 
     def estimates(
-        self, rests: Rests, interval: Interval, possible: tuple[float, float]
+        self, continuations: Continuations, interval: Interval, possible: tuple[float, float]
     ) -> tuple[Estimates, Array]:
         """Each group's mean, and the standard deviation of its returns.
 
-        The interval holds whatever the ``rests`` are, within their bounds.
+        The interval holds whatever the ``continuations`` are, within their bounds.
         """
-        totals = self._with_likely(rests)
+        totals = self._with_likely(continuations)
         middle = low = high = self._means(totals, interval)
         totals -= middle.value[self.group]
         stds = np.sqrt(self._average(np.square(totals, out=totals)))
         del totals
         if self.discount.any():
-            low = self._means(self._totals(rests.low[self.fragment]), interval)
-            high = self._means(self._totals(rests.high[self.fragment]), interval)
+            low = self._means(self._totals(continuations.low[self.fragment]), interval)
+            high = self._means(self._totals(continuations.high[self.fragment]), interval)
         # A constant sample has no interval of its own, but the rests may give it one.
-        by_rests = high.value > low.value + 1e-9 * np.abs(middle.value)
-        least = np.where(by_rests, np.fmin(low.low, low.value), middle.low)
-        greatest = np.where(by_rests, np.fmax(high.high, high.value), middle.high)
-        least[by_rests & (middle.count < 2)], greatest[by_rests & (middle.count < 2)] = possible
-        known = self.unknown_share(rests) < MOSTLY_UNKNOWN
+        by_continuations = high.value > low.value + 1e-9 * np.abs(middle.value)
+        least = np.where(by_continuations, np.fmin(low.low, low.value), middle.low)
+        greatest = np.where(by_continuations, np.fmax(high.high, high.value), middle.high)
+        (
+            least[by_continuations & (middle.count < 2)],
+            greatest[by_continuations & (middle.count < 2)],
+        ) = possible
+        known = self.unknown_share(continuations) < MOSTLY_UNKNOWN
         estimates = replace(
             middle,
             value=np.where(known, middle.value, np.nan),
@@ -119,30 +125,34 @@ class MonteCarlo:
         )
         return estimates, stds
 
-    def unknown_share(self, rests: Rests) -> Array:
-        """How much of each group's mean lies past cuts where only bounds are known."""
-        is_unknown = np.isnan(rests.value) & (rests.low < rests.high)
+    def unknown_share(self, continuations: Continuations) -> Array:
+        """How much of each group's mean lies past truncations where only bounds are known."""
+        is_unknown = np.isnan(continuations.value) & (continuations.low < continuations.high)
         return self._average(self.discount * is_unknown[self.fragment])
 
-    def _with_likely(self, rests: Rests) -> Array:
+    def _with_likely(self, continuations: Continuations) -> Array:
         """The whole returns. Where a rest is unknown, the group's own value stands in for it."""
-        is_unknown = np.isnan(rests.value)[self.fragment] & (self.discount > 0)
-        totals = self._totals(np.nan_to_num(rests.value)[self.fragment])
+        is_unknown = np.isnan(continuations.value)[self.fragment] & (self.discount > 0)
+        totals = self._totals(np.nan_to_num(continuations.value)[self.fragment])
         decay = 1 - self._average(self.discount * is_unknown)
-        own = self._average(totals) / np.where(decay > 0, decay, 1)
+        group_value = self._average(totals) / np.where(decay > 0, decay, 1)
         fragment = self.fragment[is_unknown]
-        stand_in = np.clip(own[self.group[is_unknown]], rests.low[fragment], rests.high[fragment])
+        stand_in = np.clip(
+            group_value[self.group[is_unknown]],
+            continuations.low[fragment],
+            continuations.high[fragment],
+        )
         totals[is_unknown] += self.discount[is_unknown] * np.nan_to_num(
             stand_in, posinf=0, neginf=0
         )
         return totals
 
-    def _totals(self, rests: Array) -> Array:
-        """The returns with these ``rests``, which are overwritten."""
-        rests[self.discount == 0] = 0
-        rests *= self.discount
-        rests += self.reward
-        return rests
+    def _totals(self, continuations: Array) -> Array:
+        """The returns with these ``continuations``, which are overwritten."""
+        continuations[self.discount == 0] = 0
+        continuations *= self.discount
+        continuations += self.reward
+        return continuations
 
     @cached_property
     def _count(self) -> Array:
@@ -214,6 +224,7 @@ class _Cells:
 
 
 def _mean_of_episodes(sample: Array, interval: Interval) -> Estimates:
+    """The mean of independent returns, with the interval that is wanted."""
     if not np.isfinite(sample).all():
         return Estimates.bare([sample.sum()], [len(sample)])
     found: Estimate = mean_estimate(sample, interval.confidence)
@@ -253,7 +264,7 @@ class WholeEpisodes:
         if not len(self.terminated):
             return NO_ESTIMATE
         possible = interval.return_range or self.rewards.or_ending().returns(self.gamma)
-        return self._monte_carlo.estimates(self._rests(interval), interval, possible)[0][0]
+        return self._monte_carlo.estimates(self._continuations(interval), interval, possible)[0][0]
 
     def empty_values(self, interval: Interval) -> StateValues:
         """A result that has no states."""
@@ -269,23 +280,27 @@ class WholeEpisodes:
         )
 
     def as_start_of(self, values: StateValues, interval: Interval) -> StateValues:
-        values = replace(values, _why_no_start=None, _is_cut=not self.terminated.all())
+        """The ``values``, with the mean over these episodes as their start value."""
+        values = replace(values, _why_no_start=None, _is_truncated=not self.terminated.all())
         if not len(self.terminated):
             return values._with_start(NO_ESTIMATE, True, None, self._no_episodes_note())
-        share, beyond_cuts = self._monte_carlo.unknown_share(self._rests(interval))[0], None
+        share, beyond_truncations = (
+            self._monte_carlo.unknown_share(self._continuations(interval))[0],
+            None,
+        )
         if share > (0 if self.gamma == 1 else SMALL_SHARE):
             why = "no state's value tells what follows"
-            beyond_cuts = beyond_note("beyond_time_limit", share, why)
-        return values._with_start(self.estimate(interval), True, beyond_cuts)
+            beyond_truncations = beyond_note("beyond_time_limit", share, why)
+        return values._with_start(self.estimate(interval), True, beyond_truncations)
 
     @property
     def _monte_carlo(self) -> MonteCarlo:
         discount = np.where(self.terminated, 0, self.gamma**self.totals.length)
         return MonteCarlo.of_episodes(self.totals.discounted_reward, discount)
 
-    def _rests(self, interval: Interval) -> Rests:
+    def _continuations(self, interval: Interval) -> Continuations:
         possible = interval.return_range or self.rewards.returns(self.gamma)
-        return Rests.unknown(len(self.terminated), possible)
+        return Continuations.unknown(len(self.terminated), possible)
 
     def _no_episodes_note(self) -> Note:
         text = "No episode has ended, so there is no start value. Raise n_steps"
@@ -299,7 +314,9 @@ class WholeEpisodes:
 
 
 def far_from_the_end(steps: Steps, margin: float) -> Array:
-    """Leaves out the last steps of a stream that breaks off in mid-episode, but not over half.
+    """The mask of the visits whose returns count.
+
+    It leaves out the last steps of a stream that breaks off in mid-episode, but not over half.
 
     Where episodes end, all that began before those steps count whole. To leave out just the
     unfinished one would favour short episodes, and to stop within one would favour early visits.

@@ -19,7 +19,7 @@ from gym_loop._steps.steps import Steps
 
 
 class Survival:
-    """The episodes of some steps, by the number of steps since their reset.
+    """Kaplan-Meier means over the episodes of some steps, by the number of steps since their reset.
 
     Args:
         steps: A fragment that does not begin with a reset is left out.
@@ -33,7 +33,7 @@ class Survival:
     """
 
     def __init__(self, steps: Steps, ends: Array, horizon: float = math.inf) -> None:
-        starts, age = steps.starts_run, steps.age
+        starts, age = steps.starts_fragment, steps.age
         fragment = np.cumsum(starts, dtype=np.intc) - 1
         is_known = steps.begins[starts]
         self.n_episodes = int(is_known.sum())

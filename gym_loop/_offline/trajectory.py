@@ -17,16 +17,16 @@ from gym_loop._intervals.results import Estimate, StateValues
 from gym_loop._offline.action_values import ActionValues
 from gym_loop._offline.actions import action_values
 from gym_loop._offline.average import average_reward
-from gym_loop._offline.checked import Checked
+from gym_loop._offline.diagnosed import DiagnosedEstimator
 from gym_loop._offline.episode_averages import EpisodeAverages, plain_means
-from gym_loop._offline.episodes import EpisodeModel
-from gym_loop._offline.experience import checked_model
+from gym_loop._offline.episodes import EpisodeValuation
 from gym_loop._offline.markov import MarkovCheck, check_markov, thinned
+from gym_loop._offline.transitions import checked_mdp
 from gym_loop._offline.valuation import Valuation, table_of
 from gym_loop._policies.base import OWN_CHOICE
 from gym_loop._steps.columns import read_columns
 from gym_loop._steps.packed import unpack
-from gym_loop._steps.states import Names, has_fraction
+from gym_loop._steps.states import StateNames, has_fraction
 from gym_loop._steps.steps import Steps, concatenate_steps
 
 
@@ -36,6 +36,14 @@ class Trajectory:
     The first row begins an episode, and so does each row after an end. Several streams lie end to
     end, with the last row of each marked as truncated. Where a log is censored, a truncated row may
     have None for its next state.
+
+    Args:
+        states: The state that each step leaves.
+        rewards: The reward of each step.
+        next_states: The state that each step leads to.
+        terminated: Whether each step terminated its episode. By default none did.
+        truncated: Whether each step was the last before a time limit. By default none was.
+        actions: The action of each step, which `action_values` needs.
 
     Example:
         >>> run = Trajectory([0, 1, 2], [1, 1, 1], [1, 2, 3], terminated=[False, False, True])
@@ -66,10 +74,10 @@ class Trajectory:
         self._steps = replace(steps, begins=steps.follows_end)
 
     @classmethod
-    def _of(cls, steps: Steps, names: Names | None = None) -> "Trajectory":
+    def _of(cls, steps: Steps, names: StateNames | None = None) -> "Trajectory":
         trajectory = cls.__new__(cls)
         trajectory._steps = steps.with_origin(
-            names=(names or Names()).frozen(steps.state_names[1:])
+            names=(names or StateNames()).frozen(steps.state_names[1:])
         )
         return trajectory
 
@@ -81,7 +89,7 @@ class Trajectory:
         ended, terminated = int(steps.ended.sum()), int(steps.terminated.sum())
         episodes = plural(ended, "ended episode")
         if ended:
-            episodes += f" ({terminated:,} terminated, {ended - terminated:,} cut)"
+            episodes += f" ({terminated:,} terminated, {ended - terminated:,} truncated)"
         states = plural(len(np.unique(steps.state)), "state")
         actions = "with actions" if steps.action.any() else "without actions"
         return f"<Trajectory of {plural(len(steps), 'step')}, {episodes}, {states}, {actions}>"
@@ -111,12 +119,22 @@ class Trajectory:
     ) -> StateValues:
         """Every state's value, as if the estimator had been fed online.
 
-        If `check_markov` fails, all get Monte Carlo values. The options are those of `evaluate`.
+        If `check_markov` fails, all get Monte Carlo values.
+
+        Args:
+            gamma: The discount factor, from 0 to 1.
+            estimator: ``"loop"``, ``"model"``, ``"td"``, a function from gamma to a new estimator,
+                or an estimator, which is fed as it is.
+            confidence: The confidence level of the intervals.
+            interval: The kind of interval: ``"normal"``, or ``"guaranteed"``, which holds for all
+                states and at all times at once, and needs ``return_range``.
+            return_range: A range ``(low, high)`` that holds every possible discounted return. The
+                intervals then allow for any outcome in it.
         """
         wanted, steps = Interval.parse(confidence, interval, return_range), self._steps
         made = make_estimator(estimator, gamma)
-        made._kernel.feed_run(steps)
-        return Checked(made, steps).values(wanted, steps.origin.names)
+        made._kernel.feed_trajectory(steps)
+        return DiagnosedEstimator(made, steps).values(wanted, steps.origin.names)
 
     def action_values(
         self, gamma: float, policy: Any = None, *, confidence: float = 0.95, fitted: bool = False
@@ -126,12 +144,17 @@ class Trajectory:
         This needs states that are Markov, and a behaviour policy that went by the state alone.
         One that saw more (unobserved confounding) can mislead, and no test can rule that out.
 
-        ``fitted=True`` says that the policy was learnt from these very steps, and so favours
-        actions that were lucky in them. The intervals then reach further down.
+        Args:
+            gamma: The discount factor, from 0 to 1.
+            policy: The policy to value, in any form that `evaluate` takes but a path. By default it
+                is the one that took the steps.
+            confidence: The confidence level of the intervals.
+            fitted: Whether the policy was learnt from these very steps. They then overrate it, so
+                the intervals reach further down.
         """
         self._check_actions()
         gamma, interval = as_gamma(gamma), Interval(as_probability("confidence", confidence))
-        valuation = Valuation(checked_model(self._steps, gamma), policy, gamma, interval)
+        valuation = Valuation(checked_mdp(self._steps, gamma), policy, gamma, interval)
         return action_values(valuation, policy, as_flag("fitted", fitted))
 
     def episode_averages(
@@ -149,8 +172,8 @@ class Trajectory:
                 which needs no actions. Within the episode lengths that were seen, it needs no
                 Markov states either.
             horizon: The most steps of an episode, which may be more than any here has had. By
-                default the time limit: the one age at which episodes were cut, else the one that
-                the environment declares, else none.
+                default the time limit: the one age at which episodes were truncated, else the one
+                that the environment declares, else none.
             confidence: The level of the intervals.
             fitted: Whether the policy was learnt from these very steps.
 
@@ -168,8 +191,8 @@ class Trajectory:
             )
         else:
             self._check_actions()
-        model = checked_model(steps, 1)
-        episodes, found = EpisodeModel(model, table_of(model, policy), horizon), model.diagnosis
+        mdp = checked_mdp(steps, 1)
+        episodes, found = EpisodeValuation(mdp, table_of(mdp, policy), horizon), mdp.diagnosis
         # The empirical MDP gives narrower intervals, but the episodes need no assumption.
         is_in_doubt = found.no_state_is_markov or steps.origin.facts.has_memory
         if policy is None and (is_in_doubt or episodes.time_limit_is_unknown):
@@ -192,6 +215,9 @@ class Trajectory:
 
         It is NaN, with a warning that says why, if the steps cannot tell.
 
+        Args:
+            confidence: The confidence level of the intervals.
+
         Raises:
             ValueError: If the data splits into parts that never meet, and so has no one average.
         """
@@ -208,11 +234,19 @@ class Trajectory:
         return check_markov(thinned(self._steps), 1)
 
     def episodes(self, gamma: float = 1.0) -> dict[str, Array]:
-        """Whole episodes as columns: return, discounted_return, length and terminated."""
+        """Whole episodes as columns: return, discounted_return, length and terminated.
+
+        Args:
+            gamma: The discount factor of ``discounted_return``.
+        """
         return whole_episodes(self._steps, as_gamma(gamma))
 
     def check_markov(self, gamma: float = 0.99) -> MarkovCheck:
-        """Test whether what follows each state depends on the past, as far as gamma sees."""
+        """Test whether what follows each state depends on the past, as far as gamma sees.
+
+        Args:
+            gamma: The discount factor of the values that the test compares.
+        """
         return check_markov(self._steps, as_gamma(gamma))
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, PINK = "#0072B2", "#E69F00", "#009E73", "#CC79A7"
@@ -20,7 +21,7 @@ def shortened(name: str) -> str:
     return name if len(name) <= _LONGEST else f"{name[: _LONGEST - 15]}…{name[-14:]}"
 
 
-def label_axes(ax: Any, **labels: str) -> None:
+def label_axes(ax: Axes, **labels: str) -> None:
     """Give some axes an ``xlabel``, a ``ylabel`` or a ``title``, unless the user has."""
     texts = {"xlabel": ax.xaxis.label, "ylabel": ax.yaxis.label, "title": ax.title}
     for kind, label in labels.items():
@@ -29,7 +30,7 @@ def label_axes(ax: Any, **labels: str) -> None:
             text.set(text=label, gid=_OURS + label, **PLAIN)
 
 
-def to_the_edge(ax: Any, x: Any, low: Any, high: Any) -> Any:
+def to_the_edge(ax: Axes, x: Any, low: Any, high: Any) -> Any:
     """The ends of upright bars at ``x``. An infinite one would not be drawn, and gets the edge."""
     if not np.isinf([low, high]).any():
         return low, high
@@ -38,7 +39,7 @@ def to_the_edge(ax: Any, x: Any, low: Any, high: Any) -> Any:
     return np.clip([low, high], *ax.set_ylim(ax.get_ylim()))
 
 
-def points(ax: Any) -> tuple[float, float]:
+def points(ax: Axes) -> tuple[float, float]:
     """The width and height of some axes."""
     box, scale = ax.get_window_extent(), 72 / ax.figure.dpi
     return box.width * scale, box.height * scale

@@ -18,7 +18,7 @@ from gym_loop._plots import (
     shortened,
     to_the_edge,
 )
-from gym_loop._steps.states import Names
+from gym_loop._steps.states import State, StateNames
 
 MOST_NAMED = 30
 _MOST_DRAWN = 2000
@@ -27,9 +27,12 @@ _MARKERS = {"exact": ("_", "black"), "critic": ("x", ORANGE)}
 
 
 def draw_bars(
-    ax: Axes, result: StateValues, names: Names, others: Mapping[str, Mapping[Any, Any]]
+    ax: Axes, result: StateValues, names: StateNames, others: Mapping[str, Mapping[Any, Any]]
 ) -> None:
-    """Each of a few states is named. Many stand in order of value, and only the ends are named."""
+    """Draw each state's value with its interval.
+
+    A few states are each named. Many stand in order of value, and only the ends are named.
+    """
     estimates, shown, size = result._estimates, np.arange(len(result)), 5.0
     label_axes(ax, xlabel="state", ylabel="value")
     if many := len(result) > MOST_NAMED:
@@ -64,7 +67,7 @@ def draw_bars(
     ax.legend(loc="lower right" if many else "best")
 
 
-def _name_of(state: Any, names: Names) -> str:
-    """With no quotes round a word, where a table would have them."""
+def _name_of(state: State, names: StateNames) -> str:
+    """A state's name for an axis, with no quotes round a word."""
     is_word = isinstance(state, str) and state not in names.labels
     return shortened(format_label(state) if is_word else names(state))

@@ -25,7 +25,7 @@ from gym_loop._policies import policy_table
 from gym_loop._policies.base import PolicyTable
 from gym_loop._recording import view_of
 from gym_loop._recording.envs import opened
-from gym_loop._steps.states import Names, State, to_state
+from gym_loop._steps.states import State, StateNames, to_state
 from gym_loop._steps.steps import Origin
 
 
@@ -70,7 +70,7 @@ def plot_values(
     if not isinstance(result, StateValues):
         raise TypeError(f"result must be a StateValues, such as evaluate returns, got {result!r}")
     critic = critic.values if isinstance(critic, CriticCheck) else critic
-    names = result._names if label_fn is None else Names(label_fn).learn(result._states)
+    names = result._names if label_fn is None else StateNames(label_fn).learn(result._states)
     given = {"exact": exact, "critic": critic}
     others = {name: _by_state(values) for name, values in given.items() if values is not None}
     grid, blackjack, origin = None, False, Origin()
@@ -112,7 +112,9 @@ def plot_values(
 
 
 def _by_state(values: Any) -> dict[State, Any]:
-    """A state finds its entry in an array by its index, or by its number row by row."""
+    """Values by state. A state finds its entry in an array by its index, or by its number row by
+    row.
+    """
     if isinstance(values, Mapping):
         return {to_state(state): value for state, value in values.items()}
     array = np.asarray(values, dtype=float)
@@ -141,8 +143,10 @@ def _likeliest(table: PolicyTable, result: StateValues) -> dict[State, list[Stat
     """For each state, all the actions that tie for the greatest probability."""
     each = {state: table.probabilities[state] for state in result._states}
     return {
-        state: [action for action, chance in own.items() if chance > max(own.values()) - 1e-9]
-        for state, own in each.items()
+        state: [
+            action for action, chance in chances.items() if chance > max(chances.values()) - 1e-9
+        ]
+        for state, chances in each.items()
     }
 
 

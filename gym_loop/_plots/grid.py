@@ -12,7 +12,7 @@ from gym_loop._base.text import format_number
 from gym_loop._intervals.results import StateValues
 from gym_loop._plots import MONTE_CARLO, ORANGE, PINK, PLAIN, RED, label_axes, points
 from gym_loop._recording.views import EnvView
-from gym_loop._steps.states import Names, short_name
+from gym_loop._steps.states import State, StateNames, short_name
 
 _STYLES: dict[str, dict[str, Any]] = {
     "start": {"fill": False, "edgecolor": ORANGE, "linewidth": 2.5, "zorder": 3},
@@ -50,7 +50,9 @@ class Grid(NamedTuple):
         return cls(np.full([as_count("shape", side, 1) for side in shape], "F"), corner=corner)
 
     def cell_of(self, state: Any) -> tuple[int, int] | None:
-        """That of a ``(row, column)``, or of a number that counts row by row; None if off it."""
+        """The cell of a ``(row, column)``, or of a number that counts row by row; None if it is off
+        the grid.
+        """
         height, width = self.letters.shape
         if type(state) is int:
             row, column = divmod(state, width)
@@ -77,11 +79,14 @@ def draw_grid(
     ax: Axes,
     result: StateValues,
     grid: Grid,
-    names: Names,
+    names: StateNames,
     others: Mapping[str, Mapping[Any, Any]],
     actions: Mapping[str, Mapping[Any, Sequence[Any]]],
 ) -> None:
-    """``actions`` has, under "policy" and "better action", the actions of some states."""
+    """Draw the values as a heat map.
+
+    ``actions`` has, under "policy" and "better action", the actions of some states.
+    """
     letters, (top, left) = grid.letters, grid.corner
     height, width = letters.shape
     cells, values = {}, np.full(letters.shape, np.nan)
@@ -142,7 +147,7 @@ def draw_grid(
 
 
 def _lines_of(
-    state: Any, result: StateValues, others: Mapping[str, Mapping[Any, Any]], resolution: float
+    state: State, result: StateValues, others: Mapping[str, Mapping[Any, Any]], resolution: float
 ) -> list[str]:
     """The text in a state's cell: its value, its interval, and the values to compare it with."""
     estimate = result[state]
@@ -163,7 +168,7 @@ def _draw_actions(
     colour: str,
     side: float,
 ) -> None:
-    """An arrow stands at the edge that it points to. Any other action is written in a corner."""
+    """Draw each action as an arrow at the edge that it points to, or else as text in a corner."""
     label = name
     written: dict[tuple[int, int], list[str]] = {}
     for x, y, action in places:

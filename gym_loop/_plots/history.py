@@ -50,7 +50,7 @@ class RunHistory:
                 self._tables[file.name] = dict(archive)
 
     def curves(self, metric: str) -> dict[str, Curve]:
-        """By the policy that each is of: "greedy", "exploring", or else the one "evaluated"."""
+        """A metric's curves by their policy: "greedy", "exploring", or else "evaluated"."""
         found = {}
         for name, table in self._tables.items():
             keys = {"evaluated": "start" if metric == "value" else metric}
@@ -67,6 +67,7 @@ class RunHistory:
         return found
 
     def lack_of(self, metric: str) -> ValueError:
+        """The error for a metric that this run has no estimates of."""
         keys = {key for table in self._tables.values() for key in table if f"{key}_low" in table}
         names = [name for name in sorted({"value", *keys, *_EPISODE_KEYS}) if self.curves(name)]
         held = [name for name in names if name not in ("start", "greedy", "critic_bias")]
@@ -75,6 +76,7 @@ class RunHistory:
 
 
 def _logged(table: dict[str, Array], key: str) -> Curve:
+    """The curve that a history has under ``key``, with its logged bounds."""
     values = table[key]
     bounds = [table.get(f"{key}_{side}", values * np.nan) for side in ("low", "high")]
     # Between its evaluations, the training callback may write rows for the exploring policy alone.
@@ -138,10 +140,11 @@ def curves_of(runs: Sequence[RunHistory], metric: str) -> dict[str, Curve]:
 def metrics_on(ax: Axes) -> list[str]:
     """The metric of each curve that has been drawn there."""
     ids = [line.get_gid() or "" for line in ax.lines]
-    return [own.removeprefix(_CURVE) for own in ids if own.startswith(_CURVE)]
+    return [gid.removeprefix(_CURVE) for gid in ids if gid.startswith(_CURVE)]
 
 
 def draw_curve(ax: Axes, curve: Curve, metric: str, label: str) -> None:
+    """Draw one curve and its band, in the next colour that these axes have not used."""
     # Where a call of learn began again from timestep 0, the curve breaks off.
     restarts = np.flatnonzero(np.diff(curve.timesteps) < 0) + 1
     timesteps, value, low, high = np.insert(np.array(curve, float), restarts, np.nan, axis=1)
@@ -160,6 +163,7 @@ def draw_curve(ax: Axes, curve: Curve, metric: str, label: str) -> None:
 
 
 def describe_axes(ax: Axes, metric: str, over_seeds: bool) -> None:
+    """Label the axes, and renew their legend with the user's own entries kept."""
     title = "start value" if metric == "value" else metric.replace("_", " ")
     band = "mean over seeds, 95% interval" if over_seeds else "95% interval"
     label_axes(ax, xlabel="timesteps", ylabel=f"{title}\n({band})")
@@ -175,6 +179,7 @@ def describe_axes(ax: Axes, metric: str, over_seeds: bool) -> None:
 
 
 def as_runs(path: PathLike | Iterable[PathLike]) -> list[RunHistory]:
+    """The history of each run that ``path`` names."""
     runs = [RunHistory(x) for x in ([path] if isinstance(path, str | os.PathLike) else path)]
     if not runs:
         raise ValueError("path must name at least one run, got none")

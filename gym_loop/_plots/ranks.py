@@ -19,6 +19,7 @@ _CONTEXT = 8  # The characters that are kept before where long names differ.
 
 
 def draw_ranks(ax: Axes, comparison: Comparison) -> None:
+    """Draw a row for each policy, the leader at the top."""
     order, labels = comparison._order, _labels(comparison.results)
     numbers = np.ravel([(x.low, x.value, x.high) for x in comparison.estimates.values()])
     numbers = numbers[np.isfinite(numbers)]
@@ -57,7 +58,7 @@ def draw_ranks(ax: Axes, comparison: Comparison) -> None:
 
 
 def _labels(names: Iterable[Any]) -> dict[Any, str]:
-    """Short, and each unlike the others. Where long ones differ in the middle, that is kept."""
+    """Short labels that all differ. Where long names differ in the middle, that part is kept."""
     whole = _legible(labels_of(names))
     alike: dict[str, list[Any]] = {}
     for name, label in whole.items():
@@ -73,7 +74,7 @@ def _labels(names: Iterable[Any]) -> dict[Any, str]:
 
 
 def _legible(labels: dict[Any, str]) -> dict[Any, str]:
-    """With escapes for the characters that the fonts would all draw as the same box."""
+    """The labels, with escapes for the characters that the fonts would all draw as the same box."""
     families = (font_manager.FontProperties(family=[x]) for x in rcParams["font.family"])
     fonts = [font_manager.get_font(font_manager.findfont(family)) for family in families]
     drawn = {chr(code) for font in fonts for code in font.get_charmap()}

@@ -33,7 +33,7 @@ def layout(table: Array) -> tuple[int, int]:
 
 
 def draw_tuples(ax: Axes, result: StateValues, table: Array, blackjack: bool, title: str) -> None:
-    """``ax`` becomes the first panel."""
+    """Draw a heat map for each value of the states' third entry. ``ax`` becomes the first panel."""
     figure, parts = ax.figure, np.unique(table[:, 2]).tolist()
     values, least, greatest = result._estimates.value, table.min(axis=0), table.max(axis=0)
     low, high = np.nanmin(values, initial=np.inf), np.nanmax(values, initial=-np.inf)

@@ -24,13 +24,14 @@ _MASKS_NOTE = Note(
 
 
 def make_policy(policy: Any, setting: Setting) -> Policy:
+    """The `Policy` for any form of policy that users may pass."""
     if isinstance(policy, Derived):
         return policy._in_setting(setting)
     if hasattr(policy, "predict"):
         for name in ("observation_space", "action_space"):
             if getattr(setting, name) is None:  # A log has none, but a model may know its own.
-                own: dict[str, Any] = {name: getattr(policy, name, None)}
-                setting = replace(setting, **own)
+                of_model: dict[str, Any] = {name: getattr(policy, name, None)}
+                setting = replace(setting, **of_model)
         if is_from_sb3(policy):
             from gym_loop._policies.sb3 import policy_of
 
@@ -66,14 +67,16 @@ def policy_table(policy: Any, origin: Origin, tried: Mapping[State, Any]) -> Pol
         None if grouped else origin.observation_space,
         origin.action_space,
         state_fn=origin.state_fn,
-        seen_actions=tuple(dict.fromkeys(action for own in tried.values() for action in own)),
+        seen_actions=tuple(dict.fromkeys(action for taken in tried.values() for action in taken)),
         rng=random.Random(0),
     )
     actor, notes = make_policy(policy, setting), []
     masks: dict[State, Any] = dict.fromkeys(tried)
     if actor.wants_masks:
         if actions := actor.setting.actions:
-            masks = {state: np.array([x in own for x in actions]) for state, own in tried.items()}
+            masks = {
+                state: np.array([x in taken for x in actions]) for state, taken in tried.items()
+            }
         notes.append(_MASKS_NOTE)
     if grouped and actor.reads_observations:
         raise ValueError(

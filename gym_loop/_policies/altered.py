@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 
 from gym_loop._base.checks import Array
 from gym_loop._base.notes import Note
 from gym_loop._policies.base import Batch, Policy
-from gym_loop._steps.states import short_name, to_state
+from gym_loop._steps.states import State, short_name, to_state
 
 _DISCRETE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -22,10 +23,14 @@ class Altered(Policy):
         super().__init__(inner.setting)
         self.inner, self.notes, self.wants_masks = inner, inner.notes, inner.wants_masks
 
-    def alter(self, action: Any, observation: Any, state: Any, mask: Any, env: int) -> Any:
+    def alter(
+        self, action: Any, observation: Any, state: State | None, mask: ArrayLike | None, env: int
+    ) -> Any:
         raise NotImplementedError
 
-    def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
+    def act(
+        self, observation: Any, state: State | None, mask: ArrayLike | None, fresh: bool
+    ) -> Any:
         inner = self.inner
         if type(observation) is not int or (action := inner.known.get(observation)) is None:
             action = inner.act(observation, state, mask if inner.wants_masks else None, fresh)
@@ -76,7 +81,8 @@ class Exploring(Altered):
             return int(allowed[int(self._draw() * len(allowed))]) if len(allowed) else action
         return self._space.sample() if mask is None else self._by_parts(mask)
 
-    def _watch_mask(self, state: Any, mask: bytes) -> None:
+    def _watch_mask(self, state: State | None, mask: bytes) -> None:
+        """Notice, once, that a state has had more than one action mask."""
         if self._masks.setdefault(state, mask) != mask and not self.masks_vary:
             self.masks_vary = True
             text = (
@@ -87,15 +93,16 @@ class Exploring(Altered):
             self.notes = (*self.notes, Note("masks_vary", text))
 
     def _by_parts(self, mask: Array) -> Array:
+        """A random action of several parts, each of which its own mask allows."""
         space: Any = self._space
-        parts = [np.flatnonzero(own) for own in masks_of_parts(mask, space)]
+        parts = [np.flatnonzero(allowed) for allowed in masks_of_parts(mask, space)]
         picks = np.reshape([part[int(self._draw() * len(part))] for part in parts], space.shape)
         action: Array = (picks + getattr(space, "start", 0)).astype(space.dtype)
         return action
 
 
 def masks_of_parts(mask: Any, space: Any) -> list[Array]:
-    """sb3-contrib lays the masks of an action's parts end to end."""
+    """The mask of each part of an action. sb3-contrib lays them end to end."""
     if not isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary):
         return [np.ravel(mask)]
     sizes = np.broadcast_to(getattr(space, "nvec", 2), space.shape).ravel()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 
 from gym_loop._base.checks import as_number
 from gym_loop._base.notes import Note
@@ -27,6 +28,8 @@ Probabilities: TypeAlias = Mapping[State, float]  # By action. One that is left 
 
 
 class MissingAction(ValueError):
+    """A policy has no action for a state that it is asked about."""
+
     @classmethod
     def at(cls, state: object, cause: str = "") -> "MissingAction":
         return cls(f"the policy has no action for the state {short_name(state)}{cause}")
@@ -104,10 +107,11 @@ class PolicyTable(NamedTuple):
 
     @classmethod
     def from_counts(cls, counts: Mapping[State, Mapping[State, float]]) -> "PolicyTable":
-        totals = {state: sum(own.values()) for state, own in counts.items()}
+        """The policy that takes each action as often as ``counts`` says, by state."""
+        totals = {state: sum(of_state.values()) for state, of_state in counts.items()}
         probabilities = {
-            state: {action: n / totals[state] for action, n in own.items() if n > 0}
-            for state, own in counts.items()
+            state: {action: n / totals[state] for action, n in of_state.items() if n > 0}
+            for state, of_state in counts.items()
         }
         return cls(probabilities, totals)
 
@@ -115,15 +119,17 @@ class PolicyTable(NamedTuple):
         return self._replace(probabilities={**self.probabilities, **self.choices})
 
     def likeliest(self, state: State, but: Any = None) -> State:
-        """Among the actions other than ``but``, if there are any."""
-        own = self.probabilities[state]
-        return max((action for action in own if action != but), key=own.__getitem__, default=but)
+        """The likeliest action in a state other than ``but``, or ``but`` if there is no other."""
+        chances = self.probabilities[state]
+        return max(
+            (action for action in chances if action != but), key=chances.__getitem__, default=but
+        )
 
     def as_dict(self) -> dict[State, Any]:
-        """As a policy that users could have given."""
+        """The table as a dict policy, in the form that users could have given."""
         return {
-            state: next(iter(own)) if len(own) == 1 else own
-            for state, own in self.probabilities.items()
+            state: next(iter(chances)) if len(chances) == 1 else chances
+            for state, chances in self.probabilities.items()
         }
 
 
@@ -147,11 +153,14 @@ class Policy:
         self.setting = setting
         self.known: dict[int, int] = {}
 
-    def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
+    def act(
+        self, observation: Any, state: State | None, mask: ArrayLike | None, fresh: bool
+    ) -> Any:
         """The action for one observation, which is the first of an episode if ``fresh``."""
         raise NotImplementedError
 
     def act_all(self, batch: Batch) -> list[Any]:
+        """The actions for a batch, with None where the episode is over."""
         masks = [None] * len(batch.states) if batch.masks is None else batch.masks
         asked = zip(batch.observations, batch.states, masks, batch.fresh, strict=True)
         return [
@@ -159,12 +168,18 @@ class Policy:
             for observation, state, mask, fresh in asked
         ]
 
-    def probabilities(self, observation: Any, state: Any, mask: Any) -> Probabilities | None:
-        """Those of `act`'s actions; None if only drawing some can tell."""
+    def probabilities(
+        self, observation: Any, state: State | None, mask: ArrayLike | None
+    ) -> Probabilities | None:
+        """The probabilities of the actions of `act`; None if only drawing some can tell."""
         return None
 
     def table(self, masks: Mapping[State, Any]) -> PolicyTable:
-        """For each state in ``masks``, unless the policy is a dict that leaves it out."""
+        """The action probabilities in each state of ``masks``: exact where they are known, else
+        sampled.
+
+        A state that a dict policy leaves out is left out here too.
+        """
         exact, counts, space = {}, {}, self.setting.observation_space
         for state, mask in masks.items():
             try:
@@ -184,14 +199,14 @@ class Policy:
                 "a policy with memory has no exact state values, and cannot be valued from the "
                 "steps of another"
             )
-        is_random = any(len(own) > 1 for own in counts.values())
+        is_random = any(len(taken) > 1 for taken in counts.values())
         if is_random:
-            for state, own in counts.items():
-                own.update(self._draws(state, masks[state], _MANY_DRAWS))
+            for state, taken in counts.items():
+                taken.update(self._draws(state, masks[state], _MANY_DRAWS))
         drawn = PolicyTable.from_counts(counts)
         return PolicyTable({**exact, **drawn.probabilities}, drawn.n_samples if is_random else {})
 
-    def _draws(self, state: State, mask: Any, n: int) -> Counter[State]:
+    def _draws(self, state: State, mask: ArrayLike | None, n: int) -> Counter[State]:
         space = self.setting.observation_space
         return Counter(
             to_state(self.act(observation_of(space, state), state, mask, True)) for _ in range(n)

@@ -8,12 +8,14 @@ from typing import Any
 import cloudpickle
 import numpy as np
 from gymnasium import spaces
+from gymnasium.spaces import Space
+from numpy.typing import ArrayLike
 
 from gym_loop._policies import make_policy, snapshot
 from gym_loop._policies.altered import Altered, masks_of_parts
 from gym_loop._policies.base import Batch, Derived, Policy, Probabilities, Setting
 from gym_loop._recording.envs import unbatch
-from gym_loop._steps.states import StateFn, to_state
+from gym_loop._steps.states import State, StateFn, to_state
 from gym_loop._steps.steps import Origin, lost_state_fn
 
 
@@ -92,7 +94,7 @@ class ImprovedPolicy(Derived):
         return self._actors[deterministic]
 
     def _parts(self) -> tuple[Any, ...]:
-        return tuple(getattr(self, own.name) for own in fields(self) if own.init)
+        return tuple(getattr(self, member.name) for member in fields(self) if member.init)
 
     def __reduce__(self) -> Any:
         # Plain pickle refuses a lambda, which many a policy and state_fn is.
@@ -104,7 +106,10 @@ def _unpickle(parts: bytes) -> ImprovedPolicy:
 
 
 class Corrected(Altered):
-    """An `ImprovedPolicy`. It keeps to the states that it was found in, whatever the run's are."""
+    """An `ImprovedPolicy` in a run.
+
+    It keeps to the states that it was found in, whatever the run's are.
+    """
 
     def __init__(self, improved: ImprovedPolicy, setting: Setting) -> None:
         unknown = improved._observation_space is None or (
@@ -124,14 +129,18 @@ class Corrected(Altered):
             for state, action in improved.corrections.items()
         }
 
-    def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
+    def act(
+        self, observation: Any, state: State | None, mask: ArrayLike | None, fresh: bool
+    ) -> Any:
         return super().act(observation, self._own_state(observation, state), mask, fresh)
 
     def act_all(self, batch: Batch) -> list[Any]:
         states = list(map(self._own_state, batch.raw, batch.states))
         return super().act_all(batch._replace(states=states))
 
-    def alter(self, action: Any, observation: Any, state: Any, mask: Any, env: int) -> Any:
+    def alter(
+        self, action: Any, observation: Any, state: State | None, mask: ArrayLike | None, env: int
+    ) -> Any:
         if state not in self._corrections:
             return action
         better = self._corrections[state]
@@ -139,23 +148,27 @@ class Corrected(Altered):
             return action
         return copy.copy(better)
 
-    def probabilities(self, observation: Any, state: Any, mask: Any) -> Probabilities | None:
+    def probabilities(
+        self, observation: Any, state: State | None, mask: ArrayLike | None
+    ) -> Probabilities | None:
         if (state := self._own_state(observation, state)) in self._corrections:
             return {to_state(self._corrections[state]): 1.0}
         return self.inner.probabilities(observation, state, mask)
 
-    def _own_state(self, observation: Any, state: Any) -> Any:
+    def _own_state(self, observation: Any, state: State | None) -> Any:
         if self._same_states or state is None:
             return state
         return to_state(observation if self._state_fn is None else self._state_fn(observation))
 
 
-def _allows(mask: Any, space: Any, action: Any) -> bool:
+def _allows(mask: ArrayLike | None, space: Space[Any] | None, action: Any) -> bool:
+    """Whether an action mask allows every part of an action."""
     places = np.ravel(action - getattr(space, "start", 0)).astype(int)
-    return all(own[i] for own, i in zip(masks_of_parts(mask, space), places, strict=True))
+    return all(allowed[i] for allowed, i in zip(masks_of_parts(mask, space), places, strict=True))
 
 
-def _is_batch(space: Any, observation: Any) -> bool:
+def _is_batch(space: Space[Any] | None, observation: Any) -> bool:
+    """Whether ``observation`` is a batch of observations, as SB3's ``predict`` would judge it."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         first: Any = next(iter(space)) if isinstance(space, spaces.Dict) else 0
         return _is_batch(space[first], observation[first])

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 
 from gym_loop._base.checks import Array
 from gym_loop._policies.base import Batch, Policy, Probabilities, Setting
 from gym_loop._policies.tables import thresholds
 from gym_loop._steps.cache import StateCache
-from gym_loop._steps.states import to_state
+from gym_loop._steps.states import State, to_state
 
 
 class Observing(Policy):
@@ -32,11 +33,15 @@ class Observing(Policy):
 
 
 class FunctionPolicy(Observing):
+    """A user's function from an observation to an action."""
+
     def __init__(self, function: Callable[[Any], Any], setting: Setting) -> None:
         super().__init__(setting)
         self._function = function
 
-    def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
+    def act(
+        self, observation: Any, state: State | None, mask: ArrayLike | None, fresh: bool
+    ) -> Any:
         return self.setting.clean_action(self._function(observation))
 
 
@@ -73,7 +78,9 @@ class PredictPolicy(Observing):
             self._options |= {"state", "episode_start", "deterministic"}
         self._memory: Any = None
 
-    def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
+    def act(
+        self, observation: Any, state: State | None, mask: ArrayLike | None, fresh: bool
+    ) -> Any:
         return self.setting.clean_action(self._predict(observation, mask, [fresh]))
 
     def act_all(self, batch: Batch) -> list[Any]:
@@ -85,7 +92,7 @@ class PredictPolicy(Observing):
             )
         return list(actions)
 
-    def _predict(self, observation: Any, mask: Any, fresh: Any) -> Any:
+    def _predict(self, observation: Any, mask: ArrayLike | None, fresh: Any) -> Any:
         options = {
             "state": self._memory,
             "episode_start": np.array(fresh),
@@ -104,7 +111,7 @@ class PredictPolicy(Observing):
         return action
 
 
-def fits(trained: Any, given: Any) -> bool:
+def fits(trained: Any, given: object) -> bool:
     """Whether a model can tell the spaces apart by size. SB3 transposes images by itself."""
     if isinstance(trained, spaces.Box) and isinstance(given, spaces.Box):
         return sorted(trained.shape) == sorted(given.shape)
@@ -121,7 +128,10 @@ Distribution = Callable[[Any, Any], list[Array]]
 
 
 class Cache(Policy):
-    """Remembers actions. Once it is full, new observations are put to the policy every time."""
+    """Remembers a deterministic policy's action for each observation and mask.
+
+    Once it is full, new observations are put to the policy every time.
+    """
 
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy.setting)
@@ -130,7 +140,9 @@ class Cache(Policy):
         self._answers: dict[Any, Any] = {}
         self._room, self._states = _BUDGET, StateCache()
 
-    def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
+    def act(
+        self, observation: Any, state: State | None, mask: ArrayLike | None, fresh: bool
+    ) -> Any:
         key = self._key_of(observation, mask)
         answer = self._answers.get(key)
         if answer is None:
@@ -164,14 +176,16 @@ class Cache(Policy):
             self._answers[key] = copy.deepcopy(answer)
             self._room -= len(pickle.dumps((key, answer)))
 
-    def _ask(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
+    def _ask(
+        self, observation: Any, state: State | None, mask: ArrayLike | None, fresh: bool
+    ) -> Any:
         return self._policy.act(observation, state, mask, fresh)
 
     def _action(self, answer: Any) -> Any:
         """A copy, since an environment may change its action in place."""
         return answer if type(answer) is int else copy.deepcopy(answer)
 
-    def _key_of(self, observation: Any, mask: Any) -> Any:
+    def _key_of(self, observation: Any, mask: ArrayLike | None) -> Any:
         key = observation if type(observation) is int else self._states.find(observation)
         if key is None:
             key = to_state(observation)
@@ -187,13 +201,17 @@ class DistributionCache(Cache):
         self._draw = self.setting.rng.random
         self._one_number = self.setting.actions is not None
 
-    def probabilities(self, observation: Any, state: Any, mask: Any) -> Probabilities | None:
+    def probabilities(
+        self, observation: Any, state: State | None, mask: ArrayLike | None
+    ) -> Probabilities | None:
         if not self._one_number:
             return None
         (row,) = self._distribution(observation, mask)
         return dict(enumerate((row / float(row.sum())).tolist()))
 
-    def _ask(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
+    def _ask(
+        self, observation: Any, state: State | None, mask: ArrayLike | None, fresh: bool
+    ) -> Any:
         return [thresholds(part) for part in self._distribution(observation, mask)]
 
     def _action(self, answer: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The view of an SB3 model: its network, what it was trained in, and the policy that it is.
+"""Reads an SB3 model: its network, the wrappers that it trained in, and the policy that it is.
 
 A model without its environment may carry what is known of that: ``_normalizers``, ``_wrappers``,
 and ``_saw_raw``, the user's word that no ``VecNormalize`` scaled its observations.
@@ -15,6 +15,8 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.vec_env import VecNormalize
 
 from gym_loop._base.checks import Array
 from gym_loop._policies.base import Policy, Setting
@@ -27,7 +29,8 @@ _LIBRARIES = ("stable_baselines3.", "sb3_contrib.")
 _GYMNASIUMS = "NormalizeObservation"
 
 
-def policy_of(model: Any, setting: Setting) -> Policy:
+def policy_of(model: BaseAlgorithm | BasePolicy, setting: Setting) -> Policy:
+    """The `Policy` of an SB3 model, with a cache if its action depends on the observation alone."""
     model = as_stock(model)
     prepare = preparation(model, setting.view)
     noise = None if setting.deterministic else noise_of(model)
@@ -43,15 +46,19 @@ def policy_of(model: Any, setting: Setting) -> Policy:
     return policy
 
 
-def preparation(model: Any, view: EnvView | None) -> Callable[[Any], Any] | None:
-    """What makes the observations of ``view``, or raw ones, into those that the model knows.
+def preparation(
+    model: BaseAlgorithm | BasePolicy, view: EnvView | None
+) -> Callable[[Any], Any] | None:
+    """The function that makes the observations of ``view`` into those that the model knows.
+
+    Without a view it takes raw observations. It is None if they need no change.
 
     Raises:
         ValueError: If they would be normalised twice, or not at all, or by blank statistics.
     """
-    own, given = _scalers(normalizers_of(model)), view.normalizers if view else ()
+    trained, given = _scalers(normalizers_of(model)), view.normalizers if view else ()
     if scalers := _scalers(given):
-        has_learnt = lost_observation_normalizer(model) or not all(map(_is_blank, own))
+        has_learnt = lost_observation_normalizer(model) or not all(map(_is_blank, trained))
         if has_learnt and all(map(_is_blank, scalers)):
             raise ValueError(
                 "env's VecNormalize has seen nothing, but the model was trained under one that "
@@ -66,18 +73,20 @@ def preparation(model: Any, view: EnvView | None) -> Callable[[Any], Any] | None
             "vec_normalize=False. On the command line: --vec-normalize FILE, or false"
         )
     seen = model.observation_space
-    if own and isinstance(seen, spaces.Box) and not fits(seen, own[0].observation_space):
+    if trained and isinstance(seen, spaces.Box) and not fits(seen, trained[0].observation_space):
         raise ValueError(
-            f"the model's VecNormalize takes {own[0].observation_space}, which a wrapper outside "
-            f"it made into {seen}: wrap env in both, as in training"
+            f"the model's VecNormalize takes {trained[0].observation_space}, which a wrapper "
+            f"outside it made into {seen}: wrap env in both, as in training"
         )
     if view:
-        _check_wrappers(model, view, own)
+        _check_wrappers(model, view, trained)
     return observation_normalizer(model)
 
 
-def _check_wrappers(model: Any, view: EnvView, scalers: list[Any]) -> None:
-    """A wrapper that training is not known to have had may be one that normalises."""
+def _check_wrappers(
+    model: BaseAlgorithm | BasePolicy, view: EnvView, scalers: list[VecNormalize]
+) -> None:
+    """Raise if ``view`` lacks the normaliser of training, or has a new wrapper that may be one."""
     trained, present = _wrappers_of(model), view.observation_wrappers
     new = [wrapper for wrapper in present if wrapper.name not in trained]
     if _GYMNASIUMS in trained and not new and all(x.name != _GYMNASIUMS for x in present):
@@ -95,20 +104,20 @@ def _check_wrappers(model: Any, view: EnvView, scalers: list[Any]) -> None:
         )
 
 
-def training_view(model: Any) -> EnvView | None:
+def training_view(model: BaseAlgorithm | BasePolicy) -> EnvView | None:
     env = model.get_env() if isinstance(model, BaseAlgorithm) else None
     return None if env is None else VecEnvView(env)
 
 
-def _wrappers_of(model: Any) -> list[str]:
-    """The names of the observation wrappers that it is known to have trained in."""
+def _wrappers_of(model: BaseAlgorithm | BasePolicy) -> list[str]:
+    """The names of the observation wrappers that a model is known to have trained in."""
     if view := training_view(model):
         return [wrapper.name for wrapper in view.observation_wrappers]
     return getattr(model, "_wrappers", [])
 
 
-def frozen(model: Any, statistics: list[Any] | None = None) -> Any:
-    """A copy that only predicts, in any process, and that further training leaves as it is."""
+def frozen(model: BaseAlgorithm | BasePolicy, statistics: list[Any] | None = None) -> Any:
+    """A copy of a model that only predicts, in any process, and that training leaves alone."""
     network = network_of(model)
     with _CopyAnyTensor():
         network = copy.deepcopy(network, {id(getattr(network, "optimizer", None)): None})
@@ -118,12 +127,14 @@ def frozen(model: Any, statistics: list[Any] | None = None) -> Any:
     for normalizer in statistics:  # A copy lacks these, and could not be copied again.
         vars(normalizer).update(class_attributes={}, returns=None)
     light = copy.copy(model)
-    own = vars(light)
-    own.update(env=None, replay_buffer=None, rollout_buffer=None, _logger=None)
-    own.update(_wrappers=_wrappers_of(model), _saw_raw=not lost_observation_normalizer(model))
+    attributes = vars(light)
+    attributes.update(env=None, replay_buffer=None, rollout_buffer=None, _logger=None)
+    attributes.update(
+        _wrappers=_wrappers_of(model), _saw_raw=not lost_observation_normalizer(model)
+    )
     # An algorithm has names of its own for some parts of its network, such as q_net.
-    parts = {name: part for name, part in network.named_children() if name in own}
-    own.update(parts, policy=network, _normalizers=statistics, _vec_normalize_env=None)
+    parts = {name: part for name, part in network.named_children() if name in attributes}
+    attributes.update(parts, policy=network, _normalizers=statistics, _vec_normalize_env=None)
     return light
 
 
@@ -145,23 +156,23 @@ def as_stock(model: Any) -> Any:
     return stock
 
 
-def network_of(model: Any) -> Any:
+def network_of(model: BaseAlgorithm | BasePolicy) -> Any:
     """An algorithm's policy network; a policy stands for itself."""
     return model.policy if isinstance(model, BaseAlgorithm) else model
 
 
-def normalizers_of(model: Any) -> list[Any]:
+def normalizers_of(model: BaseAlgorithm | BasePolicy) -> list[Any]:
     """Each ``VecNormalize`` that a model trains in, from the outside in."""
     if not isinstance(model, BaseAlgorithm):
         return []
     return getattr(model, "_normalizers", None) or normalizers(model.get_vec_normalize_env())
 
 
-def _scalers(stack: Sequence[Any]) -> list[Any]:
+def _scalers(stack: Sequence[VecNormalize]) -> list[Any]:
     return [normalizer for normalizer in stack if normalizer.norm_obs]
 
 
-def _is_blank(scaler: Any) -> bool:
+def _is_blank(scaler: VecNormalize) -> bool:
     return all(map(is_blank, parts_of(scaler.obs_rms)))
 
 
@@ -169,7 +180,7 @@ def parts_of(whole: Any) -> list[Any]:
     return [whole[key] for key in sorted(whole)] if isinstance(whole, Mapping) else [whole]
 
 
-def why_not_by_state(model: Any) -> str | None:
+def why_not_by_state(model: BaseAlgorithm | BasePolicy) -> str | None:
     """Why the model cannot be asked about a raw observation, if it cannot."""
     scalers = _scalers(normalizers_of(model))
     if scalers and scalers[0].observation_space != model.observation_space:
@@ -178,6 +189,9 @@ def why_not_by_state(model: Any) -> str | None:
 
 
 def observation_normalizer(model: Any) -> Callable[[Any], Any] | None:
+    """The function that applies a model's ``VecNormalize`` to raw observations; None if it has
+    none.
+    """
     scalers = _scalers(normalizers_of(model))
 
     def normalize(observation: Any) -> Any:
@@ -212,7 +226,7 @@ def lost_normalizer(model: Any) -> bool:
     )
 
 
-def saw_unscaled(model: Any) -> bool | None:
+def saw_unscaled(model: BaseAlgorithm | BasePolicy) -> bool | None:
     """Whether an off-policy model's last observation is its original; None for other models.
 
     So it is under ``VecNormalize(norm_obs=False)``. With no ``VecNormalize``, the original is the
@@ -228,7 +242,7 @@ def _within(space: Any, batch: Array) -> bool:
     return bool(((space.low <= batch) & (batch <= space.high)).all())
 
 
-def lost_observation_normalizer(model: Any) -> bool:
+def lost_observation_normalizer(model: BaseAlgorithm | BasePolicy) -> bool:
     """Whether the lost statistics may have been those of observations."""
     if getattr(model, "_saw_raw", False) or not lost_normalizer(model) or saw_unscaled(model):
         return False
@@ -239,12 +253,12 @@ def lost_observation_normalizer(model: Any) -> bool:
     return any(isinstance(part, spaces.Box) for part in parts_of(model.observation_space))
 
 
-def is_recurrent(model: Any) -> bool:
+def is_recurrent(model: BaseAlgorithm | BasePolicy) -> bool:
     return hasattr(network_of(model), "lstm_actor")
 
 
-def depends_on_observation_alone(model: Any) -> bool:
-    """True for the libraries' own feed-forward code. An override might do anything."""
+def depends_on_observation_alone(model: BaseAlgorithm | BasePolicy) -> bool:
+    """Whether a model is the libraries' own feed-forward code. An override might do anything."""
     network = network_of(model)
     methods = [model.predict, network.predict, getattr(network, "_predict", None)]
     methods += [network.get_distribution] if hasattr(network, "get_distribution") else []
@@ -253,7 +267,8 @@ def depends_on_observation_alone(model: Any) -> bool:
 
 
 @contextmanager
-def inference(network: Any) -> Iterator[None]:
+def inference(network: BasePolicy) -> Iterator[None]:
+    """A context in which a network is in evaluation mode, and computes no gradients."""
     was_training = network.training
     network.set_training_mode(False)
     try:
@@ -273,7 +288,7 @@ def action_values(network: Any, observations: Any) -> Any:
 def action_distribution(
     model: Any, prepare: Callable[[Any], Any] | None
 ) -> Callable[[Any, Any], list[Array]] | None:
-    """What ``predict(deterministic=False)`` draws from; None where that is not a finite table."""
+    """A function that gives what ``predict(deterministic=False)`` draws from, if that is finite."""
     network, space = network_of(model), model.action_space
     is_greedy = hasattr(network, "q_net") or hasattr(network, "quantile_net")
     finite = isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
@@ -303,7 +318,7 @@ def action_distribution(
 _FIELDS = ("weights_dist", "exploration_mat", "exploration_matrices")
 
 
-def noise_of(model: Any) -> "Noise | None":
+def noise_of(model: BaseAlgorithm | BasePolicy) -> "Noise | None":
     actor = getattr(network_of(model), "actor", network_of(model))
     return Noise(model, actor) if getattr(actor, "use_sde", False) else None
 
@@ -317,7 +332,7 @@ class Noise:
         period: The steps that one draw lasts, unless a rollout of training would end first.
     """
 
-    def __init__(self, model: Any, actor: Any) -> None:
+    def __init__(self, model: BaseAlgorithm | BasePolicy, actor: Any) -> None:
         self._actor, self._calls = actor, 0
         self._matrices: Any = None
         self._rollout = getattr(model, "n_steps", 1)

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.spaces import Space
+from numpy.typing import ArrayLike
 
 from gym_loop._base.checks import Array, as_numbers, check_distributions
 from gym_loop._policies.base import Batch, MissingAction, Policy, Probabilities, Setting
@@ -19,12 +21,14 @@ from gym_loop._steps.states import State, short_name, to_state
 
 
 def thresholds(probabilities: Array) -> Any:
-    """Along the last axis, what turns a uniform draw into an outcome by ``bisect_right``."""
+    """Cumulative probabilities along the last axis, which turn a uniform draw into an outcome."""
     totals = np.cumsum(probabilities, axis=-1, dtype=float)
     return (totals / totals[..., -1:]).tolist()
 
 
 class RandomPolicy(Policy):
+    """Takes a uniformly random action."""
+
     reads_observations = False
 
     def __init__(self, setting: Setting) -> None:
@@ -34,7 +38,9 @@ class RandomPolicy(Policy):
         if self._space is not None:
             self._space.seed(setting.rng.getrandbits(31))
 
-    def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
+    def act(
+        self, observation: Any, state: State | None, mask: ArrayLike | None, fresh: bool
+    ) -> Any:
         return self.setting.rng.choice(self._actions) if self._actions else self._space.sample()
 
     def act_all(self, batch: Batch) -> list[Any]:
@@ -43,26 +49,33 @@ class RandomPolicy(Policy):
         first, stop = self._actions.start, self._actions.stop
         return list(self.setting.generator.integers(first, stop, len(batch.states)).tolist())
 
-    def probabilities(self, observation: Any, state: Any, mask: Any) -> Probabilities:
+    def probabilities(
+        self, observation: Any, state: State | None, mask: ArrayLike | None
+    ) -> Probabilities:
         return self._uniform
 
     @cached_property
     def _uniform(self) -> Probabilities:
-        """One for all states. To value steps, it need list only the actions that they took."""
+        """The uniform distribution.
+
+        To value steps, it need list only the actions that they took.
+        """
         listed = self.setting.seen_actions or self._actions or ()
         n_actions = math.prod(map(_n_actions, leaves(self._space)))
         return dict.fromkeys(listed, 1 / (n_actions or len(listed)))
 
 
-def _n_actions(space: Any) -> int:
-    """0 if that is not known."""
+def _n_actions(space: Space[Any] | None) -> int:
+    """The number of actions in a space; 0 if that is not known."""
     if isinstance(space, spaces.MultiBinary):
         return int(2 ** math.prod(space.shape))
     return math.prod(np.ravel(getattr(space, "nvec", getattr(space, "n", 0))).tolist())
 
 
 class DictPolicy(Policy):
-    """In each state one action, or a mixture: some actions and their `thresholds`."""
+    """A policy by state. Each state has one action, or a mixture of actions with their
+    `thresholds`.
+    """
 
     reads_states, reads_observations = True, False
 
@@ -81,7 +94,9 @@ class DictPolicy(Policy):
             else:
                 self.actions[to_state(key)] = setting.clean_action(entry)
 
-    def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
+    def act(
+        self, observation: Any, state: State | None, mask: ArrayLike | None, fresh: bool
+    ) -> Any:
         if state in self.actions:
             return self.actions[state]
         if state not in self.mixtures:
@@ -96,7 +111,9 @@ class DictPolicy(Policy):
                 actions[i] = self.act(None, state, None, False)
         return actions
 
-    def probabilities(self, observation: Any, state: Any, mask: Any) -> Probabilities:
+    def probabilities(
+        self, observation: Any, state: State | None, mask: ArrayLike | None
+    ) -> Probabilities:
         if state not in self.mixtures:
             return {to_state(self.act(observation, state, mask, True)): 1.0}
         actions, bounds = self.mixtures[state]
@@ -143,7 +160,7 @@ def array_policy(policy: Any, setting: Setting) -> Policy:
     shapes = [shape]
     if isinstance(space, spaces.Discrete):  # A grid, whose cells are numbered row by row.
         shapes += [table.shape[:2]] * (math.prod(table.shape[:2]) == shape[0])
-    if table.shape not in [*shapes, *[(*own, len(actions)) for own in shapes]]:
+    if table.shape not in [*shapes, *[(*sides, len(actions)) for sides in shapes]]:
         raise ValueError(
             f"policy must have the shape {shape} for actions or {(*shape, len(actions))} for "
             f"probabilities, got the shape {table.shape}"
@@ -154,7 +171,7 @@ def array_policy(policy: Any, setting: Setting) -> Policy:
     return _mixtures(table, states, actions, setting)
 
 
-def _axes_of(space: Any) -> list[range] | None:
+def _axes_of(space: Space[Any] | None) -> list[range] | None:
     """The values of each whole number in an observation; None if it is anything else."""
     if isinstance(space, spaces.Discrete):
         return [range(int(space.start), int(space.start + space.n))]
@@ -169,9 +186,10 @@ def _axes_of(space: Any) -> list[range] | None:
 
 
 def _policy_by_index(table: Array, actions: range, setting: Setting) -> Policy:
-    """Where no space gives the states' shape, each state is an index into the table.
+    """The policy of an array whose indices are the states, where no space gives their shape.
 
-    One with an entry for every axis finds an action, and one with an entry fewer probabilities.
+    A state with an entry for every axis finds an action, and one with an entry fewer finds
+    probabilities.
     """
     if table.ndim == 1:
         return DictPolicy(dict(enumerate(table.tolist())), setting)

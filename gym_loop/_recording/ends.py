@@ -3,12 +3,12 @@
 from typing import Any
 
 from gym_loop._base.notes import Note
-from gym_loop._recording.episodes import Ages, EpisodeCounter
+from gym_loop._recording.episodes import EpisodeCounter, EpisodeLengths
 
 _CAUSE = (
-    "The VecEnv does not say whether episodes were truncated, and some end at an age that none has "
-    "outlived, as under a time limit. Have it set info['TimeLimit.truncated'], to False if no "
-    "episode is ever cut."
+    "The VecEnv does not say whether episodes were truncated, and several end at the greatest "
+    "length seen, as they would under a time limit. Have it set info['TimeLimit.truncated'], to "
+    "False if it never truncates."
 )
 UNCLEAR_NOTE = Note(
     "ends_unclear",
@@ -23,25 +23,25 @@ def unclear_ends() -> ValueError:
     return ValueError(f"states cannot be valued. {_CAUSE}")
 
 
-class Ends:
-    """Follows the episodes of a ``VecEnv``, for as long as it has not said of any that it was cut.
+class EndDetector:
+    """Tests whether the ends of a ``VecEnv`` that never reports a truncation are a time limit's.
 
     No episode outlives a time limit, so an end at an age that one has outlived is a termination.
     """
 
     def __init__(self, n_envs: int) -> None:
         self._n_envs, self._are_told = n_envs, False
-        self._ages = Ages()  # In which every end counts as a cut.
+        self._ages = EpisodeLengths()  # In which every end counts as a truncation.
         self.reset()
 
     @property
     def many_are_unclear(self) -> bool:
-        return not self._are_told and self._ages.n_cut_at_longest > _HARMLESS
+        return not self._are_told and self._ages.n_truncated_at_longest > _HARMLESS
 
     @property
     def are_unclear(self) -> bool:
-        """Whether many are, or most of a few."""
-        most = not self._are_told and 2 * self._ages.n_cut_at_longest > self._ages.n_ended
+        """Whether many ends came at the greatest length, or most of a few did."""
+        most = not self._are_told and 2 * self._ages.n_truncated_at_longest > self._ages.n_ended
         return self.many_are_unclear or most
 
     def reset(self) -> None:
@@ -52,6 +52,6 @@ class Ends:
         if self._are_told:
             return
         for episode in self._episodes.step(rewards, dones):
-            self._ages = self._ages.joined(Ages(episode.length, 1, 1, 1))
+            self._ages = self._ages.joined(EpisodeLengths(episode.length, 1, 1, 1))
         if oldest := self._episodes.oldest:  # An episode that goes on will reach the next age.
-            self._ages = self._ages.joined(Ages(longest=oldest + 1))
+            self._ages = self._ages.joined(EpisodeLengths(longest=oldest + 1))

@@ -9,9 +9,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from gymnasium.spaces import Space
 
 from gym_loop._base.extras import is_from_sb3
-from gym_loop._recording.overwrites import CopyAtCuts
+from gym_loop._recording.overwrites import CopyAtTruncation
 from gym_loop._steps.states import StateFn
 
 STATE_FN_ADVICE = (
@@ -47,7 +48,7 @@ def opened(env: Any, n_envs: int = 1, wrap: Callable[[Any], Any] | None = None) 
         if not isinstance(copies[0], gym.Env) or isinstance(copies[0], gym.vector.VectorEnv):
             raise ValueError(f"n_envs={n_envs} needs single environments, got {copies[0]!r}")
         makers: Any = [
-            lambda copy=copy: CopyAtCuts(copy) for copy in map(wrap or (lambda x: x), copies)
+            lambda copy=copy: CopyAtTruncation(copy) for copy in map(wrap or (lambda x: x), copies)
         ]
         envs = gym.vector.SyncVectorEnv(makers, autoreset_mode=gym.vector.AutoresetMode.SAME_STEP)
         yield envs
@@ -74,7 +75,7 @@ def layers(env: Any) -> list[Any]:
 
 
 def sub_envs(env: Any) -> list[Any]:
-    """Those of a vector environment that are in this process."""
+    """The sub-environments of a vector environment that are in this process."""
     found = getattr(layers(env)[-1], "envs", ())
     return list(filter(is_env, found)) if isinstance(found, list | tuple) else []
 
@@ -85,8 +86,8 @@ def cores(env: Any) -> list[Any]:
 
 
 def refuse_shared_env(env: Any) -> None:
-    """Its slots would each get the steps that the others had begun."""
-    if len(set(map(id, own := cores(env)))) < len(own):
+    """Raise if one object is in several slots, which would each get steps that others had begun."""
+    if len(set(map(id, innermost := cores(env)))) < len(innermost):
         raise ValueError(
             f"one environment object is in several slots of {env!r}: have each function make its "
             "own, as in `lambda: gym.make(...)`, not `lambda: env`"
@@ -94,7 +95,10 @@ def refuse_shared_env(env: Any) -> None:
 
 
 def refuse_double_feed(env: Any, estimator: object) -> None:
-    """Data counted twice would halve every variance."""
+    """Raise if a wrapper of ``env`` already feeds this estimator.
+
+    Data counted twice would halve every variance.
+    """
     for layer in layers(env):
         if getattr(layer, "estimator", None) is estimator:
             raise ValueError(
@@ -107,7 +111,7 @@ def refuse_double_feed(env: Any, estimator: object) -> None:
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
-def leaves(space: Any) -> list[Any]:
+def leaves(space: Space[Any]) -> list[Any]:
     """The spaces that Dicts and Tuples are made of, at any depth; any other stands for itself."""
     if not isinstance(space, spaces.Dict | spaces.Tuple):
         return [space]
@@ -116,7 +120,10 @@ def leaves(space: Any) -> list[Any]:
 
 
 def is_discrete(space: spaces.Space[Any]) -> bool:
-    """Whether the space itself says so. In any other, the observations may still be states."""
+    """Whether a space is discrete by its type.
+
+    In any other, the observations may still be states.
+    """
     if isinstance(space, _ARRAYS):
         return np.dtype(space.dtype).kind in "iub"
     if isinstance(space, spaces.Dict | spaces.Tuple | spaces.OneOf):
@@ -140,7 +147,7 @@ def check_state_fn(state_fn: StateFn | None) -> None:
         raise TypeError(f"state_fn must be a function of the observation, got {state_fn!r}")
 
 
-def unbatch(space: Any, batch: Any) -> list[Any]:
+def unbatch(space: Space[Any], batch: Any) -> list[Any]:
     """Each environment's part of a batch, where ``space`` is that of one part.
 
     Gymnasium's ``iterate`` needs the batched space, which a native environment may lack, and gives
@@ -158,7 +165,7 @@ def unbatch(space: Any, batch: Any) -> list[Any]:
     return batch.tolist() if batch.ndim == 1 else list(batch)
 
 
-def batch(space: Any, parts: list[Any]) -> Any:
+def batch(space: Space[Any], parts: list[Any]) -> Any:
     """The opposite of `unbatch`, in the space's own type unless that would change a number.
 
     Gymnasium's ``concatenate`` refuses actions that one environment takes, such as a bare number
@@ -167,7 +174,9 @@ def batch(space: Any, parts: list[Any]) -> Any:
     if isinstance(space, spaces.Dict):
         return {key: batch(space[key], [part[key] for part in parts]) for key in space}
     if isinstance(space, spaces.Tuple):
-        return tuple(batch(own, [part[i] for part in parts]) for i, own in enumerate(space))
+        return tuple(
+            batch(part_space, [part[i] for part in parts]) for i, part_space in enumerate(space)
+        )
     if not isinstance(space, _ARRAYS):
         return tuple(parts)
     try:
@@ -178,8 +187,8 @@ def batch(space: Any, parts: list[Any]) -> Any:
     return cast if cast.dtype.kind == "f" or (cast == given).all() else given
 
 
-def as_batched(space: Any, observation: Any) -> Any:
-    """An episode's last observation comes as the environment made it, and the others batched."""
+def as_batched(space: Space[Any], observation: Any) -> Any:
+    """One observation in the types that a batch gives it. An episode's last comes unbatched."""
     if isinstance(space, spaces.Dict):
         return {key: as_batched(part, observation[key]) for key, part in space.items()}
     is_array = type(observation) is np.ndarray and observation.ndim and isinstance(space, _ARRAYS)

@@ -11,18 +11,20 @@ import numpy as np
 
 from gym_loop._steps.states import State
 
-# In a steady state a cut is no likelier to have just arrived at the start than to lie elsewhere.
-# So this many arrivals in a row are a chance of one in a million, at most.
+# In a steady state a truncation is no likelier to have just arrived at the start than to lie
+# elsewhere. So this many arrivals in a row are a chance of one in a million, at most.
 _TOO_MANY_ARRIVALS = 20
 
 
-class Overwrites:
-    """Where a step and a reset come in one call, a reused buffer shows the reset's state twice.
+class OverwriteDetector:
+    """Tests whether a reset has overwritten the last observation of a truncated episode.
 
-    A cut may also truly land where the next episode begins, and one cut cannot tell which it was.
-    So such a cut is not believed until some cut, in any sub-environment, has landed elsewhere.
-    With many ends unknown no value is of use, so then it raises. Each array of an observation has
-    a buffer of its own, and so is judged on its own.
+    Where a step and a reset come in one call, a reused buffer shows the reset's state twice.
+
+    A truncation may also truly land where the next episode begins, and one truncation cannot tell
+    which it was. So such a truncation is not believed until some truncation, in any
+    sub-environment, has landed elsewhere. With many ends unknown no value is of use, so then it
+    raises. Each array of an observation has a buffer of its own, and so is judged on its own.
 
     Attributes:
         ruled_out: Whether all parts have been shown to be whole.
@@ -34,7 +36,7 @@ class Overwrites:
         self._n_arrivals: Counter[int] = Counter()
 
     def doubts(self, parts: Sequence[tuple[State, State, State]]) -> bool:
-        """Whether a cut may not have led where it seems to.
+        """Whether a truncation may not have led where it seems to.
 
         Each part has its state before the step, after it, and after the reset.
         """
@@ -48,11 +50,11 @@ class Overwrites:
         if (n_arrivals := max(self._n_arrivals.values(), default=0)) >= _TOO_MANY_ARRIVALS:
             where = "" if len(parts) == 1 else ", in one part of the observation"
             raise ValueError(
-                f"all {n_arrivals} episodes that were cut on a move seem to end just where the "
-                f"next begins{where}. If the environment reuses its observation's buffer, its "
-                "reset overwrites the last observation: make it return a copy. A state_fn must go "
-                "by the observation alone. If it truly is back by then, change the time limit by a "
-                "step"
+                f"all {n_arrivals} truncated episodes whose last step changed the state seem to "
+                f"end just where the next episode begins{where}. If the environment reuses its "
+                "observation's buffer, its reset overwrites the last observation: make it return "
+                "a copy. A state_fn must go by the observation alone. If it truly is back by "
+                "then, change the time limit by a step"
             )
         return n_arrivals > 0
 
@@ -67,11 +69,11 @@ def buffers_of(observation: Any, states: Sequence[Any]) -> list[Any]:
         return [tuple(states)] if isinstance(observation, np.ndarray | list) else []
     if not all(type(state) is tuple and len(state) == len(parts) for state in states):
         return [tuple(states)]
-    own = (buffers_of(part, [state[i] for state in states]) for i, part in enumerate(parts))
-    return list(itertools.chain.from_iterable(own))
+    by_part = (buffers_of(part, [state[i] for state in states]) for i, part in enumerate(parts))
+    return list(itertools.chain.from_iterable(by_part))
 
 
-class CopyAtCuts(gym.Wrapper[Any, Any, Any, Any]):
+class CopyAtTruncation(gym.Wrapper[Any, Any, Any, Any]):
     """Keeps the last observation whole, for a vector environment that we make ourselves."""
 
     def step(self, action: Any) -> Any:

@@ -24,7 +24,7 @@ cdef class Recorder:
     cpdef reset(self, observation)
     cdef begin(self, observation, state)
     cpdef step(self, action, observation, reward, terminated, truncated, info=*)
-    @cython.locals(checked=double, begins=bint, ended=bint, cut=bint)
+    @cython.locals(checked=double, begins=bint, is_terminated=bint, is_truncated=bint)
     cdef record(self, action, observation, next_state, reward, terminated, truncated, info)
     cpdef bint needs_last(self, terminated) except -1
     cpdef bint doubts(self, last, first) except -1

@@ -13,7 +13,7 @@ from gymnasium import spaces
 from gym_loop._base.checks import as_flag, as_reward
 from gym_loop._estimators.base import Estimator
 from gym_loop._recording.envs import is_discrete, not_discrete, success_of
-from gym_loop._recording.overwrites import Overwrites, buffers_of
+from gym_loop._recording.overwrites import OverwriteDetector, buffers_of
 from gym_loop._steps.buffer import Cursor, StepBuffer
 from gym_loop._steps.cache import StateCache
 from gym_loop._steps.states import fingerprint, to_state
@@ -22,7 +22,10 @@ from gym_loop._steps.steps import Origin, Steps
 # Stands for a last observation that could not be recovered. It is never left, so it has no value.
 UNKNOWN = "\0unknown"
 _INTEGER = np.integer
-_IGNORED = "Steps between an episode's end and a reset are ignored."
+_IGNORED = (
+    "The environment was stepped after an episode had ended. Such steps are left out of the "
+    "values: reset it first."
+)
 _PICKLED = (
     *("origin", "state_fn", "estimator", "name", "state", "over", "fresh"),
     *("judging", "optional", "blind", "seen", "last_seen", "episode_return", "episode_length"),
@@ -57,7 +60,7 @@ class Recorder:
         self.name = None if estimator is None else estimator.new_stream()
         self.state: Any = None
         self.over = self.fresh = False
-        self.overwrites, self.cache = Overwrites(), StateCache()
+        self.overwrites, self.cache = OverwriteDetector(), StateCache()
         self.fellows = [self]
         self.seen = self.last_seen = self.episode_length = 0
         self.episode_return = 0.0
@@ -73,11 +76,12 @@ class Recorder:
         self.buffer.origin = self.origin
 
     def take(self) -> Steps:
-        """The steps held so far, which are then held no longer."""
+        """Return the steps held so far, which are then held no longer."""
         steps: Steps = self.buffer.take()
         return steps
 
     def connect(self) -> None:
+        """Look up the estimator's kernel and stream, after construction or unpickling."""
         self.as_it_is = self.state_fn is None and not self.blind
         self.kernel: Any = None
         if self.estimator is not None:
@@ -124,32 +128,38 @@ class Recorder:
         state, self.state = self.state, None  # It stays unknown if anything below raises.
         begins, self.fresh = self.fresh, False
         checked = as_reward(reward)
-        ended = terminated is not False and as_flag("terminated", terminated)
-        cut = truncated is not False and as_flag("truncated", truncated)
+        is_terminated = terminated is not False and as_flag("terminated", terminated)
+        is_truncated = truncated is not False and as_flag("truncated", truncated)
         self.episode_return = checked if begins else self.episode_return + checked
         self.episode_length = 1 if begins else self.episode_length + 1
         if next_state is None:
             if type(observation) is int and self.as_it_is:
                 next_state = observation
             else:
-                next_state = self.final_state(observation) if ended else self.to_state(observation)
+                next_state = (
+                    self.final_state(observation) if is_terminated else self.to_state(observation)
+                )
         if state is not None:
             if self.kernel is not None:
-                self.kernel.step(self.stream, state, checked, next_state, ended, cut)
+                self.kernel.step(
+                    self.stream, state, checked, next_state, is_terminated, is_truncated
+                )
             if self.buffer is not None:
                 if type(action) is not int or not self.with_actions:
                     action = self.action_of(action)
                 before = None if self.blind else state
                 after = None if self.blind else next_state
-                self.buffer.write(self.cursor, before, action, checked, after, ended, cut, begins)
-                if (ended or cut) and info is not None and "is_success" in info:
+                self.buffer.write(
+                    self.cursor, before, action, checked, after, is_terminated, is_truncated, begins
+                )
+                if (is_terminated or is_truncated) and info is not None and "is_success" in info:
                     self.buffer.tell_success(success_of(info))
                 if self.state_fn is not None:
                     self.buffer.observe(self.last_seen, self.seen)
         elif self.kernel is not None:
             self.stream.at_reset = False  # A step was missed, so the next begins no episode.
-        self.state = None if ended else next_state
-        self.over = ended or cut
+        self.state = None if is_terminated else next_state
+        self.over = is_terminated or is_truncated
 
     def watch(
         self, action: Any, outcome: Any, key: str, resets_itself: bool
@@ -180,7 +190,9 @@ class Recorder:
             self.kernel.release()
 
     def needs_last(self, terminated: Any) -> bool:
-        """Only a truncation needs an episode's last observation, unless steps are kept."""
+        """Whether an episode's last observation is needed: after a truncation, or if steps are
+        kept.
+        """
         return not self.blind and (self.buffer is not None or not terminated)
 
     def doubts(self, last: Any, first: Any) -> bool:
@@ -197,7 +209,7 @@ class Recorder:
         return False
 
     def peek(self, observation: Any) -> Any:
-        """Its state, with nothing recorded; None if it has none, which `step` then deals with."""
+        """The state of an observation, with nothing recorded; None if it has none."""
         try:
             return to_state(observation if self.state_fn is None else self.state_fn(observation))
         except (TypeError, ValueError):
@@ -211,7 +223,7 @@ class Recorder:
         return {"value": known.estimate(), "count": known.count}
 
     def running_value(self) -> Any:
-        """That of the current state; None once terminated."""
+        """The running value of the current state; None once the episode has terminated."""
         state, known = self.state, self.stream.value
         if state is None:
             return None
@@ -220,7 +232,10 @@ class Recorder:
         return self.kernel.running_value(state)
 
     def action_of(self, action: Any) -> Any:
-        """None if it is not to be kept, or has no name: the environment has taken it already."""
+        """An action as it is kept; None if it is not to be kept, or has no name.
+
+        It never raises, since the environment has taken the action already.
+        """
         if not self.with_actions:
             return None
         if isinstance(action, _INTEGER):
@@ -231,7 +246,10 @@ class Recorder:
             return None
 
     def final_state(self, observation: Any) -> Any:
-        """Only a kept run has a use for it. It may be anything: no value depends on it."""
+        """The state of a terminal observation, or None.
+
+        No value depends on it, and only kept steps show it.
+        """
         try:
             return (
                 self.state_of(observation) if self.buffer is not None and not self.blind else None
@@ -244,13 +262,19 @@ class Recorder:
         return self.state is not None and bool(self.state != self.to_state(observation))
 
     def go_blind(self) -> None:
-        """Its fellows do too: what some sub-environments show are no states for the others."""
+        """Stop making states, in all sub-environments: what one shows cannot be a state for the
+        others.
+        """
         for recorder in self.fellows:
             recorder.blind, recorder.as_it_is = True, False
         if self.buffer is not None:
             self.buffer.forget_states()
 
     def to_state(self, observation: Any) -> Any:
+        """The state of an observation.
+
+        If it has none, this raises, or goes blind if states are optional.
+        """
         if self.blind:
             return 0
         if not self.judging:
@@ -264,6 +288,7 @@ class Recorder:
         return 0
 
     def state_of(self, observation: Any) -> Any:
+        """The state of an observation that is known to have one, after any ``state_fn``."""
         if self.state_fn is not None:
             if self.buffer is not None:
                 self.last_seen, self.seen = self.seen, fingerprint(observation)
@@ -289,7 +314,7 @@ class Recorder:
 def recorders_of(
     n_envs: int, origin: Origin, estimator: Estimator | None, optional: bool = False
 ) -> list[Recorder]:
-    """For the sub-environments of one vector environment, which are taken to be of a kind."""
+    """A recorder for each sub-environment of one vector environment. They share what they learn."""
     recorders = [Recorder(origin, estimator, optional) for _ in range(n_envs)]
     for recorder in recorders:
         recorder.overwrites, recorder.cache = recorders[0].overwrites, recorders[0].cache

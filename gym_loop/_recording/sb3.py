@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env import (
     VecTransposeImage,
 )
 
-from gym_loop._recording.ends import Ends, unclear_ends
+from gym_loop._recording.ends import EndDetector, unclear_ends
 from gym_loop._recording.envs import as_batched, layers, unbatch
 from gym_loop._recording.recorder import UNKNOWN, Recorder
 from gym_loop._recording.tap import Tap, tapped
@@ -39,8 +39,8 @@ def tap_beneath(env: Any) -> AbstractContextManager[Tap]:
     return tapped(next(layer for layer in layers(env) if not isinstance(layer, VecNormalize)))
 
 
-def normalize_raw(normalizer: Any, observation: Any) -> Any:
-    """Its statistics may be those of images that a wrapper inside it had transposed."""
+def normalize_raw(normalizer: VecNormalize, observation: Any) -> Any:
+    """Normalise a raw observation. The statistics may be those of transposed images."""
 
     def fitted(part: Any, layer: Any, key: str | None) -> Any:
         shape = (layer.obs_rms if key is None else layer.obs_rms[key]).mean.shape
@@ -56,7 +56,7 @@ class VecEnvView(EnvView):
     def __init__(self, env: VecEnv) -> None:
         super().__init__(env, env.num_envs)
         self.raw, self.normalizers = RawObservations(env), normalizers(env)
-        self.raw_space, self.no_raw = self.raw.space, self.raw.obstacle
+        self.raw_space, self.no_raw = self.raw.space, self.raw.why_not_raw
 
     @cached_property
     def monitored(self) -> bool:
@@ -74,14 +74,17 @@ class VecEnvView(EnvView):
             borrow(stack, normalizer, training=False)
 
     def seed(self, seed: int) -> bool:
-        """For the next reset. Returns whether it can be seeded."""
+        """Seed the next reset. Returns whether the environment can be seeded."""
         with suppress(AttributeError, NotImplementedError):
             self.env.seed(seed)
             return True
         return False
 
     def reset_infos(self, of_step: Any = None) -> Any:
-        """An adapter over another library has only the first, and puts later ones in the step's."""
+        """The infos of the latest resets.
+
+        An adapter over another library puts all but the first in the step's infos.
+        """
         chain = layers(self.env)
         if isinstance(chain[-1], VecEnv):
             return chain[-1].reset_infos
@@ -107,7 +110,7 @@ class VecEnvView(EnvView):
 class VecEnvRecorder:
     """Reports a ``VecEnv`` to a recorder for each environment, which the owner gives to `use`.
 
-    It raises once many ends may be cuts, unless the owner ``minds_ends`` itself.
+    It raises once many ends may be truncations, unless the owner ``minds_ends`` itself.
 
     Attributes:
         batch: The latest raw observations; None until there are any.
@@ -116,7 +119,7 @@ class VecEnvRecorder:
     vector: VectorRecorder
 
     def __init__(self, env: VecEnv, minds_ends: bool = False) -> None:
-        self.ends, self._owner_minds_ends = Ends(env.num_envs), minds_ends
+        self.ends, self._owner_minds_ends = EndDetector(env.num_envs), minds_ends
         self.view = VecEnvView(env)
         self.raw = self.view.raw
         self.batch: Any = None
@@ -127,7 +130,7 @@ class VecEnvRecorder:
 
     @property
     def observations(self) -> list[Any]:
-        """The latest raw one of each environment."""
+        """The latest raw observation of each environment."""
         return [] if self.batch is None else unbatch(self.raw.space, self.batch)
 
     def reset(self, observations: Any) -> None:
@@ -136,6 +139,9 @@ class VecEnvRecorder:
         self.vector.reset(self.batch)
 
     def step(self, actions: Any, observations: Any, rewards: Any, dones: Any, infos: Any) -> None:
+        """Report one step, with raw rewards and observations, and truncations told from
+        terminations.
+        """
         for normalizer in self._innermost:
             rewards = normalizer.get_original_reward()
         dones, rewards = dones.tolist(), rewards.tolist()
@@ -153,10 +159,12 @@ class VecEnvRecorder:
 
 
 class RawObservations:
-    """Normalising and transposing are undone. Stacked frames stay, and are stacked raw.
+    """Recovers a ``VecEnv``'s raw observations, by undoing its normalising and transposing.
+
+    Stacked frames stay, and are stacked raw.
 
     Attributes:
-        obstacle: Why that cannot be done, if so. Then the observations stay as they are.
+        why_not_raw: Why that cannot be done, if so. Then the observations stay as they are.
         space: The space of one raw observation.
     """
 
@@ -165,7 +173,7 @@ class RawObservations:
         self.space = env.observation_space
         self._undone: list[Any] = []
         self._taps: dict[int, Tap] = {}
-        self.obstacle, stack = "", None
+        self.why_not_raw, stack = "", None
         for layer in layers(env)[:-1]:
             inner, shown = layer.venv.observation_space, layer.observation_space
             if layer in scalers:
@@ -178,7 +186,7 @@ class RawObservations:
             elif isinstance(layer, VecFrameStack) and not scalers:
                 continue
             elif changed := _changes(inner, shown, scalers):
-                self.obstacle = (
+                self.why_not_raw = (
                     f"a wrapper outside VecNormalize turns {changed}, so the raw observations "
                     "cannot be recovered: put that wrapper inside VecNormalize"
                 )
@@ -225,6 +233,7 @@ class RawObservations:
         return observations
 
     def _frames(self, observations: Any) -> Any:
+        """The newest raw frame of each environment."""
         for layer in self._undone:
             if isinstance(layer, VecNormalize):
                 observations = _replace(
@@ -235,7 +244,9 @@ class RawObservations:
         return observations
 
     def _last_frame(self, env: int, last: Any) -> Any:
-        """SB3 keeps only the outermost form of an episode's last observation."""
+        """The raw form of an episode's last observation, of which SB3 keeps only the outermost
+        form.
+        """
         for layer in self._undone:
             if last is UNKNOWN:
                 break
@@ -260,7 +271,7 @@ def _replace(whole: Any, layer: Any, change: Any, source: Any) -> Any:
     return spaces.Dict(parts) if isinstance(whole, spaces.Dict) else parts
 
 
-def _changes(inner: Any, shown: Any, scalers: list[Any]) -> str:
+def _changes(inner: Any, shown: Any, scalers: list[VecNormalize]) -> str:
     """How a wrapper changes what has been normalised inside it, if it does."""
     keys = [key for layer in scalers for key in layer.norm_obs_keys or ()]
     if isinstance(inner, spaces.Dict) and isinstance(shown, spaces.Dict):
@@ -269,7 +280,7 @@ def _changes(inner: Any, shown: Any, scalers: list[Any]) -> str:
 
 
 def _unscaled(space: Any, layer: Any, key: str | None) -> Any:
-    """In a Dict, ``VecNormalize`` has overwritten the space of an image, even the env's own."""
+    """The space before ``VecNormalize``, which in a Dict overwrites the env's own image space."""
     if key is not None and len(space.shape) == 3:
         scaled = spaces.Box(-layer.clip_obs, layer.clip_obs, space.shape, np.float32)
         return spaces.Box(0, 255, space.shape, np.uint8) if space == scaled else space

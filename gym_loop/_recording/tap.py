@@ -31,8 +31,8 @@ class Tap:
 @contextmanager
 def tapped(env: Any) -> Iterator[Tap]:
     """A tap on ``env``, which all who listen at one time share."""
-    own = vars(env).get("step_wait")
-    tap = env.step_wait = own if isinstance(own, Tap) else Tap(env.step_wait)
+    replaced = vars(env).get("step_wait")
+    tap = env.step_wait = replaced if isinstance(replaced, Tap) else Tap(env.step_wait)
     tap.n_users += 1
     try:
         yield tap

@@ -18,7 +18,7 @@ cdef class VectorRecorder:
     @cython.locals(i=Py_ssize_t, n=Py_ssize_t, states=list, resets=list, recorder=Recorder)
     cpdef reset(self, observations, mask=*)
     @cython.locals(
-        i=Py_ssize_t, n=Py_ssize_t, recorders=list, paid=list, ends=list, cuts=list, taken=list,
+        i=Py_ssize_t, n=Py_ssize_t, recorders=list, paid=list, terminations=list, truncations=list, taken=list,
         states=list, each=list, recorder=Recorder,
     )
     cpdef step(self, actions, observations, rewards, terminated, truncated, infos, dict lasts=*)

@@ -70,7 +70,10 @@ class VectorRecorder:
         self.count_of: Any = self.counts.data
 
     def reset(self, observations: Any, mask: Any = None) -> Any:
-        """Returns the mask of what was really reset: a native environment may ignore ``mask``."""
+        """Report a reset, and return the mask of what was really reset.
+
+        A native environment may ignore ``mask``.
+        """
         n, states = len(self.recorders), self.states_in(observations)
         resets = [True] * n if mask is None else np.ravel(mask).tolist()
         for i in range(n):
@@ -94,14 +97,27 @@ class VectorRecorder:
         infos: Any,
         lasts: dict[int, Any] | None = None,
     ) -> None:
-        """``lasts`` has the last observations of episodes, if ``infos`` are not to be read."""
+        """Report one step of all sub-environments, by the rules of the autoreset mode.
+
+        ``lasts`` has the last observations of the episodes that ended, if ``infos`` are not to be
+        read for them.
+        """
         recorders, n = self.recorders, len(self.recorders)
-        paid, ends, cuts = _listed(rewards, n), _listed(terminated, n), _listed(truncated, n)
+        paid, terminations, truncations = (
+            _listed(rewards, n),
+            _listed(terminated, n),
+            _listed(truncated, n),
+        )
         taken, states = self.actions_in(actions), self.states_in(observations)
         self.ended = []
         each = unbatch(self.space, observations) if states[0] is None else None
         for i in range(n):
-            recorder, state, ended, cut = recorders[i], states[i], ends[i], cuts[i]
+            recorder, state, ended, is_truncated = (
+                recorders[i],
+                states[i],
+                terminations[i],
+                truncations[i],
+            )
             observation = None
             if state is None:
                 observation = row_of(self.space, observations, i) if each is None else each[i]
@@ -109,8 +125,8 @@ class VectorRecorder:
                 if self.mode is _NEXT_STEP:
                     recorder.begin(observation, state)
                 continue
-            if not (ended or cut):
-                recorder.record(taken[i], observation, state, paid[i], ended, cut, None)
+            if not (ended or is_truncated):
+                recorder.record(taken[i], observation, state, paid[i], ended, is_truncated, None)
                 continue
             self.ended.append(i)
             if self.mode_is_guessed:
@@ -119,14 +135,14 @@ class VectorRecorder:
                     self.mode = _SAME_STEP
             info = last_info(infos, i) if recorder.buffer is not None else None
             if self.mode is not _SAME_STEP:
-                recorder.record(taken[i], observation, state, paid[i], ended, cut, info)
+                recorder.record(taken[i], observation, state, paid[i], ended, is_truncated, info)
                 continue
             last = UNKNOWN
             if recorder.needs_last(ended):
                 last = self.last_in(infos, i) if lasts is None else lasts[i]
             if not ended and recorder.doubts(last, observation if state is None else state):
                 last = UNKNOWN
-            recorder.record(taken[i], last, None, paid[i], ended, cut, info)
+            recorder.record(taken[i], last, None, paid[i], ended, is_truncated, info)
             recorder.begin(observation, state)
 
     def readings(self) -> tuple[Any, Any]:
@@ -152,7 +168,7 @@ class VectorRecorder:
         recorder.begin(row_of(self.space, observations, env) if state is None else None, state)
 
     def states_in(self, observations: Any) -> list[Any]:
-        """None for each that its recorder must make of the observation."""
+        """The state of each observation in a batch; None where its recorder must work it out."""
         recorder, n = self.recorders[0], len(self.recorders)
         if recorder.blind:
             return [0] * n
@@ -190,7 +206,7 @@ class VectorRecorder:
 
 
 def _listed(column: Any, n: int) -> list[Any]:
-    """Python's own numbers are quicker than NumPy's."""
+    """A column of ``n`` entries as a list, since Python's own numbers are quicker than NumPy's."""
     if type(column) is not list:
         column = (
             column if type(column) is _ARRAY and column.ndim == 1 else np.ravel(column)

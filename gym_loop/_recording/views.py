@@ -18,7 +18,7 @@ from gym_loop._steps.steps import Origin
 
 
 class EnvView:
-    """One Gymnasium environment.
+    """What can be asked of one Gymnasium environment: its spaces, masks, wrappers and time limit.
 
     Attributes:
         observation_space, action_space: What the policy sees and does, in one environment.
@@ -47,7 +47,10 @@ class EnvView:
         return self._attributes[name]
 
     def get(self, name: str, env: int = 0) -> Any:
-        """That attribute, or None. To ask a worker for one that it lacks would kill it."""
+        """An attribute of one environment, or None.
+
+        To ask a worker for one that it lacks would kill it.
+        """
         return self._get(name, env) if self.has(name) else None
 
     def masks(self, infos: Any) -> Any:
@@ -73,7 +76,9 @@ class EnvView:
 
     @property
     def time_limit(self) -> int | None:
-        """None if there is none, if it cannot be seen, or if the environments differ."""
+        """The declared time limit; None if there is none, it cannot be seen, or the environments
+        differ.
+        """
         limits = set(map(wrappers.time_limit, self.stacks))
         return limits.pop() if len(limits) == 1 else None
 
@@ -97,13 +102,15 @@ class EnvView:
         return [function(self.env), *self._in_each(function)]
 
     def origin(self, state_fn: StateFn | None, by_state: bool = False) -> Origin:
-        """That of the steps which are taken here."""
+        """The `Origin` of the steps that are taken here."""
         both_spaces = self.raw_space, self.action_space
         return Origin(*both_spaces, state_fn, by_state=by_state, time_limit=self.time_limit)
 
     def hold_still(self, stack: ExitStack) -> None:
-        """Until ``stack`` closes: statistics that moved would change the policy meanwhile."""
-        if any(wrapper.normalizes for own in self.stacks for wrapper in own):
+        """Freeze the normalisers until ``stack`` closes, since moving statistics would change the
+        policy.
+        """
+        if any(wrapper.normalizes for layers_of_one in self.stacks for wrapper in layers_of_one):
             hold = partial(
                 wrappers.hold_still, holder=id(self), unscale=not self.keeps_reward_scale
             )
@@ -144,7 +151,7 @@ class EnvView:
 
 
 class VectorView(EnvView):
-    """A Gymnasium vector environment.
+    """What can be asked of a Gymnasium vector environment.
 
     Attributes:
         is_native: Whether it steps all at once by itself, with no sub-environments to ask.
@@ -157,7 +164,10 @@ class VectorView(EnvView):
 
     @property
     def autoreset_mode(self) -> Any:
-        """None if it does not say. Older Gymnasium shares one metadata among all of a kind."""
+        """The autoreset mode; None if it is not stated.
+
+        Older Gymnasium shares one metadata among all of a kind.
+        """
         return getattr(self._core, "autoreset_mode", self.env.metadata.get("autoreset_mode"))
 
     def _call_workers(self) -> Callable[..., Any] | None:
@@ -165,7 +175,9 @@ class VectorView(EnvView):
         return self._core.call if running else None
 
     def _space(self, name: str) -> Any:
-        """A native one may have only one environment's spaces, by the plain names."""
+        """The space of one sub-environment, which a native environment may have under the plain
+        name.
+        """
         return getattr(self.env, f"single_{name}" if hasattr(self.env, f"single_{name}") else name)
 
     def _has(self, name: str) -> bool:

@@ -45,7 +45,7 @@ class Wrapper(NamedTuple):
     """One wrapper, as plain data that can leave a worker.
 
     Attributes:
-        limit: The steps after which it cuts an episode.
+        limit: The steps after which it truncates an episode.
         is_harmless: Whether it is known to change no observation, action or reward.
         skip: The steps that it takes for each one.
         normalizes: Whether it is Gymnasium's ``NormalizeObservation`` or ``NormalizeReward``.
@@ -66,7 +66,7 @@ class Wrapper(NamedTuple):
 
 
 def describe(env: Any) -> list[Wrapper]:
-    """From the outside in."""
+    """The wrappers of an environment as plain data, from the outside in."""
     return [_described(layer, inner) for layer, inner in pairwise(layers(env))]
 
 
@@ -129,7 +129,7 @@ def borrow(stack: ExitStack, owner: Any, **attributes: Any) -> None:
 
 
 class _Unscaled(RunningMeanStd):
-    """Divides by 1, in place of the ``real`` statistics and epsilon of a ``NormalizeReward``."""
+    """Statistics that divide by 1, in place of the ``real`` ones of a ``NormalizeReward``."""
 
     def __init__(self, layer: Any) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

@@ -47,7 +47,7 @@ def open_policies(
     algos: Sequence[str] = (),
     statistics: Sequence[str | bool] = (),
 ) -> Opened:
-    """A file that cannot be opened is left out, so long as ``least`` policies remain.
+    """Load the policies that are files. One that fails is left out, so long as ``least`` remain.
 
     Args:
         policies: As for `compare`.
@@ -61,14 +61,14 @@ def open_policies(
     models = {name: file for name, file in named.items() if is_model(file)}
     algo = _for_each("--algo", algos, list(models))
     vec_normalize = _for_each("--vec-normalize", statistics, list(models))
-    of_seeds = [x for own in named.values() if isinstance(own, Seeds) for x in own.policies]
+    of_seeds = [x for entry in named.values() if isinstance(entry, Seeds) for x in entry.policies]
     files = [Path(file) for file in (*models.values(), *of_seeds) if is_model(file)]
     runs = {file: run for file in files if (run := find_run(file))}
     opened = Opened()
     opened.env_kwargs = trained_keywords(runs.values(), env, env_kwargs or {})
     for name, policy in named.items():
         if isinstance(policy, Seeds):  # To leave a seed out could flatter its method.
-            opened[name] = Seeds([_open(own, runs) for own in policy.policies])
+            opened[name] = Seeds([_open(entry, runs) for entry in policy.policies])
             continue
         try:
             opened[name] = _open(policy, runs, algo.get(name), vec_normalize.get(name))
@@ -77,7 +77,7 @@ def open_policies(
     why = "; ".join(map(format_label, dict.fromkeys(left_out)))
     if why and len(opened) < least:
         raise ValueError(why)
-    opened.notes = (Note("files_left_out", f"Left out: {why}."),) if why else ()
+    opened.notes = (Note("files_left_out", f"Some files were not compared: {why}."),) if why else ()
     return opened
 
 
@@ -96,6 +96,7 @@ def _open(
 
 
 def _for_each(option: str, given: Sequence[Any], names: list[Any]) -> dict[Any, Any]:
+    """An option of the command line for each model, where it may be given once for all."""
     if given and (not names or len(given) not in (1, len(names))):
         raise ValueError(f"give {option} once, or once for each .zip, got {given} for {names}")
     if len(given) > 1:

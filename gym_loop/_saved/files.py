@@ -49,7 +49,7 @@ class _ArraysOnly(pickle.Unpickler):
 
 
 def header_of(file: Path) -> Header | None:
-    """None unless SB3 saved the file."""
+    """The `Header` of a saved model; None unless SB3 saved the file."""
     return _header(file.absolute(), file.stat().st_mtime_ns) if file.is_file() else None
 
 
@@ -68,7 +68,7 @@ def _header(file: Path, _changed: int) -> Header | None:
 
 
 def is_model(policy: Any) -> bool:
-    """Whether it is the file of one. SB3 adds no ``.zip`` to a name with a dot."""
+    """Whether a policy is the file of a saved model. SB3 adds no ``.zip`` to a name with a dot."""
     return isinstance(policy, Path) and (policy.suffix.lower() == ".zip" or bool(header_of(policy)))
 
 
@@ -81,7 +81,7 @@ def _name(file: Path) -> str:
 
 
 def as_file(path: str | os.PathLike[str]) -> Path:
-    """As for SB3's ``load``, the ending ``.zip`` may be left out."""
+    """The file that a path names. As for SB3's ``load``, the ending ``.zip`` may be left out."""
     given = Path(path).expanduser()
     for file in (given, Path(f"{given}.zip")):
         if file.is_file():
@@ -128,6 +128,9 @@ def is_path(policy: Any) -> bool:
 
 
 def _others_in(folder: Path) -> list[str]:
+    """A sentence for each thing in a folder that is neither one of its models nor a known
+    companion.
+    """
     others = [x for x in sorted(folder.iterdir()) if not any(map(x.match, _COMPANIONS))]
     files = [f"{x} is not a saved SB3 model" for x in others if x.is_file() and not is_model(x)]
     return files + [f"{x} is a folder, with models of its own" for x in others if models_in(x)]

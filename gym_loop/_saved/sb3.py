@@ -78,15 +78,18 @@ def load_policy(
 
 
 def open_model(file: Path, run: ZooRun | None, algo: str | type | None, vec_normalize: Any) -> Any:
-    model, source, own = _load(file, algo), vec_normalize, True
+    """Load a model, with the ``VecNormalize`` statistics that were given or can be shown to be its
+    own.
+    """
+    model, source, is_own = _load(file, algo), vec_normalize, True
     model._saw_raw = vec_normalize is False or statistics_in(file) == b""
     if vec_normalize is None:
-        source, own = find_statistics(file, run, model)
+        source, is_own = find_statistics(file, run, model)
     if source is None or source is False:
         return as_loaded(model, [], ())
     statistics = _read_statistics(source)
     scaler = next((x for x in statistics if x.norm_obs), statistics[0])
-    belong = True if own or run else are_its_runs(scaler, file, model)
+    belong = True if is_own or run else are_its_runs(scaler, file, model)
     if belong is False:
         return as_loaded(model, [], ())
     if scaler.norm_obs and not fits(model.observation_space, scaler.observation_space):
@@ -101,7 +104,7 @@ def open_model(file: Path, run: ZooRun | None, algo: str | type | None, vec_norm
             "not reproduce: give that model's statistics to load_policy as vec_normalize "
             "(--vec-normalize), or False if it had none"
         )
-    borrowed = scaler.norm_obs and not (own or saved_together(scaler, model))
+    borrowed = scaler.norm_obs and not (is_own or saved_together(scaler, model))
     return as_loaded(model, statistics, (_BORROWED_NOTE,) if borrowed else ())
 
 
@@ -122,6 +125,7 @@ def _load(file: Path, algo: Any) -> Any:
 
 
 def _read_statistics(source: Any) -> list[Any]:
+    """Each ``VecNormalize`` in an environment or in a file, as a copy that learns no more."""
     if isinstance(source, VecEnv) and (found := normalizers(source)):
         return list(pickle.loads(pickle.dumps(found)))  # Copies, which learn no more.
     if not isinstance(source, str | os.PathLike):
@@ -139,7 +143,9 @@ def _read_statistics(source: Any) -> list[Any]:
 
 
 class _Algorithm(NamedTuple):
-    """Its class's name, the module of its networks, and an attribute that marks its files."""
+    """An SB3 algorithm: its class's name, the module of its networks, and an attribute of its
+    files.
+    """
 
     name: str
     networks: str
@@ -169,7 +175,7 @@ _ALGORITHMS = {
 
 
 def _stand_ins() -> dict[str, Any]:
-    """For what only training needs. They are new each time, since SB3 changes them in place.
+    """Stand-ins for what only training needs. They are new each time, since SB3 changes them.
 
     A schedule may need RL Zoo or another Python to unpickle, HER's buffer needs an environment,
     and a seed would reseed the caller's global generators.
@@ -194,7 +200,7 @@ def _algorithm_of(file: Path, data: dict[str, Any], algo: Any) -> Any:
 
 
 def _recognize(data: dict[str, Any]) -> _Algorithm | None:
-    """A custom network goes by the stock one that it extends."""
+    """The algorithm that saved ``data``. A custom network goes by the stock one that it extends."""
     for kind in getattr(data.get("policy_class"), "__mro__", ()):
         for name, algorithm in _ALGORITHMS.items():
             if kind.__module__ != f"{algorithm.networks}.policies" or algorithm.mark not in data:
@@ -209,6 +215,9 @@ def _recognize(data: dict[str, Any]) -> _Algorithm | None:
 
 
 def _choose(path: Path, algo: Any, found: _Algorithm | None) -> _Algorithm:
+    """The algorithm that the user named, which must fit the file, or else the one that was
+    ``found``.
+    """
     if algo is None:
         if found is None:
             raise ValueError(f"cannot tell which algorithm saved {path}: give algo (--algo)")

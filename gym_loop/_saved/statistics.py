@@ -24,7 +24,10 @@ _SHARED_NAMES = (INSIDE, "vec_normalize.pkl")
 
 
 def statistics_in(path: Path) -> bytes | None:
-    """Those that our callbacks put in a model's file. Empty if it has none; None if unsaid."""
+    """The statistics that our callbacks put in a model's file.
+
+    They are empty if the model has none, and None if the file does not say.
+    """
     try:
         with zipfile.ZipFile(path) as archive:
             return archive.read(INSIDE)
@@ -33,7 +36,10 @@ def statistics_in(path: Path) -> bytes | None:
 
 
 def unpickle_all(statistics: bytes) -> list[Any]:
-    """Each normaliser is a pickle of its own, so SB3 reads the outermost and no further."""
+    """The normalisers in some bytes.
+
+    Each is a pickle of its own, so SB3 reads only the outermost.
+    """
     file, found = io.BytesIO(statistics), []
     while file.tell() < len(statistics):
         found.append(pickle.load(file))
@@ -41,19 +47,19 @@ def unpickle_all(statistics: bytes) -> list[Any]:
 
 
 def find_statistics(file: Path, run: ZooRun | None, model: Any) -> tuple[Path | None, bool]:
-    """The file that may hold them, and whether its name says that they are this model's own."""
+    """The file that may hold a model's statistics, and whether its name says that it does."""
     if (inside := statistics_in(file)) is not None:
         return (file if inside else None), True
     if (model.num_timesteps and model._last_original_obs is None) or (run and not run.normalize):
         return None, True  # It trained under no VecNormalize.
     name = file.name.removesuffix(".zip")
-    own = [file.with_name(f"{name}_vecnormalize.pkl")]
+    named_after = [file.with_name(f"{name}_vecnormalize.pkl")]
     if checkpoint := re.fullmatch(r"(.*)_(\d+_steps)", name):
-        own.append(file.with_name(f"{checkpoint[1]}_vecnormalize_{checkpoint[2]}.pkl"))
+        named_after.append(file.with_name(f"{checkpoint[1]}_vecnormalize_{checkpoint[2]}.pkl"))
     folder = run.folder if run else file.parent
-    for candidate in (*own, *(folder / shared for shared in _SHARED_NAMES)):
+    for candidate in (*named_after, *(folder / shared for shared in _SHARED_NAMES)):
         if candidate.is_file():
-            return candidate, candidate in own or (run is not None and name == run.name)
+            return candidate, candidate in named_after or (run is not None and name == run.name)
     if run:
         raise FileNotFoundError(
             f"{file} was trained under VecNormalize, but {folder / INSIDE} is missing: "
@@ -79,12 +85,15 @@ def are_its_runs(normalizer: Any, file: Path, model: Any) -> bool | None:
 
 
 def saved_together(normalizer: Any, model: Any) -> bool:
-    """In a callback, the model's last observation is a step old, and only the count can tell."""
+    """Whether statistics were saved at the same step as the model.
+
+    In a callback the model's last observation is a step old, so there only the count can tell.
+    """
     return round(normalizer.ret_rms.count) == model.num_timesteps or _reproduces(normalizer, model)
 
 
 def _reproduces(normalizer: Any, model: Any) -> bool:
-    """An off-policy model keeps its last observation both as it was and as it was shown."""
+    """Whether the statistics reproduce the last observation that the model was shown."""
     if _gave_last(normalizer, model._last_obs):
         return True
     if saw_unscaled(model) is None:
@@ -101,7 +110,7 @@ def _gave_last(normalizer: Any, seen: Any) -> bool:
 
 
 def _are_equal(given: Any, seen: Any) -> bool:
-    """SB3 may have transposed an image between the normaliser and the model."""
+    """Whether two observations are equal, though SB3 may have transposed an image between them."""
     ours, theirs = parts_of(given), parts_of(seen)
     return len(ours) == len(theirs) and all(
         np.array_equal(x, y) or (x.ndim == 4 and np.array_equal(np.moveaxis(x, -1, 1), y))

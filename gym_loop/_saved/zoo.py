@@ -33,7 +33,7 @@ class ZooRun:
 
     @property
     def name(self) -> str:
-        """That of the final model's file."""
+        """The name of the final model's file."""
         return self.env_id.replace("/", "-")
 
     def refuse_wrappers(self) -> None:
@@ -46,7 +46,11 @@ class ZooRun:
 
 
 def find_run(model: Path) -> ZooRun | None:
-    """Training puts the files in a folder named after the environment; the Hub, by the model."""
+    """The RL Zoo run of a model, if any.
+
+    Training puts its files in a folder named after the environment, and the Hub puts them beside
+    the model.
+    """
     beside = model.parent
     for folder in sorted([beside, *(path.parent for path in beside.glob("*/args.yml"))]):
         if (run := _read_run(folder)) and (folder == beside or folder.name == run.name):
@@ -78,7 +82,7 @@ def trained_keywords(runs: Iterable[ZooRun], env: Any, given: Mapping[str, Any])
     return {**first, **given}
 
 
-def _holds_object(value: Any) -> bool:
+def _holds_object(value: object) -> bool:
     if isinstance(value, dict | list | tuple):
         return any(map(_holds_object, value.items() if isinstance(value, dict) else value))
     return isinstance(value, PythonObject)
@@ -105,7 +109,10 @@ def _read_run(folder: Path) -> ZooRun | None:
 
 
 def _names(wrappers: Any) -> list[str]:
-    """RL Zoo takes a name, a class, a dict from one to its arguments, or a list of those."""
+    """The names of some wrappers.
+
+    RL Zoo takes a name, a class, a dict to its arguments, or a list.
+    """
     if isinstance(wrappers, list | tuple | dict):
         return [name for wrapper in wrappers for name in _names(wrapper)]
     return [] if wrappers is None else [str(wrappers)]
@@ -126,7 +133,7 @@ def _read_yaml(path: Path) -> Any:
 
 
 def _python_tag(loader: Any, tag: str, node: Any) -> Any:
-    """Tuples and ordered dicts are data. Any other tag would import a module or call a function."""
+    """Read a Python tag as data: a tuple, an ordered dict, or else only the name of an object."""
     if tag == "tuple":
         return tuple(loader.construct_sequence(node, deep=True))
     if tag == "object/apply:collections.OrderedDict":

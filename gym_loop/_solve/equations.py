@@ -10,7 +10,7 @@ from gym_loop._base.arrays import can_reach, factorize, pieces, strong_component
 from gym_loop._base.checks import Array
 from gym_loop._solve.moments import Moments, MomentTable, concatenate_moments
 from gym_loop._solve.solver import Solver
-from gym_loop._steps.states import CUTS
+from gym_loop._steps.states import TRUNCATIONS
 
 EXACT_ERRORS_UP_TO = 1000
 MOSTLY_UNKNOWN = 0.5  # From this share of a value on, it is withheld.
@@ -19,7 +19,7 @@ _SEGMENTS_IN_A_TRAP = 20
 
 
 class Errors(NamedTuple):
-    """Of some estimates.
+    """The two parts of some estimates' uncertainty: their standard errors, and the unseen outcomes.
 
     Attributes:
         unseen: In two rows, the most that one pseudo-count moves each down, and up.
@@ -35,9 +35,10 @@ def greatest_products(rows: Array, scales: Array) -> Array:
 
 
 class Equations:
-    """Sets ΣZ = 0 for each row, where Z = G + Γ·v(end) − v(row) is a segment's TD error.
+    """The linear system that sets ΣZ = 0 for each row, where Z = G + Γ·v(end) − v(row).
 
-    An end that has no value is *lost*: the row's own value stands in for it.
+    Z is a segment's TD error. Where a segment's end has no value, the row's own value stands in for
+    it, and that part of the value is *unsupported*.
 
     Args:
         moments: The data.
@@ -48,7 +49,7 @@ class Equations:
         source, end: The position of each cell's row and end; −1 for an end with no segments.
         valued: Whether the row has a value. With gamma 1 that takes a way to a termination.
         diagonal: The diagonal of A, and 1 for a row with no value.
-        unresolved: How much of each value rests on lost ends.
+        unsupported: How much of each value rests on ends that have no value.
     """
 
     def __init__(self, moments: Moments, prior: Moments | None = None) -> None:
@@ -60,15 +61,15 @@ class Equations:
         positions = np.full(max(moments.row.max(initial=0), moments.end.max(initial=0)) + 2, -1)
         positions[self.rows] = np.arange(len(self.rows))
         self.end = end = positions[moments.end]
-        self.cut = end != self.source
-        self.linked = self.cut & (end >= 0)
+        self.bootstraps = end != self.source
+        self.linked = self.bootstraps & (end >= 0)
         self.valued = self.total(moments.decay) > 0
         if not self.valued.all():  # One step back usually settles it, and saves the search.
             self.valued[self.source[self.linked & self.valued[end]]] = True
         if not self.valued.all():
             self.valued = can_reach(self.valued, self.source[self.linked], end[self.linked])
             self.linked &= self.valued[end]
-        self.lost = self.cut & ~self.linked
+        self.unvalued = self.bootstraps & ~self.linked
         self.target = np.where(self.linked, end, self.source)
 
         self.carried = moments.size * (1 - moments.decay)
@@ -77,24 +78,27 @@ class Equations:
         self._solver = self._solver_of(self.linked, self.carried, self.diagonal)
 
         self.values = self._solve_values()
-        on_lost_ends = np.bincount(self.source[self.lost], self.carried[self.lost], len(self.rows))
-        self.unresolved = np.maximum(self.solve(on_lost_ends), 0)
+        on_unvalued_ends = np.bincount(
+            self.source[self.unvalued], self.carried[self.unvalued], len(self.rows)
+        )
+        self.unsupported = np.maximum(self.solve(on_unvalued_ends), 0)
 
-    def resolve_as_shares(self, unsound: Array) -> None:
-        """Count a lost end once, where the process first meets one, not at each loop after.
+    def resolve_as_shares(self, non_markov: Array) -> None:
+        """Make `unsupported` a discounted probability, by counting an end without a value only
+        once.
 
-        `unresolved` is then a discounted probability. It is up to 1/(1 − γ) times smaller, but the
-        range that goes with it must hold the stand-ins too. A value is `known` below one half.
-        What rests on the mask ``unsound`` is lost too.
+        It is then up to 1/(1 − γ) times smaller, but the range that goes with it must hold the
+        stand-ins too. A value is `known` below one half. What rests on the mask ``non_markov`` is
+        unsupported too.
         """
-        lost = self.total(self.carried * self.lost) * self.valued
-        if lost.any():
-            diagonal = self.diagonal + lost
+        unvalued = self.total(self.carried * self.unvalued) * self.valued
+        if unvalued.any():
+            diagonal = self.diagonal + unvalued
             solver = self._solver_of(self.linked, self.carried, diagonal)
-            self.unresolved = solver.solve(lost / diagonal).clip(0, 1)
-        if unsound.any():
-            self.unresolved = (self.unresolved + self.weight_on(unsound)).clip(0, 1)
-        self.known = self.valued & (self.count > 0) & (self.unresolved < MOSTLY_UNKNOWN - 1e-9)
+            self.unsupported = solver.solve(unvalued / diagonal).clip(0, 1)
+        if non_markov.any():
+            self.unsupported = (self.unsupported + self.weight_on(non_markov)).clip(0, 1)
+        self.known = self.valued & (self.count > 0) & (self.unsupported < MOSTLY_UNKNOWN - 1e-9)
 
     def _solver_of(self, links: Array, carried: Array, diagonal: Array) -> Solver:
         sources, weights = self.source[links], carried[links]
@@ -102,22 +106,23 @@ class Equations:
         return Solver(len(self.rows), sources, self.end[links], weights)
 
     def positions(self, rows: Array) -> Array:
-        """Where rows stand; −1 for one with no segments."""
+        """The position of each of some rows; −1 for one that has no segments."""
         positions = np.searchsorted(self.rows, rows)
-        return np.where(np.append(self.rows, CUTS)[positions] == rows, positions, -1)
+        return np.where(np.append(self.rows, TRUNCATIONS)[positions] == rows, positions, -1)
 
     def count_of(self, row: int) -> float:
         return float(self.count[self.rows == row].sum())
 
     def total(self, per_cell: Array) -> Array:
-        """Sum over each row's cells."""
+        """For each row, the sum of a number that is given for each of its cells."""
         return np.bincount(self.source, per_cell, len(self.rows)).astype(float, copy=False)
 
     def solve(self, rhs: Array) -> Array:
-        """A⁻¹·rhs."""
+        """The solution x of A·x = rhs."""
         return self._solver.solve(rhs / self.diagonal)
 
     def _solve_values(self) -> Array:
+        """Solve for the values, with iterative refinement where their scales differ widely."""
         moments = self.moments
         rewards = self.total(moments.size * moments.reward)
         values = self.solve(rewards)
@@ -151,7 +156,7 @@ class Equations:
     @cached_property
     def known(self) -> Array:
         """The rows whose value is more data than guess."""
-        known: Array = self.valued & (self.count > 0) & (self.unresolved < 1 - 1e-9)
+        known: Array = self.valued & (self.count > 0) & (self.unsupported < 1 - 1e-9)
         return known
 
     @cached_property
@@ -195,11 +200,11 @@ class Equations:
 
     @cached_property
     def groups(self) -> Array:
-        """A number for each set of rows whose cuts lead to one another."""
-        n, cuts = len(self.rows), self.cut & (self.end >= 0)
-        if not cuts.any():
+        """A number for each set of rows whose truncations lead to one another."""
+        n, links = len(self.rows), self.bootstraps & (self.end >= 0)
+        if not links.any():
             return np.arange(n)
-        return strong_components(n, self.source[cuts], self.end[cuts])
+        return strong_components(n, self.source[links], self.end[links])
 
     def traps(self, terminated: bool, count: Array) -> Array:
         """The mask of rows in traps: closed recurrent classes that the data has often looped in.
@@ -217,14 +222,14 @@ class Equations:
         return traps
 
     def leading_to(self, goals: Array) -> Array:
-        """The mask of rows whose cuts lead into the mask ``goals``."""
-        cuts = self.cut & (self.end >= 0)
-        return can_reach(goals, self.source[cuts], self.end[cuts]) if goals.any() else goals
+        """The mask of rows whose truncations lead into the mask ``goals``."""
+        links = self.bootstraps & (self.end >= 0)
+        return can_reach(goals, self.source[links], self.end[links]) if goals.any() else goals
 
     def circling(self) -> Array:
         """The mask of rows with no value that lead into a loop, and not just out of the data."""
         in_loop = np.bincount(self.groups)[self.groups] > 1
-        in_loop[self.source[~self.cut]] = True
+        in_loop[self.source[~self.bootstraps]] = True
         return np.asarray(~self.valued & self.leading_to(in_loop & ~self.valued))
 
     def weight_on(self, goals: Array) -> Array:
@@ -232,12 +237,14 @@ class Equations:
         solver = self._solver_of(self.linked & ~goals[self.source], self.carried, self.diagonal)
         return solver.solve(goals.astype(float))
 
-    def past_cuts_at(self, ends: Array) -> tuple[Array, Array]:
-        """The share of each value that lies past a cut at the mask ``ends``, and what that adds."""
-        cuts = self.linked & ends[self.end]
-        solver = self._solver_of(self.linked & ~cuts, self.carried, self.diagonal)
+    def past_truncations_at(self, ends: Array) -> tuple[Array, Array]:
+        """The share of each value that lies past a truncation at the mask ``ends``, and what that
+        adds.
+        """
+        links = self.linked & ends[self.end]
+        solver = self._solver_of(self.linked & ~links, self.carried, self.diagonal)
         share, part = (
-            solver.solve(self.total(self.carried * cuts * rest) / self.diagonal)
+            solver.solve(self.total(self.carried * links * rest) / self.diagonal)
             for rest in (1, self.values[self.target])
         )
         return share, part
@@ -257,10 +264,10 @@ class Equations:
             focus: Positions.
             outcomes: The TD error of a pseudo-count in each row, on each side.
         """
-        noise, own = np.sqrt(self.squared_errors), 1 / self.diagonal
+        noise, reciprocal = np.sqrt(self.squared_errors), 1 / self.diagonal
         if not self.linked.any():
-            return Errors(noise * own, outcomes * own)
-        stderr = np.maximum(self.solve(noise), noise * own)  # As if all errors were one.
+            return Errors(noise * reciprocal, outcomes * reciprocal)
+        stderr = np.maximum(self.solve(noise), noise * reciprocal)  # As if all errors were one.
         if self.is_small:
             focus, unseen = np.arange(len(self.rows)), np.empty_like(outcomes)
         else:
@@ -273,7 +280,7 @@ class Equations:
         return Errors(stderr, unseen)
 
     def inverse_diagonal(self) -> Array:
-        """That of A⁻¹. In a large system 1/Aⱼⱼ stands in, which is never greater."""
+        """The diagonal of A⁻¹. In a large system 1/Aⱼⱼ stands in, which is never greater."""
         exact = self.is_small and self.linked.any()
         return np.asarray((self._solver.inverse.diagonal() if exact else 1) / self.diagonal)
 
@@ -308,7 +315,7 @@ def equations_of(
     tables: Sequence[MomentTable], n_rows: int, gamma: float, smoothing: float
 ) -> Equations:
     """The system of an estimator's segments, with ``smoothing`` pseudo-counts from each state."""
-    moments = Moments.of(tables, with_cut_counts=False)
+    moments = Moments.of(tables, with_truncation_counts=False)
     if not (smoothing and (n := n_rows - 1)):
         return Equations(moments)
     # Every pseudo-count goes through one extra row, which takes 2S cells instead of S².

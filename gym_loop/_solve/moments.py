@@ -18,7 +18,7 @@ import numpy as np
 
 from gym_loop._base.arrays import pieces
 from gym_loop._base.checks import Array
-from gym_loop._steps.states import CUTS, UNTRACKED
+from gym_loop._steps.states import TRUNCATIONS, UNTRACKED
 
 _GOLDEN, _MASK = 2654435769, 2**32 - 1
 _AT_ONCE = 128
@@ -39,14 +39,16 @@ class Moments(NamedTuple):
     final: Array  # How many have U = 1: they terminated, or faded. Their end is their own row.
 
     @classmethod
-    def of(cls, tables: Sequence["MomentTable"], with_cut_counts: bool = True) -> "Moments":
-        """A copy of their cells; without the row `CUTS`, unless ``with_cut_counts``."""
+    def of(cls, tables: Sequence["MomentTable"], with_truncation_counts: bool = True) -> "Moments":
+        """A copy of the tables' cells; without the row `TRUNCATIONS`, unless
+        ``with_truncation_counts``.
+        """
         room, n = sum([table.n_cells for table in tables]), 0
         keys, numbers = np.empty((2, room), np.intp), np.empty((7, room))
         for table in tables:
             own_keys, own_numbers = table.cells()
             for piece in pieces(table.n_cells):
-                kept = np.flatnonzero((own_keys[piece, 0] != CUTS) | with_cut_counts)
+                kept = np.flatnonzero((own_keys[piece, 0] != TRUNCATIONS) | with_truncation_counts)
                 keys[:, n : n + len(kept)] = own_keys[piece].T.take(kept, axis=1)
                 numbers[:, n : n + len(kept)] = own_numbers[piece].take(kept, axis=0).T
                 n += len(kept)
@@ -65,8 +67,10 @@ class Moments(NamedTuple):
         return Moments(*[column[which] for column in self])
 
     def renumbered(self, rows: Array) -> "Moments":
-        """With ``rows[r]`` for each state's row r. The cells of a row that has none are dropped."""
-        rows = np.append(rows, [CUTS, UNTRACKED])  # These two are below 0, and stay as they are.
+        """A copy with ``rows[r]`` for each row r. The cells of a row that has none are dropped."""
+        rows = np.append(
+            rows, [TRUNCATIONS, UNTRACKED]
+        )  # These two are below 0, and stay as they are.
         moved = self._replace(row=rows[self.row], end=rows[self.end])
         return moved.select(moved.row != UNTRACKED)
 
@@ -215,16 +219,17 @@ class MomentTable:
             self.final[cell] += final[i]
 
     def columns(self) -> Moments:
-        """Views, which the next step may change."""
+        """The cells as views, which the next step may change."""
         keys, numbers = self.cells()
         return Moments(*keys.T, *numbers.T)
 
     def cells(self) -> tuple[Array, Array]:
-        """Views of their keys and their numbers, a line for each cell."""
+        """Views of the cells' keys and of their numbers, with a line for each cell."""
         used = slice(1, self.n_cells + 1)
         return self.keys[used, :2], self.numbers[used]
 
     def cell(self, row: int, end: int) -> int:
+        """The cell of a row and an end, which is made if it is new."""
         cell: int = self.slots[self.slot(row, end)]
         while cell:
             if self.row[cell] == row and self.end[cell] == end:
@@ -252,7 +257,7 @@ class MomentTable:
         self.n_expected = 0
 
     def slot(self, row: int, end: int) -> int:
-        # The segments of one cut share their end, and so stay near each other in memory.
+        # The segments of one truncation share their end, and so stay near each other in memory.
         return (row + ((end * _GOLDEN & _MASK) >> self.shift)) & (2 * self.room - 1)
 
     def link(self, cell: int) -> None:
@@ -261,6 +266,7 @@ class MomentTable:
         self.slots[slot] = cell
 
     def grow(self) -> None:
+        """Make four times the room, and hash the cells anew."""
         room = max(4 * self.room, 4)  # The system gives memory only to the part that is used.
         keys, numbers = np.zeros((room, 3), np.intc), np.zeros((room, 7))
         keys[: self.room], numbers[: self.room] = self.keys, self.numbers
@@ -276,5 +282,8 @@ class MomentTable:
 
 
 def _views(table: Array) -> list[Any]:
-    """Of its columns. Their items are Python's numbers, which are quicker than NumPy's."""
+    """Memory views of a table's columns.
+
+    Their items are Python's numbers, which are quicker to read.
+    """
     return [column.data for column in table.T]

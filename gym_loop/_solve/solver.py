@@ -20,7 +20,7 @@ _COLUMNS_AT_ONCE = 64
 
 
 class Solver:
-    """Picks a method by trying them in order of cost, and checks the residual of each answer.
+    """Solves (I − P)·x = b by the cheapest method that passes a check of its residual.
 
     Richly linked states mix fast, so BiCGSTAB converges at once, while an LU factorisation fills
     in. Long chains with gamma near 1 are the opposite case.
@@ -53,6 +53,7 @@ class Solver:
         return scipy.sparse.identity(self._size, format="csr") - links
 
     def solve(self, rhs: Array, *, transposed: bool = False) -> Array:
+        """The solution x of (I − P)·x = rhs, or of the transposed system."""
         scale = np.abs(rhs).max(initial=0)
         if scale == 0 or not len(self._entries[0]):
             return rhs.astype(float)
@@ -123,6 +124,7 @@ def _is_solution(matrix: Any, solution: Array, rhs: Array) -> bool:
 
 
 def _iterate(matrix: Any, rhs: Array, iterations: int, preconditioner: Any = None) -> Any:
+    """An approximate solution by BiCGSTAB, which the caller must check."""
     # A sparse right-hand side makes BiCGSTAB break down, unless it starts from a dense guess.
     guess = np.linspace(0, _TOLERANCE**0.25, len(rhs))
     with np.errstate(all="ignore"):
@@ -132,7 +134,7 @@ def _iterate(matrix: Any, rhs: Array, iterations: int, preconditioner: Any = Non
 
 
 def _gauss_seidel(matrix: Any) -> Any:
-    """A forward and a backward sweep, which follow a one-way chain to its end in one go."""
+    """A symmetric Gauss-Seidel preconditioner, which follows a one-way chain in one go."""
     lower, upper = (
         scipy.sparse.linalg.splu(
             half(matrix, format="csc"), permc_spec="NATURAL", diag_pivot_thresh=0

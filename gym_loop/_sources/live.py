@@ -7,13 +7,13 @@ from gym_loop._estimators.base import Estimator
 from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import StateValues
 from gym_loop._intervals.tails import Tail, heavy_rewards
-from gym_loop._offline.checked import Checked
+from gym_loop._offline.diagnosed import DiagnosedEstimator
 from gym_loop._offline.markov import RISK_IF_REPEATED, MarkovCheck, check_markov
 from gym_loop._offline.trajectory import Trajectory
 from gym_loop._recording.recorder import Recorder, recorders_of
 from gym_loop._steps.buffer import Listener, StepBuffer
 from gym_loop._steps.repeats import refuse_repeats
-from gym_loop._steps.states import Names
+from gym_loop._steps.states import StateNames
 from gym_loop._steps.steps import Origin, Steps
 
 DEFAULT_STEPS, DEFAULT_STATE_BYTES = 100_000, 4_000_000
@@ -50,7 +50,7 @@ class LiveRun:
         self._n_rollouts = self._n_envs = self._n_checked = self.work = 0
 
     def recorders(self, origin: Origin, n_envs: int) -> list[Recorder]:
-        """One for each of some environments that are new to this run."""
+        """Make a recorder for each of some environments that are new to this run."""
         recorders, self._origin = recorders_of(n_envs, origin, self.estimator), origin
         self._buffer.origin = origin
         if self._buffer.capacity or self._buffer.listener:
@@ -60,7 +60,7 @@ class LiveRun:
         return recorders
 
     def listen(self, listener: Listener) -> None:
-        """Give it the steps that are kept, and all later ones, in place of any earlier listener."""
+        """Give a listener the kept steps and all later ones, in place of any earlier listener."""
         if not self._buffer.capacity:
             raise ValueError(
                 "this wrapper keeps no steps, under keep_steps=0 or states=: leave those out"
@@ -77,11 +77,13 @@ class LiveRun:
         return Trajectory._of(self._kept())
 
     def estimate(self, interval: Interval) -> StateValues:
+        """The values of a fixed policy, after a diagnosis of the kept steps."""
         with self.estimator._kernel.lock:
-            return Checked(self.estimator, self._kept()).values(interval, Names())
+            return DiagnosedEstimator(self.estimator, self._kept()).values(interval, StateNames())
 
     def estimate_blend(self, interval: Interval) -> StateValues:
-        """Of a policy that is learning: a blend over the window, and cheap enough to ask often.
+        """The values of a policy that is learning: a blend over the window, cheap enough to ask
+        often.
 
         The Markov check goes by action, which a change of policy does not upset. It is made again
         when the steps have doubled, and so is that for a heavy tail.
@@ -99,10 +101,12 @@ class LiveRun:
             values = values._with_notes(*origin.notes)
             return values if interval.return_range else values._with_tail(self._tail)
         self.work = _WORK_OF_A_STEP * len(steps := steps or self._kept())
-        return Checked(estimator, steps, self._check).values(interval, Names())
+        return DiagnosedEstimator(estimator, steps, self._check).values(interval, StateNames())
 
     def _kept(self) -> Steps:
-        """The latest environments must not repeat each other: that is checked as the steps grow."""
+        """The kept steps. As they grow, the latest environments are checked for repeating each
+        other.
+        """
         with self.estimator._kernel.lock:
             steps, n_steps = self._buffer.steps(), self.estimator.n_steps
         if self._n_envs > 1 and n_steps > 1.25 * self._n_checked and len(steps):

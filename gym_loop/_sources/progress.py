@@ -9,8 +9,8 @@ import numpy as np
 from gym_loop._base.files import is_present, set_aside
 from gym_loop._estimators.files import write_npz
 from gym_loop._intervals.results import with_bounds
-from gym_loop._offline.episode_averages import FIGURES, EpisodeAverages
-from gym_loop._offline.experience import Experience
+from gym_loop._offline.episode_averages import EPISODE_METRICS, EpisodeAverages
+from gym_loop._offline.transitions import TransitionStatistics
 from gym_loop._offline.valuation import table_of
 from gym_loop._recording.envs import layers
 from gym_loop._recording.wrappers import describe
@@ -38,8 +38,11 @@ class Progress:
 
     def __init__(self, env: Any, *, reward_threshold: float | None = None) -> None:
         self._threshold = as_threshold(reward_threshold)
-        self._run, self._experience = _recording_in(env)._run, Experience(1, resets_cut=True)
-        self._run.listen(self._experience.add)
+        self._run, self._transitions = (
+            _recording_in(env)._run,
+            TransitionStatistics(1, resets_truncate=True),
+        )
+        self._run.listen(self._transitions.add)
         self.reached = False
         self.history: list[dict[str, float]] = []
         self._saved: dict[Path, bytes] = {}  # What `save` last wrote to each file.
@@ -48,15 +51,19 @@ class Progress:
         """Evaluate a policy that was learnt from these steps: its return, length and success rate.
 
         They are NaN, with a note, while the policy takes too many actions that were never tried.
+
+        Args:
+            policy: The learner's present policy, such as ``q.argmax(1)``, in any form that
+                `evaluate` takes.
         """
-        if self._run._buffer.listener != self._experience.add:
+        if self._run._buffer.listener != self._transitions.add:
             raise RuntimeError("a later Progress has taken over this wrapper: use that one")
         self._run.flush()
-        model = self._experience.model()
-        estimates = StepEstimates(self._experience, model, table_of(model, policy))
+        mdp = self._transitions.mdp()
+        estimates = StepEstimates(self._transitions, mdp, table_of(mdp, policy))
         found = estimates.averages()
-        metrics = with_bounds({name: getattr(found, name) for name in FIGURES})
-        self.history.append({"timesteps": model.n_steps, **metrics})
+        metrics = with_bounds({name: getattr(found, name) for name in EPISODE_METRICS})
+        self.history.append({"timesteps": mdp.n_steps, **metrics})
         if self._threshold is not None:
             self.reached = has_reached(self._threshold, estimates, len(self.history))
         return found
@@ -65,6 +72,9 @@ class Progress:
         """Write the history as ``training.npz``, which `plot_history` draws.
 
         A history that anyone else has written there moves to ``previous/``, with a warning.
+
+        Args:
+            folder: Where to write it. The folder is made if need be.
         """
         if not self.history:
             raise ValueError("there is no history to save yet: call look(policy) first")

@@ -11,8 +11,8 @@ from gym_loop._intervals.interval import Interval
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate
 from gym_loop._intervals.unseen import trials_worth
 from gym_loop._offline.episode_averages import EpisodeAverages
-from gym_loop._offline.experience import Experience
-from gym_loop._offline.model import Model
+from gym_loop._offline.mdp import EmpiricalMDP
+from gym_loop._offline.transitions import TransitionStatistics
 from gym_loop._offline.valuation import Valuation
 from gym_loop._policies.base import PolicyTable
 from gym_loop._sources.stopping import WRONG_STOPS
@@ -30,8 +30,8 @@ class StepEstimates:
     metric is worked out when it is first asked for.
 
     Args:
-        experience: The transition statistics of all steps.
-        model: Their empirical MDP, after the checks that were due.
+        transitions: The transition statistics of all steps.
+        mdp: Their empirical MDP, after the checks that were due.
         table: The policy.
         has_run: Whether evaluation episodes of this very policy are among the steps.
     """
@@ -39,12 +39,16 @@ class StepEstimates:
     shares_errors = True
 
     def __init__(
-        self, experience: Experience, model: Model, table: PolicyTable, has_run: bool = False
+        self,
+        transitions: TransitionStatistics,
+        mdp: EmpiricalMDP,
+        table: PolicyTable,
+        has_run: bool = False,
     ) -> None:
         self._has_run = has_run
-        self.valuation = Valuation(model, table, experience.gamma, Interval(0.95))
-        self._replays, self._is_tested = experience.replays, experience.is_tested
-        self._n_new_episodes = experience.n_new_episodes
+        self.valuation = Valuation(mdp, table, transitions.gamma, Interval(0.95))
+        self._replays, self._is_tested = transitions.replays, transitions.is_tested
+        self._n_new_episodes = transitions.n_new_episodes
         self._known: dict[tuple[str, float, bool], Estimate] = {}
 
     def estimate(self, name: str, confidence: float = 0.95, fitted: bool = True) -> Estimate:
@@ -60,7 +64,7 @@ class StepEstimates:
     def averages(self) -> EpisodeAverages:
         """The averages over an episode, with the notes that explain them."""
         episodes = self.valuation.episodes
-        if not self.why_withheld or episodes.obstacle:
+        if not self.why_withheld or episodes.why_no_estimates:
             return episodes.averages(0.95, fitted=True)
         withheld = Note("unresolved", self.why_withheld)
         return EpisodeAverages(horizon=episodes.horizon, confidence=0.95, notes=(withheld,))
@@ -68,7 +72,7 @@ class StepEstimates:
     @cached_property
     def why_withheld(self) -> str:
         """Why no metric is given, although the empirical MDP may have one; else empty."""
-        if not self.valuation.model.n_steps:
+        if not self.valuation.mdp.n_steps:
             return "No steps have been seen."
         if not self._is_tested:
             return (
@@ -77,10 +81,10 @@ class StepEstimates:
         if self._has_run:  # What it has not tried by now, it does seldom.
             return ""
         episodes = self.valuation.episodes
-        if episodes.can_be_followed and episodes.unresolved > MOST_UNSUPPORTED:
+        if episodes.can_be_followed and episodes.unsupported > MOST_UNSUPPORTED:
             return (
-                f"{episodes.unresolved:.1%} of the policy's episodes would meet an action that was "
-                f"never tried, and estimates are withheld above {MOST_UNSUPPORTED:.0%}. More "
+                f"{episodes.unsupported:.1%} of the policy's episodes would meet an action that "
+                f"was never tried, and estimates are withheld above {MOST_UNSUPPORTED:.0%}. More "
                 "steps, or more exploration, would help."
             )
         if self._worth("episode_return") < 1:
@@ -92,27 +96,29 @@ class StepEstimates:
 
     @property
     def has_return(self) -> bool:
-        return not (self.why_withheld or self.valuation.episodes.obstacle)
+        return not (self.why_withheld or self.valuation.episodes.why_no_estimates)
 
     @property
     def why_no_return(self) -> str:
         """Why the episode return is missing; empty if it is not."""
-        if self.why_withheld or not (obstacle := self.valuation.episodes.obstacle):
+        if self.why_withheld or not (why_no_estimates := self.valuation.episodes.why_no_estimates):
             return self.why_withheld
         if math.isnan(self.estimate("value").value):
-            return " ".join([*self.valuation.notes()[:1], obstacle])
-        return obstacle
+            return " ".join([*self.valuation.notes()[:1], why_no_estimates])
+        return why_no_estimates
 
     @cached_property
     def failure(self) -> str:
         """The finding of a check that rules out the empirical MDP for good; else empty."""
-        if not self.valuation.model.n_steps:
+        if not self.valuation.mdp.n_steps:
             return ""
         supports = [self.valuation.support]
         if self.valuation.episodes.can_be_followed:
             supports.append(self.valuation.episodes.support)
         # A heavy tail alone is not among them, since it may pass as more steps come.
-        return next((str(own.why_no_values) for own in supports if own.is_not_markov), "")
+        return next(
+            (str(support.why_no_values) for support in supports if support.is_not_markov), ""
+        )
 
     @property
     def n_episodes(self) -> float:
@@ -123,16 +129,17 @@ class StepEstimates:
         """The policy's own episodes that would rule out as rare an outcome as these steps do."""
         if (influence := self.valuation.influence(name)) is None:
             return math.inf  # There is no estimate to doubt.
-        untried = 0.0 if name == "value" else self.valuation.episodes.unresolved
-        return trials_worth(influence.visits, self.valuation.model.count, untried, WRONG_STOPS)
+        untried = 0.0 if name == "value" else self.valuation.episodes.unsupported
+        return trials_worth(influence.visits, self.valuation.mdp.count, untried, WRONG_STOPS)
 
     @cached_property
     def _has_value(self) -> bool:
+        """Whether the steps support the discounted start value."""
         valuation = self.valuation
         if valuation.summary.is_short or valuation.support.why_no_start:
             return False
         if self._has_run:
             return True
-        if valuation.solved.equations.unresolved[START] > MOST_UNSUPPORTED:
+        if valuation.solved.equations.unsupported[START] > MOST_UNSUPPORTED:
             return False
         return valuation.episodes.can_be_followed or self._worth("value") >= 1

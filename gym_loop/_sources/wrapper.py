@@ -18,7 +18,7 @@ from gym_loop._steps.states import StateFn, to_states
 
 
 class Recording(gym.utils.RecordConstructorArgs):
-    """Checks the options, and holds the estimator and a recorder for each environment."""
+    """The base of both wrappers. It checks the options, and holds the estimator and recorders."""
 
     estimator: Estimator
 
@@ -52,7 +52,15 @@ class Recording(gym.utils.RecordConstructorArgs):
         interval: str = "normal",
         return_range: tuple[float, float] | None = None,
     ) -> StateValues:
-        """Every state's value with its interval. The options are those of `Estimator.estimate`."""
+        """Every state's value with its interval.
+
+        Args:
+            confidence: The confidence level of the intervals.
+            interval: The kind of interval: ``"normal"``, or ``"guaranteed"``, which holds for all
+                states and at all times at once, and needs ``return_range``.
+            return_range: A range ``(low, high)`` that holds every possible discounted return. The
+                intervals then allow for any outcome in it.
+        """
         return self._run.estimate(Interval.parse(confidence, interval, return_range))
 
     def _check_key(self, taken: Iterable[str]) -> None:
@@ -73,12 +81,13 @@ class RecordStateValues(gym.Wrapper[ObsType, ActType, ObsType, ActType], Recordi
         gamma: The discount factor; by default the estimator's, else 0.99.
         estimator: ``"loop"``, ``"model"``, ``"td"``, a function from gamma to a new estimator, or
             an estimator, which is fed as it is.
-        states: Estimate only these states.
-        state_fn: Gives the state of an observation: a feature, or the cell of a grid.
-        window: Rest on about this many of the latest steps, for a policy that is changing.
+        states: Estimate only these states, in constant memory.
+        state_fn: A function from an observation to a discrete state, such as the cell of a grid.
+        window: Rest on about this many of the latest steps. A policy that is learning needs it, or
+            ``info`` has the mean over all the policies that have acted.
         stats_key: The key in ``info``.
-        keep_steps: Keep this many of the latest steps, as ``trajectory``. None: 100,000, or fewer
-            where their distinct states take over 4 MB. With ``states``, none are kept.
+        keep_steps: How many of the latest steps to keep, as ``trajectory``. By default 100,000, or
+            fewer where their distinct states take over 4 MB. With ``states``, none are kept.
 
     Attributes:
         estimator: The estimator. From an outer wrapper, use ``env.get_wrapper_attr("estimator")``.

@@ -36,7 +36,7 @@ Listener = Callable[[int, int, Steps], None]
 
 
 class Cursor:
-    """Where a stream's last step led, which is mostly where its next one leaves.
+    """The state that a stream's last step led to, which saves its next step a look-up.
 
     That ``state`` has the ``row`` for as long as the buffer keeps to the same ``index``.
     """
@@ -95,7 +95,7 @@ class StepBuffer:
         truncated: bool,
         begins: bool,
     ) -> None:
-        """One step. None stands for a state or an action that is not known."""
+        """Append one step. None stands for a state or an action that is not known."""
         if self.n_steps == self.room or self.n_bytes > self.most_bytes:
             self.make_room(1)
         at = self.n_steps
@@ -111,7 +111,7 @@ class StepBuffer:
         self.n_steps = at + 1
 
     def tell_success(self, success: float) -> None:
-        """That of the step just written; NaN if it has none."""
+        """Record the success of the step just written. NaN means that it has none."""
         if not math.isnan(success):
             self.columns["success"][self.n_steps - 1] = success
             self.columns["tells_success"][self.n_steps - 1] = True
@@ -128,7 +128,10 @@ class StepBuffer:
         return index.add(name)
 
     def add(self, rollout: int, envs: Array, steps: Steps) -> None:
-        """Steps that the ``envs``, one for each, took elsewhere. ``most_bytes`` does not apply."""
+        """Append steps that were recorded elsewhere, each by the environment in ``envs``.
+
+        ``most_bytes`` does not apply to them.
+        """
         if not len(steps):
             return
         if self.n_steps + len(steps) > self.room:
@@ -154,8 +157,8 @@ class StepBuffer:
         # After an end with no known reset, steps were lost: what follows begins no episode.
         paused = ends_stream | (steps.ended & ~reset_follows)
         paused[len(steps) - 1 :] = False
-        cut_by_reset = reset_follows & ~steps.ended & ~paused
-        return replace(steps, truncated=steps.truncated | cut_by_reset, paused=paused)
+        truncated_by_reset = reset_follows & ~steps.ended & ~paused
+        return replace(steps, truncated=steps.truncated | truncated_by_reset, paused=paused)
 
     def sizes(self) -> Array:
         """How many steps each stream has."""
@@ -172,14 +175,15 @@ class StepBuffer:
         self.listener, self.n_heard = listener, 0
 
     def flush(self) -> None:
+        """Hand the listener the steps that it has not had yet, stream by stream."""
         if self.listener is None or self.n_heard == self.n_steps:
             return
         with uninterrupted():
             rows, ends_stream = self.by_stream(self.n_heard)
             self.n_heard, names = self.n_steps, list(self.streams)
-            for own in np.split(rows, np.flatnonzero(ends_stream) + 1):
-                rollout, env = names[self.columns["stream"][own[0]]]
-                self.listener(rollout, env, self.select(own))
+            for stream_rows in np.split(rows, np.flatnonzero(ends_stream) + 1):
+                rollout, env = names[self.columns["stream"][stream_rows[0]]]
+                self.listener(rollout, env, self.select(stream_rows))
 
     def forget_states(self) -> None:
         """Make the states of all steps so far unknown."""
@@ -209,6 +213,7 @@ class StepBuffer:
         )
 
     def make_room(self, n_more: int) -> None:
+        """Make room for ``n_more`` steps, by dropping the oldest or by growing the columns."""
         least_spare = _SPARE_STEPS if self.listener is None else _STEPS_PER_HEARING
         most_room = self.capacity + max(self.capacity // 4, least_spare)
         if self.n_steps + n_more > most_room or self.n_bytes > self.most_bytes:
@@ -223,6 +228,7 @@ class StepBuffer:
             self.use_columns(columns)
 
     def drop_oldest(self) -> None:
+        """Drop the steps beyond the capacity, and the states that only they referred to."""
         first, heavy = max(self.n_steps - self.capacity, 0), self.n_bytes > self.most_bytes
         if heavy:  # Half the bytes go, so that this work is spread over many steps.
             first = max(first, int(np.count_nonzero(self.bytes_from_each() > self.most_bytes / 2)))
@@ -250,7 +256,7 @@ class StepBuffer:
         return np.asarray(last_needed.sum() - np.cumsum(last_needed)[:n])
 
     def use_columns(self, columns: dict[str, Any]) -> None:
-        """A step is written through views, whose items are quicker than NumPy's."""
+        """Adopt new columns. Steps are written through memory views, which are quicker."""
         views = [column.data for column in columns.values()]
         self.stream, self.state, self.action, self.next_state, self.reward = views[:5]
         self.terminated, self.truncated, self.begins = views[5:8]
@@ -280,5 +286,5 @@ def _bytes_in_index(name: Any) -> int:
 
 
 def _bytes_of(name: Any) -> int:
-    """At most: a part that other states share counts in each."""
+    """An upper bound on a state's memory. A part that several states share counts in each."""
     return sys.getsizeof(name) + (sum(map(_bytes_of, name)) if type(name) is tuple else 0)

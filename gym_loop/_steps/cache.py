@@ -18,7 +18,9 @@ _DICT, _TUPLE = spaces.Dict, spaces.Tuple
 
 
 class StateCache:
-    """Each distinct observation is named once, so equal observations give the very same object.
+    """Maps the bytes of observations to states, so that each distinct one is converted once.
+
+    Equal observations give the very same object.
 
     Only states of whole numbers and text are found here: the others mostly never come again. When
     it is full it starts afresh, so its memory does not grow with the states.
@@ -33,7 +35,7 @@ class StateCache:
         self.n_bytes = 0
 
     def find(self, observation: Any) -> Any:
-        """Its state; None if it has a fraction, or is no state at all."""
+        """The state of an observation; None if it has a fraction, or is no state at all."""
         if type(observation) is not _ARRAY and not isinstance(observation, dict):
             return _whole_state(observation)  # A key would cost as much as the state itself.
         key = key_of(observation)
@@ -83,7 +85,7 @@ class StateCache:
 
 
 def key_of(observation: Any) -> Any:
-    """What is equal only for equal observations, and quick to make; None if there is no such."""
+    """A hashable key that is equal only for equal observations; None if there is no quick one."""
     if type(observation) is _ARRAY:
         dtype = observation.dtype
         return None if dtype.hasobject else (observation.tobytes(), dtype, observation.shape)
@@ -125,10 +127,10 @@ def _gather(space: Any, batch: Any, n: int, arrays: list[Any]) -> Any:
         return None
     form = []
     for name in names:
-        own = _gather(space.spaces[name], batch[name], n, arrays)
-        if own is None:
+        part_form = _gather(space.spaces[name], batch[name], n, arrays)
+        if part_form is None:
             return None
-        form.append((name, own))
+        form.append((name, part_form))
     return form or None
 
 
@@ -143,7 +145,9 @@ def row_of(space: Any, batch: Any, i: int) -> Any:
         if isinstance(space, _DICT) and isinstance(batch, Mapping):
             return {name: row_of(part, batch[name], i) for name, part in space.items()}
         if isinstance(space, _TUPLE):
-            return tuple([row_of(part, own, i) for part, own in zip(space, batch, strict=True)])
+            return tuple(
+                [row_of(part, part_batch, i) for part, part_batch in zip(space, batch, strict=True)]
+            )
         if not hasattr(batch, "__array__"):
             return batch[i]
         batch = np.asarray(batch)

@@ -46,6 +46,8 @@ def read_columns(*, may_stop: bool = False, **given: Any) -> Iterator[Steps]:
 
 
 class _Chunk:
+    """Some rows of the user's columns, which are checked and converted together."""
+
     def __init__(self, columns: dict[str, Any], first: int, may_stop: bool) -> None:
         self._columns = {name: column[first : first + _CHUNK] for name, column in columns.items()}
         self._first, self._may_stop = first, may_stop
@@ -78,6 +80,7 @@ class _Chunk:
         )
 
     def numbers(self) -> list[Array]:
+        """The checked rewards, terminations and truncations."""
         rewards = self._numeric("rewards")
         if rewards is not None:
             rewards = rewards.astype(float, copy=False)
@@ -92,7 +95,7 @@ class _Chunk:
         return numbers
 
     def _refuse_one_buffer(self, name: str, ended: Array) -> None:
-        """Observations that were collected with no copy all show the last of their episode."""
+        """Raise if each episode's rows are one object, as when observations were not copied."""
         column = self._columns[name]
         if not isinstance(column[0], np.ndarray | list | dict):
             return
@@ -122,7 +125,7 @@ class _Chunk:
             return [None, *distinct.tolist()], rows.astype(np.intc) + 1
         index, entries = StateIndex(), [entry for column in columns for entry in _as_list(column)]
 
-        def row(entry: Any) -> int:
+        def row(entry: object) -> int:
             return 0 if entry is _NOTHING else index.add(to_state(entry))
 
         try:
@@ -134,6 +137,7 @@ class _Chunk:
         return index.states, np.array(found, dtype=np.intc)
 
     def _by_row(self, name: str, clean: Callable[[Any], Any]) -> list[Any]:
+        """Clean a column one entry at a time, so that an error can name its row."""
         cleaned: list[Any] = []
         try:
             for entry in _as_list(self._columns[name]):
@@ -153,7 +157,7 @@ def reused_buffer(symptom: str) -> ValueError:
     )
 
 
-def is_missing(entry: Any) -> bool:
+def is_missing(entry: object) -> bool:
     if type(entry) is tuple:
         return any(map(is_missing, entry))
     not_a_number = isinstance(entry, float | np.floating) and entry != entry
@@ -161,6 +165,7 @@ def is_missing(entry: Any) -> bool:
 
 
 def as_column(name: str, column: Any) -> Any:
+    """One column as an array or a list, from any of the types that table libraries have."""
     if type(column) is np.ndarray and column.ndim:
         return column
     if hasattr(column, "to_pylist") and getattr(column, "null_count", False):
@@ -176,7 +181,7 @@ def as_column(name: str, column: Any) -> Any:
 
 
 def _exactly(column: Any) -> list[Any]:
-    """Large integers beside a float or a missing value would be rounded in one array."""
+    """A column as a list, since an array would round large integers beside a float."""
     if hasattr(column, "columns"):
         names = getattr(column, "column_names", column.columns)
         return list(zip(*(_exactly(column[name]) for name in names), strict=True))

@@ -19,7 +19,7 @@ _MIXERS = np.cumprod(np.full(16, 0x9E3779B97F4A7C15, np.uint64))  # They wrap ro
 
 
 class Openings:
-    """The first steps of each environment of each rollout."""
+    """Keeps the first steps of each environment of each rollout, to test them for repeats."""
 
     def __init__(self) -> None:
         self._steps: dict[tuple[int, int], Steps] = {}
@@ -40,7 +40,10 @@ class Openings:
 
 
 def refuse_repeats(streams: Sequence[Steps]) -> None:
-    """If some end alike where that is too unlikely. Without randomness, to agree is right."""
+    """Raise if some streams end with the same steps, and chance cannot explain that.
+
+    Streams without any randomness are right to agree, and pass.
+    """
     length = min([_ENOUGH, *map(len, streams)])
     alike = defaultdict(list)
     for stream in streams:
@@ -93,7 +96,9 @@ def _log_multinomial(things: Iterable[Any]) -> float:
 
 
 class Replays:
-    """How far the legs of a run repeat each other, as they may when each begins from one seed.
+    """Measures how far the resumed legs of a training run repeat each other's steps.
+
+    They may do so when each begins from the same seed.
 
     To drop the repeats would favour rare outcomes, which repeat less by chance. So all steps stay,
     and intervals widen. A fixed sample of the stretches of 16 steps, those with the least hashes,
@@ -111,7 +116,7 @@ class Replays:
         self.reseeded = False
 
     def add(self, stream: Any, steps: Steps) -> None:
-        """All legs must number states and actions alike."""
+        """Hash the stretches of these steps. All legs must number states and actions alike."""
         columns = np.array([steps.state, steps.action, steps.next_state], np.uint64)
         codes = _MIXERS[:3] @ columns + steps.reward.astype(np.float32).view(np.uint32)
         codes = np.append(self._tails.get(stream, codes[:0]), codes ^ (codes >> np.uint64(29)))
@@ -123,13 +128,16 @@ class Replays:
             self._present = np.union1d(self._present, hashes)[:_SAMPLED]
 
     def sample(self) -> list[tuple[int, int]]:
-        """`legs`, with the present one."""
+        """The sampled hashes with their counts of legs, the present leg included."""
         present = Counter(self._present.tolist())
         legs = self.legs + present if self.reseeded else self.legs | present
         return sorted(legs.items())[:_SAMPLED]
 
     def raised(self, confidence: float) -> float:
-        """The level to ask for, so as to have this one: m copies weigh m² in a variance."""
+        """The higher confidence level to ask for, so as to have ``confidence`` despite repeats.
+
+        A stretch that came m times weighs m² in a variance, so z grows by √(Σm²/Σm).
+        """
         copies = np.array([n for _, n in self.sample()] if self.legs else [1])
         if copies.max() == 1:
             return confidence

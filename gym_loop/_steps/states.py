@@ -15,12 +15,12 @@ from gym_loop._base.notes import Note
 from gym_loop._base.text import format_label, some
 from gym_loop._steps.packed import LEAST_SIZE, Packed, pack, unpack
 
-State: TypeAlias = "int | float | str | Packed | tuple[State, ...]"
+State: TypeAlias = int | float | str | Packed | tuple["State", ...]
 StateFn: TypeAlias = Callable[[Any], Any]
 
 START = 0  # The row of the start value. States have the rows from 1 on.
 UNTRACKED = -1  # The row of a state that has none.
-CUTS = -2  # The row whose cells count where runs of steps were cut.
+TRUNCATIONS = -2  # The row whose cells count where runs of steps were truncated.
 AFTER = "\0after"  # Begins the pseudo-states that stand for what follows a censored step.
 
 
@@ -144,12 +144,15 @@ def short_name(observation: Any) -> str:
 
 def _outline(state: State) -> str:
     if isinstance(state, Packed):
-        return "x".join(map(str, state.array().shape)) + " array"
+        shape = state.array().shape
+        return f"{'x'.join(map(str, shape))} array" if shape[1:] else f"{shape[0]:,} numbers"
     return f"({', '.join(map(_outline, state))})" if isinstance(state, tuple) else repr(state)
 
 
-class Names:
-    """Remembers what ``label_fn`` says, so that a result holds its labels as plain text.
+class StateNames:
+    """Gives states their names in tables and notes, by ``label_fn`` if there is one.
+
+    It remembers the labels, so that a result holds them as plain text.
 
     A ``label_fn`` that fails must not cost the run: that state keeps its usual name, with a note.
     """
@@ -162,15 +165,16 @@ class Names:
         self.notes: list[Note] = []
 
     def __call__(self, observation: Any) -> str:
-        """A name for one line."""
+        """The name of a state, on one line."""
         self.learn([state := to_state(observation)])
         return format_label(self.labels[state]) if state in self.labels else short_name(state)
 
     def is_readable(self, state: State) -> bool:
-        """Whether its name is more than an outline and a hash."""
+        """Whether a state's name shows all of it, or else is the user's own label."""
         return state in self.labels or short_name(state) == repr(state)
 
-    def learn(self, states: Iterable[State]) -> "Names":
+    def learn(self, states: Iterable[State]) -> "StateNames":
+        """Ask ``label_fn`` for the labels of any new states."""
         if self._label_fn is None:
             return self
         for state in states:
@@ -184,11 +188,22 @@ class Names:
         return self
 
     def some(self, states: Sequence[Any]) -> str:
-        """The first few."""
-        return some(states, self)
+        """The names of the first few states, and where to see any that is abbreviated."""
+        text = some(states, self)
+        if all(self.is_readable(to_state(state)) for state in states[:4]):
+            return text
+        return f"{text}; a result's columns() has the whole state beside each such label"
 
-    def frozen(self, states: Iterable[State]) -> "Names":
-        """With the labels of ``states``, and no function that could change or fail to pickle."""
-        copy = Names()
+    def labels_of(self, states: Sequence[State]) -> list[str] | None:
+        """The label of each state; None where the states are their own names."""
+        if self.labels:
+            return [self.labels[state] for state in states]
+        return None if all(map(self.is_readable, states)) else list(map(short_name, states))
+
+    def frozen(self, states: Iterable[State]) -> "StateNames":
+        """A copy with the labels of ``states``, and no function that could change or fail to
+        pickle.
+        """
+        copy = StateNames()
         copy.labels, copy.notes = dict(self.learn(states).labels), list(self.notes)
         return copy

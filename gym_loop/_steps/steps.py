@@ -10,7 +10,7 @@ import numpy as np
 from gym_loop._base.arrays import factorize
 from gym_loop._base.checks import Array
 from gym_loop._base.notes import Note
-from gym_loop._steps.states import AFTER, Names, StateFn, StateIndex
+from gym_loop._steps.states import AFTER, StateFn, StateIndex, StateNames
 
 STEP_COLUMNS = {
     **dict.fromkeys(["state", "action", "next_state"], np.intc),
@@ -70,13 +70,14 @@ class Origin:
             sample. Otherwise they are a run in the order taken.
         by_state: Whether that policy is known to have gone by the state alone.
         time_limit: The least ``TimeLimit`` that could be seen, if all environments have the same.
-            Real cuts may come sooner: by a limit outside our wrapper, or a user's frame skip.
+            Real truncations may come sooner: by a limit outside our wrapper, or a user's frame
+            skip.
     """
 
     observation_space: Any = None
     action_space: Any = None
     state_fn: StateFn | None = None
-    names: Names = field(default_factory=Names)
+    names: StateNames = field(default_factory=StateNames)
     facts: Facts = NO_FACTS
     notes: tuple[Note, ...] = ()
     discount_notes: tuple[Note, ...] = ()
@@ -109,7 +110,7 @@ class Successors(NamedTuple):
 class Steps:
     """Transitions in the order taken, in 24 bytes each.
 
-    A *run* is an unbroken chain of steps. It ends with its episode, its stream, or a gap.
+    A *fragment* is an unbroken chain of steps. It ends with its episode, its stream, or a gap.
 
     Attributes:
         state_names, action_names: The ``states`` of a `StateIndex` each. Some may go unused.
@@ -159,28 +160,30 @@ class Steps:
         return np.append(True, self.ended)[:-1]
 
     @property
-    def starts_run(self) -> Array:
+    def starts_fragment(self) -> Array:
+        """Whether each step is the first of a fragment."""
         starts: Array = self.begins | self.follows_end
         starts[1:] |= self.paused[:-1] | (self.next_state[:-1] != self.state[1:])
         return starts
 
     @property
-    def ends_run(self) -> Array:
-        return np.roll(self.starts_run, -1)
+    def ends_fragment(self) -> Array:
+        """Whether each step is the last of a fragment."""
+        return np.roll(self.starts_fragment, -1)
 
     @property
     def age(self) -> Array:
-        """How many steps of its run came before each."""
+        """For each step, the number of earlier steps in its fragment."""
         time = np.arange(len(self))
-        firsts = np.flatnonzero(self.starts_run)
+        firsts = np.flatnonzero(self.starts_fragment)
         time -= np.repeat(firsts, np.diff(firsts, append=len(self)))
         return time
 
     @property
     def n_gaps(self) -> int:
-        """The runs that break off in mid-episode, with no reset to account for it."""
+        """The number of fragments that break off in mid-episode without a reset."""
         expected = self.begins | self.follows_end | np.roll(self.paused, 1)
-        return int(np.count_nonzero(self.starts_run & ~expected))
+        return int(np.count_nonzero(self.starts_fragment & ~expected))
 
     @property
     def censored(self) -> Array:
@@ -189,6 +192,7 @@ class Steps:
         return censored
 
     def streams(self) -> list["Steps"]:
+        """The steps of each environment, apart."""
         bounds = [0, *(np.flatnonzero(self.paused[:-1]) + 1).tolist(), len(self)]
         return [self[first:last] for first, last in pairwise(bounds)]
 
@@ -248,7 +252,7 @@ def _renumber(old: list[Any], index: StateIndex, *columns: Array) -> list[Array]
 
 
 def concatenate_steps(parts: Sequence[Steps]) -> Steps:
-    """Steps end to end, with indices of their own and the origin of the last."""
+    """Join steps end to end. The result has indices of its own, and the origin of the last part."""
     states, actions = StateIndex(), StateIndex()
     parts = [part.renumbered(states, actions) for part in parts]
     success = None

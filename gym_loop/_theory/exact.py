@@ -52,6 +52,10 @@ def exact_values(
         deterministic: Passed to a model's ``predict``.
         horizon: The most steps of an episode, for its return and length; by default the time limit.
 
+    Returns:
+        `StateValues` without intervals, which ignore the time limit. They also have the floats
+        ``episode_return`` and ``episode_length``, which stop at ``horizon``.
+
     Example:
         >>> round(exact_values([1] * 6, "gym_loop/RiverSwim-v0").start.value, 4)
         18.8959
@@ -100,7 +104,7 @@ def exact_values(
 
 
 def _episode_averages(process: MarkovRewardProcess, horizon: int | None) -> tuple[float, float]:
-    """The return and the length."""
+    """The exact return and length of an episode of at most ``horizon`` steps."""
     zeros, no_links = np.zeros(len(process.start)), np.zeros(0, dtype=int)
     pay = np.column_stack([process.rewards, zeros + 1])
     chain = Chain(process.transitions, process._leak, zeros, process.start, pay, 0 * pay)

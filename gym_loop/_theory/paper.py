@@ -77,7 +77,7 @@ def reproduce(runs: int, n_steps: int, seed: int, n_jobs: int, progress_bar: boo
     steps = np.unique(np.geomspace(min(100, n_steps), n_steps, _LOOKS).round().astype(int))
     river = MarkovRewardProcess.from_env(RiverSwim(), [RIGHT] * len(_STATES))
     errors = joblib.Parallel(n_jobs, return_as="generator")(
-        joblib.delayed(_run)(river, steps, own) for own in as_seeds(seed).spawn(runs)
+        joblib.delayed(_run)(river, steps, run_seed) for run_seed in as_seeds(seed).spawn(runs)
     )
     errors = list(tqdm(errors, total=runs, unit="run", disable=not progress_bar))
     return Reproduction(steps, np.array(errors), river.max_hitting_times())

@@ -83,7 +83,12 @@ class MarkovRewardProcess:
     ) -> "MarkovRewardProcess":
         """The process that ``policy`` makes of an environment with a toy-text table ``P``.
 
-        The time limit plays no part. Both arguments take the forms that `exact_values` does.
+        The time limit plays no part.
+
+        Args:
+            env: An id, an environment, or a function that makes one.
+            policy: Any policy that `evaluate` takes, if its action probabilities can be known.
+            deterministic: It is passed to a model's ``predict``.
         """
         outcomes, start = read_table(env, policy, deterministic)
         n, state, onward = len(start), outcomes.state, ~outcomes.terminated
@@ -97,6 +102,9 @@ class MarkovRewardProcess:
         """The solution of v = r + γPv.
 
         With gamma 1 it is NaN for a state whose rewards may never cease.
+
+        Args:
+            gamma: The discount factor, from 0 to 1.
         """
         gamma = as_gamma(gamma)
         if gamma < 1:
@@ -133,6 +141,10 @@ class MarkovRewardProcess:
 
     def sample(self, n_steps: int, seed: Any = None) -> tuple[Array, Array, Array, Array, Array]:
         """One trajectory, which starts afresh after each termination.
+
+        Args:
+            n_steps: The number of steps.
+            seed: The seed of the random numbers.
 
         Returns:
             The states, rewards, next states, terminated and truncated that `update_batch` takes.

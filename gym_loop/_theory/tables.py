@@ -62,6 +62,7 @@ def read_table(env: Any, policy: Any, deterministic: bool) -> tuple[Outcomes, Ar
 
 
 def _tabular_core(env: Any) -> Any:
+    """The innermost environment, if it has a table ``P`` that its wrappers leave true."""
     if not isinstance(env, gym.Env):
         raise TypeError(f"exact values need one Gymnasium environment or its id, got {env!r}")
     core = layers(env)[-1]

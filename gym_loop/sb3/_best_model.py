@@ -2,7 +2,8 @@
 
 import math
 from pathlib import Path
-from typing import Any
+
+from stable_baselines3.common.base_class import BaseAlgorithm
 
 from gym_loop._base.files import set_aside, signature
 from gym_loop._base.interrupts import uninterrupted
@@ -34,7 +35,7 @@ class BestModel:
         self._signature: object = None
         self._forget()
 
-    def refresh(self, file: Path | None, model: Any) -> None:
+    def refresh(self, file: Path | None, model: BaseAlgorithm) -> None:
         """Read the saved model, if anyone else has written or removed its file."""
         if file == self._file and signature(file) == self._signature:
             return
@@ -43,7 +44,7 @@ class BestModel:
             self._read(file, model)
         self._file, self._signature = file, signature(file)
 
-    def replace(self, model: Any, score: Score, is_beaten: bool) -> None:
+    def replace(self, model: BaseAlgorithm, score: Score, is_beaten: bool) -> None:
         """Make ``model`` the best. The old file goes to ``previous/`` unless it ``is_beaten``.
 
         The attributes describe the file afterwards, whatever error or Ctrl-C comes in between.
@@ -67,7 +68,8 @@ class BestModel:
         self.timestep = None
         self.score = Score()
 
-    def _read(self, file: Path, model: Any) -> None:
+    def _read(self, file: Path, model: BaseAlgorithm) -> None:
+        """Take a saved model as the best, or set its file aside if that is damaged."""
         try:
             saved = _model_file.load(file, model)
         except _model_file.Damaged as error:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import (
     BaseCallback,
     EventCallback,
@@ -89,7 +90,7 @@ class EvaluatingCallback(EventCallback):
 
     # SB3 calls these.
 
-    def init_callback(self, model: Any) -> None:
+    def init_callback(self, model: BaseAlgorithm) -> None:
         super().init_callback(model)
         self._open_folder()
         self._training_episodes.start(model)
@@ -123,7 +124,7 @@ class EvaluatingCallback(EventCallback):
     # Subclasses fill these in.
 
     def _history_files(self) -> list[PathLike | None]:
-        """The histories to write: that of the evaluation episodes first."""
+        """The history files to write, that of the evaluation episodes first."""
         raise NotImplementedError
 
     def _play_episodes(self, n_episodes: int | None, purpose: str) -> EpisodeEstimates | None:
@@ -136,7 +137,7 @@ class EvaluatingCallback(EventCallback):
         raise NotImplementedError
 
     def _score_episodes(self, episodes: EpisodeEstimates | None) -> Score:
-        """All that is known of the live model, given its evaluation episodes."""
+        """The `Score` of the live model, given its evaluation episodes."""
         return Score(episodes=episodes)
 
     def _rescore_best(self, challenger: Score) -> None:
@@ -211,14 +212,14 @@ class EvaluatingCallback(EventCallback):
         return is_best
 
     def _is_best(self, score: Score, verdict: bool | None) -> bool:
-        """As in SB3, a new best return must beat ``best_mean_reward``, which users may set."""
+        """Whether a model is the new best. As in SB3, its return must beat ``best_mean_reward``."""
         mean = score["episode_return"].value
         if self._best_by == "episode_return" and not math.isnan(mean):
             return mean > self.best_mean_reward
         return verdict is not False
 
     def _update_best_mean_reward(self, score: Score) -> None:
-        """As in SB3, it is the greatest mean so far. NaN is never greater."""
+        """Keep ``best_mean_reward`` at the greatest mean so far, as SB3 does."""
         self.best_mean_reward = max(self.best_mean_reward, score["episode_return"].value)
 
     def _measure_best(self) -> None:
@@ -235,6 +236,7 @@ class EvaluatingCallback(EventCallback):
         best.is_measured, self._measured_in = True, self.eval_env
 
     def _play_best(self) -> EpisodeEstimates | None:
+        """Play evaluation episodes with the best model's weights in the live network."""
         assert self._best_so_far.weights is not None
         try:
             with self._best_so_far.weights.lent_to(self.model):
@@ -297,7 +299,7 @@ class EvaluatingCallback(EventCallback):
         self._best_so_far.refresh(self._run_folder.model_file, self.model)
 
     def _open_histories(self, folder: RunFolder) -> None:
-        """A run that resumes has had the evaluations, and met the outcomes, of its history."""
+        """Open the history. A run that resumes has had its evaluations, and met its outcomes."""
         self._episode_history = history = folder.history(self._history_files()[0], self)
         if not self._n_evaluations:
             self._n_evaluations = len(history)

@@ -10,11 +10,13 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
+from stable_baselines3.common.base_class import BaseAlgorithm
+
 _stepped: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def start(model: Any) -> str:
-    """The name of the model's run. Its clock goes on, even if SB3 now counts from 0 again."""
+    """Return the name of the model's run. Its clock goes on, even if SB3 counts from 0 again."""
     if not hasattr(model, "_gym_loop_run"):
         model._gym_loop_run = _new_name(model)
         model._gym_loop_offset = model._gym_loop_last_step = 0
@@ -23,6 +25,7 @@ def start(model: Any) -> str:
 
 
 def advance(model: Any, timestep: int) -> None:
+    """Move the run's clock forward to ``timestep``, unless it is there already."""
     model._gym_loop_offset += max(timestep - now(model), 0)
 
 
@@ -34,6 +37,7 @@ def tick(model: Any) -> None:
 
 
 def now(model: Any) -> int:
+    """The timesteps of the whole run so far."""
     return int(model._gym_loop_offset + model.num_timesteps)
 
 
@@ -41,17 +45,17 @@ def timestep_in(attributes: Mapping[str, Any]) -> int:
     return int(attributes.get("_gym_loop_offset", 0) + attributes["num_timesteps"])
 
 
-def has_trained(model: Any) -> bool:
+def has_trained(model: BaseAlgorithm) -> bool:
     return bool(model.num_timesteps or model._n_updates)
 
 
 def is_fresh_from_file(model: Any) -> bool:
-    """Whether it was saved in a run, and has taken no step since it was loaded."""
+    """Whether a model was saved in a run, and has taken no step since it was loaded."""
     return model not in _stepped and model._gym_loop_last_step == now(model)
 
 
-def _new_name(model: Any) -> str:
-    """A checkpoint from elsewhere begins the same run each time that it is loaded."""
+def _new_name(model: BaseAlgorithm) -> str:
+    """A name for a run. A checkpoint from elsewhere gets the same one whenever it is loaded."""
     weights = [x.detach().cpu().double().numpy().tobytes() for x in model.policy.parameters()]
     if not (weights and has_trained(model)):  # SBX keeps its weights outside torch.
         return uuid.uuid4().hex

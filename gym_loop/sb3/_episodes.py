@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.spaces import Space
 from stable_baselines3.common import evaluation
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
@@ -158,7 +159,7 @@ def _cache_for(model: Any, masked: bool) -> Cache | None:
     return cache
 
 
-def _all_observations(space: Any) -> Any:
+def _all_observations(space: Space[Any]) -> Any:
     """All that a small space holds, as one batch; None for any other space."""
     if isinstance(space, gym.spaces.Discrete) and space.n <= _ASKED_AT_ONCE:
         return np.arange(space.n)
@@ -195,7 +196,7 @@ def _play_directly(
     warn: bool,
     metrics: UserMetrics,
 ) -> Played:
-    """What SB3's loop does with a ``DummyVecEnv`` of one environment, without its arrays."""
+    """Play the episodes as SB3's loop does with a ``DummyVecEnv`` of one, without its arrays."""
     (env,), played = vec_env.envs, Played([], [], [], [])
     is_monitored = vec_env.env_is_wrapped(Monitor)[0]
     if warn and not is_monitored:

@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
+from stable_baselines3.common.base_class import BaseAlgorithm
 
 from gym_loop._evaluate.drivers import Driver
 from gym_loop._evaluate.rollout import Chunk, Listener
 from gym_loop._intervals.interval import Interval
 from gym_loop._offline.action_values import ActionValues
 from gym_loop._offline.actions import action_values
-from gym_loop._offline.experience import Experience
-from gym_loop._offline.model import Model
+from gym_loop._offline.mdp import EmpiricalMDP
+from gym_loop._offline.transitions import TransitionStatistics
 from gym_loop._offline.valuation import Valuation
 from gym_loop._policies.altered import Altered
 from gym_loop._policies.base import Batch, Policy, PolicyTable, observation_of
@@ -34,7 +36,7 @@ _MOST_STATES, _MOST_NUMBERS = 200_000, 50_000_000
 _EVALUATION = -1  # The number of the rollout that holds the steps of all evaluations.
 
 
-def greedy_obstacle(model: Any) -> str:
+def why_no_greedy_estimate(model: BaseAlgorithm) -> str:
     """Why a model's greedy policy cannot be valued from its steps, if that is plain already."""
     if not is_discrete(model.action_space) or isinstance(model.action_space, spaces.Box):
         return f"its actions are not discrete, but in {model.action_space}"
@@ -43,8 +45,8 @@ def greedy_obstacle(model: Any) -> str:
     return why_not_by_state(model) or ""
 
 
-class Greedy:
-    """Sums the steps of one model, and asks its network what it does in their states.
+class GreedyEvaluator:
+    """Sums the steps of one model, and values its greedy policy on their empirical MDP.
 
     Args:
         model: The model that learns.
@@ -53,30 +55,31 @@ class Greedy:
 
     Attributes:
         observations, masks: By state, what the network must be asked with.
-        obstacle: Why the policy cannot be valued at all, once that has shown.
+        why_impossible: Why the policy cannot be valued at all, once that has shown.
         failure: The finding of a check that has ended the estimates. The steps are still summed.
     """
 
-    def __init__(self, model: Any, gamma: float, pools: bool) -> None:
+    def __init__(self, model: BaseAlgorithm, gamma: float, pools: bool) -> None:
         self._pools = pools
         self._model, space = model, model.observation_space
         size = spaces.flatdim(space) if isinstance(space, spaces.Box) else 1
         self._most_states = min(_MOST_STATES, _MOST_NUMBERS // size)
-        self.experience = Experience(gamma)
+        self.transitions = TransitionStatistics(gamma)
         self.observations: dict[State, State] = {}
         self.masks: dict[State, bytes] = {}
         self._valuations: list[Valuation] = []
-        self.obstacle = self.failure = ""
+        self.why_impossible = self.failure = ""
 
     @property
     def is_full(self) -> bool:
-        return self.experience.n_states > self._most_states
+        return self.transitions.n_states > self._most_states
 
     def add(self, rollout: int, env: int, steps: Steps) -> None:
-        if not self.obstacle:
-            self.experience.add(rollout, env, steps)
+        """Add the next steps of one environment to the transition statistics."""
+        if not self.why_impossible:
+            self.transitions.add(rollout, env, steps)
         if self.is_full:
-            self.obstacle = f"it has met more than {self._most_states:,} states"
+            self.why_impossible = f"it has met more than {self._most_states:,} states"
 
     def see_observations(self, states: Sequence[Any], observations: Sequence[Any]) -> None:
         """Under a ``state_fn``, note the observation that each state stands for."""
@@ -84,22 +87,23 @@ class Greedy:
             if state is None:
                 continue
             if self.observations.setdefault(state, observation) != observation:
-                self.obstacle = (
+                self.why_impossible = (
                     f"state_fn hides what the policy sees: the state {short_name(state)} stands "
                     "for several observations"
                 )
 
     def see_masks(self, states: Sequence[Any], masks: Any) -> None:
+        """Note the action mask of each state, which must be the same at every visit."""
         for state, mask in zip(states, map(bytes, np.asarray(masks, dtype=bool)), strict=True):
             if state is not None and self.masks.setdefault(state, mask) != mask:
-                self.obstacle = f"the state {short_name(state)} has more than one action mask"
+                self.why_impossible = f"the state {short_name(state)} has more than one action mask"
 
     def estimates(self) -> StepEstimates | None:
         """The metrics of the live policy; None once the steps can no longer tell."""
-        if self.obstacle or self.failure:
+        if self.why_impossible or self.failure:
             return None
-        model = self.experience.model()
-        found = self._value(model, self._table(model.left_states(), model.origin))
+        mdp = self.transitions.mdp()
+        found = self._value(mdp, self._table(mdp.left_states(), mdp.origin))
         self.failure = found.failure.removesuffix(".")
         return None if self.failure else found
 
@@ -110,17 +114,17 @@ class Greedy:
 
         Its actions are known in the states of its ``earlier`` estimates, if it has any.
         """
-        model, table = live.valuation.model, live.valuation.table
+        mdp, table = live.valuation.mdp, live.valuation.table
         known = dict(earlier.valuation.table.probabilities) if earlier else {}
         if new_states := [state for state in table.probabilities if state not in known]:
             with weights.lent_to(self._model):
-                known |= self._table(new_states, model.origin).probabilities
+                known |= self._table(new_states, mdp.origin).probabilities
         if known == table.probabilities:
             return live
-        return self._value(model, PolicyTable(known, {}))
+        return self._value(mdp, PolicyTable(known, {}))
 
-    def _value(self, model: Model, table: PolicyTable) -> StepEstimates:
-        found = StepEstimates(self.experience, model, table, has_run=self._pools)
+    def _value(self, mdp: EmpiricalMDP, table: PolicyTable) -> StepEstimates:
+        found = StepEstimates(self.transitions, mdp, table, has_run=self._pools)
         self._valuations.append(found.valuation)
         return found
 
@@ -130,10 +134,11 @@ class Greedy:
         return sum(valuation.work for valuation in valuations)
 
     def action_values(self) -> ActionValues:
-        model = self.experience.model()
-        table = self._table(model.left_states(), model.origin)
-        interval = Interval(self.experience.replays.raised(0.95))
-        valuation = Valuation(model, table, self.experience.gamma, interval)
+        """The action values and mistakes of the live greedy policy."""
+        mdp = self.transitions.mdp()
+        table = self._table(mdp.left_states(), mdp.origin)
+        interval = Interval(self.transitions.replays.raised(0.95))
+        valuation = Valuation(mdp, table, self.transitions.gamma, interval)
         found = action_values(valuation, self._model, fitted=True)
         return replace(found, values=replace(found.values, confidence=0.95))
 
@@ -145,7 +150,7 @@ class Greedy:
             some = states[first : first + _STATES_PER_PASS]
             shown = batch(space, [observation_of(space, self.observations.get(x, x)) for x in some])
             shown = normalize(shown) if normalize else shown
-            options = {}
+            options: dict[str, Any] = {}
             if all(state in self.masks for state in some):
                 masks = [np.frombuffer(self.masks[state], bool) for state in some]
                 options["action_masks"] = np.array(masks)
@@ -158,7 +163,7 @@ class Greedy:
 class Pooling(Listener):
     """Adds the steps of evaluation episodes to those of training, whose ``origin`` they get."""
 
-    def __init__(self, greedy: Greedy, origin: Origin) -> None:
+    def __init__(self, greedy: GreedyEvaluator, origin: Origin) -> None:
         self._greedy, self._origin = greedy, origin
 
     def attach(self, policy: Policy, driver: Driver) -> Policy:
@@ -173,13 +178,15 @@ class Pooling(Listener):
 
 
 class _Shown(Altered):
-    """Acts as another policy does, and tells `Greedy` what that was shown in each state."""
+    """Acts as another policy does, and tells the greedy evaluator what that was shown."""
 
-    def __init__(self, inner: Policy, greedy: Greedy, origin: Origin) -> None:
+    def __init__(self, inner: Policy, greedy: GreedyEvaluator, origin: Origin) -> None:
         super().__init__(inner)
         self._greedy, self._has_state_fn = greedy, origin.state_fn is not None
 
-    def act(self, observation: Any, state: Any, mask: Any, fresh: bool) -> Any:
+    def act(
+        self, observation: Any, state: State | None, mask: ArrayLike | None, fresh: bool
+    ) -> Any:
         self._see([state], [observation], None if mask is None else [mask])
         return super().act(observation, state, mask, fresh)
 
@@ -187,7 +194,9 @@ class _Shown(Altered):
         self._see(batch.states, batch.raw, batch.masks)
         return super().act_all(batch)
 
-    def alter(self, action: Any, observation: Any, state: Any, mask: Any, env: int) -> Any:
+    def alter(
+        self, action: Any, observation: Any, state: State | None, mask: ArrayLike | None, env: int
+    ) -> Any:
         return action
 
     def _see(self, states: Sequence[Any], observations: Sequence[Any], masks: Any) -> None:

@@ -79,6 +79,7 @@ class History:
         self.columns, self._signature = columns, signature(self.file)
 
     def _parse(self, content: bytes) -> None:
+        """Read the columns of a file, ours or SB3's, and make its timesteps rise throughout."""
         with np.lib.npyio.NpzFile(io.BytesIO(content)) as archive:
             columns = dict(archive)
         steps = columns["timesteps"].astype(int)

@@ -7,7 +7,7 @@ from stable_baselines3.common.logger import Figure, Logger
 
 from gym_loop._critic.check import check_if_possible
 from gym_loop._intervals.results import Estimate, StateValues, with_bounds
-from gym_loop._offline.episode_averages import FIGURES
+from gym_loop._offline.episode_averages import EPISODE_METRICS
 from gym_loop.sb3._scores import EpisodeEstimates, Score
 
 _NOT_FOR_FIGURES = ("stdout", "log", "csv", "json")
@@ -27,7 +27,7 @@ _TITLES = {
 
 
 def metrics_of(model: Any, result: StateValues, epsilon: float) -> dict[str, float]:
-    """What both callbacks log, with NaN for what there is not: without a ``model``, its critic."""
+    """The start value, the count of states and the critic's errors; NaN for any that is missing."""
     critic = None if model is None else check_if_possible(model, result, epsilon)
     return {
         **with_bounds({"start": result.start}),
@@ -39,7 +39,7 @@ def metrics_of(model: Any, result: StateValues, epsilon: float) -> dict[str, flo
 
 def averages(score: Score) -> dict[str, float]:
     """The averages over an episode, the user's own among them, each with its bounds."""
-    return with_bounds({name: score[name] for name in FIGURES} | _user_metrics(score))
+    return with_bounds({name: score[name] for name in EPISODE_METRICS} | _user_metrics(score))
 
 
 def _user_metrics(score: Score) -> dict[str, Estimate]:
@@ -85,6 +85,7 @@ def describe(score: Score) -> str:
 
 
 def record_plot(logger: Logger, group: str, result: StateValues, env: Any) -> None:
+    """Record the value plot, for the outputs that can show a picture."""
     from matplotlib.figure import Figure as Canvas
 
     from gym_loop.plotting import plot_values
@@ -111,4 +112,5 @@ def _stores(logger: Logger) -> list[dict[str, Any]]:
 
 
 def _take(logger: Logger, keys: list[str]) -> list[dict[str, Any]]:
+    """Remove some unwritten keys from the logger, and return what it held for them."""
     return [{key: store.pop(key) for key in keys if key in store} for store in _stores(logger)]

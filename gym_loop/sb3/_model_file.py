@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
 
 from gym_loop._base.files import drafted, is_present, move, write_whole
 from gym_loop._policies.sb3 import normalizers_of
@@ -45,6 +46,7 @@ class SavedModel(NamedTuple):
 
 
 def save(model: Any, path: Path, training_return: float) -> None:
+    """Write the model and its statistics, so that no kill leaves either with another's partner."""
     content, beside = io.BytesIO(), path.with_name(STATISTICS)
     model._gym_loop_return = training_return
     try:
@@ -83,7 +85,7 @@ def mend(path: Path) -> None:
     retired.unlink(missing_ok=True)
 
 
-def load(path: Path, model: Any) -> SavedModel:
+def load(path: Path, model: BaseAlgorithm) -> SavedModel:
     """Read a saved model, for the live ``model`` to act as.
 
     Raises:
@@ -107,7 +109,8 @@ def load(path: Path, model: Any) -> SavedModel:
     return SavedModel(_weights_in(members, model), timestep, training_return)
 
 
-def _weights_in(members: dict[str, bytes], model: Any) -> Weights | None:
+def _weights_in(members: dict[str, bytes], model: BaseAlgorithm) -> Weights | None:
+    """The weights in a saved model's members; None if the live ``model`` cannot act with them."""
     try:
         network = torch.load(io.BytesIO(members["policy.pth"]), "cpu", weights_only=True)
         statistics = observation_statistics(unpickle_all(members.get(INSIDE, b"")))

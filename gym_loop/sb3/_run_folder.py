@@ -3,10 +3,11 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+
+from stable_baselines3.common.base_class import BaseAlgorithm
 
 from gym_loop._base.files import DRAFTS, is_present, set_aside
-from gym_loop.sb3 import _claims, _clock, _model_file
+from gym_loop.sb3 import _clock, _model_file, _ownership
 from gym_loop.sb3._history import EVALUATIONS, TRAINING, History
 
 PathLike = str | os.PathLike[str]
@@ -33,7 +34,7 @@ class RunFolder:
     """
 
     def __init__(
-        self, model: Any, history_files: Iterable[PathLike], best_folder: PathLike | None
+        self, model: BaseAlgorithm, history_files: Iterable[PathLike], best_folder: PathLike | None
     ) -> None:
         files = [Path(file).resolve() for file in history_files]
         self.model_file = None
@@ -43,7 +44,7 @@ class RunFolder:
             folders.insert(0, self.model_file.parent)
         self.run, self._call = _clock.start(model), str(model.start_time)
         # All folders are locked before any is changed.
-        self._locks = {folder: _claims.lock(folder) for folder in folders}
+        self._locks = {folder: _ownership.lock(folder) for folder in folders}
         self._folders = list(self._locks)
         for folder in self._folders:
             self._take_over(folder, model)
@@ -67,7 +68,7 @@ class RunFolder:
     def check(self) -> None:
         """Raise if another run has taken one of the folders. This comes before every write."""
         for folder in self._folders:
-            _claims.check_claim(folder, self.run, self._call)
+            _ownership.check_owner(folder, self.run, self._call)
 
     @property
     def is_ours(self) -> bool:
@@ -81,21 +82,23 @@ class RunFolder:
         """Let other processes have the folders."""
         self._locks.clear()
 
-    def _take_over(self, folder: Path, model: Any) -> None:
+    def _take_over(self, folder: Path, model: BaseAlgorithm) -> None:
         """Clear up after a kill, and move another run's files out of the way."""
         for draft in folder.glob(DRAFTS):
             draft.unlink(missing_ok=True)
         _model_file.mend(folder / _model_file.MODEL)
-        owner = _claims.owner_of(folder)
+        owner = _ownership.owner_of(folder)
         files = [file for name in _FILES if is_present(file := folder / name)]
         if files and not owner and _clock.has_trained(model):
             _catch_up(model, folder)
         elif files and owner[:1] != (self.run,):
-            set_aside([*files, folder / _claims.OWNER], f"{folder} has the files of another model.")
-        _claims.claim(folder, self.run, self._call)
+            set_aside(
+                [*files, folder / _ownership.OWNER], f"{folder} has the files of another model."
+            )
+        _ownership.take_ownership(folder, self.run, self._call)
 
 
-def _catch_up(model: Any, folder: Path) -> None:
+def _catch_up(model: BaseAlgorithm, folder: Path) -> None:
     """Set the clock of a model that was saved without one, by the histories that it wrote."""
     for name in (TRAINING, EVALUATIONS):
         history = History(folder / name)

@@ -8,7 +8,7 @@ _FOR_A_TIMESTEP, _FOR_A_CALL = 2000, 2000
 
 
 class Schedule:
-    """In the timesteps of the whole run.
+    """Spaces records and evaluations by their work, in the timesteps of the whole run.
 
     Args:
         log_freq: The timesteps between records. None: 1,000, but only those with an evaluation.
@@ -39,7 +39,8 @@ class Schedule:
         return now >= self._next_evaluation
 
     def evaluated(self, now: int, work: int, n_states: int, n_envs: int) -> None:
-        """The next waits for training to outweigh this one, or for the steps to treble.
+        """Set when the next evaluation is due: once training has outweighed this one, or the steps
+        have trebled.
 
         ``work`` is that of valuing policies. The network is also asked about every state, and the
         intervals invert a matrix of them.

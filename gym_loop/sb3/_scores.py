@@ -88,7 +88,8 @@ class EpisodeEstimates:
         return {name: self.estimate(name) for name in self.samples if name not in _BUILT_IN}
 
     def joined(self, later: "EpisodeEstimates") -> "EpisodeEstimates":
-        samples = {name: own + later.samples[name] for name, own in self.samples.items()}
+        """These episodes and some ``later`` ones of the same model, together."""
+        samples = {name: outcomes + later.samples[name] for name, outcomes in self.samples.items()}
         return replace(self, samples=samples, met=later.met)
 
     def estimate(self, name: str, confidence: float = 0.95) -> Estimate:
@@ -112,6 +113,7 @@ class EpisodeEstimates:
         return tail.opened(mean) if tail else mean
 
     def _allowing_for_unseen(self, mean: Estimate, name: str, confidence: float) -> Estimate:
+        """The mean, with an interval that allows for the extreme outcomes of the whole run."""
         sample, met = self.samples.get(name), self.met.get(name)
         if not (sample and met and varies([met.least, met.greatest])) or math.isnan(mean.value):
             return mean
@@ -143,6 +145,7 @@ class Score:
         return self.steps
 
     def __getitem__(self, name: str) -> Estimate:
+        """One metric, from the source, or from the episodes where the source lacks it."""
         estimate = self.source.estimate(name) if self.source and name in _BUILT_IN else NO_ESTIMATE
         if math.isnan(estimate.value) and self.episodes:
             return self.episodes.estimate(name)
@@ -153,12 +156,13 @@ class Score:
         parts = []
         if self.steps and self.source is self.steps:
             kind = "pooled step" if self.episodes else "training step"
-            parts.append(plural(self.steps.valuation.model.n_steps, kind))
+            parts.append(plural(self.steps.valuation.mdp.n_steps, kind))
         if self.episodes:
             parts.append(plural(self.episodes.n_episodes, "evaluation episode"))
         return ", which include ".join(parts)
 
     def can_be_ranked(self, best_by: str) -> bool:
+        """Whether the model has any of the metrics that ``best_by`` can go by."""
         return self.beats(self, best_by) is not None
 
     def beats(self, other: "Score", best_by: str) -> bool | None:

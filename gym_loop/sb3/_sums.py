@@ -1,6 +1,6 @@
-"""``training_sums.npz``: a saved estimator, with the sums of all training steps added.
+"""``training_sums.npz``: a saved estimator, with the statistics of all training steps added.
 
-docs/reference.md has the format.
+docs/formats.md has the format.
 """
 
 import io
@@ -18,18 +18,19 @@ from gym_loop._estimators.files import read_archive, write_archive
 from gym_loop._estimators.kinds import load
 from gym_loop._intervals.tails import Tail
 from gym_loop._offline.diagnosis import Diagnosis
-from gym_loop._offline.experience import Experience
-from gym_loop._offline.model import TERMINATED, Cells, Model
+from gym_loop._offline.mdp import TERMINATED, Cells, EmpiricalMDP
+from gym_loop._offline.transitions import TransitionStatistics
 from gym_loop._policies.base import observation_of
-from gym_loop._recording.episodes import Ages
+from gym_loop._recording.episodes import EpisodeLengths
 from gym_loop._steps.repeats import Replays
 from gym_loop._steps.states import State, to_state
 from gym_loop._steps.steps import Origin
-from gym_loop.sb3._follower import Follower
-from gym_loop.sb3._greedy import Greedy
+from gym_loop.sb3._greedy import GreedyEvaluator
+from gym_loop.sb3._rollout_recorder import RolloutRecorder
 
 VERSION = 1
 _MAX_BYTES = 2**33
+_LENGTH_KEYS = ("longest", "n_ended", "n_cut", "n_cut_at_longest")  # For `EpisodeLengths`.
 _COUNT, _REWARD = Bounds(0, 2**53, whole=True), Bounds(-MAX_REWARD, MAX_REWARD)
 
 
@@ -43,16 +44,16 @@ class SumsFile:
     def has_changed(self, file: Path | None) -> bool:
         return file is not None and (file, signature(file)) != (self._file, self._signature)
 
-    def save(self, file: Path | None, follower: Follower, timestep: int) -> None:
+    def save(self, file: Path | None, rollouts: RolloutRecorder, timestep: int) -> None:
         if file:
-            write_archive(file, _snapshot(follower, timestep))
+            write_archive(file, _snapshot(rollouts, timestep))
         self._file, self._signature = file, signature(file)
 
     def restore(
         self,
         file: Path | None,
         estimator: Estimator,
-        greedy: Greedy | None,
+        greedy: GreedyEvaluator | None,
         origin: Origin,
         timestep: int,
     ) -> Estimator | None:
@@ -67,31 +68,33 @@ class SumsFile:
         self._file, self._signature = file, signature(file)
         return earlier
 
-    def set_aside_for(self, experience: Experience) -> None:
+    def set_aside_for(self, transitions: TransitionStatistics) -> None:
         """Keep the file whose sums the new steps have contradicted."""
         why = (
-            f"{experience.contradiction}, so the estimates rest on the steps since resuming alone."
+            f"{transitions.contradiction}. So the task seems to have changed, and the estimates "
+            "now rest only on the steps since resuming."
         )
-        experience.contradiction = ""
+        transitions.contradiction = ""
         set_aside(filter(None, [self._file]), why)
 
 
-def _snapshot(follower: Follower, timestep: int) -> dict[str, Any]:
-    estimator, greedy, origin = follower.estimator, follower.greedy, follower.origin
+def _snapshot(rollouts: RolloutRecorder, timestep: int) -> dict[str, Any]:
+    """The file's content: the estimator's snapshot, and the empirical MDP if there is one."""
+    estimator, greedy, origin = rollouts.estimator, rollouts.greedy, rollouts.origin
     training = {"version": VERSION, "timestep": timestep, "state_fn": origin.state_fn is not None}
     if greedy is None:
         return estimator._snapshot() | {"training": training}
-    sums = greedy.experience.sums()
+    sums = greedy.transitions.sums()
     details = {
         "states": sums.state_names[1:],
         "actions": sums.action_names[1:],
         "first_state": sums.first_state,
         "n_episodes": sums.n_episodes,
-        "ages": sums.ages._asdict(),
+        "ages": dict(zip(_LENGTH_KEYS, sums.episode_lengths, strict=True)),
         "tells_success": sums.tells_success,
         "notes": _findings_in(sums.diagnosis),
         "suspects": sums.diagnosis.suspects,
-        "replays": greedy.experience.replays.sample(),
+        "replays": greedy.transitions.replays.sample(),
         "observations": list(greedy.observations.items()),
         "masks": [(state, list(mask)) for state, mask in greedy.masks.items()],
     }
@@ -104,7 +107,7 @@ def _snapshot(follower: Follower, timestep: int) -> dict[str, Any]:
 
 
 def _restore(
-    path: Path, estimator: Estimator, greedy: Greedy | None, origin: Origin, timestep: int
+    path: Path, estimator: Estimator, greedy: GreedyEvaluator | None, origin: Origin, timestep: int
 ) -> Estimator | None:
     """Fill ``greedy``, once the whole file has passed. Returns its estimator, if that fits."""
     with zipfile.ZipFile(io.BytesIO(path.read_bytes())) as archive:
@@ -128,8 +131,8 @@ def _restore(
         if greedy is None:
             raise ValueError("it has sums for the greedy policy, which is not being valued")
         masks = {to_state(state): bytes(mask) for state, mask in training["masks"]}
-        greedy.experience.restore(_sums(saved, origin))
-        greedy.experience.replays = Replays(
+        greedy.transitions.restore(_sums(saved, origin))
+        greedy.transitions.replays = Replays(
             (as_count("a hash", x), as_count("legs", n, 1)) for x, n in training.get("replays", ())
         )
         greedy.observations, greedy.masks = observations, masks
@@ -139,13 +142,15 @@ def _restore(
 
 
 def _agree(observations: dict[State, State], origin: Origin) -> bool:
+    """Whether the present ``state_fn`` makes the saved states of the saved observations."""
     return origin.state_fn is None or all(
         to_state(origin.state_fn(observation_of(origin.observation_space, observation))) == state
         for state, observation in observations.items()
     )
 
 
-def _sums(saved: dict[str, Any], origin: Origin) -> Model:
+def _sums(saved: dict[str, Any], origin: Origin) -> EmpiricalMDP:
+    """The empirical MDP in a file, with each number checked against its bounds."""
     training = saved["training"]
     states, actions = ([None, *map(to_state, training[key])] for key in ("states", "actions"))
     if len(set(states)) < len(states) or len(set(actions)) < len(actions):
@@ -161,7 +166,7 @@ def _sums(saved: dict[str, Any], origin: Origin) -> Model:
     first_state = as_count("first_state", training["first_state"])
     if not first_state < len(starts) == len(states):
         raise ValueError("training_starts or first_state does not match the states")
-    return Model(
+    return EmpiricalMDP(
         origin,
         states,
         actions,
@@ -169,7 +174,7 @@ def _sums(saved: dict[str, Any], origin: Origin) -> Model:
         starts.astype(int),
         first_state,
         as_count("n_episodes", training["n_episodes"]),
-        Ages(*[as_count(name, training["ages"][name]) for name in Ages._fields]),
+        EpisodeLengths(*[as_count(name, training["ages"][name]) for name in _LENGTH_KEYS]),
         ends,
         as_flag("tells_success", training["tells_success"]),
         _diagnosis(training["notes"], training["suspects"]),
@@ -177,7 +182,7 @@ def _sums(saved: dict[str, Any], origin: Origin) -> Model:
 
 
 def _findings_in(diagnosis: Diagnosis) -> list[tuple[str, str, tuple[str, ...]]]:
-    """The file has each finding under the code of its note."""
+    """A diagnosis as the file has it, with each finding under the code of its note."""
     findings = {"not_markov": diagnosis.hidden_state, "drift": diagnosis.drift}
     findings["heavy_tails"] = diagnosis.tail.finding if diagnosis.tail else ""
     return [(code, text, VALUES) for code, text in findings.items() if text]

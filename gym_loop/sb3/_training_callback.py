@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
@@ -23,9 +24,9 @@ from gym_loop._recording.envs import is_env, refuse_double_feed
 from gym_loop._steps.states import StateFn, to_states
 from gym_loop._steps.steps import Origin
 from gym_loop.sb3 import _clock, _logging
-from gym_loop.sb3._follower import Follower, origin_of
-from gym_loop.sb3._greedy import Greedy, Pooling, greedy_obstacle
+from gym_loop.sb3._greedy import GreedyEvaluator, Pooling, why_no_greedy_estimate
 from gym_loop.sb3._history import EVALUATIONS, TRAINING, History
+from gym_loop.sb3._rollout_recorder import RolloutRecorder, origin_of
 from gym_loop.sb3._run_folder import PathLike, RunFolder
 from gym_loop.sb3._schedule import Schedule
 from gym_loop.sb3._scores import EpisodeEstimates, Score
@@ -63,7 +64,8 @@ class StateValueCallback(ValueCallback):
 
     Args:
         gamma: The discount factor; by default the estimator's, else the model's.
-        window: Rest on about this many of the latest timesteps; None for all.
+        window: The metrics of the policy that explores rest on about this many of the latest
+            timesteps, or with None on all. Those of the greedy policy always rest on all.
         log_freq: Evaluate every this many timesteps. By default that is 10,000 with an
             ``eval_env``, and else 1,000, or more where an evaluation is much work.
         estimator: ``"loop"``, ``"model"``, ``"td"``, a function from gamma to a new estimator, or
@@ -72,9 +74,9 @@ class StateValueCallback(ValueCallback):
         state_fn: Gives the state of a raw observation.
         verbose: From 1 on, print a line for each evaluation.
         plot: Whether to send the value plot to TensorBoard too, as ``state_value/values``.
-        keep_steps: Keep this many of the latest steps, as ``trajectory``. None: as a wrapper does.
-        greedy: Whether the training steps are to value the greedy policy. None: wherever they can,
-            unless ``states`` is given. True: raise where they cannot.
+        keep_steps: How many of the latest steps to keep, as ``trajectory``. By default 100,000.
+        greedy: Whether the training steps are to value the greedy policy. By default they do where
+            they can, unless ``states`` is given. With True, it is an error if they cannot.
         log_path: A folder for the history, ``training.npz``, which `plot_history` draws. With an
             ``eval_env`` it gets SB3's ``evaluations.npz`` too.
         best_model_save_path: A folder for ``best_model.zip``, the best greedy policy so far, and
@@ -174,7 +176,9 @@ class StateValueCallback(ValueCallback):
             default_window=window,
         )
         self._keep_steps, self._gives_estimator = keep_steps, isinstance(estimator, Estimator)
-        self._follower = Follower(self._new_estimator(), keep_steps)  # Contradictions show now.
+        self._rollouts = RolloutRecorder(
+            self._new_estimator(), keep_steps
+        )  # Contradictions show now.
         self._log_freq = None if log_freq is None else as_count("log_freq", log_freq, 1)
         self._state_fn = state_fn
         self._wants_greedy = None if greedy is None else as_flag("greedy", greedy)
@@ -193,12 +197,12 @@ class StateValueCallback(ValueCallback):
             )
         if self._no_steps:
             raise AttributeError(f"the training steps are not being followed: {self._no_steps}")
-        return self._follower.estimator
+        return self._rollouts.estimator
 
     @property
     def trajectory(self) -> Trajectory | None:
         """The latest steps; None if nothing is kept."""
-        return self._follower.trajectory
+        return self._rollouts.trajectory
 
     @property
     def best_value(self) -> float:
@@ -207,10 +211,10 @@ class StateValueCallback(ValueCallback):
 
     def action_values(self) -> ActionValues:
         """The values and mistakes of the greedy policy as it is now, from all training steps."""
-        greedy = self._follower.greedy
-        if greedy is None or greedy.obstacle or self._no_steps:
+        greedy = self._rollouts.greedy
+        if greedy is None or greedy.why_impossible or self._no_steps:
             raise _no_greedy_error(self._why_not_by_steps())
-        self._follower.run.flush()
+        self._rollouts.run.flush()
         return greedy.action_values()
 
     def estimate(
@@ -220,19 +224,27 @@ class StateValueCallback(ValueCallback):
         interval: str = "normal",
         return_range: tuple[float, float] | None = None,
     ) -> StateValues:
-        """Every state's value under the policy that explores, with its interval."""
+        """Every state's value under the policy that explores, with its interval.
+
+        Args:
+            confidence: The confidence level of the intervals.
+            interval: The kind of interval: ``"normal"``, or ``"guaranteed"``, which holds for all
+                states and at all times at once, and needs ``return_range``.
+            return_range: A range ``(low, high)`` that holds every possible discounted return. The
+                intervals then allow for any outcome in it.
+        """
         _ = self.estimator  # It raises if there is none.
-        wanted, greedy = Interval.parse(confidence, interval, return_range), self._follower.greedy
-        raised = greedy.experience.replays.raised(wanted.confidence) if greedy else confidence
-        values = self._follower.run.estimate_blend(replace(wanted, confidence=raised))
+        wanted, greedy = Interval.parse(confidence, interval, return_range), self._rollouts.greedy
+        raised = greedy.transitions.replays.raised(wanted.confidence) if greedy else confidence
+        values = self._rollouts.run.estimate_blend(replace(wanted, confidence=raised))
         return replace(values, confidence=wanted.confidence)
 
     # The start of training.
 
-    def init_callback(self, model: Any) -> None:
+    def init_callback(self, model: BaseAlgorithm) -> None:
         self.model = model
         self._origin = self._origin_of(model)
-        self._no_greedy = self._plain_obstacle()
+        self._no_greedy = self._why_no_greedy_at_start()
         needs_greedy = self._pools or (self._keeps_best and self.eval_env is None)
         if self._no_greedy and (self._wants_greedy or needs_greedy):
             raise _no_greedy_error(self._no_greedy, self._pools)
@@ -268,12 +280,12 @@ class StateValueCallback(ValueCallback):
         if self.model is not self._followed_model or others_have_written:
             self._follow_from_folder(self._run_folder)
         if self._origin:
-            self._follower.start(self.model, self._origin)
+            self._rollouts.start(self.model, self._origin)
         self._schedule.start(_clock.now(self.model))
         self._is_training, self._has_stopped = True, False
         super().on_training_start(locals_, globals_)
 
-    def _origin_of(self, model: Any) -> Origin | None:
+    def _origin_of(self, model: BaseAlgorithm) -> Origin | None:
         """Where the training steps come from; None if they cannot be followed, and need not be."""
         try:
             origin, self._no_steps = origin_of(model, self._state_fn), ""
@@ -282,24 +294,26 @@ class StateValueCallback(ValueCallback):
                 raise type(error)(f"{error}. Or: {_USE_EVAL_ENV}") from None
             self._no_steps = str(error)
             return None
-        refuse_double_feed(self.training_env, self._follower.estimator)
+        refuse_double_feed(self.training_env, self._rollouts.estimator)
         return origin
 
-    def _plain_obstacle(self) -> str:
+    def _why_no_greedy_at_start(self) -> str:
         """What keeps the training steps from valuing the greedy policy, before any is taken."""
         if self._wants_greedy is False:
             return "greedy is False"
         if not self.deterministic:
             return "deterministic is False"
         is_needed = self._wants_greedy or self._keeps_best
-        if self._follower.estimator._settings.get("states") and not is_needed:
+        if self._rollouts.estimator._settings.get("states") and not is_needed:
             return "states= turns that off, to save memory: pass greedy=True as well"
-        return self._no_steps or greedy_obstacle(self.model)
+        return self._no_steps or why_no_greedy_estimate(self.model)
 
     def _follow_from_folder(self, folder: RunFolder) -> None:
         """Begin to follow a model, with the transition statistics that its folder holds."""
         estimator = self._new_estimator(model_gamma=getattr(self.model, "gamma", None))
-        greedy = None if self._no_greedy else Greedy(self.model, estimator.gamma, self._pools)
+        greedy = (
+            None if self._no_greedy else GreedyEvaluator(self.model, estimator.gamma, self._pools)
+        )
         if self._origin:
             now = _clock.now(self.model)
             earlier = self._sums.restore(folder.sums_file, estimator, greedy, self._origin, now)
@@ -307,8 +321,8 @@ class StateValueCallback(ValueCallback):
                 estimator = earlier
         if greedy:
             reseeded = self.model.seed is not None and _clock.is_fresh_from_file(self.model)
-            greedy.experience.replays.reseeded = reseeded
-        self._follower = Follower(estimator, self._keep_steps, greedy)
+            greedy.transitions.replays.reseeded = reseeded
+        self._rollouts = RolloutRecorder(estimator, self._keep_steps, greedy)
         self._followed_model = self.model
         self._best_so_far.score = replace(self._best_so_far.score, steps=None)
         if self.eval_env is None:
@@ -339,7 +353,7 @@ class StateValueCallback(ValueCallback):
         """Steps are followed here, since a subclass may call `_on_step` only now and then."""
         if not self._no_steps:
             try:
-                self._follower.step(self.locals)
+                self._rollouts.step(self.locals)
             except ValueError as error:
                 if self.eval_env is None or self._pools or self._state_fn is not None:
                     raise
@@ -347,6 +361,7 @@ class StateValueCallback(ValueCallback):
         return super().on_step()
 
     def _on_step(self) -> bool:
+        """Record or evaluate, if either is due. Returns whether training is to go on."""
         now, schedule = _clock.now(self.model), self._schedule
         if self.eval_freq is not None:
             if not self.eval_freq or self.n_calls % self.eval_freq:
@@ -376,7 +391,7 @@ class StateValueCallback(ValueCallback):
     def _finish(self, folder: RunFolder) -> None:
         """Evaluate once more, since the last update has changed the policy."""
         if not self._no_steps:
-            self._follower.stop(self.model)
+            self._rollouts.stop(self.model)
         plays = self.eval_env is not None
         self._is_logged = self._schedule.owes_record or plays
         is_off = plays and self.eval_freq == 0
@@ -393,23 +408,23 @@ class StateValueCallback(ValueCallback):
         """When a record would be seen. On-policy algorithms write theirs once a rollout."""
         is_read_at_once = self.verbose or self._log_folder is not None or self.eval_env is not None
         on_policy = isinstance(self.model, OnPolicyAlgorithm)
-        if is_read_at_once or not (on_policy and self._follower.greedy):
+        if is_read_at_once or not (on_policy and self._rollouts.greedy):
             return now
         calls_left = self.locals.get("n_rollout_steps", 0) - self.locals.get("n_steps", 0) - 1
         return int(now + calls_left * self.training_env.num_envs)
 
     def _note_work(self, now: int) -> None:
-        """Evaluations from the training steps are spaced by their work. The others are as asked."""
-        follower = self._follower
-        work = follower.run.work + (follower.greedy.take_work() if follower.greedy else 0)
+        """Space the evaluations from the training steps by their work. The others come as asked."""
+        rollouts = self._rollouts
+        work = rollouts.run.work + (rollouts.greedy.take_work() if rollouts.greedy else 0)
         if self.eval_env is None:
-            self._schedule.evaluated(now, work, follower.n_states, self.training_env.num_envs)
+            self._schedule.evaluated(now, work, rollouts.n_states, self.training_env.num_envs)
 
     # One evaluation.
 
     def _options(self, **changes: Any) -> Options:
         return Options(
-            gamma=self._follower.estimator.gamma,
+            gamma=self._rollouts.estimator.gamma,
             deterministic=self.deterministic,
             state_fn=self._state_fn if self._pools else None,
             metrics=self._metrics,
@@ -419,10 +434,10 @@ class StateValueCallback(ValueCallback):
     def _play_episodes(self, n_episodes: int | None, purpose: str) -> EpisodeEstimates | None:
         if self.eval_env is None:
             return None
-        greedy, listeners = self._follower.greedy, []
+        greedy, listeners = self._rollouts.greedy, []
         if self._pools and greedy:
-            self._follower.run.flush()
-            listeners.append(Pooling(greedy, self._follower.origin))
+            self._rollouts.run.flush()
+            listeners.append(Pooling(greedy, self._rollouts.origin))
         n_episodes = n_episodes or self.n_eval_episodes or _EVALUATION_EPISODES
         result, episodes = self._run(n_episodes, purpose, listeners)
         self._n_eval_steps += result.n_steps
@@ -430,8 +445,9 @@ class StateValueCallback(ValueCallback):
         return episodes
 
     def _score_episodes(self, episodes: EpisodeEstimates | None) -> Score:
-        greedy = self._follower.greedy
-        self._follower.run.flush()
+        """The live model's `Score`: from the steps, from the episodes, or pooled from both."""
+        greedy = self._rollouts.greedy
+        self._rollouts.run.flush()
         if greedy:
             self._test_restored_sums(greedy)
         if episodes and not self._pools:
@@ -443,27 +459,31 @@ class StateValueCallback(ValueCallback):
             return Score(steps, episodes)
         why = self._why_not_by_steps()
         if episodes:
-            self._warn_once("pool", f"The plain means stand in for pooled estimates: {why}.")
+            self._warn_once(
+                "pool",
+                "Pooling has stopped, and from now on the logged metrics are the plain means of "
+                f"the evaluation episodes. They hold, with wider intervals. The reason: {why}.",
+            )
             return Score(episodes=episodes)
         return self._score_without_estimates(why)
 
-    def _test_restored_sums(self, greedy: Greedy) -> None:
+    def _test_restored_sums(self, greedy: GreedyEvaluator) -> None:
         """If the run has resumed on another task, let nothing of the old one count."""
-        greedy.experience.test_restored()
-        if not greedy.experience.contradiction:
+        greedy.transitions.test_restored()
+        if not greedy.transitions.contradiction:
             return
-        self._sums.set_aside_for(greedy.experience)
+        self._sums.set_aside_for(greedy.transitions)
         self._best_so_far.is_protected = True
         if self._origin and not self._gives_estimator:
-            estimator = self._new_estimator(model_gamma=self._follower.estimator.gamma)
-            self._follower.stop(self.model)
-            self._follower = Follower(estimator, self._keep_steps, greedy)
-            self._follower.start(self.model, self._origin)
+            estimator = self._new_estimator(model_gamma=self._rollouts.estimator.gamma)
+            self._rollouts.stop(self.model)
+            self._rollouts = RolloutRecorder(estimator, self._keep_steps, greedy)
+            self._rollouts.start(self.model, self._origin)
 
     def _score_without_estimates(self, why: str) -> Score:
-        """There is no ``eval_env``, and the training steps cannot value the greedy policy."""
-        greedy = self._follower.greedy
-        if self._wants_greedy and greedy and greedy.obstacle:
+        """The `Score` where there is no ``eval_env``, and the steps give no estimate."""
+        greedy = self._rollouts.greedy
+        if self._wants_greedy and greedy and greedy.why_impossible:
             raise _no_greedy_error(why)
         lead = f"The training steps give no state_value/greedy and no return: {why}."
         self._why_no_return = f"{lead} {_USE_EVAL_ENV}"
@@ -480,17 +500,17 @@ class StateValueCallback(ValueCallback):
 
     def _why_not_by_steps(self) -> str:
         """Why the steps cannot value the greedy policy; empty as long as they can."""
-        greedy = self._follower.greedy
+        greedy = self._rollouts.greedy
         if self._no_greedy or self._no_steps or greedy is None:
             unsummed = "its steps were not summed from the first call of learn on"
             return self._no_greedy or self._no_steps or unsummed
         if self._monitor_differs:
             return "a wrapper changes the rewards or the ends of episodes that the Monitor reports"
-        return greedy.obstacle or greedy.failure
+        return greedy.why_impossible or greedy.failure
 
     def _rescore_best(self, challenger: Score) -> None:
-        """The best model is valued afresh, so that a lucky estimate wears off as steps come."""
-        best, greedy = self._best_so_far, self._follower.greedy
+        """Value the best model afresh, so that an estimate which was too high does not last."""
+        best, greedy = self._best_so_far, self._rollouts.greedy
         if challenger.steps is None:
             best.score = replace(best.score, steps=None)
         elif best.weights and greedy:
@@ -512,15 +532,20 @@ class StateValueCallback(ValueCallback):
         self.best_mean_reward = -math.inf if math.isnan(mean) else mean
 
     def _log_evaluation(self, episodes: EpisodeEstimates | None, score: Score) -> None:
+        """Save the transition statistics, and add the evaluation to the log and the histories."""
         assert self._run_folder is not None
         if not self._no_steps:
-            self._sums.save(self._run_folder.sums_file, self._follower, _clock.now(self.model))
+            self._sums.save(self._run_folder.sums_file, self._rollouts, _clock.now(self.model))
         metrics = _logging.averages(score) | with_bounds({"greedy": score["value"]})
         if episodes:
             metrics["eval_steps"] = self._n_eval_steps
         self._record(metrics)
         if self._episode_history.has_changed:
-            self._warn_once("history", f"{self._episode_history.file} is left to its other writer.")
+            self._warn_once(
+                "history",
+                f"Another callback writes {self._episode_history.file}, so this one's episodes "
+                "are not saved there. Give each callback a log_path of its own.",
+            )
         elif episodes:
             self._episode_history.add(_clock.now(self.model), _logging.episode_columns(episodes))
         if episodes:

@@ -39,13 +39,13 @@ class TrainingEpisodes:
         self._timestep, inner = timestep, self._normalizers
         rewards = inner[-1].get_original_reward() if inner else names["rewards"]
         for env, total, length in self._episodes.step(rewards.tolist(), names["dones"].tolist()):
-            own = {"r": total, "l": length}
+            summed = {"r": total, "l": length}
             if env in self._under_way:
                 self._under_way.remove(env)
-                own = {"r": math.nan, "l": math.nan}
+                summed = {"r": math.nan, "l": math.nan}
             else:
                 self._latest.append(total)
-            totals = own | names["infos"][env].get("episode", {})
+            totals = summed | names["infos"][env].get("episode", {})
             self._outcomes.add("episode_return", [totals["r"]])
             self._outcomes.add("episode_length", [totals["l"]])
 

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from gym_loop._base.checks import as_seeds
@@ -65,8 +66,8 @@ class ValueCallback(EvaluatingCallback):
             view = view_of(env)
             with_masks = takes_masks(self.model) and view_of(self.training_env).has("action_masks")
             evaluator = Evaluator(self.model, in_step(env, self.model), self._options(n_steps=0))
-            with evaluator.run.open(None):
-                lacks_masks = with_masks and not evaluator.run.has_masks
+            with evaluator.runner.open(None):
+                lacks_masks = with_masks and not evaluator.runner.has_masks
             self._eval_time_limit = view.time_limit
         if lacks_masks:
             raise ValueError(
@@ -120,15 +121,20 @@ class ValueCallback(EvaluatingCallback):
     def _keep_if_best(self, score: Score, reached: bool) -> bool:
         lacks_success = score["success_rate"].count < score["episode_length"].count
         if self._best_by == "success_rate" and lacks_success:
-            text = "No episode has had info['is_success']: best_by goes by the return."
+            text = (
+                "No episode has had info['is_success'], so the best model goes by the return. "
+                "Have the environment set that key, or define success_rate in metrics."
+            )
             self._warn_once("success", text)
         return super()._keep_if_best(score, reached)
 
 
-def in_step(env: Any, model: Any) -> Any:
-    """``env``, with the statistics of each of the model's ``VecNormalize`` in its like."""
-    trained, own = normalizers_of(model), normalizers(env) if isinstance(env, VecEnv) else []
-    sources, targets = ([x for x in each if x.norm_obs] for each in (trained, own))
+def in_step(env: Any, model: BaseAlgorithm) -> Any:
+    """Copy the statistics of each of the model's ``VecNormalize`` to its like in ``env``, and
+    return that.
+    """
+    trained, evaluating = normalizers_of(model), normalizers(env) if isinstance(env, VecEnv) else []
+    sources, targets = ([x for x in each if x.norm_obs] for each in (trained, evaluating))
     if targets and len(targets) != len(sources):
         raise ValueError(
             f"eval_env normalises observations with {len(targets)} VecNormalize, but the training "
@@ -136,6 +142,6 @@ def in_step(env: Any, model: Any) -> Any:
         )
     for source, target in zip(sources, targets, strict=False):
         target.obs_rms = copy.deepcopy(source.obs_rms)
-    for source, target in zip(trained, own, strict=False):
+    for source, target in zip(trained, evaluating, strict=False):
         target.ret_rms = copy.deepcopy(source.ret_rms)
     return env

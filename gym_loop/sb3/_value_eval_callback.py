@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
 from gym_loop._base.checks import as_count, as_seeds
@@ -37,7 +38,7 @@ _GROUP = "eval_value"
 class StateValueEvalCallback(ValueCallback):
     """Runs `gym_loop.evaluate` now and then, for per-state values and the critic's bias.
 
-    It logs the episode averages, ``start`` and the critic's figures under ``eval_value/``, and
+    It logs the episode averages, ``start`` and the critic's metrics under ``eval_value/``, and
     SB3's keys under ``eval/``. Its budget is in steps, so it cannot hang, and it leaves training's
     random numbers alone. Where the critic cannot be checked state by state, its bias is that of
     `gym_loop.evaluate_critic`.
@@ -70,7 +71,7 @@ class StateValueEvalCallback(ValueCallback):
         metrics: Your own numbers for each evaluation episode, as for `gym_loop.evaluate`. The mean
             of each is logged under its name, with ``_low`` and ``_high``.
 
-    It has the attributes of ``EvalCallback``, for its subclasses, and these:
+    Beside the attributes below, it has those of ``EvalCallback``, for its subclasses.
 
     Attributes:
         last_result: The latest `Evaluation`, or None.
@@ -153,7 +154,7 @@ class StateValueEvalCallback(ValueCallback):
             best.score = replace(best.score, episodes=self._play_best())
         return best.score["value"].value if best.exists else -math.inf
 
-    def init_callback(self, model: Any) -> None:
+    def init_callback(self, model: BaseAlgorithm) -> None:
         super().init_callback(model)
         if self._best_so_far.exists:
             self._measure_best()

@@ -9,6 +9,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecNormalize
+
 from gym_loop._base.interrupts import uninterrupted
 from gym_loop._policies.sb3 import normalizers_of
 from gym_loop._recording.wrappers import borrow
@@ -16,12 +19,12 @@ from gym_loop._recording.wrappers import borrow
 _COMPILED = "_orig_mod."  # What ``torch.compile`` puts before the name of each weight.
 
 
-def uncompiled(model: Any) -> Any:
+def uncompiled(model: BaseAlgorithm) -> Any:
     """The model's own network, where ``torch.compile`` has wrapped it."""
     return getattr(model.policy, "_orig_mod", model.policy)
 
 
-def observation_statistics(normalizers: list[Any]) -> list[Any]:
+def observation_statistics(normalizers: list[VecNormalize]) -> list[Any]:
     return [normalizer.obs_rms for normalizer in normalizers if normalizer.norm_obs]
 
 
@@ -37,29 +40,29 @@ class Weights(NamedTuple):
     statistics: list[Any]
 
     @classmethod
-    def of(cls, model: Any) -> "Weights | None":
-        """A copy of the present ones; None if they are not in torch, as SBX's are not."""
+    def of(cls, model: BaseAlgorithm) -> "Weights | None":
+        """A copy of a model's present weights; None if they are not in torch, as SBX's are not."""
         network = copy.deepcopy(uncompiled(model).state_dict())
         statistics = copy.deepcopy(observation_statistics(normalizers_of(model)))
         return cls(network, statistics) if network else None
 
     @classmethod
     def fitted_to(
-        cls, model: Any, network: dict[str, Any], statistics: list[Any]
+        cls, model: BaseAlgorithm, network: dict[str, Any], statistics: list[Any]
     ) -> "Weights | None":
         """Saved weights under the names that ``model`` has for them; None if they do not fit it."""
-        own = uncompiled(model).state_dict()
+        live = uncompiled(model).state_dict()
         saved = {name.replace(_COMPILED, ""): tensor for name, tensor in network.items()}
-        shapes = {name.replace(_COMPILED, ""): getattr(x, "shape", ()) for name, x in own.items()}
-        if not own or shapes != {name: getattr(x, "shape", ()) for name, x in saved.items()}:
+        shapes = {name.replace(_COMPILED, ""): getattr(x, "shape", ()) for name, x in live.items()}
+        if not live or shapes != {name: getattr(x, "shape", ()) for name, x in saved.items()}:
             return None
-        return cls({name: saved[name.replace(_COMPILED, "")] for name in own}, statistics)
+        return cls({name: saved[name.replace(_COMPILED, "")] for name in live}, statistics)
 
     @contextmanager
-    def lent_to(self, model: Any) -> Iterator[None]:
+    def lent_to(self, model: BaseAlgorithm) -> Iterator[None]:
         """Within this context the model has these weights. Afterwards it has exactly its own."""
         network = uncompiled(model)
-        own = copy.deepcopy(network.state_dict())
+        live = copy.deepcopy(network.state_dict())
         scalers = [normalizer for normalizer in normalizers_of(model) if normalizer.norm_obs]
         try:
             with ExitStack() as stack:
@@ -69,4 +72,4 @@ class Weights(NamedTuple):
                 yield
         finally:
             with uninterrupted():
-                network.load_state_dict(own)
+                network.load_state_dict(live)

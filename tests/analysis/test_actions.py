@@ -81,7 +81,7 @@ def test_one_step_that_stayed_put_is_no_trap():
     columns = [0] * 99 + [1] * 31, [1] * 130, [1] * 130, [1] * 98 + [0, 0] + [1] * 30
     result = Trajectory(*columns, actions=[0] * 100 + [1] * 30).action_values(1, [0, 0])
     assert_covers(result.values[0], 1.02)
-    assert "unresolved" in result.notes[0] and "trap" not in str(result)
+    assert "unsupported" in result.notes[0] and "trap" not in str(result)
 
 
 @pytest.mark.parametrize("explore", [0.2, 1])

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from gym_loop import RecordStateValues, Trajectory, evaluate, exact_values, read_log
-from gym_loop._offline.episodes import EpisodeModel
-from gym_loop._offline.experience import Experience
-from gym_loop._offline.model import Model
+from gym_loop._offline.episodes import EpisodeValuation
+from gym_loop._offline.mdp import EmpiricalMDP
+from gym_loop._offline.transitions import TransitionStatistics
 from gym_loop._offline.valuation import Valuation, difference, table_of
 from gym_loop._solve.horizon import Chain, follow
 from testbed import actions
@@ -103,10 +103,10 @@ def test_the_standard_errors_are_the_spread_over_runs(horizon):
     policies, found, n = ([0] * 30, [0] * 20 + [1] * 10), [], 100
     for rng in rngs(n):
         steps = actions.sample(actions.RANDOM_MDP, policies[0], 0.6, 5000, rng)._steps
-        model = Model.of(steps)
+        model = EmpiricalMDP.of(steps)
         both = [Valuation(model, policy, 1) for policy in policies]
         for one in both:
-            one.episodes = EpisodeModel(model, one.table, horizon)
+            one.episodes = EpisodeValuation(model, one.table, horizon)
         own = both[0].episodes.estimate("episode_return", 0.95)
         found.append([own, difference(*both, 0.95, "episode_return")])
     truths = [naive_totals(actions.RANDOM_MDP, np.eye(3)[x], horizon)[0] for x in policies]
@@ -295,9 +295,9 @@ def test_a_limit_outside_the_wrapper_shows_in_its_resets():
     assert inner.trajectory.episode_averages().horizon == 8
     unmarked = inner.trajectory._steps
     unmarked = replace(unmarked, truncated=np.zeros_like(unmarked.truncated))
-    for resets_cut, horizon in ((True, 8), (False, None)):
-        (experience := Experience(1, resets_cut)).add(0, 0, unmarked)
-        assert Valuation(experience.model(), [0] * 4, 1).episodes.horizon == horizon
+    for resets_truncate, horizon in ((True, 8), (False, None)):
+        (transitions := TransitionStatistics(1, resets_truncate)).add(0, 0, unmarked)
+        assert Valuation(transitions.mdp(), [0] * 4, 1).episodes.horizon == horizon
 
 
 def test_a_limit_that_varies_is_not_guessed():
@@ -316,17 +316,17 @@ def test_a_limit_that_varies_is_not_guessed():
 def test_steps_in_pieces_give_the_averages_of_the_whole(chunk, declared):
     run = evaluate("random", limited(coin, 9), n_steps=600, seed=0).trajectory
     steps = run._steps.with_origin(time_limit=declared)
-    steps, experience = (
+    steps, transitions = (
         replace(steps, success=np.where(steps.ended, steps.reward, np.nan)),
-        Experience(1),
+        TransitionStatistics(1),
     )
     for first in range(0, len(steps), chunk):
-        experience.add(0, 0, steps[first : first + chunk])
+        transitions.add(0, 0, steps[first : first + chunk])
         if first % 50 == 0:
-            experience.model()
-    models = experience.model(), Model.of(steps)
-    pieces, whole = (EpisodeModel(x, table_of(x, [0] * 4)).averages(0.95) for x in models)
-    assert pieces.horizon == 9 and models[0].ages == models[1].ages
+            transitions.mdp()
+    models = transitions.mdp(), EmpiricalMDP.of(steps)
+    pieces, whole = (EpisodeValuation(x, table_of(x, [0] * 4)).averages(0.95) for x in models)
+    assert pieces.horizon == 9 and models[0].episode_lengths == models[1].episode_lengths
     for name in ("episode_return", "episode_length", "success_rate"):
         assert vars(getattr(pieces, name)) == pytest.approx(vars(getattr(whole, name)))
 
@@ -414,7 +414,7 @@ def test_a_success_that_was_decided_earlier_is_not_given_to_another_policy():
     env = Rule(rule, 2, info=lambda _: {"is_success": env.won})
     run = evaluate("random", env, n_steps=2000, seed=0).trajectory
     other = run.episode_averages([1, 0])
-    assert math.isnan(other.success_rate.value) and "differ in success" in other.notes[-1]
+    assert math.isnan(other.success_rate.value) and "differ in their success" in other.notes[-1]
     assert other.episode_length.value == pytest.approx(2)
     assert_covers(run.episode_averages(confidence=SURE).success_rate, 0.5)
 

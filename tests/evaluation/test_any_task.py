@@ -176,7 +176,7 @@ class Native(gym.vector.VectorEnv):
 def test_native_vector_environments_weigh_their_parts_the_same(mode, strict):
     result = evaluate("random", Native(mode, strict), gamma=0.5, n_steps=600)
     assert (result.episode_return.value, result.success_rate.value) == (2, 0.5)
-    assert result.start.value == pytest.approx((1 + 1.75) / 2) and "unlike" in str(result)
+    assert result.start.value == pytest.approx((1 + 1.75) / 2) and "different tasks" in str(result)
     assert {s: e.value for s, e in result.items()} == CHAIN_VALUES | {4: 1}
 
 

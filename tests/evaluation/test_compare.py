@@ -82,7 +82,7 @@ def test_ctrl_c_keeps_the_runs_so_far():
         compare(policies, RIVER, n_steps=1000)
     partial = stop.value.result
     assert partial.best is None and partial.results["a"].n_steps == 1000
-    assert math.isnan(partial.difference("a", "b").value) and "interrupted" in str(partial)
+    assert math.isnan(partial.difference("a", "b").value) and "Ctrl-C" in str(partial)
 
 
 @pytest.mark.parametrize(

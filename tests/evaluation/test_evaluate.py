@@ -242,7 +242,7 @@ def test_ctrl_c_keeps_the_result_so_far():
     calls = iter(range(10**6))
     with pytest.raises(KeyboardInterrupt) as stop:
         evaluate(impatient, RIVER, seed=0)
-    assert isinstance(stop.value, Interrupted) and "Interrupted" in stop.value.result.notes[0]
+    assert isinstance(stop.value, Interrupted) and "Ctrl-C" in stop.value.result.notes[0]
     assert stop.value.result.start == evaluate(RIGHT, RIVER, n_steps=1234, seed=0).start
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from gym_loop import Interrupted, LoopEstimator, Seeds, compare, evaluate, exact_values
-from gym_loop._offline.model import Model
+from gym_loop._offline.mdp import EmpiricalMDP
 from gym_loop._offline.valuation import Valuation, difference
 from gym_loop._policies.base import PolicyTable
 from testbed import actions
@@ -129,7 +129,7 @@ def test_the_leader_needs_more_episodes_in_a_larger_field_and_the_result_says_wh
     counts = [run.n_episodes for run in found.results.values()]
     assert 0.95 ** counts[-1] < 0.025 / 11 and 0.025 / 2 < 0.95 ** counts[0] < 0.025
     assert (1 - found.unseen_share) ** counts[0] == pytest.approx(0.025)
-    assert "Could have been missed" in str(found) and "5% of episodes" in str(found)
+    assert "A rare outcome" in str(found) and "5% of episodes" in str(found)
 
 
 def test_too_small_a_budget_to_rule_out_a_crash_names_no_winner():
@@ -386,7 +386,7 @@ def test_a_pooled_differences_standard_error_is_its_spread_over_runs():
     policies, found = ([0] * 30, [0] * 20 + [1] * 10), []
     for rng in map(np.random.default_rng, range(150)):
         run = actions.sample(actions.RANDOM_MDP, policies[0], 0.6, 5000, rng)
-        model = Model.of(run._steps)
+        model = EmpiricalMDP.of(run._steps)
         found.append(difference(*(value(model, policy) for policy in policies), 0.95))
     spread = np.std([x.value for x in found])
     assert np.mean([x.stderr for x in found]) == pytest.approx(spread, rel=Z / np.sqrt(2 * 150))

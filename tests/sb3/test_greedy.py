@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNorm
 
 from gym_loop import compare, exact_values
 from gym_loop._offline.changes import changed_rows
-from gym_loop._offline.model import Model
+from gym_loop._offline.mdp import EmpiricalMDP
 from gym_loop.plotting import plot_history
 from gym_loop.sb3 import StateValueCallback, StateValueEvalCallback
 from testbed.envs import LAKE, Rule, optimal
@@ -152,7 +152,7 @@ def test_an_environment_that_stays_the_same_is_not_taken_to_change():
     for seed in range(10):
         ((_, run),) = q_learning("Noisy random MDP", 1, np.random.default_rng(seed))
         for cut in (200, 10_000, 19_800):
-            halves = map(Model.of, (run._steps[:cut], run._steps[cut:]))
+            halves = map(EmpiricalMDP.of, (run._steps[:cut], run._steps[cut:]))
             alarms += len(changed_rows(*halves)) > 0
     assert_rate_at_most(alarms, 30, 1e-5)
 

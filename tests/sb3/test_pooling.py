@@ -108,7 +108,7 @@ def test_nor_does_one_that_rests_on_fewer_steps_than_one_episode_would_take():
 
 def test_a_false_claim_of_one_task_gives_way_to_the_plain_means():
     rows = watch_logs(model := leaning(1, two(partial(Chain, reward=5.0))))
-    with pytest.warns(UserWarning, match="plain means stand in"):
+    with pytest.warns(UserWarning, match="Pooling has stopped"):
         model.learn(600, watch := StateValueCallback(eval_env=Chain, pool=True, log_freq=200))
     assert [row[RETURN] for row in rows.having(RETURN)] == [3] * 4 and watch.best_mean_reward == 3
 

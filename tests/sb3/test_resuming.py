@@ -21,7 +21,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import gym_loop
 from gym_loop._estimators.files import read_archive, write_archive
-from gym_loop._offline import experience
+from gym_loop._offline import transitions
 from gym_loop.sb3 import StateValueCallback
 from testbed.envs import Rule
 from testbed.runs import HISTORY, Each, callback_for, envs, leaning, saved_action, timesteps, turn
@@ -107,7 +107,7 @@ def test_stopped_anywhere_it_has_the_sums_and_history_of_one_callback_that_saw_a
     # The two check different steps, and either may have a false alarm.
     assume(
         not any(
-            x._follower.greedy.experience.diagnosis.no_state_is_markov for x in (witness, resumed)
+            x._rollouts.greedy.transitions.diagnosis.no_state_is_markov for x in (witness, resumed)
         )
     )
     assert ours["timesteps"].tolist() == sorted({*stops, *range(16, stops[-1], 16)})
@@ -118,7 +118,7 @@ def test_stopped_anywhere_it_has_the_sums_and_history_of_one_callback_that_saw_a
         given = np.isfinite(ours["greedy"]) | (not key.startswith(("greedy", "episode")))
         np.testing.assert_allclose(ours[key][given], theirs[key][given], atol=1e-9, err_msg=key)
 
-    sums, found = resumed._follower.greedy.experience.sums(), Counter()
+    sums, found = resumed._rollouts.greedy.transitions.sums(), Counter()
     for state, _, after, size, reward, *_ in zip(*sums.cells, strict=True):
         found[sums.state_names[state], after > 0 and (sums.state_names[after],), reward] += size
     steps = [step for events in events_of(env) for step in events if step]
@@ -297,9 +297,9 @@ def test_what_the_markov_check_has_found_stays_and_resuming_adds_no_checks(tmp_p
         env = Rule(lambda state, action, rng: ((state + 1) % 3, state == 2, state == 2), 3)
         return gym.wrappers.TransformObservation(env, lambda _: 0, None)
 
-    checks, check = [], experience.check_markov
+    checks, check = [], transitions.check_markov
     monkeypatch.setattr(
-        experience, "check_markov", lambda *x, **more: checks.append(1) or check(*x, **more)
+        transitions, "check_markov", lambda *x, **more: checks.append(1) or check(*x, **more)
     )
     model = leaning(1, DummyVecEnv([hidden] * 2))
     for n_steps in (300, 20, 20, 20):
@@ -321,7 +321,7 @@ def test_a_load_that_does_not_reset_is_not_taken_for_the_start_of_an_episode(tmp
     model.learn(100, callback_for("training", tmp_path)).save(tmp_path / "last.zip")
     model = DQN.load(tmp_path / "last.zip", env, force_reset=False)  # Two steps into an episode.
     model.learn(100, callback := callback_for("training", tmp_path), reset_num_timesteps=False)
-    assert len(callback._follower.greedy.experience.sums().starts) == 1
+    assert len(callback._rollouts.greedy.transitions.sums().starts) == 1
 
 
 @pytest.mark.parametrize("algorithm", [PPO, DQN])

@@ -289,7 +289,7 @@ def test_sums_of_two_tasks_are_not_joined_while_eval_env_judges(tmp_path):
 @pytest.mark.filterwarnings("ignore:Evaluation environment")
 def test_the_history_of_sb3s_callback_beside_ours_is_left_to_it(tmp_path):
     theirs = callbacks.EvalCallback(levers(), eval_freq=10, log_path=tmp_path, verbose=0)
-    with pytest.warns(UserWarning, match="left to its other writer"):
+    with pytest.warns(UserWarning, match="Another callback writes"):
         leaning(1).learn(60, [theirs, StateValueCallback(eval_env=levers, log_path=tmp_path)])
     assert timesteps(tmp_path, "eval") == [20, 40, 60]
 

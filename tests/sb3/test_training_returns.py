@@ -12,7 +12,7 @@ from tests.support import SURE, assert_covers
 
 
 def averages(callback):
-    sums = callback._follower.greedy.experience.sums()
+    sums = callback._rollouts.greedy.transitions.sums()
     return Valuation(sums, [1] * 4, 1).episodes.averages(SURE)
 
 

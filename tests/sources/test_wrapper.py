@@ -192,7 +192,7 @@ def test_a_whole_reward_too_large_for_a_float_is_named(reward):
 def test_steps_after_the_end_are_ignored_with_a_warning():
     env = RecordStateValues(Chain(), 0.5)
     env.reset()
-    with pytest.warns(UserWarning, match="ignored"):
+    with pytest.warns(UserWarning, match="left out"):
         infos = [env.step(0)[-1] for _ in range(6)]
     assert values_of(env) == CHAIN_VALUES and env.estimator.n_steps == 3
     assert infos[-1]["state_value"] == {"value": 0.0, "count": 0}

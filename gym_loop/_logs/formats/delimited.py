@@ -21,7 +21,7 @@ _LONGEST_ROW = 2**24
 
 
 class _Row(NamedTuple):
-    """``line`` is the last one that it takes, counting from 1."""
+    """One row of a file. ``line`` is the last line that it takes, counting from 1."""
 
     fields: list[str]
     delimiter: str
@@ -29,6 +29,7 @@ class _Row(NamedTuple):
 
 
 def read_delimited(path: str, wanted: list[Wanted], encoding: str) -> Table:
+    """Read a CSV or TSV file as a `Table` of text."""
     if not (text := read_text(path, encoding)) or text.isspace():
         return Table([], [], path)
     head = list(islice(io.StringIO(text[: 2**20]), _LONGEST_TITLE))
@@ -93,7 +94,7 @@ def _filled(row: _Row) -> int:
 
 
 def _check_title(path: str, head: list[str], header: _Row, wanted: list[Wanted]) -> None:
-    """What stands above the header must not be steps."""
+    """Raise or warn if what stands above the header may be steps."""
     above = [row for row in _rows(head[: header.line], header.delimiter) if _filled(row) > 1][:-1]
     for row in above:
         n_names = len({i for x in wanted for i in positions(x.name, row.fields)})
@@ -111,7 +112,9 @@ def _check_title(path: str, head: list[str], header: _Row, wanted: list[Wanted])
 
 
 def _standard_quotes(body: str, delimiter: str) -> str:
-    """Without the backslash that Spark puts before a quote, or spaces round a quoted value."""
+    """The text without the backslash that Spark puts before a quote, or spaces round a quoted
+    value.
+    """
     if '"' not in body:
         return body
     if re.search(rf'\\"[^"\n {delimiter}]', body):
@@ -122,7 +125,10 @@ def _standard_quotes(body: str, delimiter: str) -> str:
 
 
 def _width(head: list[str], header: _Row) -> int:
-    """A delimiter may end the header, or every row, so the first row settles the width."""
+    """The number of fields in a row.
+
+    A delimiter may end the header or every row, so the first row settles it.
+    """
     names = header.fields
     first = next((x.fields for x in _rows(head[header.line :], header.delimiter) if _filled(x)), [])
     return len(names) if any(names[len(first) :] + first[len(names) :]) else len(first)
@@ -156,7 +162,7 @@ def _checked_lines(path: str, body: str, header: _Row, width: int) -> list[int]:
 
 
 def _check_line_breaks(place: str, fields: list[str], delimiter: str) -> None:
-    """Two stray quotes make one value of all the rows between them."""
+    """Warn if two stray quotes seem to have made one value of all the rows between them."""
     pieces = delimiter.join(fields).split("\n")
     if all(piece.count(delimiter) == len(fields) - 1 for piece in pieces if piece):
         warnings.warn(

@@ -20,6 +20,7 @@ _NEXT_OBJECT = re.compile(r"(?!\]\s*\Z)[^\s,]")
 
 
 def read_json_lines(path: str, wanted: list[Wanted], encoding: str) -> Table:
+    """Read a JSON Lines file as a `Table`, by Arrow wherever that changes no value."""
     text = read_text(path, encoding)
 
     def line(row: int) -> int:
@@ -45,14 +46,17 @@ def read_json_lines(path: str, wanted: list[Wanted], encoding: str) -> Table:
 
 
 def _is_exact(column: Any) -> bool:
-    """Arrow rounds large integers among floats, makes dates of text, and fills in absent keys."""
+    """Whether Arrow has read a column as written.
+
+    It rounds large integers among floats, makes dates of text, and fills in absent keys.
+    """
     if column.type == pyarrow.float64():
         return not (np.abs(column.to_numpy()) >= 2**53).any()
     return not re.search("double|timestamp|struct", str(column.type))
 
 
 def _objects(path: str, text: str, wanted: list[Wanted]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each with the line on which it begins."""
+    """The objects in a file, each with the line on which it begins."""
 
     def as_row(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(row := dict(pairs)) < len(pairs):

@@ -15,15 +15,20 @@ _HIVE_NULLS = ("__HIVE_DEFAULT_PARTITION__", "NULL")
 
 
 def read_parquet(path: str, wanted: list[Wanted], encoding: str) -> Table:
-    """A folder called ``name=value`` gives a column, unless the file has one of that name."""
+    """Read a Parquet file as a `Table`.
+
+    A folder called ``name=value`` gives a column, unless the file has one of that name.
+    """
     pairs = [folder.split("=", 1) for folder in Path(path).absolute().parts[:-1] if "=" in folder]
     with pyarrow.OSFile(path) as stream:
         file = pyarrow.parquet.ParquetFile(stream)
-        own = file.schema_arrow.names
-        folders = {name: unquote(value) for name, value in pairs if not positions(name, own)}
-        table = file.read([own[i] for i in {i for x in wanted for i in positions(x.name, own)}])
+        in_file = file.schema_arrow.names
+        folders = {name: unquote(value) for name, value in pairs if not positions(name, in_file)}
+        table = file.read(
+            [in_file[i] for i in {i for x in wanted for i in positions(x.name, in_file)}]
+        )
         # The other columns serve only to tell that a row is blank, or to be listed in an error.
-        if lacking(wanted, [*own, *folders]) or all(x.null_count for x in table.columns):
+        if lacking(wanted, [*in_file, *folders]) or all(x.null_count for x in table.columns):
             table = file.read()
     for name, value in folders.items():
         cell = "" if value in _HIVE_NULLS else value
@@ -32,7 +37,7 @@ def read_parquet(path: str, wanted: list[Wanted], encoding: str) -> Table:
 
 
 def dataset_files(folder: str) -> list[str]:
-    """Those that pyarrow takes for the dataset: all but markers such as ``_SUCCESS``."""
+    """The files that PyArrow takes for a folder's dataset: all but markers such as ``_SUCCESS``."""
     dataset = pyarrow.dataset.dataset(os.path.abspath(folder), pyarrow.schema([]))
     if not dataset.files:
         raise FileNotFoundError(f"{folder} is a folder with no Parquet files")

@@ -6,7 +6,7 @@ import pyarrow
 
 
 def read_text(path: str, encoding: str) -> str:
-    """Decompressed, with one kind of line end and no byte-order mark."""
+    """A file's text, decompressed, with one kind of line end and no byte-order mark."""
     try:
         with io.TextIOWrapper(pyarrow.input_stream(path), encoding) as file:
             return file.read().removeprefix("\ufeff")

@@ -1,4 +1,4 @@
-"""All the steps that changing policies took, as one model of the environment. See docs/method.md.
+"""Counts and reward moments of all the transitions of a learner. See docs/method.md.
 
 The policy changes during training, but the environment does not. So all steps value the policy of
 the moment, with no window and no lag.
@@ -14,8 +14,8 @@ from gym_loop._intervals.tails import heavy_rewards
 from gym_loop._offline.changes import changed_rows, has_other_time_limit
 from gym_loop._offline.diagnosis import Diagnosis
 from gym_loop._offline.markov import RISK, RISK_IF_REPEATED, check_markov, thinned
-from gym_loop._offline.model import Model
-from gym_loop._recording.episodes import Ages
+from gym_loop._offline.mdp import EmpiricalMDP
+from gym_loop._recording.episodes import EpisodeLengths
 from gym_loop._steps.buffer import StepBuffer
 from gym_loop._steps.repeats import Replays
 from gym_loop._steps.states import StateIndex
@@ -26,13 +26,16 @@ _MOST_PENDING = 50_000
 _STEPS_TO_TEST = 1000  # New steps that test restored sums, or a quarter of those if that is fewer.
 
 
-class Experience:
-    """Neither its memory nor the time of a look grows with the steps, only with the transitions.
+class TransitionStatistics:
+    """Sums the steps of changing policies into one empirical MDP, and checks it as it grows.
+
+    Its memory, and the time of an evaluation, grow with the distinct transitions and not with the
+    steps.
 
     Args:
         gamma: The discount factor.
-        resets_cut: Whether a reset in mid-episode may be a time limit's, as it may for a wrapper
-            that lies inside one. Whoever sees all of an environment knows better.
+        resets_truncate: Whether a reset in mid-episode may be a time limit's, as it may for a
+            wrapper that lies inside one. Whoever sees all of an environment knows better.
 
     Attributes:
         diagnosis: What the checks have found. A failure of the Markov check stays.
@@ -40,17 +43,17 @@ class Experience:
         contradiction: How new steps have differed from the restored sums, which were then dropped.
     """
 
-    def __init__(self, gamma: float, resets_cut: bool = False) -> None:
-        self._resets_cut = resets_cut
+    def __init__(self, gamma: float, resets_truncate: bool = False) -> None:
+        self._resets_truncate = resets_truncate
         self.gamma, self._indices = gamma, (StateIndex(), StateIndex())
         self._latest = StepBuffer(_CHECKED_STEPS)
         self._pending: list[Steps] = []
-        self._pending_ages = Ages()
+        self._pending_lengths = EpisodeLengths()
         self._under_way: dict[tuple[int, int], int] = {}  # The length of each stream's episode.
         self._n_pending = self._next_check = 0
-        self._nothing = Model.of(concatenate_steps([]))
+        self._nothing = EmpiricalMDP.of(concatenate_steps([]))
         self._restored = self._before_check = self._since_check = self._nothing
-        self._total: Model | None = None
+        self._total: EmpiricalMDP | None = None
         self.contradiction = ""
         self.diagnosis = Diagnosis()
         self.replays = Replays()
@@ -71,6 +74,7 @@ class Experience:
         return self.sums().n_steps - n_restored >= min(_STEPS_TO_TEST, n_restored // 4)
 
     def add(self, rollout: int, env: int, steps: Steps) -> None:
+        """Take the next steps of one environment. They are summed later, in bulk."""
         if not len(steps):
             return
         steps = steps.renumbered(*self._indices)
@@ -78,13 +82,15 @@ class Experience:
         self.replays.add((rollout, env), steps)
         self._pending.append(steps)
         before = self._under_way.get((rollout, env), 0)
-        ages, self._under_way[rollout, env] = Ages.of(steps, before, self._resets_cut)
-        self._pending_ages = self._pending_ages.joined(ages)
+        episode_lengths, self._under_way[rollout, env] = EpisodeLengths.of(
+            steps, before, self._resets_truncate
+        )
+        self._pending_lengths = self._pending_lengths.joined(episode_lengths)
         self._n_pending += len(steps)
         if self._n_pending > _MOST_PENDING:
             self._sum_up()
 
-    def restore(self, sums: Model) -> None:
+    def restore(self, sums: EmpiricalMDP) -> None:
         """Begin with earlier steps' sums. Their order is gone, so only new steps are checked."""
         self._indices = StateIndex(sums.state_names[1:]), StateIndex(sums.action_names[1:])
         self._restored, self._total = sums, None
@@ -92,15 +98,18 @@ class Experience:
         self._next_check = 2 ** sums.n_steps.bit_length() - 1
         self.diagnosis = sums.diagnosis
 
-    def sums(self) -> Model:
-        """Of all steps, with what the checks have found so far."""
+    def sums(self) -> EmpiricalMDP:
+        """The empirical MDP of all steps, with what the checks have found so far."""
         self._sum_up()
         if self._total is None:
             self._total = _joined(self._restored, self._new_sums())
         return replace(self._total, diagnosis=self.diagnosis)
 
-    def model(self) -> Model:
-        """`sums`, after the checks that are due: the Markov check, when the steps have doubled."""
+    def mdp(self) -> EmpiricalMDP:
+        """`sums`, after the checks that are due.
+
+        The Markov check is due when the steps have doubled.
+        """
         self.test_restored()
         sums = self.sums()
         rows = changed_rows(self._before_check, self._since_check)
@@ -121,7 +130,7 @@ class Experience:
             self.diagnosis = replace(self.diagnosis, drift=f"{_what_changed(sums, rows)}: {why}")
         return self.sums()
 
-    def _new_sums(self) -> Model:
+    def _new_sums(self) -> EmpiricalMDP:
         return _joined(self._before_check, self._since_check)
 
     def test_restored(self) -> None:
@@ -143,30 +152,33 @@ class Experience:
         if self._pending:
             steps = concatenate_steps(self._pending).renumbered(*self._indices)
             frozen = replace(steps, state_names=list(steps.state_names))
-            self._since_check += Model.of(frozen, self._pending_ages)
-            self._pending_ages = Ages()
+            self._since_check += EmpiricalMDP.of(frozen, self._pending_lengths)
+            self._pending_lengths = EpisodeLengths()
             self._pending, self._n_pending, self._total = [], 0, None
 
 
-def _joined(earlier: Model, later: Model) -> Model:
+def _joined(earlier: EmpiricalMDP, later: EmpiricalMDP) -> EmpiricalMDP:
     if not later.n_steps:
         return earlier
     return earlier + later if earlier.n_steps else later
 
 
-def _what_changed(model: Model, rows: Array) -> str:
-    where = model.origin.names.some([model.state_names[row] for row in rows if row])
+def _what_changed(mdp: EmpiricalMDP, rows: Array) -> str:
+    """In words, the states whose outcomes have changed."""
+    where = mdp.origin.names.some([mdp.state_names[row] for row in rows if row])
     what = f"What follows the same action in state {where}" if where else "The start state"
     return f"{what} is not as it was earlier"
 
 
-def checked_model(steps: Steps, gamma: float) -> Model:
-    """The model of some steps, with what their order shows."""
-    return replace(Model.of(steps), diagnosis=_diagnose(steps, gamma, RISK))
+def checked_mdp(steps: Steps, gamma: float) -> EmpiricalMDP:
+    """The empirical MDP of some steps, with the diagnosis of their order."""
+    return replace(EmpiricalMDP.of(steps), diagnosis=_diagnose(steps, gamma, RISK))
 
 
 def _diagnose(steps: Steps, gamma: float, risk: float) -> Diagnosis:
-    """The Markov check goes by action, so a change of the behaviour policy does not fail it."""
+    """Diagnose the steps given their actions, so that a change of the behaviour policy is no
+    finding.
+    """
     gaps = None
     if n_gaps := steps.n_gaps:
         starts_vary = len(np.unique(steps.state[steps.begins])) > 1

@@ -68,7 +68,8 @@ def owner_of(folder: Path) -> tuple[str, ...]:
     return tuple(file.read_text("ascii", "replace").split()) if file.exists() else ()
 
 
-def claim(folder: Path, run: str, call: str) -> None:
+def take_ownership(folder: Path, run: str, call: str) -> None:
+    """Write that the folder is this run's, and that this call of ``learn`` may write there."""
     write_whole(folder / OWNER, lambda file: file.write(f"{run}\n{call}".encode()))
 
 
@@ -79,7 +80,7 @@ def _taken(folder: Path) -> RuntimeError:
     )
 
 
-def check_claim(folder: Path, run: str, call: str) -> None:
+def check_owner(folder: Path, run: str, call: str) -> None:
     """Raise if another call of ``learn`` has claimed the folder since this one did."""
     if owner_of(folder) not in ((run, call), ()):
         raise _taken(folder)

@@ -1,4 +1,4 @@
-"""The empirical model of an environment, from any steps that were taken in it. See docs/method.md.
+"""The empirical MDP of an environment, from any steps that were taken in it. See docs/method.md.
 
 `Valuation` values a policy on it.
 """
@@ -15,16 +15,18 @@ from gym_loop._base.checks import ROUNDING, Array
 from gym_loop._intervals.ranges import ENOUGH_DRAWS, RewardRange
 from gym_loop._offline.diagnosis import Diagnosis
 from gym_loop._policies.base import PolicyTable
-from gym_loop._recording.episodes import Ages
+from gym_loop._recording.episodes import EpisodeLengths
 from gym_loop._steps.states import State
 from gym_loop._steps.steps import Origin, Steps
 
 TERMINATED, CENSORED = -1, 0  # In place of a next state's row.
-UNDECIDED_SUCCESS = "Episodes that end alike differ in success, which earlier steps may decide."
+UNDECIDED_SUCCESS = (
+    "Episodes that end in the same way differ in their success, so earlier steps must decide it."
+)
 
 
 class Cells(NamedTuple):
-    """The rewards of the steps that agree in the first three columns.
+    """The reward statistics of each distinct transition: a state, an action and a next state.
 
     Attributes:
         scatter: The sum of their squared deviations from the mean, ``reward``.
@@ -60,7 +62,10 @@ class Cells(NamedTuple):
         return Cells(*map(np.concatenate, zip(self, other, strict=True))).pooled()
 
     def pooled(self) -> "Cells":
-        """With each cell once, in order of state and action (Chan, Golub and LeVeque, 1983)."""
+        """The cells with each transition once, in order of state and action.
+
+        Their variances are pooled as by Chan, Golub and LeVeque (1983).
+        """
         if not len(self.size):
             return self
         pair = factorize(self.state.astype(np.int64) * (self.action.max() + 1) + self.action)[1]
@@ -78,8 +83,8 @@ class Cells(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
-    """Sums of steps, to which later ones can be added. All else is worked out when it is asked for.
+class EmpiricalMDP:
+    """Transition counts and reward moments, to which those of later steps can be added.
 
     A *pair* is a state and an action that was tried there. They go in the order of their rows.
 
@@ -98,14 +103,14 @@ class Model:
     start_counts: Array
     first_state: int
     n_episodes: int
-    ages: Ages
+    episode_lengths: EpisodeLengths
     ends: Cells
     tells_success: bool
     diagnosis: Diagnosis = field(default_factory=Diagnosis)
 
     @classmethod
-    def of(cls, steps: Steps, ages: Ages | None = None) -> "Model":
-        """``ages`` are theirs, where their own order does not show those."""
+    def of(cls, steps: Steps, episode_lengths: EpisodeLengths | None = None) -> "EmpiricalMDP":
+        """Sum up some steps. Pass ``episode_lengths`` if the steps do not begin at their resets."""
         ends = steps[steps.ended]
         success = np.full(len(ends), np.nan) if ends.success is None else ends.success
         return cls(
@@ -116,7 +121,7 @@ class Model:
             np.bincount(steps.state[steps.begins], minlength=len(steps.state_names)),
             int(steps.state[:1].sum()),
             len(ends),
-            ages or Ages.of(steps)[0],
+            episode_lengths or EpisodeLengths.of(steps)[0],
             Cells.of(replace(ends, reward=np.nan_to_num(success).astype(float))),
             not np.isnan(success).all(),
         )
@@ -125,11 +130,11 @@ class Model:
     def n_steps(self) -> int:
         return int(self.cells.size.sum())
 
-    def __add__(self, later: "Model") -> "Model":
-        """``later`` must number states and actions as these do. It may know more of them."""
+    def __add__(self, later: "EmpiricalMDP") -> "EmpiricalMDP":
+        """Pool two sums. ``later`` must number states and actions alike, and may have more."""
         start_counts = later.start_counts.copy()
         start_counts[: len(self.start_counts)] += self.start_counts
-        return Model(
+        return EmpiricalMDP(
             later.origin,
             later.state_names,
             later.action_names,
@@ -137,7 +142,7 @@ class Model:
             start_counts,
             self.first_state or later.first_state,
             self.n_episodes + later.n_episodes,
-            self.ages.joined(later.ages),
+            self.episode_lengths.joined(later.episode_lengths),
             self.ends.joined(later.ends),
             self.tells_success or later.tells_success,
         )
@@ -155,6 +160,7 @@ class Model:
 
     @cached_property
     def rewards(self) -> RewardRange:
+        """The range of all rewards."""
         cells = self.cells
         seen = RewardRange.of(np.append(cells.least, cells.greatest), np.tile(cells.terminated, 2))
         # A cell keeps its extremes and its mean, and the mean stands in for the rewards between.
@@ -167,7 +173,8 @@ class Model:
 
     @cached_property
     def decides_success(self) -> bool:
-        """Whether the terminating pair, or the state at the cut, has always told the success.
+        """Whether the terminating pair, or the state at the truncation, has always told the
+        success.
 
         Where the last reward varies too, as between a hole and the goal, both are taken for chance.
         """
@@ -176,13 +183,15 @@ class Model:
         keys = zip(*(column.tolist() for column in self.ends[:3]), strict=True)
         others = np.array([key not in by_chance for key in keys], dtype=bool)
         ends = Cells(*(column[others] for column in self.ends))
-        cut = ~ends.terminated
-        outcomes = set(zip(ends.next_state[cut], ends.least[cut], strict=True))
-        return all(ends.least == ends.greatest) and len(outcomes) == len(set(ends.next_state[cut]))
+        truncated = ~ends.terminated
+        outcomes = set(zip(ends.next_state[truncated], ends.least[truncated], strict=True))
+        return all(ends.least == ends.greatest) and len(outcomes) == len(
+            set(ends.next_state[truncated])
+        )
 
     @cached_property
     def pair(self) -> Array:
-        """That of each cell."""
+        """The pair of each cell."""
         cells = self.cells
         return factorize(cells.state.astype(np.int64) * len(self.action_names) + cells.action)[1]
 
@@ -199,7 +208,7 @@ class Model:
 
     @cached_property
     def count(self) -> Array:
-        """Each pair's steps."""
+        """The number of steps of each pair."""
         return self.total(1)
 
     @property
@@ -209,7 +218,7 @@ class Model:
 
     @cached_property
     def reward(self) -> Array:
-        """Each pair's mean."""
+        """The mean reward of each pair."""
         return self.total(self.cells.reward) / self.count
 
     @cached_property
@@ -237,13 +246,13 @@ class Model:
         )
 
     @cached_property
-    def unsound(self) -> Array:
-        """The mask of the rows of the diagnosis's suspects."""
+    def non_markov(self) -> Array:
+        """The mask of the rows that have failed the Markov check, or nearly."""
         suspects = set(self.diagnosis.suspects)
         return np.array([state in suspects for state in self.state_names])
 
     def left_states(self) -> list[State]:
-        """Those that some step left."""
+        """The states that some step has left."""
         return [self.state_names[row] for row in np.unique(self.state).tolist()]
 
     def tried(self) -> dict[State, dict[State, float]]:
@@ -254,7 +263,7 @@ class Model:
         return counts
 
     def probabilities(self, table: PolicyTable) -> Array:
-        """A policy's, of each pair's action."""
+        """For each pair, the probability that a policy takes its action in its state."""
         by_state = table.probabilities
         return np.array([by_state[state].get(action, 0.0) for state, action in self.keys])
 
@@ -267,6 +276,7 @@ class Model:
         return np.flatnonzero(can_reach(is_start, links.col, sources))
 
     def by_row(self, per_pair: Array) -> Array:
+        """For each row, the sum of a number that is given for each of its pairs."""
         return np.bincount(self.state, per_pair, len(self.state_names)).astype(float)
 
     def total(self, per_step: Array | float) -> Array:
@@ -274,5 +284,5 @@ class Model:
         return np.bincount(self.pair, self.cells.size * per_step, len(self.state)).astype(float)
 
     def _by_pair(self, column: Array) -> Array:
-        """Of a column in which all cells of a pair agree."""
+        """One entry for each pair, from a column in which all cells of a pair agree."""
         return column[np.flatnonzero(np.diff(self.pair, prepend=-1))].astype(np.intp)

@@ -1,4 +1,7 @@
-"""A policy in an environment. Whatever takes steps for an answer does so through a `Run`."""
+"""Runs a policy in an environment.
+
+Whatever takes steps for an answer does so through a `Runner`.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -9,7 +12,7 @@ from gym_loop._base.checks import as_seeds
 from gym_loop._base.interrupts import uninterrupted
 from gym_loop._base.notes import Note
 from gym_loop._evaluate.options import Options
-from gym_loop._evaluate.rollout import Chunk, Listener, Noticed, Rollout
+from gym_loop._evaluate.rollout import Chunk, Listener, Rollout, RunFindings
 from gym_loop._evaluate.seeding import PairedSeeds, run_seeds
 from gym_loop._evaluate.workers import Workers
 from gym_loop._steps.repeats import Openings
@@ -40,8 +43,10 @@ def despite_ctrl_c(make: Callable[[], Result]) -> Result:
     return made[0]
 
 
-class Run:
-    """It can be advanced again and again, and tells its listeners of every step.
+class Runner:
+    """Takes steps in this process or in workers, and tells its listeners of each.
+
+    It can be advanced again and again.
 
     Its steps come in *rollouts*, each of which begins with a reset: one for each time that it is
     opened, or one for each task of a worker. They are numbered in the order of time.
@@ -60,7 +65,7 @@ class Run:
         self.progress: Callable[[int], object] = lambda n_steps: None
         self._source: Rollout | Workers | None = None
         self._n_rollouts = self._first_rollout = 0
-        self._noticed_earlier, self._openings = Noticed(), Openings()
+        self._noticed_earlier, self._openings = RunFindings(), Openings()
 
     @contextmanager
     def open(self, seed: Any) -> Iterator[None]:
@@ -95,7 +100,8 @@ class Run:
         progress_bar: bool = False,
         advance: Callable[[], list[Note]] | None = None,
     ) -> Result:
-        """Open it, take its steps, and give the ``result``, which Ctrl-C does not lose.
+        """Open the environment, take the steps, and return the ``result``, which Ctrl-C does not
+        lose.
 
         Args:
             seed: As users give it.
@@ -114,7 +120,10 @@ class Run:
                 else:
                     self.advance(budget)
             except KeyboardInterrupt:
-                text = f"Interrupted after {self.n_steps:,} of {budget:,} steps."
+                text = (
+                    f"Ctrl-C stopped the run after {self.n_steps:,} of {budget:,} steps. All "
+                    "estimates are of those steps."
+                )
                 notes = [Note("interrupted", text)]
                 raise Interrupted(despite_ctrl_c(lambda: result(notes))) from None
         return despite_ctrl_c(lambda: result(notes))
@@ -124,7 +133,8 @@ class Run:
         """Whether the policy gets action masks, in a run that is open in this process."""
         return isinstance(self._source, Rollout) and self._source.has_masks
 
-    def noticed(self) -> Noticed:
+    def noticed(self) -> RunFindings:
+        """What all rollouts so far have noticed."""
         earlier = self._noticed_earlier
         return earlier if self._source is None else earlier.joined(self._source.noticed())
 

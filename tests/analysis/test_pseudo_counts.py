@@ -15,10 +15,10 @@ from gym_loop import (
     exact_values,
     read_log,
 )
-from gym_loop._intervals.allowance import Allowance
 from gym_loop._intervals.interval import Interval
+from gym_loop._intervals.pseudo_counts import PseudoCountCorrection
 from gym_loop._intervals.ranges import RewardRange
-from gym_loop._offline.model import Model
+from gym_loop._offline.mdp import EmpiricalMDP
 from gym_loop._solve.equations import Equations
 from gym_loop._solve.moments import Moments, concatenate_moments
 from testbed import actions, inventory, learners, zoo
@@ -36,7 +36,9 @@ def test_the_jump_is_what_pseudo_counts_do_to_an_exact_solve():
     cells = Moments.constant(rows, ends, rng.integers(1, 4, n * n), reward=rows, decay=1 - gamma)
     equations = Equations(cells)
     values, lowest = equations.values, equations.values.argmin()
-    allowance = Allowance.of(values, RewardRange(0, n - 1, 0, n - 1), gamma, Interval(0.95))
+    allowance = PseudoCountCorrection.of(
+        values, RewardRange(0, n - 1, 0, n - 1), gamma, Interval(0.95)
+    )
     echoes, z = allowance.echoes(equations, equations.known), allowance.z
     outcomes = allowance.outcomes(values, equations.count, echoes, reward_range=0)
     shifts = []
@@ -52,8 +54,8 @@ def test_the_jump_is_what_pseudo_counts_do_to_an_exact_solve():
 
 def test_sums_in_parts_are_those_of_the_whole():
     steps = actions.sample(actions.RANDOM_MDP, [0] * 30, 0.5, 900, np.random.default_rng(0))._steps
-    whole = Model.of(steps)
-    parts = Model.of(steps[:0]) + Model.of(steps[:400]) + Model.of(steps[400:])
+    whole = EmpiricalMDP.of(steps)
+    parts = EmpiricalMDP.of(steps[:0]) + EmpiricalMDP.of(steps[:400]) + EmpiricalMDP.of(steps[400:])
     np.testing.assert_allclose(parts.cells, whole.cells, atol=1e-12)
     assert (parts.start_counts == whole.start_counts).all() and parts.n_steps == 900
 

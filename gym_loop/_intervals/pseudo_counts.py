@@ -1,4 +1,4 @@
-"""What every interval allows for an outcome that has not been seen yet. See docs/method.md.
+"""The pseudo-count correction, by which an interval allows for an outcome not yet seen.
 
 A plain normal interval is too narrow while a rare outcome is missing from the data. So z²
 pseudo-counts of the worst outcome are added to one row, the one where they would matter most, as
@@ -28,8 +28,8 @@ def widened(z: float, stderr: Any, unseen: Any, t: Any = None) -> Any:
     return np.hypot((z if t is None else t) * stderr, z**2 * unseen)
 
 
-class Allowance(NamedTuple):
-    """The outcomes that some data leaves possible.
+class PseudoCountCorrection(NamedTuple):
+    """The scale of an unseen outcome, and the intervals that allow for z² of them.
 
     Attributes:
         z: The standard errors on each side.
@@ -39,7 +39,7 @@ class Allowance(NamedTuple):
         reward_range: How far an unseen reward may lie from those of its row.
         onward: The discount on the state that it leads to; 0 if it may be a termination.
         saturates: Whether there is enough data to say how far pseudo-counts can move a value.
-        unresolved: How far below and above its stand-in the value of a lost end may lie.
+        unsupported: How far below and above its stand-in an unsupported value may lie.
         outermost: The least and greatest value that it may have.
     """
 
@@ -50,11 +50,16 @@ class Allowance(NamedTuple):
     reward_range: float = 0.0
     onward: float = 0.0
     saturates: bool = True
-    unresolved: tuple[float, float] | None = None
+    unsupported: tuple[float, float] | None = None
     outermost: tuple[float, float] = _ANYTHING
 
     @classmethod
-    def of(cls, values: Array, seen: RewardRange, gamma: float, interval: Interval) -> "Allowance":
+    def of(
+        cls, values: Array, seen: RewardRange, gamma: float, interval: Interval
+    ) -> "PseudoCountCorrection":
+        """Take the scale from a declared ``return_range``, or else from the rewards and values
+        seen.
+        """
         z = z_score(interval.confidence)
         if declared := interval.return_range:
             return cls(z, declared[1] - declared[0], declared, declared)
@@ -83,8 +88,8 @@ class Allowance(NamedTuple):
         Sherman-Morrison formula gives that exactly.
 
         Args:
-            values: Of the rows.
-            count: Their samples.
+            values: The value of each row.
+            count: The samples behind each row.
             echo: How far a pseudo-count with an error of 1 shrinks its own error, to first order.
             reward_range: That of each row, where the data shows more than `reward_range`.
         """
@@ -99,27 +104,31 @@ class Allowance(NamedTuple):
 
     def echoes(self, equations: Equations, known: Array) -> Array:
         """A⁻¹ⱼⱼ − γ·A⁻¹ₓⱼ for each row j, where x has the least value, or the greatest."""
-        own = equations.inverse_diagonal()
+        diagonal = equations.inverse_diagonal()
         if not (self.onward and known.any() and equations.is_small):
-            return np.array([(1 - self.onward) * own] * 2)
+            return np.array([(1 - self.onward) * diagonal] * 2)
         values = np.where(known, equations.values, np.nan)
         from_extremes = equations.inverse_rows(
             np.array([np.nanargmin(values), np.nanargmax(values)])
         )
-        echoes: Array = (own - self.onward * from_extremes).clip(0)
+        echoes: Array = (diagonal - self.onward * from_extremes).clip(0)
         return echoes
 
-    def half_widths(self, errors: Errors, unresolved: Array, z: float | None = None) -> Array:
-        lost = np.reshape(self.unresolved or (self.span, self.span), (2, 1))
-        halves: Array = widened(z or self.z, errors.stderr, errors.unseen) + unresolved * lost
+    def half_widths(self, errors: Errors, unsupported: Array, z: float | None = None) -> Array:
+        """√((z·stderr)² + (z²·shift)²) on each side, plus the range of the unsupported share."""
+        unsupported_range = np.reshape(self.unsupported or (self.span, self.span), (2, 1))
+        halves: Array = (
+            widened(z or self.z, errors.stderr, errors.unseen) + unsupported * unsupported_range
+        )
         return halves
 
-    def bounds(self, values: Array, errors: Errors, unresolved: Array) -> tuple[Array, Array]:
+    def bounds(self, values: Array, errors: Errors, unsupported: Array) -> tuple[Array, Array]:
+        """The lower and upper bounds, kept to what the rewards could add up to."""
         to_usual = np.hypot(self.z * errors.stderr, values - np.reshape(self.usual, (2, 1)))
-        if self.unresolved:  # What was never tried may lie beyond all that is usual.
-            further = to_usual + unresolved * np.reshape(self.unresolved, (2, 1))
+        if self.unsupported:  # What was never tried may lie beyond all that is usual.
+            further = to_usual + unsupported * np.reshape(self.unsupported, (2, 1))
             to_outermost = np.abs(values - np.reshape(self.outermost, (2, 1)))
             to_usual = np.maximum(to_usual, np.minimum(further, to_outermost))
-        down, up = np.minimum(self.half_widths(errors, unresolved), to_usual)
+        down, up = np.minimum(self.half_widths(errors, unsupported), to_usual)
         low, high = np.clip([values - down, values + up], *self.possible)
         return np.minimum(low, values), np.maximum(high, values)

@@ -19,17 +19,17 @@ from gym_loop._intervals.tails import heavy_rewards, heavy_tail
 from gym_loop._offline.diagnosis import Diagnosis, Method, choose, memory_note
 from gym_loop._offline.jackknife import debiased
 from gym_loop._offline.markov import MarkovCheck, check_markov, progress, thinned
-from gym_loop._offline.monte_carlo import MonteCarlo, Rests, WholeEpisodes
+from gym_loop._offline.monte_carlo import Continuations, MonteCarlo, WholeEpisodes
 from gym_loop._offline.survival import extrapolation_notes
 from gym_loop._recording.envs import STATE_FN_ADVICE
-from gym_loop._steps.states import Names, State
+from gym_loop._steps.states import State, StateNames
 from gym_loop._steps.steps import Facts, Origin, Steps
 
 _CLEARLY_NARROWER = 0.8
 _STEPS_TO_TELL = 100  # Fewer kept steps, of more that were taken, may show no merged state.
 
 
-class Checked:
+class DiagnosedEstimator:
     """An estimator and its latest steps, diagnosed once and read with any interval.
 
     Args:
@@ -39,7 +39,7 @@ class Checked:
         episodes: The whole episodes of the run, where `evaluate` has counted them.
 
     Attributes:
-        diagnosis: Of the steps that the values rest on.
+        diagnosis: The findings on the steps that the values rest on.
         choice: The estimator that it calls for.
     """
 
@@ -64,7 +64,8 @@ class Checked:
             self.diagnosis = self._diagnose(self._drop_the_past())
             self.choice = choose(self.diagnosis, has_intervals, may_drop_steps=False)
 
-    def values(self, interval: Interval, names: Names) -> StateValues:
+    def values(self, interval: Interval, names: StateNames) -> StateValues:
+        """The values by the method that was chosen, with the notes on the diagnosis."""
         method, origin = self.choice.states, self._steps.origin
         if method is Method.NONE:
             values = self._without_states(interval, names)
@@ -78,7 +79,7 @@ class Checked:
             assert self._episodes is not None
             values = self._episodes.as_start_of(values, interval)
         if origin.is_log and self._steps.censored.any():  # Where it stops is no time limit.
-            values = replace(values, _is_cut=False)
+            values = replace(values, _is_truncated=False)
             values = values._with_notes(*extrapolation_notes(self._steps, values))
         if not interval.return_range:
             values = values._with_tail(self.diagnosis.tail)
@@ -93,6 +94,7 @@ class Checked:
         return check_markov(thinned(self._steps), self._estimator.gamma)
 
     def _diagnose(self, check: MarkovCheck) -> Diagnosis:
+        """Gather all findings on the steps: the Markov check's, merged states and heavy tails."""
         steps = self._steps
         found = check._diagnosis(steps.origin.names)
         self._merged = _merged_states(steps)
@@ -132,14 +134,17 @@ class Checked:
 
     @cached_property
     def _solution(self) -> Solution:
-        """The solve that the diagnosis needs, and that the values mostly come from too."""
+        """The solution that the diagnosis needs, and that the values mostly come from too."""
         estimator: Any = self._loops if self._merged else self._estimator
         solution: Solution = estimator._solve()
         return solution
 
     @cached_property
     def _loops(self) -> Any:
-        """A state's loops need no other state to be Markov, where a model needs all."""
+        """A loop estimator of the steps.
+
+        Unlike a model, a state's loops need no other state to be Markov.
+        """
         if isinstance(self._estimator, LoopEstimator):
             return self._estimator
         return self._like(self._steps, LoopEstimator)
@@ -148,20 +153,22 @@ class Checked:
         """A new estimator of ``steps``. If no episode begins in them, it knows where others did."""
         settings = {name: self._given._settings[name] for name in ("gamma", "states", "max_states")}
         estimator: Estimator = (kind or type(self._given))(**settings)
-        estimator._kernel.feed_run(steps)
+        estimator._kernel.feed_trajectory(steps)
         if not (history := estimator._kernel.history).starts:
             known = self._given._kernel.history
             history.starts, history.starts_vary = list(known.starts), known.starts_vary
         return estimator
 
-    def _without_states(self, interval: Interval, names: Names) -> StateValues:
+    def _without_states(self, interval: Interval, names: StateNames) -> StateValues:
+        """A result with no per-state values, to which whole episodes give a start value."""
         assert self._episodes is not None
         facts = self.diagnosis.facts
         if facts.why_no_states or facts.ends_are_unclear:
             return self._episodes.empty_values(interval)
         return self._given._estimate(interval, names)._without_states()
 
-    def _as_asked(self, interval: Interval, names: Names) -> StateValues:
+    def _as_asked(self, interval: Interval, names: StateNames) -> StateValues:
+        """The values of the user's own estimator, less the bias of a censored log."""
         estimator, steps = self._estimator, self._steps
         if not (isinstance(estimator, SegmentEstimator) and self._has_enough):
             return self._counting_all(estimator._estimate(interval, names))
@@ -171,7 +178,7 @@ class Checked:
         return self._counting_all(values)
 
     def _with_monte_carlo(
-        self, non_markov: frozenset[State], interval: Interval, names: Names
+        self, non_markov: frozenset[State], interval: Interval, names: StateNames
     ) -> StateValues:
         """The loops' values, with Monte Carlo ones for ``non_markov`` and wherever narrower.
 
@@ -183,16 +190,18 @@ class Checked:
         values: StateValues = loops._values_of(solution, non_markov, interval, names)
         possible = interval.return_range or values._reward_range.returns(values.gamma)
         visits, ends = MonteCarlo.of_visits(steps, values.gamma)
-        rests = _rests(values, non_markov, steps[ends], possible)
+        continuations = _continuations(values, non_markov, steps[ends], possible)
         if self._finer and len(self._finer._steps) == len(steps):
-            fine = self._finer.values(interval, Names())
-            rests = _rests(fine, fine._monte_carlo, self._finer._steps[ends], possible)
+            fine = self._finer.values(interval, StateNames())
+            continuations = _continuations(
+                fine, fine._monte_carlo, self._finer._steps[ends], possible
+            )
             if steps.begins.any() and not fine.start.half_width >= values.start.half_width:
                 values = values._with_start(
-                    fine.start, fine.start_is_monte_carlo, fine._beyond_cuts
+                    fine.start, fine.start_is_monte_carlo, fine._beyond_truncations
                 )
 
-        found, stds = visits.estimates(rests, interval, possible)
+        found, stds = visits.estimates(continuations, interval, possible)
         rows = {steps.state_names[row]: row for row in np.flatnonzero(found.count).tolist()}
         positions = np.array([rows.get(state, -1) for state in values._states], dtype=int)
         plain_means, usual = found.take(positions), values._estimates
@@ -207,19 +216,19 @@ class Checked:
         )
         if len(starts := values._start_states) == 1 and not steps.ended.any():
             # One return says little. A start state that shows nothing hidden stands for itself.
-            own = values.get(starts[0], NO_ESTIMATE)
+            of_start = values.get(starts[0], NO_ESTIMATE)
             is_suspect = starts[0] in (*self.diagnosis.suspects, *self.diagnosis.merged)
-            if not is_suspect and own.half_width < np.fmin(values.start.half_width, np.inf):
-                values = values._with_start(own, starts[0] in values._monte_carlo, None)
+            if not is_suspect and of_start.half_width < np.fmin(values.start.half_width, np.inf):
+                values = values._with_start(of_start, starts[0] in values._monte_carlo, None)
         return self._counting_all(values)
 
     def _counting_all(self, values: StateValues) -> StateValues:
-        """With the counts of all steps and episodes, also of those that were dropped."""
+        """The values with the counts of all steps and episodes, also of those that were dropped."""
         given = self._given
         return replace(values, n_steps=given.n_steps, n_episodes=given._kernel.history.n_ended)
 
     @cached_property
-    def _finer(self) -> "Checked | None":
+    def _finer(self) -> "DiagnosedEstimator | None":
         """The same steps with each observation as a state of its own, if most of them repeat."""
         steps = self._steps
         if not self.diagnosis.merged or steps.observed is None:
@@ -240,12 +249,13 @@ class Checked:
         )
         kind: Any = type(self._given)
         estimator = kind(self._given.gamma)
-        estimator._kernel.feed_run(fine)
-        return Checked(estimator, fine)
+        estimator._kernel.feed_trajectory(fine)
+        return DiagnosedEstimator(estimator, fine)
 
     # The notes.
 
-    def _notes(self, names: Names) -> list[Note]:
+    def _notes(self, names: StateNames) -> list[Note]:
+        """A note for each finding of the diagnosis, which says what was done about it."""
         found, origin, method = self.diagnosis, self._steps.origin, self.choice.states
         notes = [*origin.notes_at(self._given.gamma), *origin.policy_notes]
         if found.facts.why_no_states:
@@ -259,14 +269,29 @@ class Checked:
             notes.append(memory_note(doubts))
         if self._dropped_for:
             n_kept = plural(len(self._steps), "step")
-            text = f"{self._dropped_for}. So these are the values of the latest {n_kept} alone."
+            text = (
+                f"{self._dropped_for}. So the earlier steps were left out, and these are the "
+                f"values of the latest {n_kept}. To follow a changing policy in info too, give "
+                "the wrapper a window."
+            )
             notes.append(Note("drift", text, ()))
-        marked = "A * marks a Monte Carlo value: the mean return after a visit."
-        consequence = "Their values are blends." if method is Method.AS_ASKED else marked
+        marked = (
+            "Such states were given Monte Carlo values, marked *: the mean return after a visit. "
+            "These hold as they are. For narrower intervals, add what is missing to the "
+            "observation."
+        )
+        consequence = (
+            "Each value is therefore a blend over what its state hides."
+            if method is Method.AS_ASKED
+            else marked
+        )
         if found.hidden_state:
             notes.append(Note("not_markov", f"{found.hidden_state}. {consequence}", ()))
         if found.drift:
-            text = f"{found.drift}. The values are means over all steps, not those of the end."
+            text = (
+                f"{found.drift}. The values are means over all steps, and not those at the end. "
+                "For the values of late, pass only the later episodes."
+            )
             notes.append(Note("drift", text if found.hidden_state else f"{text} {consequence}", ()))
         if found.start_disagrees:
             notes.append(Note("start_disagrees", f"{found.start_disagrees}. {marked}", ()))
@@ -291,23 +316,26 @@ def _merged_states(steps: Steps) -> tuple[State, ...]:
     return tuple(steps.state_names[row] for row in np.flatnonzero(np.bincount(rows) > 1).tolist())
 
 
-def _rests(
+def _continuations(
     values: StateValues, non_markov: frozenset[State], last: Steps, possible: tuple[float, float]
-) -> Rests:
-    """What follows each of some ``last`` steps of fragments."""
+) -> Continuations:
+    """What follows each of the ``last`` steps of some fragments: a Markov state's value, or else
+    anything in the ``possible`` range.
+    """
     positions = [-1 if x in non_markov else values._positions.get(x, -1) for x in last.state_names]
     ends = values._estimates.take(positions).take(last.next_state)
     bounded = ~np.isnan(ends.width)
     low, high = np.where(bounded, [ends.low, ends.high], np.reshape(possible, (2, 1)))
-    return Rests(np.where(bounded, ends.value, np.nan), low, high)
+    return Continuations(np.where(bounded, ends.value, np.nan), low, high)
 
 
 def _pairs(rows: Array, fingerprints: Array) -> Array:
+    """One integer for each pair of a state's row and an observation's fingerprint."""
     return np.asarray(rows.astype(np.int64) << 32 | fingerprints)
 
 
 def _latest(steps: Steps, share: float) -> Steps:
     """The latest steps. A fragment that has lost its beginning is not taken for an episode."""
     latest = steps[progress(steps) >= 1 - share]
-    resumes = latest.starts_run & ~latest.begins
+    resumes = latest.starts_fragment & ~latest.begins
     return replace(latest, paused=latest.paused | np.append(resumes[1:], False))

@@ -1,4 +1,4 @@
-"""Follows SB3's training steps, over calls of ``learn``, early stops and new environments."""
+"""Records SB3's training steps, over calls of ``learn``, early stops and new environments."""
 
 import warnings
 import weakref
@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
@@ -20,7 +21,7 @@ from gym_loop._sources.live import LiveRun
 from gym_loop._steps.states import StateFn
 from gym_loop._steps.steps import Facts, Origin
 from gym_loop.sb3 import _clock
-from gym_loop.sb3._greedy import Greedy
+from gym_loop.sb3._greedy import GreedyEvaluator
 
 _SCALED_NOTE = Note(
     "scaled_rewards",
@@ -43,15 +44,16 @@ class _Stop(NamedTuple):
     batch: Any
     begin: list[bool]
 
-    def holds(self, model: Any) -> bool:
+    def holds(self, model: BaseAlgorithm) -> bool:
+        """Whether the model has neither stepped nor reset its environments since."""
         return model.num_timesteps == self.timestep and model._last_episode_starts is self.starts
 
 
 _stops: weakref.WeakKeyDictionary[Any, _Stop] = weakref.WeakKeyDictionary()
 
 
-def origin_of(model: Any, state_fn: StateFn | None) -> Origin:
-    """It raises if the model's steps cannot be followed."""
+def origin_of(model: BaseAlgorithm, state_fn: StateFn | None) -> Origin:
+    """The `Origin` of a model's training steps. It raises if they cannot be recorded."""
     if not isinstance(model, OnPolicyAlgorithm | OffPolicyAlgorithm):
         raise TypeError(f"{type(model).__name__} does not show its steps to callbacks")
     env: Any = model.get_env()
@@ -69,11 +71,11 @@ def origin_of(model: Any, state_fn: StateFn | None) -> Origin:
     return replace(view.origin(state_fn), facts=facts, notes=(_SCALED_NOTE,))
 
 
-class Follower:
-    """Passes one model's steps to the estimator, the kept steps and the greedy policy's sums."""
+class RolloutRecorder:
+    """Passes a model's training steps to the estimator, the buffer and the greedy evaluator."""
 
     def __init__(
-        self, estimator: Estimator, keep_steps: int | None, greedy: Greedy | None = None
+        self, estimator: Estimator, keep_steps: int | None, greedy: GreedyEvaluator | None = None
     ) -> None:
         self.estimator, self.greedy = estimator, greedy
         self.origin = Origin()
@@ -89,10 +91,13 @@ class Follower:
 
     @property
     def n_states(self) -> int:
-        return self.greedy.experience.n_states if self.greedy else len(self.estimator._kernel.rows)
+        return self.greedy.transitions.n_states if self.greedy else len(self.estimator._kernel.rows)
 
     def start(self, model: Any, origin: Origin) -> None:
-        """Unless it is known where the environments are, the first step only shows that."""
+        """Begin a call of ``learn``.
+
+        Unless it is known where the environments are, the first step only shows that.
+        """
         env, was_reset, stop = model.get_env(), _was_reset(model), _stops.get(model)
         goes_on = env is self._env and (was_reset or (self._stop and self._stop.holds(model)))
         if not goes_on:
@@ -114,9 +119,11 @@ class Follower:
         self._stop = None  # So it stays if training ends in an exception.
 
     def step(self, step: Mapping[str, Any]) -> None:
-        """``step`` is the callback's ``locals``."""
+        """Record one step of all environments, from the callback's ``locals``."""
         if self.greedy and step.get("action_masks") is not None:
-            self.greedy.see_masks([own.state for own in self._recorders], step["action_masks"])
+            self.greedy.see_masks(
+                [recorder.state for recorder in self._recorders], step["action_masks"]
+            )
         with self.estimator._kernel.lock:
             self._source.step(
                 step.get("actions"), step["new_obs"], step["rewards"], step["dones"], step["infos"]
@@ -124,7 +131,7 @@ class Follower:
         self._show_observations()
         self._n_seen = self._tap.n_steps
 
-    def stop(self, model: Any) -> None:
+    def stop(self, model: BaseAlgorithm) -> None:
         """Stop listening, and note where the environments were left."""
         self._listening.close()
         if self._n_seen == self._tap.n_steps:  # After an exception, a step may have gone unseen.
@@ -143,14 +150,15 @@ class Follower:
                 recorder.step(None, observation, 0, False, False)  # It only shows the state.
 
     def _show_observations(self) -> None:
+        """Under a ``state_fn``, tell the greedy evaluator the observation of each state."""
         greedy = self.greedy
         if (
             greedy
             and self.origin.state_fn
-            and not greedy.obstacle
+            and not greedy.why_impossible
             and self._source.batch is not None
         ):
-            states = [own.state for own in self._recorders]
+            states = [recorder.state for recorder in self._recorders]
             greedy.see_observations(states, self._source.observations)
 
 
