@@ -28,10 +28,10 @@ def off_policy():
 
 def planted(env_id, states):
     """Each change of one action that costs 0.02 or more, in a state with 2% of the visits."""
-    best = optimal(env_id).argmax(1)
+    optimum = optimal(env_id).argmax(1)
     for state in states:
-        for action in set(range(tables(env_id)[0].shape[1])) - {best[state]}:
-            policy = np.where(np.arange(len(best)) == state, action, best)
+        for action in set(range(tables(env_id)[0].shape[1])) - {optimum[state]}:
+            policy = np.where(np.arange(len(optimum)) == state, action, optimum)
             start, v, q, visits = truth(env_id, policy)
             if q[state].max() - v[state] >= 0.02 and visits[state] >= 0.02 * visits.sum():
                 yield state, policy.tolist(), visits[state] / visits.sum(), best(env_id)[0] - start

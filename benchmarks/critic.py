@@ -90,7 +90,7 @@ def critic():
     cases += [("RiverSwim", "constant", 1, N_STEPS)]
     row = table(
         *("task", "critic", "limit", "true bias", "mean error", "coverage: bias / start / bins"),
-        *("cuts bounded", "half-width / 1.96 RMSE"),
+        *("truncations bounded", "half-width / 1.96 RMSE"),
     )
     for name, kind, horizons, n_steps in cases:
         runs = repeat(RUNS, trial, tasks[name], kind, HORIZON * (horizons or n_steps), n_steps)

@@ -174,7 +174,12 @@ def summary(runs):
 
 def returns():
     row = table(
-        *("Q-learning", "steps", "looks with an interval", "coverage: return / length / success"),
+        *(
+            "Q-learning",
+            "steps",
+            "evaluations with an interval",
+            "coverage: return / length / success",
+        ),
         *("RMSE", "of five episodes", "ratio", "interval below / above, in RMSE"),
     )
     for task, n_steps in STEPS.items():

@@ -252,7 +252,11 @@ def estimator():
     for name, job, data, *size in (
         ("update, RiverSwim", costs.update, river(300_000)),
         ("update_batch, RiverSwim", costs.update_batch, river(10**6)),
-        ("update_batch, 5,000 states, cuts", costs.update_batch, random_walk(10**6, 5000, 100)),
+        (
+            "update_batch, 5,000 states, truncations",
+            costs.update_batch,
+            random_walk(10**6, 5000, 100),
+        ),
         ("batches of ten steps", costs.update_batch, river(10_000), 10),
     ):
         compiled, uncompiled = (
@@ -309,8 +313,8 @@ def memory():
     pickled = pickle.dumps(evaluate("random", TAXI, n_steps=200_000).trajectory)
     figure("bytes of a kept step", len(pickled) / 200_000)
     for name, *job in (
-        ("10⁷ steps of 100 states, with cuts", random_walk, 10, 10**6, 100, 100),
-        ("10⁶ states, with cuts", ring, 2, 10**6, 10**6, 97),
+        ("10⁷ steps of 100 states, with truncations", random_walk, 10, 10**6, 100, 100),
+        ("10⁶ states, with truncations", ring, 2, 10**6, 10**6, 97),
     ):
         with process("compiled") as fresh:
             figure(f"{name}: MB of the process", fresh.submit(costs.job_megabytes, *job).result())

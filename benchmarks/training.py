@@ -150,9 +150,9 @@ def sources():
 
 
 STOPPERS = {
-    "training steps": lambda make, **options: StateValueCallback(**options),
-    "pooled": lambda make, **options: StateValueCallback(eval_env=make(), pool=True, **options),
-    "EvalCallback": lambda make, **options: EvalCallback(make(), verbose=0, **options),
+    "training steps": lambda env, **options: StateValueCallback(**options),
+    "pooled": lambda env, **options: StateValueCallback(eval_env=env, pool=True, **options),
+    "EvalCallback": lambda env, **options: EvalCallback(env, verbose=0, **options),
 }
 
 
@@ -160,7 +160,9 @@ def stop_run(stopper, make, n_steps, target, rng):
     """The timestep of the stop, or infinity; and whether the policy then falls short."""
     model, exact = learner(make, rng)
     options = {"eval_freq": n_steps // 25 // N_ENVS, "reward_threshold": target, "warn": False}
-    model.learn(n_steps + N_ENVS, STOPPERS[stopper](make, **options))
+    eval_env = make()
+    eval_env.reset(seed=int(rng.integers(2**31)))
+    model.learn(n_steps + N_ENVS, STOPPERS[stopper](eval_env, **options))
     if model.num_timesteps > n_steps:
         return np.inf, False
     return model.num_timesteps, exact() < target

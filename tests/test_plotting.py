@@ -244,3 +244,26 @@ def test_the_users_figure_keeps_its_labels_and_other_axes():
     assert figure.get_suptitle() == "mine" and left.get_title() == "t"
     assert [(x.get_xlabel(), x.get_ylabel()) for x in (left, right)] == [("x", "y")] * 2
     assert right.get_position().bounds == place
+
+
+@pytest.mark.parametrize("form", ["number", "pair"])
+def test_a_space_that_starts_at_1_lies_as_its_arrays_do(ax, form):
+    line = Rule(lambda s, a, rng: (min(s + 1, 5), 1.0, s == 5), 6)
+    env = gym.wrappers.TransformObservation(line, lambda s: s + 1, gym.spaces.Discrete(6, start=1))
+    if form == "pair":
+        space = gym.spaces.MultiDiscrete([2, 3], start=[1, 1])
+        env = gym.wrappers.TransformObservation(line, lambda s: np.add(divmod(s, 3), 1), space)
+    truth, policy = np.array([[6, 5, 4], [3, 2, 1]]), np.zeros((2, 3))
+    result = evaluate(policy, env, gamma=1, n_steps=60)
+    arrows = np.array([">", "<"])
+    plotting.plot_values(result, shape=(2, 3), exact=truth, policy=policy, arrows=arrows, ax=ax)
+    assert ax.images[0].get_array().tolist() == truth.tolist()
+    assert [float(text.get_text().split("exact")[1]) for text in ax.texts] == [6, 5, 4, 3, 2, 1]
+
+
+def test_one_evaluation_in_each_call_of_learn_is_a_curve(ax, tmp_path):
+    np.savez(tmp_path / "evaluations.npz", timesteps=[128] * 3, results=[[1], [2], [3]])
+    line = plotting.plot_history(tmp_path, ax=ax).lines[0]
+    assert line.get_xydata().tolist() == [[128, 1], [256, 2], [384, 3]]
+    with pytest.raises(ValueError, match="twice"):
+        plotting.plot_history([tmp_path, tmp_path / "evaluations.npz"], ax=ax)

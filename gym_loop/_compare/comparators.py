@@ -15,7 +15,7 @@ from gym_loop._estimators.kernel import FEW_EPISODES
 from gym_loop._evaluate.evaluation import Evaluation
 from gym_loop._evaluate.metrics import Metric
 from gym_loop._intervals.interval import Interval, t_score, z_score
-from gym_loop._intervals.means import mean_estimate, varies
+from gym_loop._intervals.means import mean_estimate, varies, within
 from gym_loop._intervals.pseudo_counts import widened
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate
 from gym_loop._intervals.unseen import allowing_for, reach
@@ -139,7 +139,9 @@ class Comparator:
         mean, stderr = float(sample.mean()), math.sqrt(_variance_of_mean(sample))
         # Estimates that do not vary say nothing of their own noise.
         half = float(t_score(confidence, len(sample)) * stderr) if varies(sample) else math.nan
-        return Estimate(mean, stderr, mean - half, mean + half, len(sample))
+        estimate = Estimate(mean, stderr, mean - half, mean + half, len(sample))
+        is_rate = self.metric.name == "success_rate" and 0 <= sample.min() <= sample.max() <= 1
+        return within(estimate, 0, 1) if is_rate else estimate
 
     def _by_seed(self, runs: tuple[Evaluation, ...]) -> Array:
         return np.array([self.metric.read(run).value for run in runs])

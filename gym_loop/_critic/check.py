@@ -36,7 +36,8 @@ class CriticCheck(Printable):
         values: The critic's value of each state that has an estimate.
         errors: Critic minus estimate, by state.
         bias: The mean error, weighted by visits.
-        rmse: The root of the mean squared error, likewise, less the estimates' own variance.
+        rmse: The root of the mean squared error, likewise, less the estimates' own variance. It is
+            never below the size of the bias.
         worst: The state where the critic lies furthest outside the interval; None without data.
         notes: What a reader must know; empty when all is well.
     """
@@ -253,7 +254,7 @@ def compared(
     if lines and withheld < MOSTLY_UNKNOWN:
         weights = count if count.any() else None  # Exact values come with no visits.
         bias = float(np.average(errors, weights=weights))
-        rmse = math.sqrt(max(np.average(errors**2 - stderr**2, weights=weights), 0))
+        rmse = math.sqrt(max(np.average(errors**2 - stderr**2, weights=weights), bias**2))
     worst = [lines[i] for i in np.argsort(half - np.abs(errors), kind="stable")[:_ROWS_SHOWN]]
 
     def name(key: Any) -> str:

@@ -67,7 +67,7 @@ def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
 
 
 def up_to_date(saved: Snapshot) -> Snapshot:
-    """A file of any version, as this one would have written it. TD's have not changed."""
+    """Migrate a file of any version to the current format. TD's files need no migration."""
     if saved["kind"] != "td":
         for migrate in (_from_version_1, _from_version_2)[int(saved["version"]) - 1 :]:
             saved = migrate(saved)

@@ -20,7 +20,7 @@ cdef class Stream:
 
 
 @cython.final
-cdef class History:
+cdef class EpisodeHistory:
     cdef public object first_state
     cdef public list starts, last_rewards
     cdef public bint starts_vary, aliased
@@ -35,7 +35,7 @@ cdef class Kernel:
     cdef readonly dict rows, streams
     cdef public long long n_steps, n_chosen, due
     cdef public list values
-    cdef readonly History history
+    cdef readonly EpisodeHistory history
     cdef public bint overflowed, stale
 
     @cython.final
@@ -43,7 +43,7 @@ cdef class Kernel:
         self, Stream stream, state, double reward, next_state, bint terminated, bint truncated
     ) except -1
     cpdef begin_episode(self, Stream stream)
-    @cython.locals(history=History)
+    @cython.locals(history=EpisodeHistory)
     cdef jump(self, Stream stream, state)
     cdef end_episode(self, Stream stream, bint terminated)
 

@@ -101,7 +101,7 @@ class Stream:
     """Where one trajectory stands. An estimator that needs to know more subclasses it.
 
     Attributes:
-        state: The state that the next step should leave; None if no run is under way.
+        state: The state that the next step should leave; None if no fragment is under way.
         at_reset: Whether the next step begins an episode.
         given: The object that `Kernel.update` made ``state`` from.
         value: The running value of ``state``, if the estimator notes it here to save a look-up.
@@ -114,7 +114,7 @@ class Stream:
         self.value: RunningValue | None = None
 
 
-class History:
+class EpisodeHistory:
     """What a kernel remembers of episodes, in constant memory.
 
     It decides what the start value means.
@@ -139,7 +139,7 @@ class History:
         if not self.starts_vary and state is not self.starts[0]:
             self.starts_vary = state != self.starts[0]
 
-    def merge(self, other: "History") -> None:
+    def merge(self, other: "EpisodeHistory") -> None:
         if self.first_state is None:
             self.first_state = other.first_state
         self.starts_vary |= other.starts_vary or len({*self.starts, *other.starts}) > 1
@@ -192,7 +192,7 @@ class Kernel:
         self.rows = self.index.rows
         self.values = [RunningValue(START)]
         self.streams: dict[State, Stream] = {}
-        self.history = History()
+        self.history = EpisodeHistory()
         self.due = NEVER
         self.overflowed = self.stale = False
         self.lock = threading.RLock()

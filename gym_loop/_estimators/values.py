@@ -14,7 +14,7 @@ from gym_loop._base.text import plural
 from gym_loop._estimators.kernel import FEW_EPISODES, Kernel
 from gym_loop._estimators.segments import BLOCKS_PER_WINDOW, SegmentKernel
 from gym_loop._intervals.interval import Interval, check_return_range, guaranteed_bounds
-from gym_loop._intervals.means import mean_estimate
+from gym_loop._intervals.means import mean_over_starts
 from gym_loop._intervals.ranges import RewardRange
 from gym_loop._intervals.results import NO_ESTIMATE, Estimate, Estimates, StateValues
 from gym_loop._intervals.summary import NO_STEPS_NOTE, SMALL_SHARE, Gaps, Summary, beyond_note
@@ -163,9 +163,8 @@ class Solution:
         share[share < 1e-12] = 0
         continuations = correction.possible
         if 0 < history.n_terminated == history.n_ended and not history.n_gaps:
-            continuations = (
-                correction.usual
-            )  # Only the end of the data has truncated an episode, which is like the others.
+            # Only the end of the data has truncated an episode, which is like the others.
+            continuations = correction.usual
         down, up = (
             share * np.where(share > 0, continuation, 0) - assumed for continuation in continuations
         )
@@ -185,21 +184,10 @@ class Solution:
         """
         if not len(self.starts):
             return NO_ESTIMATE
-        of_starts = estimates.take(self.starts)
-        value, stderr, low, high = (
-            float(column.mean())
-            for column in (of_starts.value, of_starts.stderr, of_starts.low, of_starts.high)
-        )
-        if len(self.starts) > 1 and not math.isnan(value):  # They are but a sample of the starts.
-            drawn = mean_estimate(
-                of_starts.value, summary.interval.confidence, summary.correction.span
-            )
-            stderr = math.hypot(stderr, drawn.stderr)
-            lowest, highest = summary.correction.possible
-            low = min(low, max(value - math.hypot(value - low, drawn.half_width), lowest))
-            high = max(high, min(value + math.hypot(high - value, drawn.half_width), highest))
-        count = int(estimates.count[np.unique(self.starts)].sum())
-        return Estimate(value, stderr, low, high, count)
+        correction, of_starts = summary.correction, estimates.take(self.starts)
+        confidence = summary.interval.confidence
+        start = mean_over_starts(of_starts, confidence, correction.span, correction.possible)
+        return replace(start, count=int(estimates.count[np.unique(self.starts)].sum()))
 
     def _share_stuck_in(self, traps: Array) -> float:
         """The share of episodes that were truncated in one of the ``traps``."""

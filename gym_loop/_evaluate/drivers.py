@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from gym_loop._recording.recorder import UNKNOWN, Recorder
 from gym_loop._recording.vector import VectorRecorder, info_of, last_info, whole_last_info
 from gym_loop._recording.views import EnvView, VectorView
 from gym_loop._steps.cache import row_of
+from gym_loop._steps.states import State
 
 _SCALED_NOTE = Note(
     "scaled_rewards",
@@ -53,7 +55,7 @@ class Driver:
             as the policy would have seen it, if that is known.
     """
 
-    has_masks = False
+    has_masks = _monitor_differs = _monitor_missed_an_end = False
     seeds: Iterator[int] | None = None
     on_truncation: Callable[[int, Any], None] | None = None
     _infos: Any  # Those that came with the present observations.
@@ -89,6 +91,15 @@ class Driver:
         """Call ``step`` this many times, or until no episode is wanted."""
         raise NotImplementedError
 
+    def draw_starts(self, n_starts: int) -> list[State]:
+        """Reset until at least ``n_starts`` start states have come. No step may follow."""
+        starts: list[State] = []
+        with suppress(RuntimeError):  # A Monitor may refuse a reset in mid-episode.
+            while len(starts) < n_starts:
+                self._reset(None)
+                starts += [recorder.state for recorder in self._recorders]
+        return starts
+
     def observations(self) -> list[Any]:
         """What each environment shows the policy now."""
         raise NotImplementedError
@@ -113,6 +124,20 @@ class Driver:
         if monitor:
             self._next_game(env)
         self._awaiting_reset[env] = bool(monitor)
+        if monitor and self.metrics:
+            own = self._recorders[env].episode_return, self._recorders[env].episode_length
+            self._monitor_differs |= not np.allclose((reward, length), own, rtol=1e-4, atol=1e-3)
+            self._refuse_mixed_totals()
+
+    def _refuse_mixed_totals(self) -> None:
+        """Raise if functions of ``info`` would get totals on two scales."""
+        is_mixed = self._monitor_differs and self._monitor_missed_an_end
+        if is_mixed and any(map(callable, self.metrics.values())):
+            raise ValueError(
+                "the Monitor reports other returns than the agent gets, and does not see every "
+                "episode end, so metrics would get a mixture of both in info['episode']: put the "
+                "time limit inside the Monitor"
+            )
 
     def _read_metrics(self, env: int, info: Any) -> Outcome | None:
         """Read the user's metrics at an episode's end.
@@ -123,7 +148,11 @@ class Driver:
         recorder = self._recorders[env]
         try:
             return read_outcome(
-                self.metrics, info, recorder.episode_return, recorder.episode_length
+                self.metrics,
+                info,
+                recorder.episode_return,
+                recorder.episode_length,
+                self.view.monitored,
             )
         except (TypeError, ValueError) as error:
             if not self.view.monitored or "episode" in info:
@@ -140,6 +169,8 @@ class Driver:
         if not reported and game_start != self._game_starts[env]:
             if error:
                 raise error
+            self._monitor_missed_an_end = True
+            self._refuse_mixed_totals()
             self._next_game(env)
         self._game_starts[env] = game_start
 

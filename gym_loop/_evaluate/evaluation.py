@@ -194,6 +194,8 @@ class Evaluation(StateValues):
             lines.append(f"Discounted return, within the time limit: {self.discounted_return}")
         if self._is_truncated or self.gamma < 1 or self._monitor_differs:
             lines.append(start)  # Else it is the episode return again.
+        if math.isnan(self.episode_return.low) and self.episode_return.count > 1:
+            others.append("All episodes had the same return, so its noise cannot be measured.")
         return [*lines, *others]
 
 
@@ -203,7 +205,7 @@ def could_have_missed(share: float, runs: list[Evaluation]) -> str:
     text = f"A rare outcome, beyond all that were seen, could still come in up to {percent} of"
     if endless := [max(run._unfinished, default=0) for run in runs if not run._episodes.n]:
         return (
-            f"{text} stretches of {STEPS_PER_TRIAL} steps, or one that comes over "
-            f"{plural(min(endless), 'step')} after a reset."
+            f"{text} stretches of {STEPS_PER_TRIAL} steps. The run also cannot show what happens "
+            f"more than {plural(min(endless), 'step')} after a reset."
         )
     return f"{text} episodes."

@@ -10,6 +10,7 @@ import numpy as np
 
 from gym_loop._base.notes import Note
 from gym_loop._estimators.arguments import make_estimator, refuse_instance
+from gym_loop._estimators.kernel import FEW_EPISODES
 from gym_loop._estimators.kinds import SegmentEstimator
 from gym_loop._evaluate.evaluation import Evaluation
 from gym_loop._evaluate.measurement import Measurement
@@ -88,6 +89,8 @@ class Evaluator:
                 break
             if finished:
                 break
+        if self.measurement.has_seen_few_starts:
+            self.measurement.drawn_starts = tuple(self.runner.draw_starts(FEW_EPISODES))
         notes = []
         if precision and not self._precise:
             text = (

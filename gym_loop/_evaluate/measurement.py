@@ -10,6 +10,7 @@ from gym_loop._base.checks import Array, as_count
 from gym_loop._base.notes import EPISODES, START_VALUE, Note
 from gym_loop._base.text import plural
 from gym_loop._estimators.base import Estimator
+from gym_loop._estimators.kernel import FEW_EPISODES
 from gym_loop._estimators.kinds import SegmentEstimator
 from gym_loop._evaluate.drivers import Driver
 from gym_loop._evaluate.episodes import EpisodeLog, Tally, concatenate_episodes
@@ -25,7 +26,7 @@ from gym_loop._offline.trajectory import Trajectory
 from gym_loop._policies.base import Policy
 from gym_loop._recording.envs import refuse_double_feed
 from gym_loop._steps.buffer import StepBuffer
-from gym_loop._steps.states import StateNames
+from gym_loop._steps.states import State, StateNames
 from gym_loop._steps.steps import concatenate_steps
 
 _LONG = (
@@ -73,6 +74,14 @@ class Measurement(Listener):
         self._steps_each: Counter[int] = Counter()
         self._has_states, self._n_steps, self._n_ended = True, 0, 0
         self._reward_range = RewardRange()
+        self.drawn_starts: tuple[State, ...] = ()
+
+    @property
+    def has_seen_few_starts(self) -> bool:
+        """Whether no episode has ended, so that only further resets show where episodes begin."""
+        n_resets = sum(map(len, self._streams.values()))
+        has_values = self._has_states and self._n_steps > 0
+        return has_values and not self._n_ended and n_resets < FEW_EPISODES
 
     def attach(self, policy: Policy, driver: Driver) -> Policy:
         refuse_double_feed(driver.env, self._estimator)
@@ -132,6 +141,7 @@ class Measurement(Listener):
             self._estimator,
             trajectory._steps if trajectory else steps,
             episodes=self._whole_episodes(facts.ends_are_unclear),
+            drawn_starts=self.drawn_starts,
         )
         values, why_no_averages = checked.values(self._interval, self._names), None
         if any(log.left_a_long_one() for log in logs):

@@ -242,6 +242,10 @@ class Rollout:
         finally:
             self._pass_on(consume)
 
+    def draw_starts(self, n_starts: int) -> list[State]:
+        """Some further start states, at the end of the rollout."""
+        return self._driver.draw_starts(n_starts)
+
     def noticed(self) -> RunFindings:
         driver, policy = self._driver, self._policy
         is_blind = self._recorders[0].blind

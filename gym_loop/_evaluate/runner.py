@@ -16,6 +16,7 @@ from gym_loop._evaluate.rollout import Chunk, Listener, Rollout, RunFindings
 from gym_loop._evaluate.seeding import PairedSeeds, run_seeds
 from gym_loop._evaluate.workers import Workers
 from gym_loop._steps.repeats import Openings
+from gym_loop._steps.states import State
 
 Result = TypeVar("Result")
 
@@ -132,6 +133,10 @@ class Runner:
     def has_masks(self) -> bool:
         """Whether the policy gets action masks, in a run that is open in this process."""
         return isinstance(self._source, Rollout) and self._source.has_masks
+
+    def draw_starts(self, n_starts: int) -> list[State]:
+        """Some further start states, once all steps are taken. Workers have none to give."""
+        return self._source.draw_starts(n_starts) if isinstance(self._source, Rollout) else []
 
     def noticed(self) -> RunFindings:
         """What all rollouts so far have noticed."""

@@ -55,15 +55,19 @@ def as_user_metrics(metrics: MetricsLike) -> UserMetrics:
 
 
 def read_outcome(
-    metrics: UserMetrics, info: Mapping[str, Any], episode_return: float, length: int
+    metrics: UserMetrics,
+    info: Mapping[str, Any],
+    episode_return: float,
+    length: int,
+    is_monitored: bool,
 ) -> Outcome:
     """Read each metric from the ``info`` of an episode's last step.
 
-    Its ``"episode"`` gets the return and the length, unless a wrapper has put them there.
+    Its ``"episode"`` gets the return and the length that we report: a Monitor's, else the agent's.
     """
-    reported = info.get("episode")
+    reported = info["episode"] if isinstance(info.get("episode"), Mapping) else {}
     totals = {"r": episode_return, "l": length}
-    whole = {**info, "episode": {**totals, **reported} if isinstance(reported, Mapping) else totals}
+    whole = {**info, "episode": {**totals, **reported} if is_monitored else {**reported, **totals}}
     return {name: _read(name, source, whole) for name, source in metrics.items()}
 
 

@@ -10,7 +10,7 @@ from gym_loop._base.arrays import blocks_at
 from gym_loop._base.checks import Array
 from gym_loop._intervals.interval import t_score, z_score
 from gym_loop._intervals.pseudo_counts import widened
-from gym_loop._intervals.results import NO_ESTIMATE, Estimate
+from gym_loop._intervals.results import NO_ESTIMATE, Estimate, Estimates
 from gym_loop._steps.steps import Steps
 
 
@@ -104,6 +104,25 @@ def mean_estimate(sample: Array, confidence: float, borrowed_span: float = 0.0) 
     stderr = float(sample.std(ddof=1)) / math.sqrt(n)
     half = float(widened(z_score(confidence), stderr, span / n, t_score(confidence, n)))
     return Estimate(mean, stderr, mean - half, mean + half, n)
+
+
+def mean_over_starts(
+    starts: Estimates, confidence: float, span: float, possible: tuple[float, float]
+) -> Estimate:
+    """The mean of the values of some start states, with an interval for two kinds of error.
+
+    The values' own errors may all go one way, so their bounds are averaged. Several starts are only
+    a sample of all, and Student's interval for that is added in squares.
+    """
+    value, stderr, low, high = (
+        float(column.mean()) for column in (starts.value, starts.stderr, starts.low, starts.high)
+    )
+    if len(starts.value) > 1 and not math.isnan(value):
+        drawn = mean_estimate(starts.value, confidence, span)
+        stderr = math.hypot(stderr, drawn.stderr)
+        low = min(low, max(value - math.hypot(value - low, drawn.half_width), possible[0]))
+        high = max(high, min(value + math.hypot(high - value, drawn.half_width), possible[1]))
+    return Estimate(value, stderr, low, high, len(starts.value))
 
 
 def within(estimate: Estimate, least: float, greatest: float) -> Estimate:

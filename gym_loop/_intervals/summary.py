@@ -203,7 +203,7 @@ def beyond_note(code: str, share: float, why: str) -> Note:
     text = (
         f"{min(share, 1):.0%} of the start value lies past where episodes were truncated, and "
         f"{why}. So its interval spans all that the rewards could add up to there. A mean over "
-        "episodes would leave that part out, so read that only if a time limit is part of the "
-        "task."
+        "episodes would leave that part out, so the episode return is the number to read only if "
+        "a time limit is part of the task."
     )
     return Note(code, text)

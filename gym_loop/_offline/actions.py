@@ -163,11 +163,11 @@ class ActionEstimates:
         is_open = self._other & ~(self.advantages.high <= _LARGE * span)
         # In a state that is seldom seen, a lack of other actions does not show that there are none.
         is_rare = (solved.by_state(self._other) == 0) & (solved.equations.count < ENOUGH_DRAWS)
-        reached = solved.occupancy > 0
+        reached = np.isin(solved.equations.rows, solved.mdp.reached(solved.probabilities))
         reached[START] = False
         unsure = reached & ((solved.by_state(is_open) > 0) | is_rare)
         unsure[solved.position[mistakes]] = False
-        if not unsure.any():
+        if not solved.occupancy[unsure].any():
             return ""
         share = solved.occupancy[unsure].sum() / solved.occupancy[reached].sum()
         time = f"{share:.0%}" if share >= 0.01 else "under 1%"

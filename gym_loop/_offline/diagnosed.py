@@ -14,6 +14,7 @@ from gym_loop._estimators.base import Estimator
 from gym_loop._estimators.kinds import LoopEstimator, SegmentEstimator
 from gym_loop._estimators.values import Solution
 from gym_loop._intervals.interval import Interval
+from gym_loop._intervals.means import mean_over_starts
 from gym_loop._intervals.results import NO_ESTIMATE, StateValues
 from gym_loop._intervals.tails import heavy_rewards, heavy_tail
 from gym_loop._offline.diagnosis import Diagnosis, Method, choose, memory_note
@@ -37,6 +38,7 @@ class DiagnosedEstimator:
         steps: Those that were kept, if any were. Their origin tells what is known of them all.
         check: A Markov check that has been made already. No steps are then dropped for drift.
         episodes: The whole episodes of the run, where `evaluate` has counted them.
+        drawn_starts: The states of some further resets, where no episode has ended.
 
     Attributes:
         diagnosis: The findings on the steps that the values rest on.
@@ -49,7 +51,9 @@ class DiagnosedEstimator:
         steps: Steps,
         check: MarkovCheck | None = None,
         episodes: WholeEpisodes | None = None,
+        drawn_starts: tuple[State, ...] = (),
     ) -> None:
+        self._drawn_starts = drawn_starts
         self._given = self._estimator = estimator
         self._steps, self._episodes, self._dropped_for = steps, episodes, ""
         self._has_enough = len(steps) >= max(min(estimator.n_steps, _STEPS_TO_TELL), 1)
@@ -78,6 +82,8 @@ class DiagnosedEstimator:
         if self.choice.start_from_episodes:
             assert self._episodes is not None
             values = self._episodes.as_start_of(values, interval)
+        elif len({*self._drawn_starts, *values._start_states}) > 1 and self._drawn_starts:
+            values = _over_starts(values, self._drawn_starts, interval, names)
         if origin.is_log and self._steps.censored.any():  # Where it stops is no time limit.
             values = replace(values, _is_truncated=False)
             values = values._with_notes(*extrapolation_notes(self._steps, values))
@@ -276,9 +282,9 @@ class DiagnosedEstimator:
             )
             notes.append(Note("drift", text, ()))
         marked = (
-            "Such states were given Monte Carlo values, marked *: the mean return after a visit. "
-            "These hold as they are. For narrower intervals, add what is missing to the "
-            "observation."
+            "A hidden state may affect any state, so all were given Monte Carlo values, marked *: "
+            "the mean return after a visit. Their intervals are valid, but may be wide. To narrow "
+            "them, add what is missing to the observation."
         )
         consequence = (
             "Each value is therefore a blend over what its state hides."
@@ -302,10 +308,40 @@ class DiagnosedEstimator:
         ):
             text = (
                 f"The state_fn merges observations in {plural(len(found.merged), 'state')} "
-                f"({names.some(found.merged)}), which may then not be Markov. {marked}"
+                f"({names.some(found.merged)}), which may then not be Markov. Those, and any whose "
+                "interval is narrower that way, were given Monte Carlo values, marked *: the mean "
+                "return after a visit. The intervals are valid, and there is nothing to do."
             )
             notes.append(Note("merged_states", text))
         return notes
+
+
+def _over_starts(
+    values: StateValues, starts: tuple[State, ...], interval: Interval, names: StateNames
+) -> StateValues:
+    """The values, with the mean over a sample of start states as their start value."""
+    of_starts = values._estimates.take([values._positions.get(state, -1) for state in starts])
+    values = replace(values, _start_states=starts, _names=names.frozen([*values._states, *starts]))
+    if missing := [x for x, value in zip(starts, of_starts.value, strict=True) if np.isnan(value)]:
+        text = (
+            "No episode ended, and further resets also began in states that have no value "
+            f"({names.some(list(dict.fromkeys(missing)))}). So the start value is NaN, while the "
+            "states' values hold. Add a time limit, so that the run goes through all starts."
+        )
+        why = Note("no_start_value", text)
+        return values._with_start(NO_ESTIMATE, False, None)._without_start(why)
+    possible = interval.return_range or values._reward_range.returns(values.gamma)
+    span = float(np.nanmax(values._estimates.value) - np.nanmin(values._estimates.value))
+    start = mean_over_starts(of_starts, interval.confidence, span, possible)
+    text = (
+        f"No episode ended, so the start value is the mean over the states of {len(starts)} "
+        "further resets. Its interval allows for that sample. A time limit would narrow it."
+    )
+    count = sum(values[state].count for state in set(starts))
+    is_monte_carlo = not values._monte_carlo.isdisjoint(starts)
+    return values._with_start(
+        replace(start, count=count), is_monte_carlo, None, Note("few_starts", text)
+    )
 
 
 def _merged_states(steps: Steps) -> tuple[State, ...]:

@@ -26,7 +26,9 @@ from gym_loop._solve.equations import MOSTLY_UNKNOWN
 from gym_loop._solve.horizon import LONGEST_HORIZON, Chain, EpisodeCourse, follow
 
 _STEPS_IN_A_TRAP = 20
-_GIVE_A_HORIZON = "Give the environment one time limit, or give episode_averages a horizon."
+_GIVE_A_HORIZON = (
+    "Give the environment one time limit. On kept steps, episode_averages also takes a horizon."
+)
 _CALL_OF_A_SWEEP = 8000  # What it costs before its first transition, in transitions.
 
 
@@ -34,7 +36,7 @@ class Total(NamedTuple):
     """A quantity that adds up over an episode: the return, the length or the success.
 
     Attributes:
-        cells: The model's, with what each step adds as its reward.
+        cells: The empirical MDP's, with what each step adds as its reward.
         rewards: The range of that.
         last, last_variance: By row, what is added if time runs out there, and its variance.
     """

@@ -231,7 +231,7 @@ def _contexts(steps: Steps, went_well: Array) -> Iterator[_Context]:
     again = (steps.state[earlier] == steps.state[later]) & (earlier >= (time - age)[later])
     last_time = np.zeros(len(steps), dtype=np.intp)
     last_time[later] = np.where(again, 1 + went_well[earlier], 0)
-    yield _Context(last_time, "depends on what followed it last time in the episode", vague=True)
+    yield _Context(last_time, "depends on the outcome of its last visit in the episode", vague=True)
 
     if steps.paused.any():
         stream = np.cumsum(steps.paused) - steps.paused

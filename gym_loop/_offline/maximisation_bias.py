@@ -50,9 +50,8 @@ def _bias_of_first_action(q: Array, stderr: Array, draws: Array) -> Array:
     rival = np.arange(len(q)), 1 + q[:, 1:].argmax(axis=1)
     sigma, spread = stderr[:, 0], np.hypot(stderr[:, 0], to_beat.std(axis=1))
     hurdle = (to_beat.mean(axis=1) - q[rival]) / spread
-    mean_beyond = np.sqrt(2 / np.pi) / scipy.special.erfcx(
-        hurdle / np.sqrt(2)
-    )  # Of a standard normal.
+    # Of a standard normal.
+    mean_beyond = np.sqrt(2 / np.pi) / scipy.special.erfcx(hurdle / np.sqrt(2))
     of_lead = (q[:, 0] - q[rival]).clip(0) * (sigma / np.hypot(sigma, stderr[rival])) ** 2
     return np.asarray(np.minimum(of_any, sigma * (sigma / spread) * mean_beyond + of_lead).clip(0))
 

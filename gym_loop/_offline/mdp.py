@@ -11,7 +11,7 @@ import numpy as np
 import scipy
 
 from gym_loop._base.arrays import can_reach, factorize
-from gym_loop._base.checks import ROUNDING, Array
+from gym_loop._base.checks import Array
 from gym_loop._intervals.ranges import ENOUGH_DRAWS, RewardRange
 from gym_loop._offline.diagnosis import Diagnosis
 from gym_loop._policies.base import PolicyTable
@@ -173,16 +173,21 @@ class EmpiricalMDP:
 
     @cached_property
     def decides_success(self) -> bool:
-        """Whether the terminating pair, or the state at the truncation, has always told the
-        success.
+        """Whether an episode's last step has always told its success.
 
-        Where the last reward varies too, as between a hole and the goal, both are taken for chance.
+        After a truncation the state must tell it. After a termination the pair must, or else the
+        reward: one of two amounts, as for a hole and the goal, must have come as often as success.
         """
-        varies = ~np.isclose(self.cells.least, self.cells.greatest, rtol=ROUNDING, atol=0)
-        by_chance = set(zip(*(column[varies].tolist() for column in self.cells[:3]), strict=True))
-        keys = zip(*(column.tolist() for column in self.ends[:3]), strict=True)
-        others = np.array([key not in by_chance for key in keys], dtype=bool)
-        ends = Cells(*(column[others] for column in self.ends))
+        cells, ends = self.cells, self.ends
+        lasts = Cells(*(column[cells.terminated] for column in cells))
+        above, below = lasts.reward - lasts.least, lasts.greatest - lasts.reward
+        has_two_amounts = np.isclose(lasts.scatter, lasts.size * above * below, atol=0)
+        n_successes = lasts.size * ends.reward[ends.terminated]
+        with np.errstate(invalid="ignore"):
+            n_of_each = lasts.size * np.array([above, below]) / (above + below)
+        by_reward = np.zeros(len(ends.size), dtype=bool)
+        by_reward[ends.terminated] = has_two_amounts & (abs(n_of_each - n_successes) < 0.01).any(0)
+        ends = Cells(*(column[~by_reward] for column in ends))
         truncated = ~ends.terminated
         outcomes = set(zip(ends.next_state[truncated], ends.least[truncated], strict=True))
         return all(ends.least == ends.greatest) and len(outcomes) == len(

@@ -99,7 +99,7 @@ class TransitionStatistics:
         self.diagnosis = sums.diagnosis
 
     def sums(self) -> EmpiricalMDP:
-        """The empirical MDP of all steps, with what the checks have found so far."""
+        """The statistics of all steps, called *sums* for short, with the findings so far."""
         self._sum_up()
         if self._total is None:
             self._total = _joined(self._restored, self._new_sums())

@@ -199,7 +199,7 @@ def lowered_bounds(
 
 
 def table_of(mdp: EmpiricalMDP, policy: Any) -> PolicyTable:
-    """What a user's policy does in the model's states; for None, what the steps did."""
+    """What a user's policy does in the empirical MDP's states; for None, what the steps did."""
     origin, tried, taken = mdp.origin, mdp.tried(), set(mdp.action_names)
     if policy is None:
         table = PolicyTable.from_counts(tried)._replace(

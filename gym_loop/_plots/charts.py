@@ -4,6 +4,7 @@ import os
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from inspect import signature
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from gym_loop._plots.history import PathLike
 from gym_loop._plots.ranks import draw_ranks
 from gym_loop._policies import policy_table
 from gym_loop._policies.base import PolicyTable
+from gym_loop._policies.tables import axes_of
 from gym_loop._recording import view_of
 from gym_loop._recording.envs import opened
 from gym_loop._steps.states import State, StateNames, to_state
@@ -55,7 +57,7 @@ def plot_values(
         ax: Where to draw. If there are several panels, they share its place, and it is the first.
         policy: A policy whose likeliest actions to draw in each cell. It needs a map or a grid.
         label_fn: Names the states, in place of the result's own names.
-        shape: The ``(rows, columns)`` of your own grid. The state n is in row ``n // columns``.
+        shape: The ``(rows, columns)`` of your own grid. A ``Discrete`` space fills it row by row.
         arrows: For each action, the way it points, as in ``"^>v<"``. Any other entry is written
             as text. By default the action's number is.
 
@@ -72,7 +74,8 @@ def plot_values(
     critic = critic.values if isinstance(critic, CriticCheck) else critic
     names = result._names if label_fn is None else StateNames(label_fn).learn(result._states)
     given = {"exact": exact, "critic": critic}
-    others = {name: _by_state(values) for name, values in given.items() if values is not None}
+    axes = _axes_of_states(result)
+    others = {name: _by_state(values, axes) for name, values in given.items() if values is not None}
     grid, blackjack, origin = None, False, Origin()
     if env is not None and not result._aliased:
         with opened(env) as env:
@@ -83,7 +86,7 @@ def plot_values(
     suits_bars = others or (names.labels and len(result) <= MOST_NAMED)
     table = None if suits_bars and not needs_grid else tuples.coordinates(result)
     if shape is not None:
-        grid = Grid.of_shape(shape)
+        grid = Grid.of_shape(shape).aligned_with(axes)
     elif table is not None and np.shape(result._states[0]) == (2,):
         top, left = table[:, :2].min(axis=0).tolist()
         grid = Grid.of_shape(np.ptp(table[:, :2], axis=0) + 1, (top, left))
@@ -99,7 +102,9 @@ def plot_values(
         if policy is not None:
             actions["policy"] = _likeliest(_table_of(policy, result, origin, grid), result)
         ax = _axes(ax, (11, 4) if width > 2 * height else (8, 7.2) if width > 5 else None)
-        draw_grid(ax, result, grid._replace(arrows=arrows or grid.arrows), names, others, actions)
+        if arrows is not None:
+            grid = grid._replace(arrows=tuple(arrows))
+        draw_grid(ax, result, grid, names, others, actions)
     elif table is not None and (ax is None or ax.get_subplotspec() is not None):
         n_lines, n_columns = tuples.layout(table)
         ax = _axes(ax, (2.6 + 3 * n_columns, 1 + 3.4 * n_lines))
@@ -111,13 +116,27 @@ def plot_values(
     return ax
 
 
-def _by_state(values: Any) -> dict[State, Any]:
-    """Values by state. A state finds its entry in an array by its index, or by its number row by
-    row.
+def _axes_of_states(result: StateValues) -> list[range]:
+    """The values that each entry of a state can take, if the result knows its space."""
+    trajectory = getattr(result, "trajectory", None)
+    if trajectory is None or result._aliased:
+        return []
+    return axes_of(trajectory._steps.origin.observation_space) or []
+
+
+def _by_state(values: Any, axes: list[range]) -> dict[State, Any]:
+    """Values by state, from a dict or an array.
+
+    An array with just one entry for each state of the space begins at the space's first state, as a
+    policy array does. In any other, a state is its own index, or its number row by row.
     """
     if isinstance(values, Mapping):
         return {to_state(state): value for state, value in values.items()}
     array = np.asarray(values, dtype=float)
+    if len(axes) == 1 and array.size == len(axes[0]):
+        return {key: x for n, x in zip(axes[0], array.flat, strict=True) for key in (n, (n,))}
+    if axes and array.shape == tuple(map(len, axes)):
+        return dict(zip(product(*axes), array.flat, strict=True))
     return {**dict(np.ndenumerate(array)), **dict(enumerate(array.ravel()))}
 
 

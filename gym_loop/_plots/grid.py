@@ -36,12 +36,14 @@ class Grid(NamedTuple):
         arrows: For each action, the way it points, if that is known.
         corner: The row and the column of the cell at the top left.
         is_map: Whether it is an environment's own map, which needs no axes.
+        first_number: Where states are numbers, that of the cell at the top left.
     """
 
     letters: Array
     arrows: Sequence[str] = ()
     corner: tuple[int, int] = (0, 0)
     is_map: bool = False
+    first_number: int = 0
 
     @classmethod
     def of_shape(cls, shape: Any, corner: tuple[int, int] = (0, 0)) -> "Grid":
@@ -49,13 +51,21 @@ class Grid(NamedTuple):
             raise ValueError(f"shape must be a pair (rows, columns), got {shape!r}")
         return cls(np.full([as_count("shape", side, 1) for side in shape], "F"), corner=corner)
 
+    def aligned_with(self, axes: list[range]) -> "Grid":
+        """The grid with a space's first state at the top left, if the space just fills it."""
+        if len(axes) == 1 and len(axes[0]) == self.letters.size:
+            return self._replace(first_number=axes[0].start)
+        if tuple(map(len, axes)) == self.letters.shape:
+            return self._replace(corner=(axes[0].start, axes[1].start))
+        return self
+
     def cell_of(self, state: Any) -> tuple[int, int] | None:
         """The cell of a ``(row, column)``, or of a number that counts row by row; None if it is off
         the grid.
         """
         height, width = self.letters.shape
         if type(state) is int:
-            row, column = divmod(state, width)
+            row, column = divmod(state - self.first_number, width)
         elif type(state) is tuple and list(map(type, state)) == [int, int]:
             row, column = state[0] - self.corner[0], state[1] - self.corner[1]
         else:

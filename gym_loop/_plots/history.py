@@ -43,11 +43,17 @@ class RunHistory:
         if files[0].is_dir():
             both = [files[0] / name for name in ("evaluations.npz", "training.npz")]
             files = [file for file in both if file.exists()] or both[:1]
+        self.files = {file.resolve() for file in files}
         self.folder = files[0].resolve().parent
         self._tables = {}
         for file in files:
             with np.load(file) as archive:
-                self._tables[file.name] = dict(archive)
+                table = self._tables[file.name] = dict(archive)
+            # SB3's callback writes one timestep over and over if each call of learn has one
+            # evaluation. Ours count on, and leave a file that names the run.
+            is_sb3s = "results" in table and not (self.folder / ".gym_loop_run").exists()
+            if is_sb3s and len(set(table["timesteps"])) == 1:
+                table["timesteps"] = np.cumsum(table["timesteps"])
 
     def curves(self, metric: str) -> dict[str, Curve]:
         """A metric's curves by their policy: "greedy", "exploring", or else "evaluated"."""
@@ -183,7 +189,7 @@ def as_runs(path: PathLike | Iterable[PathLike]) -> list[RunHistory]:
     runs = [RunHistory(x) for x in ([path] if isinstance(path, str | os.PathLike) else path)]
     if not runs:
         raise ValueError("path must name at least one run, got none")
-    places = [Path(run.path).expanduser().resolve() for run in runs]
+    places = [file for run in runs for file in run.files]
     if twice := [place for place in places if places.count(place) > 1]:
         raise ValueError(f"path names the run {twice[0]} twice, but each seed counts once")
     return runs

@@ -146,7 +146,7 @@ def array_policy(policy: Any, setting: Setting) -> Policy:
     table, space = as_numbers("policy", policy), setting.observation_space
     has_actions = setting.actions is not None or setting.action_space is None
     has_space = setting.state_fn is None and space is not None
-    axes = _axes_of(space) if has_space else None
+    axes = axes_of(space) if has_space else None
     if not has_actions or (has_space and axes is None):
         raise ValueError(
             "a policy array needs Discrete actions, and observations that are one or a few whole "
@@ -171,7 +171,7 @@ def array_policy(policy: Any, setting: Setting) -> Policy:
     return _mixtures(table, states, actions, setting)
 
 
-def _axes_of(space: Space[Any] | None) -> list[range] | None:
+def axes_of(space: Space[Any] | None) -> list[range] | None:
     """The values of each whole number in an observation; None if it is anything else."""
     if isinstance(space, spaces.Discrete):
         return [range(int(space.start), int(space.start + space.n))]

@@ -10,8 +10,8 @@ import numpy as np
 
 from gym_loop._base.notes import Note
 from gym_loop._base.text import format_label
-from gym_loop._saved.files import by_name, is_model, is_path
-from gym_loop._saved.seeds import Seeds, one_file
+from gym_loop._saved.files import by_name, is_model, is_path, one_file
+from gym_loop._saved.seeds import Seeds
 from gym_loop._saved.zoo import ZooRun, find_run, trained_keywords
 
 

@@ -93,6 +93,12 @@ def as_file(path: str | os.PathLike[str]) -> Path:
     raise FileNotFoundError(f"no such file: {path}{hint}")
 
 
+def one_file(path: str | os.PathLike[str]) -> Path:
+    """The file that a path names, or the only model in the folder that it names."""
+    models = models_in(Path(path).expanduser())
+    return models[0] if len(models) == 1 else as_file(path)
+
+
 def by_name(policies: Any) -> tuple[dict[Any, Any], list[str]]:
     """Each policy, or the `Path` of its file; and why a folder's other contents are left out.
 
@@ -100,7 +106,7 @@ def by_name(policies: Any) -> tuple[dict[Any, Any], list[str]]:
     its models, which go by their own names if it is the only folder.
     """
     if isinstance(policies, Mapping):
-        return {name: as_file(x) if is_path(x) else x for name, x in policies.items()}, []
+        return {name: one_file(x) if is_path(x) else x for name, x in policies.items()}, []
     if not isinstance(policies, Iterable | os.PathLike):
         raise TypeError(f"policies must be a dict, a list or a folder, got {policies!r}")
     given = [policies] if isinstance(policies, str | os.PathLike) else list(policies)

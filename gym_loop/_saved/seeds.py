@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from gym_loop._saved.files import as_file, is_path, models_in
+from gym_loop._saved.files import is_path, models_in, one_file
 
 
 class Seeds:
@@ -30,9 +30,6 @@ class Seeds:
         self.policies = tuple(one_file(x) if is_path(x) else x for x in policies)
         if len(self.policies) < 2:
             raise ValueError(f"Seeds needs two or more policies, got {len(self.policies)}")
-
-
-def one_file(path: str | os.PathLike[str]) -> Path:
-    """The file that a path names, or the only model in the folder that it names."""
-    models = models_in(Path(path).expanduser())
-    return models[0] if len(models) == 1 else as_file(path)
+        files = [x.resolve() for x in self.policies if isinstance(x, Path)]
+        if twice := [file for file in files if files.count(file) > 1]:
+            raise ValueError(f"Seeds has the file {twice[0]} twice, but each seed counts once")

@@ -68,9 +68,8 @@ class Moments(NamedTuple):
 
     def renumbered(self, rows: Array) -> "Moments":
         """A copy with ``rows[r]`` for each row r. The cells of a row that has none are dropped."""
-        rows = np.append(
-            rows, [TRUNCATIONS, UNTRACKED]
-        )  # These two are below 0, and stay as they are.
+        # These two are below 0, and stay as they are.
+        rows = np.append(rows, [TRUNCATIONS, UNTRACKED])
         moved = self._replace(row=rows[self.row], end=rows[self.end])
         return moved.select(moved.row != UNTRACKED)
 

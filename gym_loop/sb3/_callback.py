@@ -81,6 +81,8 @@ class EvaluatingCallback(EventCallback):
         """The latest return; -inf until there is one. It warns if an evaluation gave none."""
         if self._why_no_return:
             text = f"last_mean_reward is still {self._last_return:g}. {self._why_no_return}"
+            if self.reward_threshold is not None:
+                text += " Without a return, reward_threshold cannot stop training."
             self._warn_once("last_mean_reward", text)
         return self._last_return
 
@@ -160,9 +162,8 @@ class EvaluatingCallback(EventCallback):
         if not math.isnan(mean := score["episode_return"].value):
             self.last_mean_reward = mean
         self._run_folder.check()
-        self._log_evaluation(
-            episodes, score
-        )  # The model is saved last, so the history always tells of it.
+        # The model is saved last, so the history always tells of it.
+        self._log_evaluation(episodes, score)
         record = self.best_mean_reward
         is_best = self._keep_if_best(score, reached)
         if self.verbose >= 1 and (self._is_logged or is_best):
@@ -192,6 +193,13 @@ class EvaluatingCallback(EventCallback):
     def _keep_if_best(self, score: Score, reached: bool) -> bool:
         """Save the model if it is the best, or has reached the target. Returns whether so."""
         assert self._run_folder is not None
+        lacks_success = score["success_rate"].count < score["episode_length"].count
+        if self._best_by == "success_rate" and lacks_success:
+            text = (
+                "No episode has had info['is_success'], so the best model goes by the return. "
+                "Have the environment set that key, or define success_rate in metrics."
+            )
+            self._warn_once("success", text)
         best = self._best_so_far
         best.refresh(self._run_folder.model_file, self.model)
         if best.exists:

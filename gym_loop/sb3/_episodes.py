@@ -119,7 +119,7 @@ def play(
             _note_success(info, successes)
         if metrics and ("episode" in info or not names["is_monitor_wrapped"]):
             totals = names["current_rewards"][i], names["current_lengths"][i]
-            outcomes.append(read_outcome(metrics, info, *totals))
+            outcomes.append(read_outcome(metrics, info, *totals, names["is_monitor_wrapped"]))
 
     predictor: Any = _Predictor(model, env, cache, masked) if cache or masked else model
     returns, lengths = evaluation.evaluate_policy(
@@ -219,7 +219,7 @@ def _play_directly(
         if terminated or truncated:
             _note_success(info, played.successes)
             if metrics and ("episode" in info or not is_monitored):
-                played.outcomes.append(read_outcome(metrics, info, total, length))
+                played.outcomes.append(read_outcome(metrics, info, total, length, is_monitored))
             if not is_monitored:
                 played.returns.append(np.float64(total))
                 played.lengths.append(np.int64(length))

@@ -33,7 +33,7 @@ from gym_loop.sb3._weights import Weights
 
 _STATES_PER_PASS = 256
 _MOST_STATES, _MOST_NUMBERS = 200_000, 50_000_000
-_EVALUATION = -1  # The number of the rollout that holds the steps of all evaluations.
+_EVALUATION = -1  # The steps of all evaluations count as one source, with this number.
 
 
 def why_no_greedy_estimate(model: BaseAlgorithm) -> str:
@@ -173,8 +173,10 @@ class Pooling(Listener):
 
     def add(self, rollout: int, chunk: Chunk) -> None:
         for env, steps in chunk.by_env():
-            if steps.state.all():  # A run gives up on states where nearly all are new.
+            if steps.state.all():
                 self._greedy.add(_EVALUATION, env, replace(steps, origin=self._origin))
+            else:  # Row 0 means that the run has given up on states.
+                self._greedy.why_impossible = "the observations of eval_env are no discrete states"
 
 
 class _Shown(Altered):

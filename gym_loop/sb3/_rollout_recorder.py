@@ -96,6 +96,8 @@ class RolloutRecorder:
     def start(self, model: Any, origin: Origin) -> None:
         """Begin a call of ``learn``.
 
+        If the current states are unknown, the first step only establishes them.
+
         Unless it is known where the environments are, the first step only shows that.
         """
         env, was_reset, stop = model.get_env(), _was_reset(model), _stops.get(model)

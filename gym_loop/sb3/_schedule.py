@@ -29,7 +29,7 @@ class Schedule:
         return now >= self._next_record
 
     def skips(self, now: int, next_read: int) -> bool:
-        """Whether the record that is due is put off. One that ``next_read`` would not see is."""
+        """Whether to put off the record that is due, as one that would be overwritten unread is."""
         self._next_record = self._after(now)
         waits = self._only_evaluations and not self.evaluation_is_due(now)
         self.owes_record = waits or self._next_record <= next_read

@@ -183,11 +183,9 @@ class Score:
 
         From steps it is the lower bound, because those tell more of some policies than of others.
         """
-        by_steps = (
-            self.steps.estimate(name, fitted=False)
-            if self.steps and name in _BUILT_IN
-            else NO_ESTIMATE
-        )
+        by_steps = NO_ESTIMATE
+        if self.steps and name in _BUILT_IN:
+            by_steps = self.steps.estimate(name, fitted=False)
         return (
             by_steps.value if math.isnan(by_steps.low) else by_steps.low,
             self.episodes.estimate(name).value if self.episodes else math.nan,

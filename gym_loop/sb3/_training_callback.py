@@ -34,7 +34,7 @@ from gym_loop.sb3._sums import SumsFile
 from gym_loop.sb3._value_callback import ValueCallback
 
 _GROUP = "state_value"
-_USE_EVAL_ENV = "Pass eval_env=, an environment in which evaluation episodes can measure it."
+_USE_EVAL_ENV = "Pass eval_env=, an environment in which the policy can play evaluation episodes."
 _EVALUATION_SPACING, _EVALUATION_EPISODES = 10_000, 5  # With an eval_env, unless the user says.
 
 
@@ -66,10 +66,12 @@ class StateValueCallback(ValueCallback):
         gamma: The discount factor; by default the estimator's, else the model's.
         window: The metrics of the policy that explores rest on about this many of the latest
             timesteps, or with None on all. Those of the greedy policy always rest on all.
-        log_freq: Evaluate every this many timesteps. By default that is 10,000 with an
-            ``eval_env``, and else 1,000, or more where an evaluation is much work.
+        log_freq: Record every this many timesteps. From about a thousand states on, and without an
+            ``eval_env``, only some records evaluate the greedy policy. By default it is 10,000 with
+            an ``eval_env``, and else 1,000, or more where an evaluation is much work.
         estimator: ``"loop"``, ``"model"``, ``"td"``, a function from gamma to a new estimator, or
-            an estimator. The last three have their own window, or none.
+            an estimator. It values the policy that explores, and has no part in the greedy one's
+            metrics. The last three forms have their own window, or none.
         states: Estimate only these states.
         state_fn: Gives the state of a raw observation.
         verbose: From 1 on, print a line for each evaluation.
@@ -83,7 +85,8 @@ class StateValueCallback(ValueCallback):
             its ``VecNormalize`` statistics.
         best_by: ``"value"``, ``"episode_return"``, ``"success_rate"``, or the name of one of
             ``metrics``. By default it is the return if there is an ``eval_env``, a target or a
-            child callback, and else the start value.
+            child callback, and else the start value. Estimates from the steps are ranked by their
+            lower bound.
         reward_threshold: Stop training once the greedy return has surely reached this.
         eval_env: The environment to measure the policy in, in any form that `evaluate` takes.
         callback_on_new_best: Called after each new best model.
@@ -176,9 +179,8 @@ class StateValueCallback(ValueCallback):
             default_window=window,
         )
         self._keep_steps, self._gives_estimator = keep_steps, isinstance(estimator, Estimator)
-        self._rollouts = RolloutRecorder(
-            self._new_estimator(), keep_steps
-        )  # Contradictions show now.
+        # Contradictions show now.
+        self._rollouts = RolloutRecorder(self._new_estimator(), keep_steps)
         self._log_freq = None if log_freq is None else as_count("log_freq", log_freq, 1)
         self._state_fn = state_fn
         self._wants_greedy = None if greedy is None else as_flag("greedy", greedy)
@@ -291,7 +293,7 @@ class StateValueCallback(ValueCallback):
             origin, self._no_steps = origin_of(model, self._state_fn), ""
         except (TypeError, ValueError) as error:
             if self.eval_env is None:
-                raise type(error)(f"{error}. Or: {_USE_EVAL_ENV}") from None
+                raise type(error)(f"{error}. There is also another way. {_USE_EVAL_ENV}") from None
             self._no_steps = str(error)
             return None
         refuse_double_feed(self.training_env, self._rollouts.estimator)
@@ -355,7 +357,7 @@ class StateValueCallback(ValueCallback):
             try:
                 self._rollouts.step(self.locals)
             except ValueError as error:
-                if self.eval_env is None or self._pools or self._state_fn is not None:
+                if self.eval_env is None or self._state_fn is not None:
                     raise
                 self._no_steps = str(error)
         return super().on_step()

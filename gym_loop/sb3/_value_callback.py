@@ -28,7 +28,7 @@ from gym_loop._recording.sb3 import normalizers
 from gym_loop.sb3 import _clock
 from gym_loop.sb3._callback import EvaluatingCallback
 from gym_loop.sb3._episodes import takes_masks
-from gym_loop.sb3._scores import EpisodeEstimates, Score
+from gym_loop.sb3._scores import EpisodeEstimates
 
 LONGEST_EPISODE = 100_000  # An evaluation gives up on an episode that lasts longer.
 _PURPOSES = ("best model", "evaluation", "playing on")
@@ -65,7 +65,8 @@ class ValueCallback(EvaluatingCallback):
         with borrowed_generators(as_seeds(0), []), opened(self.eval_env) as env:
             view = view_of(env)
             with_masks = takes_masks(self.model) and view_of(self.training_env).has("action_masks")
-            evaluator = Evaluator(self.model, in_step(env, self.model), self._options(n_steps=0))
+            dry_run = self._options(n_steps=0)
+            evaluator = Evaluator(self.model, sync_normalizers(env, self.model), dry_run)
             with evaluator.runner.open(None):
                 lacks_masks = with_masks and not evaluator.runner.has_masks
             self._eval_time_limit = view.time_limit
@@ -75,7 +76,7 @@ class ValueCallback(EvaluatingCallback):
             )
 
     def _sync_statistics(self) -> None:
-        in_step(self.eval_env, self.model)
+        sync_normalizers(self.eval_env, self.model)
 
     def _run(
         self, n_episodes: int | None, purpose: str, listeners: Iterable[Listener] = ()
@@ -90,7 +91,11 @@ class ValueCallback(EvaluatingCallback):
         seed = np.random.SeedSequence(self._seeds.entropy, spawn_key=key)
         model, given, was_training = self.model, self.eval_env, self.model.policy.training
         # Making an environment may draw random numbers, so that is left to the evaluator.
-        env = (lambda: in_step(given(), model)) if callable(given) else in_step(given, model)
+        env = (
+            (lambda: sync_normalizers(given(), model))
+            if callable(given)
+            else sync_normalizers(given, model)
+        )
         if n_episodes is None:
             result = Evaluator(model, env, self._options(), listeners).evaluate(seed)
         else:
@@ -118,18 +123,8 @@ class ValueCallback(EvaluatingCallback):
             best.is_measured, best.is_protected, self.best_mean_reward = False, True, -math.inf
         super()._measure_best()
 
-    def _keep_if_best(self, score: Score, reached: bool) -> bool:
-        lacks_success = score["success_rate"].count < score["episode_length"].count
-        if self._best_by == "success_rate" and lacks_success:
-            text = (
-                "No episode has had info['is_success'], so the best model goes by the return. "
-                "Have the environment set that key, or define success_rate in metrics."
-            )
-            self._warn_once("success", text)
-        return super()._keep_if_best(score, reached)
 
-
-def in_step(env: Any, model: BaseAlgorithm) -> Any:
+def sync_normalizers(env: Any, model: BaseAlgorithm) -> Any:
     """Copy the statistics of each of the model's ``VecNormalize`` to its like in ``env``, and
     return that.
     """

@@ -282,3 +282,15 @@ def test_too_few_steps_are_not_taken_for_no_mistakes():
     assert "mistakes, by what" in more and "Too few steps to tell" in more
     text = str(evaluate_actions(optimal(LAKE), LAKE, seed=0))
     assert text.startswith("No mistakes found")
+
+
+def test_states_that_only_exploring_reaches_are_not_counted_as_the_policys():
+    """The policy stays among three states. Any other action leads into 1,500 more."""
+
+    def rule(state, action, rng):
+        is_inside = state < 3 and action == 0
+        after = rng.integers(3) if is_inside else rng.integers(3, 1503)
+        return int(after), rng.normal(), rng.random() < 0.1
+
+    result = evaluate_actions([0] * 1503, Rule(rule, 1503), explore=0.01, n_steps=60_000, seed=0)
+    assert len(result.values) > 1000 and "of the 3 states that the policy reaches" in str(result)

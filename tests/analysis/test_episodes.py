@@ -317,7 +317,7 @@ def test_steps_in_pieces_give_the_averages_of_the_whole(chunk, declared):
     run = evaluate("random", limited(coin, 9), n_steps=600, seed=0).trajectory
     steps = run._steps.with_origin(time_limit=declared)
     steps, transitions = (
-        replace(steps, success=np.where(steps.ended, steps.reward, np.nan)),
+        replace(steps, success=np.where(steps.ended, steps.reward * steps.terminated, np.nan)),
         TransitionStatistics(1),
     )
     for first in range(0, len(steps), chunk):

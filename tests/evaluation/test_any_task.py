@@ -12,7 +12,16 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from gym_loop import LoopEstimator, RecordStateValues, compare, evaluate, load, vector
 from testbed.envs import LAKE, RIGHT, RIVER, Rule
-from tests.support import CHAIN_VALUES, SURE, Chain, act_randomly, assert_covers, values_of
+from tests.support import (
+    CHAIN_VALUES,
+    SURE,
+    Chain,
+    act_randomly,
+    assert_covers,
+    assert_rate_at_most,
+    codes,
+    values_of,
+)
 
 
 def lean(observation):
@@ -205,3 +214,40 @@ def test_a_run_that_gives_up_on_states_loses_no_reward():
 
     result = evaluate("random", make, n_steps=40_000, seed=0)
     assert result.trajectory is None and np.concatenate(result._rewards).sum() == 16_000
+
+
+class Islands(gym.Env):
+    """It never ends, and begins in state 0 or 1, which pay about 0 and 1. It may ``cross``."""
+
+    def __init__(self, cross):
+        self.observation_space, self.action_space = gym.spaces.Discrete(2), gym.spaces.Discrete(1)
+        self.cross = cross
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.at = int(self.np_random.integers(2))
+        return self.at, {}
+
+    def step(self, action):
+        reward = self.at + self.np_random.normal(0, 0.1)
+        self.at ^= bool(self.np_random.random() < self.cross)
+        return self.at, reward, False, False, {}
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"estimator": "model"}, {"n_envs": 2}, {"keep_steps": 0}, {"state_fn": str}]
+)
+def test_a_task_that_never_ends_has_the_value_of_all_its_starts(options):
+    """By symmetry that is 0.5 / (1 − 0.9) = 5, where the two states are worth 2.4 and 7.6."""
+    runs = [
+        evaluate("random", lambda: Islands(0.05), gamma=0.9, n_steps=3000, seed=seed, **options)
+        for seed in range(40)
+    ]
+    assert_rate_at_most(sum(not x.start.low <= 5 <= x.start.high for x in runs), 40, 0.05)
+    assert all(x.start.half_width < 2.5 for x in runs) and "few_starts" in codes(runs[0])
+
+
+def test_a_start_that_the_run_never_came_to_withholds_the_start_value():
+    result = evaluate("random", Islands(0), gamma=0.9, n_steps=1000, seed=0)
+    assert math.isnan(result.start.value) and "no_start_value" in codes(result)
+    assert len(result) == 1 and not math.isnan(next(iter(result.values())).value)

@@ -116,7 +116,10 @@ def test_one_random_start_is_not_ranked_against_many():
             return self.at, reward, action == 1, False, {}
 
     comparison = compare({"stay": lambda _: 0, "quit": lambda _: 1}, Fork([0, 0]), n_steps=999)
-    assert comparison.best is None and "different states" in comparison.notes[0]
+    assert comparison.best is None and "further resets" in comparison.notes[0]
+    policies = {"stay": lambda _: 0, "quit": lambda _: 1}
+    race = compare(policies, lambda: Fork([0, 0]), n_steps=999, tolerance=0.1)
+    assert race.best is None and "different states" in race.notes[0]
 
 
 def test_results_do_not_change_later():

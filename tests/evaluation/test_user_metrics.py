@@ -10,7 +10,7 @@ from scipy import stats
 
 from gym_loop import Seeds, compare, evaluate
 from gym_loop._cli import main
-from testbed.envs import Dive
+from testbed.envs import Dive, Rule
 from tests.support import SURE, assert_covers, codes
 
 BOLD, TIMID = [1] * 5, [0] * 5
@@ -147,6 +147,8 @@ def test_paths_stand_for_policies(tmp_path):
     assert saved.columns()["seeds"] == live.columns()["seeds"]
     with pytest.raises(FileNotFoundError, match=r"greedy.*'random'"):
         evaluate("greedy", Dive)
+    with pytest.raises(ValueError, match="twice"):
+        Seeds([paths[0], str(paths[0])])
     with pytest.raises(FileNotFoundError, match="missing"):
         Seeds([paths[0], tmp_path / "missing.npy"])
 
@@ -177,3 +179,62 @@ def test_a_policy_array_may_have_the_shape_of_the_states(form):
         assert evaluate(shaped, lake, n_steps=500, seed=0).episodes["length"].tolist() == flat
     with pytest.raises(ValueError, match=r"got the shape \(3, 4\)"):
         evaluate(policy[:12].reshape(3, 4), lake)
+
+
+def routes():
+    """Action 1 takes a detour to the last state, which pays 1 four times in five."""
+
+    def rule(state, action, rng):
+        if state == 2:
+            return 2, float(rng.random() < 0.8), True
+        return (1 if state == 0 and action else 2), 0.0, False
+
+    return Rule(rule, 3)
+
+
+@pytest.mark.parametrize("options", [{"n_steps": 3000}, {"tolerance": 0.05}])
+def test_a_success_that_the_route_decides_is_not_pooled(options):
+    quick = {"success_rate": lambda info: info["episode"]["r"] > 0 and info["episode"]["l"] <= 2}
+    policies = {"long": [1, 0, 0], "short": [0, 0, 0]}
+    options = {"metrics": quick, "by": "success_rate", "confidence": SURE, "seed": 0, **options}
+    result = compare(policies, routes, pool=True, **options)
+    assert result.best == "short" and "not_pooled" in codes(result)
+    assert_covers(result.estimates["short"], 0.8)
+    paid = {"success_rate": lambda info: info["episode"]["r"] > 0}
+    assert "not_pooled" not in codes(
+        compare(policies, routes, pool=True, **options | {"metrics": paid})
+    )
+
+
+def tenfold(env):
+    return gym.wrappers.TransformReward(env, lambda reward: 10 * reward)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: tenfold(gym.wrappers.RecordEpisodeStatistics(Dive())),
+        lambda: gym.wrappers.vector.RecordEpisodeStatistics(
+            SyncVectorEnv([Dive] * 3, autoreset_mode=AutoresetMode.DISABLED)
+        ),
+    ],
+)
+def test_a_metric_gets_the_return_that_the_result_reports(make):
+    result = evaluate(BOLD, make, metrics={"r": lambda x: x["episode"]["r"]}, n_steps=300, seed=0)
+    assert result.episodes["r"].tolist() == result.episodes["return"].tolist()
+
+
+def test_returns_on_two_scales_are_refused():
+    monitor = pytest.importorskip("stable_baselines3.common.monitor")
+    env = gym.wrappers.TimeLimit(tenfold(monitor.Monitor(Dive())), 3)
+    with pytest.raises(ValueError, match="time limit inside the Monitor"):
+        evaluate(BOLD, env, metrics={"r": lambda x: x["episode"]["r"]}, n_steps=300, seed=0)
+    result = evaluate(BOLD, env, metrics=["depth"], n_steps=300, seed=0)
+    assert result.episodes["depth"].tolist() == result.episodes["length"].tolist()
+
+
+def test_a_rate_over_seeds_stays_a_rate():
+    deep = {"success_rate": lambda info: info["depth"] == 4}
+    policies = {"mixed": Seeds([BOLD, TIMID]), "timid": TIMID}
+    found = compare(policies, Dive, metrics=deep, by="success_rate", n_steps=900, seed=0)
+    assert (found.estimates["mixed"].low, found.estimates["mixed"].high) == (0, 1)

@@ -1,5 +1,8 @@
 """The user's own metrics in the callbacks, and curves over seeds from the callbacks' files."""
 
+import itertools
+
+import gymnasium as gym
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
@@ -87,4 +90,31 @@ def test_seeds_of_sb3s_callback_are_a_curve_and_a_method(tmp_path):
         for seeds in (folders, models)
     )
     assert saved.columns()["seeds"] == live.columns()["seeds"]
+    named = compare({"a": folders[0], "b": folders[1]}, Dive, **options)
+    assert named.estimates == compare({"a": models[0], "b": models[1]}, Dive, **options).estimates
     assert evaluate(folders[0], Dive, **options).start == evaluate(models[0], Dive, **options).start
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_best_by_a_success_that_never_comes_is_warned_of(kind):
+    callback = KINDS[kind](make_vec_env(Dive), eval_freq=32, best_by="success_rate")
+    with pytest.warns(UserWarning, match="No episode has had info"):
+        make_model(PPO, Dive()).learn(32, callback=callback)
+
+
+def late_fraction(after):
+    """The dive as a float Box, which holds whole numbers for the first ``after`` observations."""
+    seen, space = itertools.count(), gym.spaces.Box(0, 9, (1,))
+    return gym.wrappers.TransformObservation(
+        Dive(), lambda s: np.float32([s + 0.5 * (next(seen) > after)]), space
+    )
+
+
+@pytest.mark.parametrize("afters", [(70, np.inf), (np.inf, 30)], ids=["training", "eval_env"])
+def test_pooling_gives_way_to_plain_means_once_a_fraction_comes(afters, capsys):
+    training, evaluating = map(late_fraction, afters)
+    callback = StateValueCallback(eval_env=evaluating, pool=True, eval_freq=32, verbose=1)
+    with pytest.warns(UserWarning, match="Pooling has stopped"):
+        make_model(PPO, training).learn(160, callback=callback)
+    first, *_, last = capsys.readouterr().out.splitlines()
+    assert "pooled steps" in first and "from 5 evaluation episodes" in last
