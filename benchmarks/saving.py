@@ -36,9 +36,9 @@ def clocks():
 
 
 def clocked(method, durations):
-    def call(*arguments):
+    def call(*arguments, **options):
         start = clocks()
-        method(*arguments)
+        method(*arguments, **options)
         durations.append(clocks() - start)
 
     return call
