@@ -132,6 +132,7 @@ class Comparison(Printable):
         )
 
     def _page(self) -> Page:
+        """The verdict, a row for each policy and each seed, and the notes of all runs."""
         asked = {x for entry in self._results.values() for x in runs_of(entry)[0]._metric_names}
         shown = {metric: entry for metric, entry in self._averages.items() if metric in asked}
         titles = ["policy", self._metric.title, "behind the leader", *map(format_label, shown)]

@@ -125,8 +125,8 @@ class Driver:
             self._next_game(env)
         self._awaiting_reset[env] = bool(monitor)
         if monitor and self.metrics:
-            own = self._recorders[env].episode_return, self._recorders[env].episode_length
-            self._monitor_differs |= not np.allclose((reward, length), own, rtol=1e-4, atol=1e-3)
+            agents = self._recorders[env].episode_return, self._recorders[env].episode_length
+            self._monitor_differs |= not np.allclose((reward, length), agents, rtol=1e-4, atol=1e-3)
             self._refuse_mixed_totals()
 
     def _refuse_mixed_totals(self) -> None:
@@ -210,6 +210,7 @@ class EnvDriver(Driver):
         self._recorders[0].reset(self._observation)
 
     def run(self, n_calls: int) -> None:
+        """Take up to ``n_calls`` steps. An action that the policy has cached costs one look-up."""
         recorder, act, step = self._recorders[0], self._policy.act, self.env.step
         observation, info = self._observation, self._infos
         mask, masked = None, self.has_masks

@@ -174,6 +174,7 @@ class Evaluation(StateValues):
         )
 
     def _headlines(self) -> list[str]:
+        """The lines above the table: the averages, the start value, and what could be missing."""
         start, *others = super()._headlines()
         if self.n_steps and self.unseen_share:
             others += textwrap.wrap(could_have_missed(self.unseen_share, [self]), 88)

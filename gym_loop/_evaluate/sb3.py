@@ -16,6 +16,8 @@ _UNSEEDED_NOTE = Note(
 
 
 class VecEnvDriver(BatchDriver):
+    """Steps an SB3 ``VecEnv``, and records its raw observations and rewards."""
+
     view: VecEnvView
 
     def __init__(self, env: VecEnv) -> None:

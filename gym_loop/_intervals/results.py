@@ -330,6 +330,7 @@ class StateValues(Printable, Mapping[Any, Estimate]):
         return dict.fromkeys(often, "first" if self._exact else "most visited") | best | worst
 
     def _page(self, exact: "StateValues | None" = None) -> Page:
+        """The headlines and a table of states, with a column of ``exact`` values if given."""
         shown = self._shown()
         rows = {self._states[position]: self._estimates[position] for position in shown}
         resolution = table_resolution(

@@ -71,6 +71,7 @@ def describe(env: Any) -> list[Wrapper]:
 
 
 def _described(layer: Any, inner: Any) -> Wrapper:
+    """What one wrapper is known to do, from its class and its attributes."""
     name, statistics, scale = type(layer).__name__, None, None
     if isinstance(layer, _OBSERVATION_SCALERS):
         statistics = layer.obs_rms

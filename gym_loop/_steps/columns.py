@@ -53,6 +53,7 @@ class _Chunk:
         self._first, self._may_stop = first, may_stop
 
     def steps(self) -> Steps:
+        """The rows as `Steps`. A row that ends its episode may lack its next state."""
         rewards, terminated, truncated = self.numbers()
         if not _is_integers(self._columns["next_states"]):
             for name in ("states", "next_states"):

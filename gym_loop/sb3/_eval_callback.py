@@ -110,6 +110,7 @@ class EvalCallback(EvaluatingCallback, callbacks.EvalCallback):
             sync_envs_normalization(self.training_env, self.eval_env)
 
     def _play_episodes(self, n_episodes: int | None, purpose: str) -> EpisodeEstimates:
+        """Play episodes as SB3 does. A subclass's own success hook is called as it is there."""
         self._sync_statistics()
         # SB3's own hook only notes successes, which `play` does by itself and sooner.
         hook: Any = self._log_success_callback

@@ -49,6 +49,7 @@ class ValueCallback(EvaluatingCallback):
         raise NotImplementedError
 
     def _init_callback(self) -> None:
+        """Try ``eval_env`` in a run of no steps, so that a mistake shows before training."""
         super()._init_callback()
         self._seeds = self._seeds or as_seeds(self.model.seed)
         if self.eval_env is None:
