@@ -28,7 +28,7 @@ TASKS = {
 }
 
 
-def q_learning(task, n_rankings, rng, step_size=0.2, epsilon=0.2, n_steps=None):
+def q_learning(task, n_evaluations, rng, step_size=0.2, epsilon=0.2, n_steps=None):
     """At each look, the greedy policy and the `Trajectory` of all steps so far."""
     env_id, noise, usual_steps = TASKS[task]
     n_steps = n_steps or usual_steps
@@ -52,7 +52,7 @@ def q_learning(task, n_rankings, rng, step_size=0.2, epsilon=0.2, n_steps=None):
         own[action] += step_size * (target - own[action])
         rows += state, reward + extra, after, terminated, age == limit, action
         state = None if terminated or age == limit else int(after)
-        if t % (n_steps // n_rankings) == 0:
+        if t % (n_steps // n_evaluations) == 0:
             columns, rows = np.hstack([columns, np.reshape(rows, (-1, 6)).T]), []
             whole = columns.astype(int)
             run = Trajectory(whole[0], columns[1], *whole[2:5], actions=whole[5])

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
+from numpy.typing import ArrayLike
 
 from gym_loop._base.notes import Note
 from gym_loop._evaluate.user_metrics import Outcome, UserMetrics, read_outcome
@@ -37,6 +38,11 @@ class Report(NamedTuple):
     monitor_reward: float
     monitor_length: float
     game: int
+
+
+def totals_differ(one: ArrayLike, other: ArrayLike) -> bool:
+    """Whether returns and lengths differ by more than SB3's adding up in float32 explains."""
+    return not np.allclose(one, other, rtol=1e-4, atol=1e-3)
 
 
 class Driver:
@@ -126,7 +132,7 @@ class Driver:
         self._awaiting_reset[env] = bool(monitor)
         if monitor and self.metrics:
             agents = self._recorders[env].episode_return, self._recorders[env].episode_length
-            self._monitor_differs |= not np.allclose((reward, length), agents, rtol=1e-4, atol=1e-3)
+            self._monitor_differs |= totals_differ((reward, length), agents)
             self._refuse_mixed_totals()
 
     def _refuse_mixed_totals(self) -> None:

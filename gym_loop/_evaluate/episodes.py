@@ -14,7 +14,7 @@ import numpy as np
 import scipy
 
 from gym_loop._base.checks import Array
-from gym_loop._evaluate.drivers import UNDER_WAY
+from gym_loop._evaluate.drivers import UNDER_WAY, totals_differ
 from gym_loop._evaluate.rollout import Chunk
 from gym_loop._intervals.means import Totals, fragment_totals
 
@@ -45,6 +45,10 @@ class Episodes(NamedTuple):
 
     def select(self, which: Array | slice) -> "Episodes":
         return Episodes(*[column[which] for column in self])
+
+    def outcomes_of(self, name: str) -> Array:
+        """What one of the user's metrics came to in each episode, as a new array."""
+        return np.array([outcome[name] for outcome in self.outcome])
 
     @property
     def n(self) -> int:
@@ -135,14 +139,14 @@ class EpisodeLog:
         )
 
     def monitor_differs(self) -> bool:
-        """Whether a Monitor's totals are not the agent's. SB3 adds rewards up in float32."""
+        """Whether a Monitor's totals are not the agent's."""
         episodes = self._episodes()
         reported = episodes.select(~np.isnan(episodes.monitor_length))
         ours, theirs = (
             (reported.reward, reported.length),
             (reported.monitor_reward, reported.monitor_length),
         )
-        return not np.allclose(ours, theirs, rtol=1e-4, atol=1e-3)
+        return totals_differ(ours, theirs)
 
     def unlike(self) -> bool:
         """Whether the environments' episodes differ in length, by the Kruskal-Wallis test.

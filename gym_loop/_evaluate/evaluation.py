@@ -60,7 +60,7 @@ class Evaluation(StateValues):
 
         They are ``return``, ``discounted_return``, ``length``, ``terminated``, and each metric.
         """
-        metrics = {name: self._sample(name).copy() for name in self._metric_names}
+        metrics = {name: self._sample(name) for name in self._metric_names}
         return self._episodes.totals.columns(self._episodes.terminated) | metrics
 
     @cached_property
@@ -141,7 +141,7 @@ class Evaluation(StateValues):
     def _sample(self, name: str) -> Array:
         """Each episode's outcome, for one of `AVERAGES` or of the user's metrics."""
         if name in self._metric_names:
-            return np.array([outcome[name] for outcome in self._episodes.outcome])
+            return self._episodes.outcomes_of(name)
         sample: Array = getattr(self._episodes, AVERAGES[name])
         # Many environments say nothing of success when time runs out.
         return sample[:0] if np.isnan(sample).all() else np.nan_to_num(sample)

@@ -155,7 +155,7 @@ class Measurement(Listener):
             saw_all = not np.isnan(episodes.monitor_length).any()
             notes = [*notes, _MONITOR_NOTE if saw_all else _BLIND_MONITOR_NOTE]
         for name in self._metric_names:
-            sample = np.array([outcome[name] for outcome in episodes.outcome], dtype=float)
+            sample = episodes.outcomes_of(name).astype(float)
             if tail := heavy_tail(f"{name!r} value", sample):
                 notes = [
                     *notes,

@@ -3,7 +3,6 @@
 import os
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from inspect import signature
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,7 @@ from gym_loop._plots.history import PathLike
 from gym_loop._plots.ranks import draw_ranks
 from gym_loop._policies import policy_table
 from gym_loop._policies.base import PolicyTable
+from gym_loop._policies.models import takes_masks
 from gym_loop._policies.tables import axes_of
 from gym_loop._recording import view_of
 from gym_loop._recording.envs import opened
@@ -142,7 +142,7 @@ def _by_state(values: Any, axes: list[range]) -> dict[State, Any]:
 
 def _table_of(policy: Any, result: StateValues, origin: Origin, grid: Grid) -> PolicyTable:
     """What a policy does in the result's states, with all that is known of their spaces."""
-    if hasattr(policy, "predict") and "action_masks" in signature(policy.predict).parameters:
+    if hasattr(policy, "predict") and takes_masks(policy):
         raise ValueError(
             "policy takes action masks, which a plot does not have: pass a dict from state to "
             "action, or plot what evaluate_actions returns"

@@ -10,6 +10,14 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, ScalarFormatter
 
 from gym_loop._base.checks import Array
+from gym_loop._base.histories import (
+    EPISODE_KEYS,
+    EVALUATIONS,
+    OWNER,
+    SUCCESSES,
+    TRAINING,
+    restart_offsets,
+)
 from gym_loop._base.text import format_label
 from gym_loop._intervals.interval import t_score
 from gym_loop._intervals.means import mean_estimate, rate_estimate
@@ -18,12 +26,7 @@ from gym_loop._plots import PALETTE, PLAIN, label_axes, shortened
 PathLike = str | os.PathLike[str]
 _CONFIDENCE = 0.95
 _CURVE = "gym_loop curve of "  # With its metric, this is the id of each line that we draw.
-# Where SB3's evaluations.npz has the outcome of each episode.
-_EPISODE_KEYS = {
-    "episode_return": "results",
-    "episode_length": "ep_lengths",
-    "success_rate": "successes",
-}
+_EPISODE_KEYS = EPISODE_KEYS | {"success_rate": SUCCESSES}
 
 
 class Curve(NamedTuple):
@@ -41,7 +44,7 @@ class RunHistory:
     def __init__(self, path: PathLike) -> None:
         self.path, files = path, [Path(path).expanduser()]
         if files[0].is_dir():
-            both = [files[0] / name for name in ("evaluations.npz", "training.npz")]
+            both = [files[0] / name for name in (EVALUATIONS, TRAINING)]
             files = [file for file in both if file.exists()] or both[:1]
         self.files = {file.resolve() for file in files}
         self.folder = files[0].resolve().parent
@@ -51,7 +54,7 @@ class RunHistory:
                 table = self._tables[file.name] = dict(archive)
             # SB3's callback writes one timestep over and over if each call of learn has one
             # evaluation. Ours count on, and leave a file that names the run.
-            is_sb3s = "results" in table and not (self.folder / ".gym_loop_run").exists()
+            is_sb3s = EPISODE_KEYS["episode_return"] in table and not (self.folder / OWNER).exists()
             if is_sb3s and len(set(table["timesteps"])) == 1:
                 table["timesteps"] = np.cumsum(table["timesteps"])
 
@@ -60,7 +63,7 @@ class RunHistory:
         found = {}
         for name, table in self._tables.items():
             keys = {"evaluated": "start" if metric == "value" else metric}
-            if "greedy" in table or name == "training.npz":
+            if "greedy" in table or name == TRAINING:
                 keys = {"greedy": metric}
                 if metric == "value":
                     keys = {"greedy": "greedy", "exploring": "start"}
@@ -106,7 +109,7 @@ def mean_over_seeds(curves: Sequence[Curve]) -> Curve:
     Each is interpolated linearly to the timesteps of all. The mean has a gap wherever one of them
     has, and ends where the shortest does, since a mean of the others would be of a biased sample.
     """
-    clocks = [_counted_on(curve.timesteps) for curve in curves]
+    clocks = [curve.timesteps + restart_offsets(curve.timesteps) for curve in curves]
     first, last = max(clock[0] for clock in clocks), min(clock[-1] for clock in clocks)
     if first > last:
         raise ValueError(
@@ -118,12 +121,6 @@ def mean_over_seeds(curves: Sequence[Curve]) -> Curve:
     mean, stderr = values.mean(axis=0), values.std(axis=0, ddof=1) / np.sqrt(len(curves))
     half = t_score(_CONFIDENCE, len(curves)) * stderr
     return Curve(timesteps, mean, mean - half, mean + half)
-
-
-def _counted_on(timesteps: Array) -> Array:
-    """Timesteps that go on rising where a call of ``learn`` began again from 0."""
-    restarts = np.cumsum(timesteps[:-1] * (np.diff(timesteps) < 0))
-    return np.asarray(timesteps + np.append(0, restarts))
 
 
 def curves_of(runs: Sequence[RunHistory], metric: str) -> dict[str, Curve]:

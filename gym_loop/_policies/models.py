@@ -72,7 +72,7 @@ class PredictPolicy(Observing):
         self.model, self.prepare, self._noise = model, prepare, noise
         self.has_memory = noise is not None and noise.period > 1
         parameters = inspect.signature(model.predict).parameters
-        self.wants_masks = "action_masks" in parameters
+        self.wants_masks = takes_masks(model)
         self._options = set(parameters)
         if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
             self._options |= {"state", "episode_start", "deterministic"}
@@ -109,6 +109,10 @@ class PredictPolicy(Observing):
         action, self._memory = answer
         self.has_memory |= self._memory is not None
         return action
+
+
+def takes_masks(model: Any) -> bool:
+    return "action_masks" in inspect.signature(model.predict).parameters
 
 
 def fits(trained: Any, given: object) -> bool:

@@ -12,11 +12,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gym_loop._base.histories import EVALUATIONS, TRAINING
 from gym_loop._base.text import natural_order
 
 # What our callbacks, SB3's and RL Zoo keep beside the models.
 _COMPANIONS = (
-    *("training.npz", "evaluations.npz", "training_sums.npz", "previous"),
+    *(TRAINING, EVALUATIONS, "training_sums.npz", "previous"),
     *("*normalize*.pkl", "*replay_buffer*.pkl", "*monitor.csv", "args.yml", "config.yml", ".*"),
 )
 

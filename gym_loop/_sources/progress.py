@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gym_loop._base.files import is_present, set_aside
+from gym_loop._base.histories import TRAINING
 from gym_loop._estimators.files import write_npz
 from gym_loop._intervals.results import with_bounds
 from gym_loop._offline.episode_averages import EPISODE_METRICS, EpisodeAverages
@@ -79,7 +80,7 @@ class Progress:
         if not self.history:
             raise ValueError("there is no history to save yet: call look(policy) first")
         columns = {key: np.array([row[key] for row in self.history]) for key in self.history[0]}
-        file = Path(folder, "training.npz").resolve()
+        file = Path(folder, TRAINING).resolve()
         file.parent.mkdir(parents=True, exist_ok=True)
         if is_present(file) and file.read_bytes() != self._saved.get(file):
             set_aside([file], f"{file} is the history of another run.")

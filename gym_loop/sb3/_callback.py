@@ -17,6 +17,7 @@ from stable_baselines3.common.callbacks import (
 )
 
 from gym_loop._base.checks import as_seeds, check_choice
+from gym_loop._base.histories import EPISODE_KEYS
 from gym_loop._evaluate.seeding import borrowed_generators
 from gym_loop._evaluate.user_metrics import MetricsLike, as_user_metrics
 from gym_loop._sources.stopping import MOST_EPISODES, as_threshold, has_reached
@@ -311,7 +312,7 @@ class EvaluatingCallback(EventCallback):
         self._episode_history = history = folder.history(self._history_files()[0], self)
         if not self._n_evaluations:
             self._n_evaluations = len(history)
-            for name, key in _logging.EPISODE_KEYS.items():
+            for name, key in EPISODE_KEYS.items():
                 outcomes: Any = history.columns.get(key, history.columns.get(name, []))
                 self._outcomes_met.add(name, np.ravel(outcomes))
 

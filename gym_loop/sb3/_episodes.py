@@ -5,7 +5,6 @@ at every step, so it is handed a predictor that remembers actions. A single envi
 stepped directly, because a ``DummyVecEnv`` takes longer than most discrete environments do.
 """
 
-import inspect
 import math
 import warnings
 from collections.abc import Callable
@@ -21,7 +20,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from gym_loop._base.extras import is_from_sb3
 from gym_loop._evaluate.user_metrics import Outcome, UserMetrics, read_outcome
 from gym_loop._policies.base import Batch, Setting
-from gym_loop._policies.models import Cache, PredictPolicy
+from gym_loop._policies.models import Cache, PredictPolicy, takes_masks
 from gym_loop._policies.sb3 import depends_on_observation_alone
 from gym_loop._recording.envs import is_discrete, unbatch
 
@@ -133,10 +132,6 @@ def play(
         warn=warn,
     )
     return Played(returns, lengths, successes, outcomes)  # type: ignore[arg-type]
-
-
-def takes_masks(model: Any) -> bool:
-    return "action_masks" in inspect.signature(model.predict).parameters
 
 
 def _note_success(info: dict[str, Any], successes: list[Any]) -> None:

@@ -7,9 +7,10 @@ from stable_baselines3.common import callbacks
 from stable_baselines3.common.vec_env import sync_envs_normalization
 
 from gym_loop._evaluate.user_metrics import SUCCESS, MetricsLike
+from gym_loop._policies.models import takes_masks
 from gym_loop.sb3 import _clock, _logging
 from gym_loop.sb3._callback import EvaluatingCallback, evaluations_file
-from gym_loop.sb3._episodes import play, takes_masks
+from gym_loop.sb3._episodes import play
 from gym_loop.sb3._run_folder import PathLike
 from gym_loop.sb3._scores import EpisodeEstimates, Score
 

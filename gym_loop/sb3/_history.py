@@ -11,9 +11,8 @@ import numpy as np
 
 from gym_loop._base.checks import Array
 from gym_loop._base.files import is_present, set_aside, signature
+from gym_loop._base.histories import restart_offsets
 from gym_loop._estimators.files import write_npz
-
-TRAINING, EVALUATIONS = "training.npz", "evaluations.npz"
 
 
 class History:
@@ -88,7 +87,7 @@ class History:
                 raise ValueError(f"{key} does not have numbers for each timestep")
             # SB3 adds a row of successes only once episodes have had one.
             columns[key] = _stacked(np.full(len(steps) - len(column), math.nan), column)
-        offsets = np.append(0, np.cumsum(steps[:-1] * (np.diff(steps) < 0)))
+        offsets = restart_offsets(steps)
         self.columns, self.offset = columns | {"timesteps": steps + offsets}, int(offsets[-1])
 
 

@@ -5,19 +5,19 @@ from typing import Any
 
 from stable_baselines3.common.logger import Figure, Logger
 
+from gym_loop._base.histories import EPISODE_KEYS, SUCCESSES
 from gym_loop._critic.check import check_if_possible
 from gym_loop._intervals.results import Estimate, StateValues, with_bounds
 from gym_loop._offline.episode_averages import EPISODE_METRICS
 from gym_loop.sb3._scores import EpisodeEstimates, Score
 
 _NOT_FOR_FIGURES = ("stdout", "log", "csv", "json")
-# For each of our metrics, SB3's key in the logger, and its key in ``evaluations.npz``.
+# For each of our metrics, SB3's key in the logger.
 _LOGGED_AS = {
     "episode_return": "mean_reward",
     "episode_length": "mean_ep_length",
     "success_rate": "success_rate",
 }
-EPISODE_KEYS = {"episode_return": "results", "episode_length": "ep_lengths"}
 _TITLES = {
     "episode_return": "return",
     "episode_length": "length",
@@ -56,7 +56,7 @@ def episode_columns(episodes: EpisodeEstimates) -> dict[str, list[Any]]:
     """An evaluation's row under the keys that SB3 has in ``evaluations.npz``."""
     row = {key: episodes.samples[name] for name, key in EPISODE_KEYS.items()}
     if successes := episodes.samples["success_rate"]:
-        row["successes"] = successes
+        row[SUCCESSES] = successes
     return row
 
 

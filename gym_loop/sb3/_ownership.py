@@ -12,8 +12,9 @@ import weakref
 from pathlib import Path
 
 from gym_loop._base.files import write_whole
+from gym_loop._base.histories import OWNER
 
-OWNER, _LOCK = ".gym_loop_run", ".gym_loop_lock"
+_LOCK = ".gym_loop_lock"
 
 
 class FolderLock:

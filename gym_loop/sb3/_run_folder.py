@@ -7,8 +7,9 @@ from pathlib import Path
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from gym_loop._base.files import DRAFTS, is_present, set_aside
+from gym_loop._base.histories import EVALUATIONS, OWNER, TRAINING
 from gym_loop.sb3 import _clock, _model_file, _ownership
-from gym_loop.sb3._history import EVALUATIONS, TRAINING, History
+from gym_loop.sb3._history import History
 
 PathLike = str | os.PathLike[str]
 SUMS = "training_sums.npz"
@@ -92,9 +93,7 @@ class RunFolder:
         if files and not owner and _clock.has_trained(model):
             _catch_up(model, folder)
         elif files and owner[:1] != (self.run,):
-            set_aside(
-                [*files, folder / _ownership.OWNER], f"{folder} has the files of another model."
-            )
+            set_aside([*files, folder / OWNER], f"{folder} has the files of another model.")
         _ownership.take_ownership(folder, self.run, self._call)
 
 

@@ -12,6 +12,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from gym_loop._base.checks import as_count, as_flag
+from gym_loop._base.histories import EVALUATIONS, TRAINING
 from gym_loop._estimators.arguments import EstimatorLike, make_estimator
 from gym_loop._estimators.base import Estimator
 from gym_loop._evaluate.options import Options
@@ -25,7 +26,7 @@ from gym_loop._steps.states import StateFn, to_states
 from gym_loop._steps.steps import Origin
 from gym_loop.sb3 import _clock, _logging
 from gym_loop.sb3._greedy import GreedyEvaluator, Pooling, why_no_greedy_estimate
-from gym_loop.sb3._history import EVALUATIONS, TRAINING, History
+from gym_loop.sb3._history import History
 from gym_loop.sb3._rollout_recorder import RolloutRecorder, origin_of
 from gym_loop.sb3._run_folder import PathLike, RunFolder
 from gym_loop.sb3._schedule import Schedule

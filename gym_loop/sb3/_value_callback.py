@@ -21,13 +21,13 @@ from gym_loop._evaluate.evaluator import Evaluator
 from gym_loop._evaluate.options import AVERAGES, Options
 from gym_loop._evaluate.rollout import Listener
 from gym_loop._evaluate.seeding import borrowed_generators
+from gym_loop._policies.models import takes_masks
 from gym_loop._policies.sb3 import normalizers_of
 from gym_loop._recording import view_of
 from gym_loop._recording.envs import cores, is_env, opened
 from gym_loop._recording.sb3 import normalizers
 from gym_loop.sb3 import _clock
 from gym_loop.sb3._callback import EvaluatingCallback
-from gym_loop.sb3._episodes import takes_masks
 from gym_loop.sb3._scores import EpisodeEstimates
 
 LONGEST_EPISODE = 100_000  # An evaluation gives up on an episode that lasts longer.

@@ -309,7 +309,7 @@ def test_steps_that_a_seeded_model_replays_do_not_narrow_the_interval(seed, tmp_
 
 
 def test_looks_that_are_much_work_come_less_often(tmp_path):
-    def n_rankings(n_states):
+    def n_evaluations(n_states):
         def make():
             return Rule(
                 lambda s, a, rng: (int(rng.integers(n_states)), a, rng.random() < 0.1), n_states, 2
@@ -319,7 +319,7 @@ def test_looks_that_are_much_work_come_less_often(tmp_path):
         model.learn(8000, StateValueCallback(log_path=tmp_path / str(n_states)))
         return len(np.load(tmp_path / str(n_states) / "training.npz")["timesteps"])
 
-    assert n_rankings(3) == 8 and n_rankings(300) <= 4
+    assert n_evaluations(3) == 8 and n_evaluations(300) <= 4
 
 
 def test_mistakes_name_the_way_out():
